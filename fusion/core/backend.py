@@ -1,0 +1,66 @@
+"""What the dispatcher asks of a device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.kernel import Launch
+
+# A block of a device's memory, freed when the last reference goes. On the CPU it is an aligned, C-contiguous ndarray
+# of any shape; elsewhere only the back end looks inside.
+Memory: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A device as `devices()` lists it.
+
+    `name` is what `device=` takes. `type` is "cpu", "gpu" or "accelerator", and `memory` is in bytes. `lacks` may
+    hold "float64", "correctly rounded division" and "subnormals".
+    """
+
+    name: str
+    model: str
+    vendor: str
+    type: str
+    memory: int
+    lacks: tuple[str, ...] = ()
+
+
+class Runner(Protocol):
+    """Compiled launches, bound to their sizes. Safe to call from several threads at once."""
+
+    def __call__(self, scalars: bytes, /, *buffers: Memory) -> None:
+        """Run, or queue, the launches in order. `scalars` is a block of 8-byte cells."""
+
+
+class Backend(Protocol):
+    """One device. Work is ordered: whatever is asked of it sees the effect of all that was asked before."""
+
+    info: DeviceInfo
+
+    def allocate(self, shape: Shape, dtype: DType, /) -> Memory:
+        """Uninitialised memory. The shape may hold zeros."""
+
+    def upload(self, host: HostArray, /) -> Memory:
+        """A copy of a C-contiguous array, which the caller may change as soon as this returns."""
+
+    def download(self, memory: Memory, host: HostArray, /) -> None:
+        """Wait for `memory`, and fill the C-contiguous array `host` from its start."""
+
+    def reduction_parts(self, launch: Launch, /) -> int:
+        """Into how many parts to cut axis 0 of loop 1, to keep the device busy; 1 for none.
+
+        Asked only of launches that can be split. The answer must not depend on the number of threads, since it
+        decides the order of a sum, and is bounded, since each part holds its partial results in memory.
+        """
+
+    def source(self, launch: Launch, /) -> str:
+        """The generated code, for people to read. Compiles nothing."""
+
+    def bind(self, launches: Sequence[Launch], /) -> Runner:
+        """Choose each launch's variant, compile those that are new, and pack their sizes."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""

@@ -1,0 +1,45 @@
+"""The element types that kernels handle."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+INT16: DType = np.dtype("int16")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+UINT8: DType = np.dtype("uint8")
+UINT16: DType = np.dtype("uint16")
+UINT32: DType = np.dtype("uint32")
+UINT64: DType = np.dtype("uint64")
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+
+DTYPES = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
+SUPPORTED = frozenset(DTYPES)
+
+
+def unsigned_like(dtype: DType) -> DType:
+    """The unsigned integer type of the same width."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def signed_like(dtype: DType) -> DType:
+    """The signed integer type of the same width."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def to_bits(value: Any, dtype: DType) -> int:
+    """The bit pattern of `value` in `dtype`. Constants are keyed by it, since `0.0 == -0.0` and `nan != nan`."""
+    return int(np.array(value, dtype).view(unsigned_like(dtype)))
+
+
+def from_bits(bits: int, dtype: DType) -> Any:
+    """The NumPy scalar with this bit pattern."""
+    return np.array(bits, unsigned_like(dtype)).view(dtype)[()]

@@ -1,0 +1,93 @@
+"""What a back end is asked to run: a size-free `Kernel`, and a `Launch` that gives it sizes and operands.
+
+A kernel is a list of instructions in SSA form over a tree of loops. Loop 0 is the parallel iteration space; every
+other loop is one that reductions run over. A loop may have several axes. Beside the primitives there are:
+
+op        args           attribute        meaning
+constant  -              bit pattern      a literal
+scalar    -              n                the launch's n-th run-time scalar
+load      -              n                the element that access n addresses
+index     -              n                the element offset of access n itself, which has no buffer (int32 or int64)
+gather    offset         n                the element at access n plus `offset` (int32 or int64; always in bounds)
+lookup    code           n                entry `code` (uint8 or uint16) of the full table at access n; strides are 0
+reduce    value[, pos]   (reducer, loop)  the reduction of its arguments over that loop
+store     value          n                writes access n; no two iterations write one element
+check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
+
+float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
+cast to and from float32. bool is one byte in memory, 0 or 1 when stored and true if not 0 when loaded.
+
+A store may address the very elements that a load of the same launch addresses (an update in place), so an element
+is never computed twice, and a scope's stores come after its loads. Accesses overlap a store in no other way.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusion.core.dtypes import DType
+
+READS = ("load", "gather", "lookup")
+WRITES = ("store", "check")
+ACCESSES = (*READS, *WRITES, "index")
+
+
+class Instruction(NamedTuple):
+    """One value. `args` are the positions of earlier instructions; `loop` is the innermost loop it varies in."""
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    attribute: Any = None
+    loop: int = 0
+
+
+class Kernel(NamedTuple):
+    """`parents[n]` is the loop that encloses loop n; `parents[0]` is -1, and a parent precedes its children."""
+
+    instructions: tuple[Instruction, ...]
+    parents: tuple[int, ...] = (-1,)
+
+    @property
+    def kind(self) -> str:
+        """The name that `explain` gives to this sort of kernel."""
+        if len(self.parents) > 1:
+            return "reduce"
+        return "table" if any(instruction.op == "lookup" for instruction in self.instructions) else "map"
+
+
+class Access(NamedTuple):
+    """An affine address in elements: `offset + sum(strides[loop][axis] * position[loop][axis])`.
+
+    `buffer` is a position among the buffers handed to the runner, or -1 for an `index`. Strides may be zero or
+    negative. Each access belongs to one instruction, whose dtype is that of the elements.
+    """
+
+    buffer: int
+    offset: int
+    strides: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """One run of a kernel.
+
+    `extents[loop]` has at least one axis, and no extent is 0. Axes of extent 1 are dropped (but for a loop's only
+    axis), neighbours are merged where every access allows, and the last axis of a loop is the densest.
+
+    `scalars[n]` is the 8-byte cell of the runner's scalar block whose leading bytes hold scalar n.
+
+    `last_extent` is set in the first half of a split reduction: at the last position of axis 0 of loop 0, axis 0
+    of loop 1 has this extent (at least 1) instead of its own.
+    """
+
+    kernel: Kernel
+    extents: tuple[tuple[int, ...], ...]
+    accesses: tuple[Access, ...]
+    scalars: tuple[int, ...] = ()
+    last_extent: int | None = None
+
+    def iterations(self, loop: int) -> int:
+        """How often the body of `loop` runs in the whole launch."""
+        parent = self.kernel.parents[loop]
+        return math.prod(self.extents[loop]) * (self.iterations(parent) if parent >= 0 else 1)

@@ -1,0 +1,67 @@
+"""The closed set of elementwise primitives. Each back end has one spelling of each; all else is built from them.
+
+A primitive that shares its name with a NumPy or SciPy ufunc means what that ufunc means on operands of one dtype:
+integers wrap, division floors and gives 0 for a zero divisor, shifts by the width or more (or by a negative count)
+shift everything out, `minimum` and `maximum` propagate NaN, and nothing traps. `power` on integers gives an
+unspecified value for a negative exponent. The others are:
+
+where     (bool, T, T) -> T
+copy      T -> T; never reaches a kernel
+bitcast   the same bits in another dtype of that width; never to or from bool
+cast      `astype`. A float that is out of an integer type's range gives an unspecified value, never a trap or
+          poison; 8- and 16-bit integers are reached through int32, so that -1.0 wraps to 255 as NumPy's does.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Primitive:
+    """`kinds` are the `dtype.kind`s of the operands; `cost` is roughly the vector instructions of one use."""
+
+    arity: int
+    kinds: str
+    cost: int = 1
+    compares: bool = False
+    transcendental: bool = False
+
+
+def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
+    return dict.fromkeys(names.split(), primitive)
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    **_each("add subtract multiply", Primitive(2, "iuf")),
+    **_each("minimum maximum", Primitive(2, "iuf")),
+    **_each("negative absolute", Primitive(1, "iuf")),
+    **_each("floor ceil trunc rint", Primitive(1, "f")),
+    **_each("equal not_equal less less_equal", Primitive(2, "iuf", compares=True)),
+    **_each("bitwise_and bitwise_or bitwise_xor", Primitive(2, "biu")),
+    **_each("left_shift right_shift", Primitive(2, "iu")),
+    **_each("floor_divide remainder", Primitive(2, "iu", 20)),
+    "invert": Primitive(1, "biu"),
+    "bitwise_count": Primitive(1, "u", 4),  # the result keeps the operand's dtype
+    "copysign": Primitive(2, "f"),
+    "divide": Primitive(2, "f", 6),
+    "sqrt": Primitive(1, "f", 6),
+    "fmod": Primitive(2, "f", 30),
+    "gcd": Primitive(2, "u", 100),
+    "where": Primitive(3, "biuf"),
+    "copy": Primitive(1, "biuf", 0),
+    "cast": Primitive(1, "biuf"),
+    "bitcast": Primitive(1, "iuf", 0),
+    **_each("exp exp2 expm1 log log2 log10 log1p tanh expit", Primitive(1, "f", 20, transcendental=True)),
+    **_each("sin cos tan arcsin arccos arctan sinh cosh cbrt erf", Primitive(1, "f", 30, transcendental=True)),
+    **_each("arcsinh arccosh arctanh erfc ndtr", Primitive(1, "f", 40, transcendental=True)),
+    **_each("arctan2 hypot", Primitive(2, "f", 40, transcendental=True)),
+    "power": Primitive(2, "iuf", 60, transcendental=True),
+}
+
+# The attribute of a float add, subtract, multiply or divide that may be contracted, reassociated or turned into a
+# reciprocal. NaN and infinity must still work.
+RELAXED = "relaxed"
+
+# Reducers combine in any order. `min` and `max` propagate NaN and, alone, also take bool. `argmin` and `argmax` take
+# (value, position) and give the position of the extreme value: NaN is the most extreme, and the lowest position
+# wins a tie.
+REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax")
