@@ -1,0 +1,1 @@
+"""The CPU back end: explicit SIMD kernels compiled by Numba, and the threads that run them."""
