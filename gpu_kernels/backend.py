@@ -1,0 +1,121 @@
+"""One OpenCL device as a `Backend`."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fusion.core.backend import DeviceInfo
+from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.errors import DeviceError
+from fusion.core.kernel import Launch
+from fusion.gpu_kernels import layout
+from fusion.gpu_kernels.driver import Guard, pyopencl
+from fusion.gpu_kernels.generate import generate
+from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
+from fusion.gpu_kernels.runner import Runner, Step
+from fusion.gpu_kernels.session import Session
+from fusion.gpu_kernels.source import Call
+
+# Given the most items that a group may have, a power of two, a skeleton gives its call.
+Skeleton: TypeAlias = Callable[[int], Call]
+
+_GROUP_SIZE = 256
+# The share of a device's memory that may lie idle in the pool. A CPU device shares its memory with everything else.
+_IDLE_SHARE = {"gpu": 1 / 4, "accelerator": 1 / 4, "cpu": 1 / 16}
+
+
+class OpenCLBackend:
+    """`largest_buffer` is the most bytes that one allocation may have. The context opens on first use."""
+
+    def __init__(self, device: Any, info: DeviceInfo) -> None:
+        self.info = info
+        self.largest_buffer: int = device.max_mem_alloc_size
+        self.pool = Pool(int(info.memory * _IDLE_SHARE[info.type]))
+        allowed = min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
+        self.group_size: int = 1 << (allowed.bit_length() - 1)
+        self._device = device
+        self._guard = Guard(self)
+        self._session: Session | None = None
+
+    def allocate(self, shape: Shape, dtype: DType, /) -> Memory:
+        size = math.prod(shape) * dtype.itemsize
+        shelf = self.pool.shelves.get(rounded_size(size))
+        if shelf is None or self._guard.is_forked:
+            buffer, shelf = self._new_buffer(size)
+        else:
+            try:
+                buffer = shelf.pop()
+            except IndexError:
+                buffer, shelf = self._new_buffer(size)
+        memory = Memory()
+        memory.buffer = buffer
+        memory.shelf = shelf
+        return memory
+
+    def upload(self, host: HostArray, /) -> Memory:
+        memory = self.allocate(host.shape, host.dtype)
+        if host.size:
+            with self._guard.lock:
+                session = self._open()
+                session.attempt("receive an array", partial(session.transfers.upload, memory.buffer, host))
+        return memory
+
+    def download(self, memory: Memory, host: HostArray, /) -> None:
+        with self._guard.lock:
+            if host.size:
+                session = self._open()
+                session.attempt("return an array", partial(session.transfers.download, memory.buffer, host))
+                self.pool.trim(self.pool.idle_limit)
+
+    def reduction_parts(self, launch: Launch, /) -> int:
+        return layout.reduction_parts(launch, self.group_size)
+
+    def source(self, launch: Launch, /) -> str:
+        return generate(launch, self.group_size).source
+
+    def bind(self, launches: Sequence[Launch], /) -> Runner:
+        return self.bind_skeletons([partial(generate, launch) for launch in launches])
+
+    def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> Runner:
+        with self._guard.lock:
+            session = self._open()
+            return Runner(self._guard, session, [self._step(session, skeleton) for skeleton in skeletons])
+
+    def synchronize(self) -> None:
+        if self._session is not None:
+            with self._guard.lock:
+                self._session.attempt("finish its work", self._session.queue.finish)
+                self.pool.trim(self.pool.idle_limit)
+
+    def _step(self, session: Session, skeleton: Skeleton) -> Step:
+        group_size = self.group_size
+        while True:
+            call = skeleton(group_size)
+            program = session.attempt("build a kernel", partial(session.programs.get, call.source))
+            # A kernel that needs many registers may allow fewer items than the device does.
+            if call.group_size <= program.largest_group or group_size == 1:
+                spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
+                return Step(session, call, program, spilled)
+            group_size //= 2
+
+    def _new_buffer(self, size: int) -> tuple[Any, list[Any]]:
+        with self._guard.lock:
+            if size > self.largest_buffer:
+                raise DeviceError(
+                    f"{self.info.name} cannot hold an array of {size:,} bytes: its largest is "
+                    f'{self.largest_buffer:,} bytes. Work on it in pieces, or use device="cpu".'
+                )
+            cl, session, rounded = pyopencl(), self._open(), rounded_size(size)
+            create = partial(cl.Buffer, session.context, cl.mem_flags.READ_WRITE, min(rounded, self.largest_buffer))
+            return session.attempt(f"allocate {size:,} bytes", partial(self.pool.grow, rounded, create))
+
+    def _open(self) -> Session:
+        if self._session is None:
+            try:
+                self._session = Session(self._device, self.info.name, self.pool)
+            except pyopencl().Error as error:
+                raise DeviceError(f"{self.info.name} ({self.info.model}) could not be opened: {error}") from error
+        return self._session

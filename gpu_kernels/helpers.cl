@@ -1,0 +1,98 @@
+// Functions that generated kernels call. Each section is copied into a kernel that uses it, once for each type, with
+// $T the type, $U the unsigned type that its arithmetic wraps in, and $f the suffix of a literal of that type.
+
+//# widen
+// Private half conversions need no extension, and are one instruction each on GPUs.
+float widen_$T(ushort bits) { return vload_half(0, (const __private half *)&bits); }
+
+//# narrow
+ushort narrow_$T(float x) {
+    ushort bits;
+    vstore_half_rte(x, 0, (__private half *)&bits);
+    return bits;
+}
+
+//# floor_divide
+$T floor_divide_$T($T a, $T b) {
+    const $T divisor = (b == 0 || b == -1) ? 1 : b;  // dividing the lowest value by -1 traps
+    const $T quotient = a / divisor;
+    const $T rest = a - quotient * divisor;
+    if (b == 0) return 0;
+    if (b == -1) return ($T)(0 - ($U)a);
+    return quotient - (rest != 0 && (rest < 0) != (b < 0));
+}
+
+//# remainder
+$T remainder_$T($T a, $T b) {
+    const $T rest = a % ((b == 0 || b == -1) ? 1 : b);
+    return (rest != 0 && (rest < 0) != (b < 0)) ? rest + b : rest;
+}
+
+//# gcd
+$T gcd_$T($T a, $T b) {
+    while (b != 0) {
+        const $T rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+//# power
+$T power_$T($T base, $T exponent) {
+    $U result = 1;
+    for ($U square = base; exponent > 0; exponent >>= 1) {
+        if (exponent & 1) result *= square;
+        square *= square;
+    }
+    return ($T)result;
+}
+
+//# expit
+$T expit_$T($T x) {
+    const $T small = exp(-fabs(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
+//# ndtr
+$T ndtr_$T($T x) {
+    // The lower tail magnifies the rounding of x / sqrt(2) by x * x, so the part lost is put back by the derivative.
+    const $T high = 0.707106781186547524401$f;
+    const $T low = sizeof($T) == 4 ? 1.21016171044789704e-8$f : -4.83364665672645652e-17$f;
+    const $T t = -x * high;
+    const $T lost = fma(-x, high, -t) - x * low;
+    const $T tail = 0.5$f * erfc(t);
+    return (x < 0 && x > -40) ? tail - lost * 0.564189583547756287$f * exp(-t * t) : tail;
+}
+
+//# accumulate
+// Kahan's step. Once the total is infinite or NaN there is nothing to compensate.
+void accumulate_$T($T *total, $T *excess, $T x) {
+    const $T term = x - *excess;
+    const $T sum = *total + term;
+    const $T error = (sum - *total) - term;
+    *excess = fabs(error) < INFINITY ? error : 0;
+    *total = sum;
+}
+
+//# quotient
+// n / d for n under 2**(bits - 1), from the multiplier and shift that the host works out for d.
+$T quotient_$T($T n, $T multiplier, $T shift) { return ($T)((mul_hi(($U)n, ($U)multiplier) + ($U)n) >> shift); }
+
+//# report
+#ifdef cl_khr_int64_base_atomics
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+void report_$T(__global long *cell, long value) { atom_xchg(cell, value); }
+#else
+void report_$T(__global long *cell, long value) { *cell = value; }
+#endif
+
+//# shuffle
+#ifdef HAS_SHUFFLE
+$T shuffle_$T($T x, int distance) {
+    uint low = (uint)x, high = (uint)((ulong)x >> 32);
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(low) : "r"(distance));
+    if (sizeof($T) == 8) asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(high) : "r"(distance));
+    return ($T)((ulong)high << 32 | low);
+}
+#endif

@@ -1,0 +1,255 @@
+"""Decides how a launch's iterations are dealt to work-items. Map, row and column kernels differ only in this."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from fusion.core.kernel import Access, Launch
+from fusion.core.primitives import PRIMITIVES
+from fusion.core.schedule import worth_keeping
+
+VECTOR_BYTES = 16
+_LOADED_BYTES = 16
+_UNALIGNED_LANES = 4
+_ROW_LANES = 16
+_ROW_ROUNDS = 2
+_FOLD_LANES = 4
+_COLUMN_LANES = 4
+_COLUMN_GAP = 32
+_BUSY_ITEMS = 1 << 18
+_SPLIT_ITEMS = 1 << 20
+_PART_ITEM_ELEMENTS = 64
+_BLOCK_WIDTH = 16
+# Image channels and coordinates: an axis this short is unrolled, and its extent becomes part of the variant.
+_SHORT_AXIS = 4
+# Under this length neighbouring items would not fill a 128-byte line between them, were each to take several steps.
+_LONG_AXIS = 128
+# A loop this short is folded by a single item.
+_SERIAL_LOOP = 8
+# Bounds on what one item unrolls, in the cost units of `PRIMITIVES` and in bytes of registers.
+_UNROLLED_COST = 4096
+_HELD_BYTES = 256
+
+
+class Tile(NamedTuple):
+    """What one item takes of an axis at a time: `repeat` evenly spaced runs of `vector` neighbours.
+
+    If `whole`, the axis has exactly `vector` elements.
+    """
+
+    axis: int
+    vector: int = 1
+    repeat: int = 1
+    whole: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """`tiles[loop]` are unrolled in each item, and `order` lists the axes of loop 0, the densest last.
+
+    With `sharing`, a team of `team` items works on each tile of loop 0 and divides the loops directly inside it.
+    Its members are neighbours for "rows", and as far apart as the group allows for "columns". The team's size is a
+    run-time value. With `kept`, one tile for each member covers those loops, and these values stay in registers.
+
+    With `block_width`, a group takes a rectangle of the last two axes of `order`, this many tiles wide.
+    """
+
+    tiles: tuple[tuple[Tile, ...], ...]
+    order: tuple[int, ...]
+    sharing: Literal["rows", "columns"] | None = None
+    team: int = 1
+    kept: tuple[int, ...] = ()
+    block_width: int = 0
+
+
+class _Stream(NamedTuple):
+    access: Access
+    itemsize: int
+    stores: bool
+
+
+def choose_layout(launch: Launch, group_size: int) -> Layout:
+    """The layout depends on sizes only through a few classes, so that new sizes reuse compiled kernels."""
+    if len(launch.extents) == 1:
+        return _map_layout(launch, group_size)
+    parents = launch.kernel.parents
+    main = max(_children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
+    order = tuple(range(len(launch.extents[0])))
+    serial = Layout(((), *(_fold_tiles(launch, loop) for loop in range(1, len(parents)))), order)
+    streams = [s for s in _streams(launch, range(len(parents))) if any(s.access.strides[main])]
+    is_busy = launch.iterations(0) >= _BUSY_ITEMS // 8
+    if is_busy and not any(any(s.access.strides[0]) for s in streams):
+        return serial  # all items read the same elements at the same time
+    is_short = math.prod(launch.extents[main]) <= _SERIAL_LOOP
+    column = _column_axis(launch, streams, main)
+    if column is None:
+        return serial if is_short else _row_layout(launch, serial, main, group_size)
+    vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, _most_lanes(launch) // _FOLD_LANES))
+    serial = replace(serial, tiles=((Tile(column, vector),), *serial.tiles[1:]), order=_to_end(order, column))
+    return serial if is_short else _column_layout(launch, serial, main, group_size)
+
+
+def reduction_parts(launch: Launch, group_size: int) -> int:
+    """Enough parts to fill a large GPU several times over, each still long enough to pay for combining its team."""
+    layout = choose_layout(launch, group_size)
+    tiles = launch.iterations(0) // math.prod(tile.vector for tile in layout.tiles[0])
+    team = min(layout.team, max(1, group_size // _COLUMN_GAP)) if tiles >= _COLUMN_GAP > 0 and layout.sharing == "columns" else layout.team
+    items = max(1, tiles) * team
+    if items >= _BUSY_ITEMS // 2:
+        return 1
+    work = max(launch.iterations(loop) for loop in range(len(launch.extents)))
+    parts = min(_SPLIT_ITEMS // items, work // (items * _PART_ITEM_ELEMENTS), launch.extents[1][0])
+    # A second launch costs more than two or three parts save.
+    return 1 << (parts.bit_length() - 1) if parts >= 4 else 1
+
+
+def is_aligned(launch: Launch, access: Access, width: int, within: set[tuple[int, int]]) -> bool:
+    """Whether every step along an axis not `within` (loop, axis) leaves the address a multiple of `width`."""
+    return access.offset % width == 0 and all(
+        stride % width == 0 or launch.extents[loop][axis] == 1 or (loop, axis) in within
+        for loop, strides in enumerate(access.strides)
+        for axis, stride in enumerate(strides)
+    )
+
+
+def _map_layout(launch: Launch, group_size: int) -> Layout:
+    extents, streams = launch.extents[0], _streams(launch, range(1))
+    order = tuple(range(len(extents)))
+    last, most = order[-1], _most_lanes(launch)
+    dense = [axis for axis in reversed(order) if any(s.access.strides[0][axis] == 1 for s in streams)]
+    widest = VECTOR_BYTES // max((s.itemsize for s in streams), default=4)
+
+    short = next((axis for axis in dense if extents[axis] <= min(_SHORT_AXIS, most)), None)
+    if short is not None and len(order) > 1:
+        order = (short, *(axis for axis in order if axis != short))
+        pixels = Tile(order[-1], min(widest, _floor_power(most // extents[short])))
+        return Layout(((Tile(short, extents[short], whole=True), pixels),), order)
+
+    across = next((axis for axis in dense if axis != last), None)
+    if across is not None:
+        # A transpose: each item turns a square over in its registers, and a group covers whole lines both ways.
+        side = min(max(widest, 4), 8, _floor_power(math.isqrt(most)))
+        tiles = tuple(Tile(axis, min(side, _vector(launch, streams, 0, axis))) for axis in (across, last))
+        tiles = tuple(tile if tile.vector > 1 else tile._replace(repeat=min(side, 2)) for tile in tiles)
+        return Layout((tiles,), _to_end(_to_end(order, across), last), block_width=min(_BLOCK_WIDTH, group_size))
+
+    vector = min(_vector(launch, streams, 0, last), most)
+    loaded = sum({s.access.buffer: s.itemsize for s in streams if not s.stores}.values()) or VECTOR_BYTES
+    repeat = _floor_power(_LOADED_BYTES // (vector * loaded))
+    if vector == 1:
+        repeat = max(repeat, _UNALIGNED_LANES)
+    repeat = min(repeat, 8, most // vector)
+    if len(order) > 1 and extents[last] < _LONG_AXIS:
+        return Layout(((Tile(order[-2], repeat=repeat), Tile(last, vector)),), order)
+    return Layout(((Tile(last, vector, repeat),),), order)
+
+
+def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> Layout:
+    shared = _children(launch, 0)
+
+    def with_lanes(lanes: int) -> Layout:
+        tiles = list(serial.tiles)
+        for loop in shared:
+            tiles[loop] = () if _children(launch, loop) else (_row_tile(launch, loop, lanes),)
+        return replace(serial, tiles=tuple(tiles), sharing="rows")
+
+    most = _most_lanes(launch)
+    lanes = min(_ROW_LANES, most)
+    kept = worth_keeping(launch.kernel, loads=True)
+    is_flat = len(shared) == len(launch.extents) - 1 and all(len(launch.extents[loop]) == 1 for loop in shared)
+    length = math.prod(launch.extents[main])
+    if kept and is_flat and launch.last_extent is None:
+        needed = max(lanes, _ceiling_power(-(-length // group_size)))
+        kept_bytes = sum(launch.kernel.instructions[n].dtype.itemsize for n in kept)
+        if needed <= most and needed * kept_bytes <= _HELD_BYTES:
+            return replace(with_lanes(needed), team=_ceiling_power(-(-length // needed)), kept=kept)
+    layout = with_lanes(lanes)
+    taken = math.prod(tile.vector * tile.repeat for tile in layout.tiles[main])
+    # With few rows every item helps; with many, a smaller team spends less on combining its results.
+    rounds = _ROW_ROUNDS if launch.iterations(main) >= _BUSY_ITEMS * taken else 1
+    return replace(layout, team=min(group_size, _ceiling_power(-(-length // (taken * rounds)))))
+
+
+def _row_tile(launch: Launch, loop: int, lanes: int) -> Tile:
+    extents = launch.extents[loop]
+    last = len(extents) - 1
+    vector = min(_vector(launch, _streams(launch, range(loop, loop + 1)), loop, last), lanes)
+    is_long = last == 0 or extents[last] >= _LONG_AXIS
+    return Tile(last, vector, lanes // vector if is_long else 1)
+
+
+def _column_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> Layout:
+    (tile,) = serial.tiles[0]
+    across = -(-launch.extents[0][tile.axis] // tile.vector)
+    count = across * launch.iterations(0) // launch.extents[0][tile.axis]
+    # Narrower strips give more groups, which matters more than whole lines while the device is mostly idle.
+    gap = min(_COLUMN_GAP if count >= _BUSY_ITEMS // 64 else 8, _ceiling_power(across), group_size)
+    team = min(group_size // gap, _floor_power(math.prod(launch.extents[main]) // (2 * _FOLD_LANES)))
+    tiles = [() if launch.kernel.parents[loop] == 0 and own and own[0].whole else own for loop, own in enumerate(serial.tiles)]
+    return replace(serial, tiles=tuple(tiles), sharing="columns", team=team)
+
+
+def _column_axis(launch: Launch, streams: list[_Stream], main: int) -> int | None:
+    """The axis of loop 0 along which the data lies more densely than along `main`, if any."""
+    if not streams:
+        return None
+    strides = streams[0].access.strides
+    first = 0 if launch.last_extent is None else 1  # parts differ in length, so an item takes only one
+    steps = [(abs(strides[0][axis]), axis) for axis in range(first, len(strides[0])) if launch.extents[0][axis] > 1]
+    step, axis = min(((step, axis) for step, axis in steps if step), default=(math.inf, None))
+    return axis if step < min(abs(stride) for stride in strides[main] if stride) else None
+
+
+def _fold_tiles(launch: Launch, loop: int) -> tuple[Tile, ...]:
+    """The tiles of a loop that an item walks by itself."""
+    extents = launch.extents[loop]
+    if _children(launch, loop) or _most_lanes(launch) < _FOLD_LANES:
+        return ()
+    last = len(extents) - 1
+    if extents[last] <= _SHORT_AXIS and not (loop == 1 and launch.last_extent is not None):
+        return (Tile(last, extents[last], whole=True),)
+    return (Tile(last, repeat=_FOLD_LANES),)
+
+
+def _streams(launch: Launch, loops: range) -> list[_Stream]:
+    """The loads and stores of these loops that touch the most elements, and so decide the speed."""
+    found: list[tuple[int, _Stream]] = []
+    for instruction in launch.kernel.instructions:
+        if instruction.op in ("load", "store") and instruction.loop in loops:
+            access = launch.accesses[instruction.attribute]
+            axes = zip(sum(launch.extents, ()), sum(access.strides, ()), strict=True)
+            touched = math.prod(extent for extent, stride in axes if stride)
+            found.append((touched, _Stream(access, instruction.dtype.itemsize, instruction.op == "store")))
+    most = max((touched for touched, _ in found), default=0)
+    return [stream for touched, stream in found if touched == most]
+
+
+def _vector(launch: Launch, streams: list[_Stream], loop: int, axis: int) -> int:
+    """How many neighbours along an axis fill the widest load, or 1 unless all that is dense along it is aligned."""
+    dense = [s for s in streams if s.access.strides[loop][axis] == 1]
+    if not dense:
+        return 1
+    width = VECTOR_BYTES // max(s.itemsize for s in dense)
+    return width if all(is_aligned(launch, s.access, width, {(loop, axis)}) for s in dense) else 1
+
+
+def _most_lanes(launch: Launch) -> int:
+    """How many copies of the kernel's body an item may hold."""
+    cost = sum(PRIMITIVES[i.op].cost if i.op in PRIMITIVES else 4 * (i.op != "constant") for i in launch.kernel.instructions)
+    return _floor_power(_UNROLLED_COST // cost)
+
+
+def _children(launch: Launch, loop: int) -> list[int]:
+    return [child for child, parent in enumerate(launch.kernel.parents) if parent == loop]
+
+
+def _to_end(order: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*(other for other in order if other != axis), axis)
+
+
+def _floor_power(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def _ceiling_power(n: int) -> int:
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,73 @@
+"""Builds kernels, through the disk cache."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from fusion.core import cache
+from fusion.core.counters import counters
+from fusion.gpu_kernels.driver import pyopencl
+from fusion.gpu_kernels.source import KERNEL_NAME
+
+
+@dataclass(slots=True)
+class Program:
+    """A built kernel. Every launch of its variant shares it, so it notes whose sizes and which scalars it holds."""
+
+    kernel: Any
+    largest_group: int
+    sizes: object = None
+    scalars: bytes | None = None
+
+
+class Programs:
+    """One device's kernels, by their source."""
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self.context = context
+        self.device = device
+        self.options = "-cl-std=CL1.2 -w"
+        if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        self._identity = (device.platform.version, device.name, device.version, device.driver_version, self.options)
+        self._built: dict[str, Program] = {}
+
+    def get(self, source: str) -> Program:
+        if source not in self._built:
+            # The source is the whole of a kernel, so the key needs nothing about the code that generated it.
+            key = "\n".join(("opencl", *self._identity, source))
+            kernel = self._load(key) or self._compile(key, source)
+            largest = kernel.get_work_group_info(pyopencl().kernel_work_group_info.WORK_GROUP_SIZE, self.device)
+            self._built[source] = Program(kernel, largest)
+        return self._built[source]
+
+    def _load(self, key: str) -> Any:
+        cl, binary = pyopencl(), cache.load(key)
+        if binary is None:
+            return None
+        try:
+            kernel = self._build(cl._cl._Program(self.context, [self.device], [binary]))
+        except cl.Error:
+            return None  # a driver may refuse its own binary after an update
+        counters.cache_loads += 1
+        return kernel
+
+    def _compile(self, key: str, source: str) -> Any:
+        cl = pyopencl()
+        program = cl._cl._Program(self.context, source)
+        kernel = self._build(program)
+        counters.compiles += 1
+        with contextlib.suppress(cl.Error):
+            if binary := program.get_info(cl.program_info.BINARIES)[0]:
+                cache.store(key, bytes(binary))
+        return kernel
+
+    def _build(self, program: Any) -> Any:
+        """`pyopencl.Program` would add its own cache, and warn of any remark in the compiler's log."""
+        cl = pyopencl()
+        try:
+            program._build(self.options.encode(), [self.device])
+        except cl.Error as error:
+            error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG))
+            raise
+        return cl.Kernel(program, KERNEL_NAME)

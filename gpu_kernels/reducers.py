@@ -1,0 +1,127 @@
+"""Writes a reduction: a tree over an item's lanes, a running total over its tiles, then a tree over its team."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from fusion.core.dtypes import BOOL, UINT32, UINT64, DType, to_bits, unsigned_like
+from fusion.gpu_kernels.lanes import either
+from fusion.gpu_kernels.source import Source, c_type, wrapping_type
+from fusion.gpu_kernels.spellings import from_word, literal, spell
+
+# The variables of a partial result: a value and, for argmin and argmax, its position.
+Partial: TypeAlias = tuple[str, ...]
+
+_PRIMITIVES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+# In groups of 256 this many results, each with a position, take at most half the local memory that OpenCL promises.
+_SHARED_AT_ONCE = 4
+SHUFFLE = False
+
+
+class Reducer:
+    """One `reduce` instruction, whose arguments have `dtypes`."""
+
+    def __init__(self, source: Source, name: str, dtypes: Sequence[DType]) -> None:
+        self.source = source
+        self.name = name
+        self.dtypes = dtypes
+        self.types = [c_type(dtype) for dtype in dtypes]
+        # Of equal values the lowest position wins, so the highest never does.
+        neutral = [_neutral(name, dtypes[0]), *(_neutral("min", dtype) for dtype in dtypes[1:])]
+        self.neutral = [literal(to_bits(value, dtype), dtype) for value, dtype in zip(neutral, dtypes, strict=True)]
+        self.is_compensated = name == "sum" and dtypes[0].kind == "f"
+
+    def start(self) -> Partial:
+        """A running total. That of a float sum is followed by its rounding error."""
+        total = self._declare(self.neutral, "total")
+        return total + self._declare(["0"], "excess") if self.is_compensated else total
+
+    def fold(self, lanes: Sequence[tuple[str, Partial]]) -> Partial:
+        """Combine in pairs those lanes whose conditions hold."""
+        level = [
+            self._declare([either(exists, *pair) for pair in zip(lane, self.neutral, strict=True)]) if exists else lane
+            for exists, lane in lanes
+        ]
+        while len(level) > 1:
+            level = [self._combine(*level[n : n + 2]) if level[n + 1 :] else level[n] for n in range(0, len(level), 2)]
+        return level[0]
+
+    def add(self, total: Partial, partial: Partial) -> None:
+        if self.is_compensated:
+            accumulate = self.source.helper("accumulate", self.dtypes[0])
+            self.source.line(f"{accumulate}(&{total[0]}, &{total[1]}, {partial[0]});")
+        else:
+            self._assign(total, self._combine(total, partial))
+
+    def finish(self, total: Partial) -> Partial:
+        """The result so far, in variables of its own."""
+        return self._declare([f"{total[0]} - {total[1]}"] if len(total) > len(self.types) else total, "result")
+
+    def merge(self, result: Partial, *others: Sequence[str]) -> None:
+        """Combine into `result` the partial results that these expressions give."""
+        self._assign(result, self._combine(result, self.fold([("", self._declare(other)) for other in others])))
+
+    def _combine(self, a: Partial, b: Partial) -> Partial:
+        dtype = self.dtypes[0]
+        if self.name in _PRIMITIVES:
+            return self._declare([spell(self.source, _PRIMITIVES[self.name], (a[0], b[0]), dtype, dtype)])
+        beats, is_earlier = "<" if self.name == "argmin" else ">", f"{a[1]} < {b[1]}"
+        wins = f"{a[0]} {beats} {b[0]} || ({a[0]} == {b[0]} && {is_earlier})"
+        if dtype.kind == "f":
+            wins += f" || ({a[0]} != {a[0]} && ({b[0]} == {b[0]} || {is_earlier}))"
+        choice = self.source.let("bool", wins, "wins")
+        return self._declare([either(choice, *pair) for pair in zip(a, b, strict=True)])
+
+    def _declare(self, expressions: Sequence[str], stem: str = "v") -> Partial:
+        return tuple(self.source.let(kind, text, stem) for kind, text in zip(self.types, expressions, strict=False))
+
+    def _assign(self, targets: Sequence[str], values: Partial) -> None:
+        for target, value in zip(targets, values, strict=True):
+            self.source.line(f"{target} = {value};")
+
+
+def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size: int) -> None:
+    """Replace each member's results by the whole team's: a butterfly, four members at a step."""
+    for first in range(0, len(results), _SHARED_AT_ONCE):
+        batch = results[first : first + _SHARED_AT_ONCE]
+        step = source.let("int", "gap", "step")
+        if SHUFFLE:
+            source.line("#ifdef HAS_SHUFFLE")
+            with source.block(f"for (; {step} < min(gap * team, 32); {step} *= 2)"):
+                for reducer, result in batch:
+                    reducer.merge(result, [from_word(f"{source.helper('shuffle', UINT64 if d.itemsize == 8 else UINT32)}(as_{c_type(unsigned_like(d))}({v}), {step})", d) for v, d in zip(result, reducer.dtypes)])
+            source.line("#endif")
+        with source.block(f"for (; {step} < gap * team; {step} *= 4)"):
+            rows: Counter[str] = Counter()
+            places: dict[str, str] = {}
+            for reducer, result in batch:
+                for name, dtype in zip(result, reducer.dtypes, strict=True):
+                    word = wrapping_type(dtype)
+                    array = source.local_array(f"exchange_{word}", word, (rows[word] + 1) * group_size)
+                    places[name] = f"({array} + {rows[word] * group_size})"
+                    rows[word] += 1
+                    source.line(f"{places[name]}[item] = as_{c_type(unsigned_like(dtype))}({name});")
+            source.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            for reducer, result in batch:
+                fields = list(zip(result, reducer.dtypes, strict=True))
+                near, *far = (
+                    [from_word(f"{places[name]}[item ^ {distance} * {step}]", dtype) for name, dtype in fields]
+                    for distance in (1, 2, 3)
+                )
+                reducer.merge(result, near)
+                with source.block(f"if (2 * {step} < gap * team)"):
+                    reducer.merge(result, *far)
+            source.line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+
+def _neutral(name: str, dtype: DType) -> float:
+    if name in ("sum", "prod"):
+        return int(name == "prod")
+    wants_lowest = name in ("min", "argmin")
+    if dtype == BOOL:
+        return wants_lowest
+    if dtype.kind == "f":
+        return np.inf if wants_lowest else -np.inf
+    return np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min

@@ -1,0 +1,76 @@
+"""Queues bound launches, with as little Python for each as possible."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusion.gpu_kernels.driver import Guard, pyopencl
+from fusion.gpu_kernels.memory import Memory
+from fusion.gpu_kernels.programs import Program
+from fusion.gpu_kernels.session import Session
+from fusion.gpu_kernels.source import CELL_BYTES, Call
+
+
+class Step:
+    """A built `Call`. `spilled` holds its sizes if they do not fit among the arguments."""
+
+    def __init__(self, session: Session, call: Call, program: Program, spilled: Memory | None) -> None:
+        self._program = program
+        self._queue = session.queue
+        self._enqueue = pyopencl().enqueue_nd_range_kernel
+        self._set_buffer = program.kernel.set_arg
+        # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object.
+        self._set_bytes = program.kernel._set_arg_buf
+        self._buffers = tuple(enumerate(call.buffers))
+        self._sizes = call.sizes
+        self._spilled = spilled
+        self._pick_scalars = _cell_picker(call.scalars) if call.scalars else None
+        self._global_size = (call.groups * call.group_size,)
+        self._group_size = (call.group_size,)
+
+    def enqueue(self, scalars: bytes, buffers: Sequence[Memory]) -> Any:
+        program, set_buffer = self._program, self._set_buffer
+        for argument, position in self._buffers:
+            set_buffer(argument, buffers[position].buffer)
+        if self._spilled is not None:
+            set_buffer(len(self._buffers), self._spilled.buffer)
+        elif program.sizes is not self._sizes:
+            self._set_bytes(len(self._buffers), self._sizes)
+            program.sizes = self._sizes
+        if self._pick_scalars is not None and (cells := self._pick_scalars(scalars)) != program.scalars:
+            self._set_bytes(len(self._buffers) + 1, cells)
+            program.scalars = cells
+        return self._enqueue(self._queue, program.kernel, self._global_size, self._group_size)
+
+
+class Runner:
+    """Steps in order. The lock keeps another thread from changing a kernel's arguments before it is queued."""
+
+    def __init__(self, guard: Guard, session: Session, steps: Sequence[Step]) -> None:
+        self._guard = guard
+        self._session = session
+        self._steps = steps
+        self._driver_error = pyopencl().Error
+
+    def __call__(self, scalars: bytes, /, *buffers: Memory) -> None:
+        session = self._session
+        with self._guard.lock:
+            for step in self._steps:
+                try:
+                    event = step.enqueue(scalars, buffers)
+                except self._driver_error:
+                    event = self._retry(step, scalars, buffers)
+                session.launches_left -= 1
+                if session.launches_left <= 0:
+                    session.end_window(event)
+
+    def _retry(self, step: Step, scalars: bytes, buffers: Sequence[Memory]) -> Any:
+        return self._session.attempt("run a kernel", lambda: step.enqueue(scalars, buffers))
+
+
+def _cell_picker(cells: Sequence[int]) -> Callable[[bytes], bytes]:
+    """What takes these cells out of a block of scalars."""
+    if list(cells) == list(range(cells[0], cells[0] + len(cells))):
+        return operator.itemgetter(slice(cells[0] * CELL_BYTES, (cells[-1] + 1) * CELL_BYTES))
+    pieces = operator.itemgetter(*(slice(cell * CELL_BYTES, (cell + 1) * CELL_BYTES) for cell in cells))
+    return lambda block: b"".join(pieces(block))

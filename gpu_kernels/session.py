@@ -1,0 +1,61 @@
+"""An open device: its context, its one in-order queue, and what lives in them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fusion.core.errors import DeviceError
+from fusion.gpu_kernels.driver import pyopencl
+from fusion.gpu_kernels.memory import Pool
+from fusion.gpu_kernels.programs import Programs
+from fusion.gpu_kernels.transfers import Transfers
+
+Result = TypeVar("Result")
+
+# The host runs ahead of the device by one to two windows of launches. Each queued launch holds driver memory.
+WINDOW = 256
+
+
+class Session:
+    """Used only under the device's lock."""
+
+    def __init__(self, device: Any, name: str, pool: Pool) -> None:
+        cl = pyopencl()
+        self.name = name
+        self.pool = pool
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context, device)
+        self.programs = Programs(self.context, device)
+        self.transfers = Transfers(self.context, self.queue, is_staged=not device.host_unified_memory)
+        self.launches_left = WINDOW
+        self._window_end: Any = None
+
+    def attempt(self, purpose: str, action: Callable[[], Result]) -> Result:
+        """Call the driver. Some drivers find memory only when a buffer is first used, so any call may run out."""
+        cl = pyopencl()
+        status = cl.status_code
+        try:
+            try:
+                return action()
+            except cl.Error as error:
+                if error.code not in (
+                    status.MEM_OBJECT_ALLOCATION_FAILURE,
+                    status.OUT_OF_RESOURCES,
+                    status.OUT_OF_HOST_MEMORY,
+                ):
+                    raise
+            self.queue.finish()
+            self.pool.trim(0)
+            return action()
+        except cl.Error as error:
+            details = "\n".join((str(error), *getattr(error, "__notes__", ())))
+            if isinstance(error, cl.MemoryError):
+                details = f"it is out of memory, with {self.pool.held_bytes:,} bytes in use ({details})"
+            raise DeviceError(f"{self.name} could not {purpose}: {details}") from error
+
+    def end_window(self, event: Any) -> None:
+        """`event` ends a window of launches: wait for the end of the one before."""
+        self.launches_left = WINDOW
+        earlier, self._window_end = self._window_end, event
+        self.attempt("run a kernel", self.queue.flush)
+        if earlier is not None:
+            self.attempt("run a kernel", earlier.wait)

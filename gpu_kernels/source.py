@@ -1,0 +1,151 @@
+"""A `Call` is all that the runner knows of a skeleton; a `Source` builds one."""
+
+import contextlib
+import functools
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+
+KERNEL_NAME = "fused"
+CELL_BYTES = 8
+# The least that OpenCL promises for a kernel's arguments, less room for padding between them.
+_ARGUMENT_BYTES = 1024 - 16
+_POINTER_BYTES = 8
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One kernel launch on a one-dimensional grid.
+
+    The kernel's arguments are the runner's `buffers`, in this order; then `sizes`, by value or, if `spilled`, in a
+    buffer; then, if there are any, the cells `scalars` of the runner's scalar block, as one struct.
+    """
+
+    source: str
+    buffers: tuple[int, ...]
+    sizes: bytes
+    spilled: bool
+    scalars: tuple[int, ...]
+    groups: int
+    group_size: int
+
+
+def c_type(dtype: DType) -> str:
+    """The type that holds a value, in memory and in a variable. float16 is held as its bits."""
+    if dtype == BOOL:
+        return "uchar"
+    if dtype == FLOAT16:
+        return "ushort"
+    if dtype.kind == "f":
+        return "float" if dtype == FLOAT32 else "double"
+    return ("u" if dtype.kind == "u" else "") + _INTEGERS[dtype.itemsize]
+
+
+def wrapping_type(dtype: DType) -> str:
+    """The type in which integer arithmetic wraps: signed overflow is undefined, and narrow types promote to `int`."""
+    return "ulong" if dtype.itemsize == 8 else "uint"
+
+
+@functools.cache
+def _helper_templates() -> dict[str, string.Template]:
+    _, *parts = re.split(r"^//# (\w+)\n", Path(__file__).with_name("helpers.cl").read_text(), flags=re.MULTILINE)
+    return {name: string.Template(text) for name, text in zip(parts[::2], parts[1::2], strict=True)}
+
+
+class Source:
+    """The text of one kernel and the values of its arguments. The type `offset` is wide enough for any address."""
+
+    def __init__(self, wide: bool) -> None:
+        self.offset_dtype = INT64 if wide else INT32
+        self._lines: list[str] = []
+        self._depth = 1
+        self._variables = 0
+        self._helpers: dict[str, str] = {}
+        self._buffers: dict[int, str] = {}
+        self._sizes: dict[str, int] = {}
+        self._local_arrays: dict[str, tuple[str, int]] = {}
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def let(self, type_name: str, expression: str, stem: str = "v") -> str:
+        """Declare a new variable and return its name."""
+        self._variables += 1
+        name = f"{stem}{self._variables}"
+        self.line(f"{type_name} {name} = {expression};")
+        return name
+
+    def buffer(self, position: int) -> str:
+        """The name of the runner's buffer at `position`, a pointer to bytes."""
+        return self._buffers.setdefault(position, f"buffer{len(self._buffers)}")
+
+    def size(self, name: str, value: int) -> str:
+        """A run-time `offset` that is fixed once the launch is bound."""
+        self._sizes[name] = value
+        return f"sizes.{name}"
+
+    def local_array(self, name: str, type_name: str, length: int) -> str:
+        """An array in local memory, as long as the longest request under this name."""
+        self._local_arrays[name] = (type_name, max(length, self._local_arrays.get(name, ("", 0))[1]))
+        return name
+
+    def helper(self, name: str, dtype: DType) -> str:
+        """The name of a function of helpers.cl, for this type."""
+        function = f"{name}_{c_type(dtype)}"
+        if function not in self._helpers:
+            fields = {"T": c_type(dtype), "U": wrapping_type(dtype), "f": "f" if dtype == FLOAT32 else ""}
+            self._helpers[function] = _helper_templates()[name].substitute(fields).strip()
+        return function
+
+    def divide(self, numerator: str, name: str, divisor: int) -> tuple[str, str]:
+        """Variables for a quotient and its remainder, by a multiplication: GPUs have no integer divider."""
+        bits = 8 * self.offset_dtype.itemsize
+        shift = (divisor - 1).bit_length()
+        multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
+        multiplier -= (multiplier >> (bits - 1)) << bits
+        arguments = f"{numerator}, {self.size(f'{name}_multiplier', multiplier)}, {self.size(f'{name}_shift', shift)}"
+        quotient = self.let("offset", f"{self.helper('quotient', self.offset_dtype)}({arguments})", "rest")
+        return quotient, self.let("offset", f"{numerator} - {quotient} * {self.size(name, divisor)}", "cell")
+
+    def finish(self, scalars: Sequence[int], groups: int, group_size: int) -> Call:
+        """The body reads the n-th of the cells `scalars` as `scalars.cell[n]`, a `ulong`."""
+        sizes = np.array(list(self._sizes.values()), self.offset_dtype).tobytes()
+        spilled = len(self._buffers) * _POINTER_BYTES + len(scalars) * CELL_BYTES + len(sizes) > _ARGUMENT_BYTES
+        # No `restrict`: an update in place may pass one buffer twice.
+        parameters = [f"__global uchar *{name}" for name in self._buffers.values()]
+        parameters.append("__constant Sizes *spilled" if spilled else "const Sizes sizes")
+        head = [f"typedef {c_type(self.offset_dtype)} offset;"]
+        head.append(f"typedef struct {{ offset {', '.join(self._sizes)}; }} Sizes;")
+        if spilled:
+            head.append("#define sizes (*spilled)")
+        if scalars:
+            head.append(f"typedef struct {{ ulong cell[{len(scalars)}]; }} Scalars;")
+            parameters.append("const Scalars scalars")
+        lines = [
+            *head,
+            *self._helpers.values(),
+            f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1)))",
+            f"void {KERNEL_NAME}({', '.join(parameters)}) {{",
+            *(f"    __local {kind} {name}[{length}];" for name, (kind, length) in self._local_arrays.items()),
+            *self._lines,
+            "}\n",
+        ]
+        text = "#pragma OPENCL FP_CONTRACT OFF\n" + "\n".join(lines)
+        if "double" in text:
+            text = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" + text
+        return Call(text, tuple(self._buffers), sizes, spilled, tuple(scalars), groups, group_size)

@@ -1,0 +1,87 @@
+"""How each primitive is written in OpenCL C, on scalars. A bool is a `uchar` that holds 0 or 1."""
+
+import re
+from collections.abc import Sequence
+
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, DType, from_bits, unsigned_like
+from fusion.gpu_kernels.source import Source, c_type, wrapping_type
+
+_SAME_NAME = (
+    "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf erfc "
+)
+
+# Primitive -> kinds of the last operand -> expression. {U} is the type in which integers wrap, {bits} the width, and
+# @name a function of helpers.cl. The result is converted to the instruction's type, which wraps narrow integers.
+_SPELLINGS: dict[str, dict[str, str]] = {
+    "add": {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
+    "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
+    "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
+    "divide": {"f": "{0} / {1}"},
+    "minimum": {"f": "({0} < {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} < {1} ? {0} : {1}"},
+    "maximum": {"f": "({0} > {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} > {1} ? {0} : {1}"},
+    "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
+    "absolute": {"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}", "u": "{0}"},
+    "equal": {"iuf": "{0} == {1}"},
+    "not_equal": {"iuf": "{0} != {1}"},
+    "less": {"iuf": "{0} < {1}"},
+    "less_equal": {"iuf": "{0} <= {1}"},
+    "bitwise_and": {"biu": "{0} & {1}"},
+    "bitwise_or": {"biu": "{0} | {1}"},
+    "bitwise_xor": {"biu": "{0} ^ {1}"},
+    "invert": {"b": "{0} ^ 1", "iu": "~{0}"},
+    "left_shift": {"iu": "({U}){1} < {bits} ? ({U}){0} << {1} : 0"},
+    "right_shift": {"i": "{0} >> (({U}){1} < {bits} ? {1} : {bits} - 1)", "u": "{1} < {bits} ? {0} >> {1} : 0"},
+    "floor_divide": {"i": "@floor_divide({0}, {1})", "u": "{1} == 0 ? 0 : {0} / ({1} == 0 ? 1 : {1})"},
+    "remainder": {"i": "@remainder({0}, {1})", "u": "{0} % ({1} == 0 ? 1 : {1})"},
+    "bitwise_count": {"u": "popcount({0})"},
+    "gcd": {"u": "@gcd({0}, {1})"},
+    "copysign": {"f": "copysign({0}, {1})"},
+    "fmod": {"f": "fmod({0}, {1})"},
+    "where": {"biuf": "{0} ? {1} : {2}"},
+    "power": {"f": "pow({0}, {1})", "iu": "@power({0}, {1})"},
+    "arctan2": {"f": "atan2({0}, {1})"},
+    "hypot": {"f": "hypot({0}, {1})"},
+    "expit": {"f": "@expit({0})"},
+    "ndtr": {"f": "@ndtr({0})"},
+    **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
+    **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+
+
+def spell(source: Source, op: str, operands: Sequence[str], operand_dtype: DType, dtype: DType) -> str:
+    """An expression to assign to a variable of `dtype`. `operands` are variables, the last of `operand_dtype`."""
+    if op == "cast":
+        return _cast(source, operands[0], operand_dtype, dtype)
+    if op == "bitcast":
+        return f"as_{c_type(dtype)}({operands[0]})"
+    template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
+    if "@" in template:
+        template = re.sub(r"@(\w+)", lambda match: source.helper(match[1], operand_dtype), template)
+    return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)
+
+
+def literal(bits: int, dtype: DType) -> str:
+    """A constant with exactly this bit pattern."""
+    text = from_word(f"{bits:#x}{'UL' if dtype.itemsize == 8 else 'U'}", dtype)
+    return f"{text} /* {from_bits(bits, dtype)} */"
+
+
+def from_word(word: str, dtype: DType) -> str:
+    """The value held in the low bytes of an unsigned integer."""
+    bits = f"({c_type(unsigned_like(dtype))})({word})"
+    return f"({bits} != 0)" if dtype == BOOL else f"as_{c_type(dtype)}({bits})"
+
+
+def _cast(source: Source, operand: str, old: DType, new: DType) -> str:
+    if old == new:
+        return operand
+    if old == FLOAT16:
+        return f"{source.helper('widen', FLOAT32)}({operand})"
+    if new == FLOAT16:
+        return f"{source.helper('narrow', FLOAT32)}({operand})"
+    if new == BOOL:
+        return f"{operand} != 0"
+    if old.kind == "f" and new.kind != "f":
+        # A plain cast is undefined out of range.
+        return f"convert_{c_type(new) if new.itemsize >= 4 else 'int'}_sat({operand})"
+    return f"({c_type(new)}){operand}"

@@ -1,0 +1,70 @@
+"""Copies between the host and a device."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from fusion.core.dtypes import HostArray
+from fusion.gpu_kernels.driver import pyopencl
+
+_STAGES = 8
+_STAGE_BYTES = 4 << 20
+_STAGED_FROM = 16 << 20
+
+
+class Transfers:
+    """Large copies pass through pinned memory, which the device reaches several times faster than pageable memory.
+
+    One thread cannot fill or empty it at that speed, so each of several has a stage of its own.
+    """
+
+    def __init__(self, context: Any, queue: Any, is_staged: bool) -> None:
+        self.context = context
+        self.queue = queue
+        self.is_staged = is_staged
+        self._stages: list[HostArray] = []
+
+    def upload(self, buffer: Any, host: HostArray) -> None:
+        copy = pyopencl().enqueue_copy
+
+        def send(piece: HostArray, stage: HostArray, start: int) -> None:
+            stage[:] = piece
+            copy(self.queue, buffer, stage, dst_offset=start, is_blocking=False).wait()
+
+        if not self._in_stages(host, send):
+            copy(self.queue, buffer, host)
+
+    def download(self, buffer: Any, host: HostArray) -> None:
+        copy = pyopencl().enqueue_copy
+
+        def fetch(piece: HostArray, stage: HostArray, start: int) -> None:
+            copy(self.queue, stage, buffer, src_offset=start, is_blocking=False).wait()
+            piece[:] = stage
+
+        if not self._in_stages(host, fetch):
+            copy(self.queue, host, buffer)
+
+    def _in_stages(self, host: HostArray, move: Callable[[HostArray, HostArray, int], None]) -> bool:
+        """Move all of `host` piece by piece, if that pays."""
+        if not self.is_staged or host.nbytes < _STAGED_FROM:
+            return False
+        self._pin()
+        data = host.reshape(-1).view(np.uint8)
+
+        def work(number: int) -> None:
+            for start in range(number * _STAGE_BYTES, data.size, _STAGES * _STAGE_BYTES):
+                piece = data[start : start + _STAGE_BYTES]
+                move(piece, self._stages[number][: piece.size], start)
+
+        with ThreadPoolExecutor(_STAGES) as threads:
+            list(threads.map(work, range(_STAGES)))
+        return True
+
+    def _pin(self) -> None:
+        cl = pyopencl()
+        while len(self._stages) < _STAGES:
+            pinned = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _STAGE_BYTES)
+            flags = cl.map_flags.READ | cl.map_flags.WRITE
+            self._stages.append(cl.enqueue_map_buffer(self.queue, pinned, flags, 0, (_STAGE_BYTES,), np.uint8)[0])
