@@ -4,6 +4,7 @@ Numba's code generator does the compiling, and this is the only file that touche
 which skips type inference and wrappers. Loading needs llvmlite alone, so a warm cache never imports Numba.
 """
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -89,7 +90,10 @@ def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # Idle workers run its code, and dying arrays call it, until the very end of the process.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
 
 
 def _library(module: ir.Module, target: Target, prefix: str) -> Any:

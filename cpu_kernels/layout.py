@@ -1,0 +1,145 @@
+"""Decides along which axes a launch's vector lanes lie, by estimating the cost of each choice.
+
+On the way from loop 0 to any instruction at most one loop has lanes. Those above it run one position at a time, and
+those inside it are serial folds in each lane. A very short axis is unrolled instead of being given lanes.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusion.core.kernel import WRITES, Kernel, Launch
+from fusion.core.primitives import PRIMITIVES
+from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.target import Target
+
+# The channels of an image, or the coordinates of a point.
+SHORT = 4
+# Costs are in vector instructions. Entering a row, and adding up the lanes at the end of a pass:
+_ROW_COST = 6
+_ACROSS_LANES_COST = 30
+# One element moved by itself: from a line that its neighbours share, or from a line of its own.
+_NEAR_ELEMENT_COST = 1
+_FAR_ELEMENT_COST = 3
+
+
+class Arrangement(NamedTuple):
+    """One loop's axes from outermost to innermost, as their positions in the launch.
+
+    `short` is unrolled inside those of `order`. If `vector`, lanes lie along the last of `order`.
+    """
+
+    order: tuple[int, ...]
+    short: int | None
+    vector: bool
+
+
+class Layout(NamedTuple):
+    """An arrangement for each of some loops, and the estimated vector instructions that they take."""
+
+    cost: float
+    loops: dict[int, Arrangement]
+
+
+def register_lanes(kernel: Kernel, target: Target) -> int:
+    """How many of the kernel's widest values fit a register."""
+    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in ("constant", "scalar")]
+    return target.vector_bytes // max(widths, default=1)
+
+
+def operation_cost(op: str, lanes: int) -> int:
+    """The vector instructions of one use of anything but a load or a store."""
+    if op in PRIMITIVES:
+        return PRIMITIVES[op].cost
+    return {"constant": 0, "scalar": 0, "gather": lanes, "lookup": min(lanes, 8)}.get(op, 1)
+
+
+def choose_layout(launch: Launch, target: Target) -> Layout:
+    """The cheapest arrangement of every loop. It does not depend on the number of threads."""
+    return _Search(launch, register_lanes(launch.kernel, target)).best(0)
+
+
+class _Search:
+    def __init__(self, launch: Launch, lanes: int) -> None:
+        self.launch = launch
+        self.lanes = lanes
+        parents = launch.kernel.parents
+        self.children = [[n for n, parent in enumerate(parents) if parent == loop] for loop in range(len(parents))]
+        self.arithmetic = [0] * len(parents)
+        self.moves: list[list[tuple[tuple[tuple[int, ...], ...], int, bool]]] = [[] for _ in parents]
+        for step in launch.kernel.instructions:
+            if step.op in ("load", "store"):
+                strides = launch.accesses[step.attribute].strides
+                self.moves[step.loop].append((strides, step.dtype.itemsize, step.op in WRITES))
+            else:
+                self.arithmetic[step.attribute[1] if step.op == "reduce" else step.loop] += operation_cost(
+                    step.op, lanes
+                )
+
+    def best(self, loop: int) -> Layout:
+        """The best layout of a loop that no loop with lanes encloses."""
+        choices = [self.with_lanes(loop, arrangement) for arrangement in self.vector_arrangements(loop)]
+        if self.children[loop] or not choices:
+            inner = [self.best(child) for child in self.children[loop]]
+            own = self.launch.iterations(loop) * (self.arithmetic[loop] + len(self.moves[loop]))
+            loops = {loop: Arrangement(tuple(range(len(self.launch.extents[loop]))), None, False)}
+            for layout in inner:
+                loops.update(layout.loops)
+            choices.append(Layout(own + sum(layout.cost for layout in inner), loops))
+        return min(choices, key=lambda layout: layout.cost)
+
+    def is_fixed(self, loop: int, axis: int) -> bool:
+        """Whether this axis counts the parts of a split reduction, or is the one whose last part is shorter."""
+        return self.launch.last_extent is not None and loop < 2 and axis == 0
+
+    def vector_arrangements(self, loop: int) -> Iterator[Arrangement]:
+        extents = self.launch.extents[loop]
+        axes = range(len(extents))
+        if loop == 0 and self.children[0] and extents == (1,):
+            return
+        for lane_axis in reversed(axes):
+            if loop == 0 and self.is_fixed(0, lane_axis):
+                continue
+            others = [axis for axis in axes if axis != lane_axis]
+            shorts = [axis for axis in others if extents[axis] <= SHORT and self.should_unroll(loop, axis, lane_axis)]
+            short = shorts[-1] if shorts else None
+            # Only the last axis is sure to be dense, so lanes leave it only when it would waste most of them.
+            if lane_axis == axes[-1] or short == axes[-1] or 2 * extents[-1] <= self.lanes:
+                yield Arrangement((*(axis for axis in others if axis != short), lane_axis), short, True)
+
+    def should_unroll(self, loop: int, axis: int, lane_axis: int) -> bool:
+        """Whether `axis` lies inside the lanes' axis in memory, so that its positions are best handled together."""
+        extents = self.launch.extents[loop]
+        if extents[axis] == 1 or self.is_fixed(loop, axis):
+            return False
+        return axis == len(extents) - 1 or any(
+            strides[loop][axis] == 1 and strides[loop][lane_axis] == extents[axis] for strides, _, _ in self.moves[loop]
+        )
+
+    def with_lanes(self, loop: int, arrangement: Arrangement) -> Layout:
+        axis = arrangement.order[-1]
+        extent = self.launch.extents[loop][axis]
+        steps = math.ceil(extent / self.lanes) / extent
+        cost = self.launch.iterations(loop) / extent * (_ROW_COST + (_ACROSS_LANES_COST if loop else 0))
+        loops = {loop: arrangement}
+        pending = [loop]
+        while pending:
+            inner = pending.pop()
+            moves = sum(self.move_cost(strides[loop][axis], *rest) for strides, *rest in self.moves[inner])
+            cost += self.launch.iterations(inner) * steps * (self.arithmetic[inner] + moves)
+            loops.update({child: self.fold(child) for child in self.children[inner]})
+            pending += self.children[inner]
+        return Layout(cost, loops)
+
+    def fold(self, loop: int) -> Arrangement:
+        extents = self.launch.extents[loop]
+        last = len(extents) - 1
+        if 1 < extents[last] <= SHORT and not self.is_fixed(loop, last):
+            return Arrangement(tuple(range(last)), last, False)
+        return Arrangement(tuple(range(last + 1)), None, False)
+
+    def move_cost(self, stride: int, itemsize: int, writes: int) -> float:
+        if -1 <= stride <= SHORT:
+            return max(1, abs(stride))
+        each = _NEAR_ELEMENT_COST if abs(stride) * itemsize < CACHE_LINE else _FAR_ELEMENT_COST
+        return self.lanes * each * (2 if writes else 1)

@@ -1,0 +1,195 @@
+"""Writes the statements of a schedule: passes with lanes along their loop, and serial folds in each lane."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from fusion.core.kernel import WRITES
+from fusion.core.schedule import Pass, Statement
+from fusion.cpu_kernels.code import CACHE_LINE, Operand, Value, Word
+from fusion.cpu_kernels.layout import operation_cost, register_lanes
+from fusion.cpu_kernels.memory import Span
+from fusion.cpu_kernels.reducers import Accumulator, Reducer
+from fusion.cpu_kernels.values import Values
+from fusion.cpu_kernels.variant import ALIGNS, MOST_LANES
+
+# The terms that a float sum adds plainly before it compensates, as many as NumPy's pairwise sum does.
+_PLAIN_TERMS = 16
+_UNBLOCKED = 1 << 40
+# Independent registers in a step hide the latency of long chains, but multiply the time to compile.
+_INTERLEAVED_REGISTERS = 4
+_LARGEST_STEP_COST = 400
+
+
+def flatten(statements: Sequence[Statement]) -> Iterator[int]:
+    """The instructions of the statements and of all passes among them, but for the reductions."""
+    for statement in statements:
+        if isinstance(statement, Pass):
+            yield from flatten(statement.body)
+        else:
+            yield statement
+
+
+class Passes:
+    """A loop with lanes takes steps of `wide` lanes, and then what is left in masked steps of `narrow` lanes."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.code = values.code
+        self.variant = variant = values.variant
+        self.narrow = register_lanes(variant.kernel, values.emitter.target)
+        self.wide = self._choose_wide_lanes()
+        self._aligns = values.parameter(ALIGNS).differs(0)
+        self._rows = {
+            n: self.code.scratch((variant.kept_capacity + MOST_LANES) * values.instructions[n].dtype.itemsize)
+            for n in variant.kept
+        }
+
+    def run(self, statements: Sequence[Statement], loop: int) -> None:
+        """One iteration of a loop's run-time axes, which is every position of its short axis."""
+        values, short = self.values, self.variant.loops[loop].short
+        writes = [n for n in statements if isinstance(n, int) and values.instructions[n].op in WRITES]
+        for _ in values.unrolled([short]):
+            for statement in statements:
+                if isinstance(statement, Pass):
+                    self._sweep(statement)
+                elif statement not in writes:
+                    values.compute(statement)
+        for n in writes:
+            values.write(n, short)
+
+    @contextmanager
+    def nest(self, axes: Sequence[int], body: Sequence[Statement]) -> Iterator[None]:
+        """A plain loop over each of `axes`, with what does not vary in `body` computed as far out as it can be."""
+        with ExitStack() as loops:
+            self.values.hoist(flatten(body))
+            for axis in axes:
+                position = loops.enter_context(self.code.loop(0, self.values.extent(axis)))
+                loops.enter_context(self.values.at(axis, position))
+                self.values.hoist(flatten(body))
+            yield
+
+    def steps(self, axis: int, start: Word, stop: Word, write: Callable[[], None], body: Sequence[Statement]) -> None:
+        """Cover a range of an axis with lanes. A first partial step aligns the store among `body`, if that pays."""
+        code, values = self.code, self.values
+        stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == "store"]
+        aligned = next((n for n in stores if values.stride(n, axis) == 1), None)
+        cursor = code.variable(start)
+        with code.forever() as finished:
+            first = cursor.get()
+            head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first)
+            rest = code.select(head.equals(0), first + (stop - first & -self.wide), first)
+            with code.loop(first, rest, self.wide) as position, values.at(axis, position, Span(self.wide)):
+                write()
+            code.leave(finished, rest >= stop)
+            count = code.select(head.equals(0), self.narrow, head.at_most(self.narrow)).at_most(stop - rest)
+            with values.at(axis, rest, Span(self.narrow, count)):
+                write()
+            cursor.set(rest + count)
+            code.leave(finished, rest + count >= stop)
+
+    def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Mapping[int, Accumulator]) -> None:
+        """Feed a short range of the last run-time axis of a pass to the totals, one position at a time."""
+        axis = self.variant.loops[sweep.loop].axes[-1]
+        with self._block(totals) as partial, self.code.loop(start, stop) as position, self.values.at(axis, position):
+            self.iterate(sweep, partial)
+
+    def iterate(self, sweep: Pass, accumulators: Mapping[int, Accumulator], span: Span | None = None) -> None:
+        """One iteration of a pass. `span` is given if its own loop has the lanes."""
+        values = self.values
+        for n in sweep.restores:
+            if not values.is_known(n):
+                dtype, lanes = values.instructions[n].dtype, values.span(n).lanes
+                values.define(n, values.memory.read(self._kept_place(n), dtype, lanes))
+        self.run(sweep.body, sweep.loop)
+        for n in sweep.saves:
+            values.memory.write(self._kept_place(n), values.get(n, values.span(n).lanes))
+        active = None if span is None or span.count is None else values.memory.active(span)
+        for _ in values.unrolled([self.variant.loops[sweep.loop].short]):
+            for n, accumulator in accumulators.items():
+                accumulator.add([values.get(arg, accumulator.lanes) for arg in values.instructions[n].args], active)
+
+    def _sweep(self, sweep: Pass) -> None:
+        values, loop = self.values, self.variant.loops[sweep.loop]
+        if sweep.reductions and not sweep.saves and all(values.is_known(n) for n in sweep.reductions):
+            return
+        reducers = {n: Reducer.of(self.variant.kernel, n) for n in sweep.reductions}
+        totals = {
+            n: Accumulator.fresh(
+                reducer, values.memory, self.narrow if loop.vector else values.span(n).lanes, total=bool(loop.axes)
+            )
+            for n, reducer in reducers.items()
+        }
+        terms = _PLAIN_TERMS // loop.unroll if any(reducer.drifts for reducer in reducers.values()) else _UNBLOCKED
+        if not loop.axes:
+            self.iterate(sweep, totals)
+        else:
+            with self.nest(loop.axes[:-1], sweep.body):
+                axis = loop.axes[-1]
+                extent = values.extent(axis)
+                if not loop.vector:
+                    with self.code.loop(0, extent, terms) as start:
+                        self.fold_block(sweep, start, (start + terms).at_most(extent), totals)
+                elif totals:
+                    self._reduce_row(sweep, axis, extent, terms, totals)
+                else:
+                    self.steps(axis, self.code.word(0), extent, lambda: self.iterate(sweep, {}), sweep.body)
+        for n, total in totals.items():
+            values.define(n, total.result(values.span(n).lanes))
+
+    def _reduce_row(self, sweep: Pass, axis: int, extent: Word, terms: int, totals: Mapping[int, Accumulator]) -> None:
+        code, values = self.code, self.values
+        rest, block = extent & -self.wide, terms * self.wide
+        with (
+            code.loop(0, rest, block) as start,
+            self._block(totals, self.wide) as partial,
+            code.loop(start, (start + block).at_most(rest), self.wide) as position,
+            values.at(axis, position, Span(self.wide)),
+        ):
+            self.iterate(sweep, partial)
+        with code.when(rest < extent), self._block(totals) as partial, code.loop(rest, extent, self.narrow) as position:
+            span = Span(self.narrow, (extent - position).at_most(self.narrow))
+            with values.at(axis, position, span):
+                self.iterate(sweep, partial, span)
+
+    @contextmanager
+    def _block(self, totals: Mapping[int, Accumulator], lanes: int = 0) -> Iterator[dict[int, Accumulator]]:
+        """Plain accumulators in registers, which are added to the totals afterwards."""
+        memory = self.values.memory
+        partial = {n: Accumulator.fresh(total.reducer, memory, lanes or total.lanes) for n, total in totals.items()}
+        yield partial
+        for n, total in totals.items():
+            total.add(partial[n].state())
+
+    def _kept_place(self, n: int) -> Value:
+        values = self.values
+        step = values.instructions[n]
+        loop = self.variant.loops[step.loop]
+        position = values.positions[loop.axes[0]]
+        for axis in loop.axes[1:]:
+            position = position * values.extent(axis) + values.positions[axis]
+        spacing: Operand = 1 if loop.vector else values.span(n).lanes
+        return values.memory.at(self._rows[n], position * spacing, step.dtype)
+
+    def _until_aligned(self, store: int, axis: int, position: Word) -> Word:
+        """The elements from this position to the store's next cache line; 0 if rows are too short to care."""
+        values = self.values
+        with values.at(axis, position):
+            address = self.code.address(values.address(store))
+        gap = (self.code.word(0) - address & CACHE_LINE - 1) // values.instructions[store].dtype.itemsize
+        return self.code.select(self._aligns, gap, 0)
+
+    def _choose_wide_lanes(self) -> int:
+        variant, cost = self.variant, 0
+        lane_axes = [loop.axes[-1] for loop in variant.loops if loop.vector]
+        for n, step in enumerate(variant.kernel.instructions):
+            if not self.values.varies[n].isdisjoint(lane_axes):
+                each = operation_cost(step.op, self.narrow)
+                if step.op in ("load", "store") and step.attribute not in variant.staged:
+                    strides = [variant.strides[step.attribute][axis] for axis in lane_axes]
+                    each = 4 * self.narrow if None in strides else 1
+                cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])
+        registers = _INTERLEAVED_REGISTERS
+        while registers > 1 and registers * cost > _LARGEST_STEP_COST:
+            registers //= 2
+        return min(self.narrow * registers, MOST_LANES)

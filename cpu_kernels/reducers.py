@@ -1,0 +1,127 @@
+"""The accumulators of reductions.
+
+A float sum adds short blocks plainly and feeds them to a compensated total, so that its error does not grow with
+its length. The order of additions depends only on the sizes, never on addresses or threads.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusion.core.dtypes import DType
+from fusion.core.kernel import Kernel
+from fusion.cpu_kernels.code import Value
+from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
+from fusion.cpu_kernels.primitives import emit
+from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
+
+_PRIMITIVES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+
+
+@dataclass(frozen=True, slots=True)
+class Reducer:
+    """One `reduce` instruction. Its state is one vector for each of its arguments, whose types are `dtypes`."""
+
+    name: str
+    dtypes: tuple[DType, ...]
+    result: DType
+
+    @staticmethod
+    def of(kernel: Kernel, n: int) -> "Reducer":
+        step = kernel.instructions[n]
+        dtypes = tuple(stored_as(kernel.instructions[arg].dtype) for arg in step.args)
+        return Reducer(step.attribute[0], dtypes, step.dtype)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether a long chain of plain steps would lose accuracy."""
+        return self.name == "sum" and self.result.kind == "f"
+
+    @property
+    def total_dtypes(self) -> tuple[DType, ...]:
+        """The parts of a total: the state, and for a float sum what has been rounded away."""
+        return self.dtypes * 2 if self.drifts else self.dtypes
+
+    def identity(self, emitter: Emitter, lanes: int) -> list[Vector]:
+        dtype = self.dtypes[0]
+        lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        value = {"sum": 0, "prod": 1, "min": highest, "max": lowest}[self.name.removeprefix("arg")]
+        positions = [emitter.constant(np.iinfo(position).max, position, lanes) for position in self.dtypes[1:]]
+        return [emitter.constant(value, dtype, lanes), *positions]
+
+    def combine(self, old: Sequence[Vector], new: Sequence[Vector]) -> list[Vector]:
+        if self.name in _PRIMITIVES:
+            return [emit(_PRIMITIVES[self.name], self.dtypes[0], [old[0], new[0]])]
+        better = new[0] < old[0] if self.name == "argmin" else new[0] > old[0]
+        earlier = new[1] < old[1]
+        wins = better | (new[0].equals(old[0]) & earlier)
+        if self.dtypes[0].kind == "f":
+            wins = wins | (new[0].is_nan() & (earlier | old[0].equals(old[0])))
+        return [wins.select(chosen, other) for chosen, other in zip(new, old, strict=True)]
+
+    def narrowed(self, state: Sequence[Vector], lanes: int) -> list[Vector]:
+        """The state with its halves combined until it has `lanes` lanes."""
+        while (half := state[0].lanes // 2) >= lanes:
+            low = [pick([part], range(half)) for part in state]
+            state = self.combine(low, [pick([part], range(half, 2 * half)) for part in state])
+        return list(state)
+
+
+@dataclass(frozen=True, slots=True)
+class Accumulator:
+    """A reducer's state at `places` in memory. One with more places than its state has parts is compensated."""
+
+    reducer: Reducer
+    memory: Memory
+    places: Sequence[Value]
+    lanes: int
+
+    @staticmethod
+    def fresh(reducer: Reducer, memory: Memory, lanes: int, total: bool = False) -> "Accumulator":
+        """An empty accumulator that will live in registers."""
+        dtypes = reducer.total_dtypes if total else reducer.dtypes
+        accumulator = Accumulator(reducer, memory, [memory.code.local(vector_type(d, lanes)) for d in dtypes], lanes)
+        accumulator.clear()
+        return accumulator
+
+    def clear(self) -> None:
+        self._set(self.reducer.identity(self.memory.emitter, self.lanes) * (2 if self._is_compensated else 1))
+
+    def state(self) -> list[Vector]:
+        return self._get()[: len(self.reducer.dtypes)]
+
+    def add(self, values: Sequence[Vector], active: Vector | None = None) -> None:
+        """Take in the instruction's arguments, or another state, in the lanes that are `active`."""
+        values = [to_stored(value) for value in values]
+        if active is not None:
+            identity = self.reducer.identity(self.memory.emitter, self.lanes)
+            values = [active.select(value, other) for value, other in zip(values, identity, strict=True)]
+        values = self.reducer.narrowed(values, self.lanes)
+        if not self._is_compensated:
+            self._set(self.reducer.combine(self._get(), values))
+            return
+        total, lost = self._get()
+        term = values[0] + lost
+        new_total = total + term
+        lost = term - (new_total - total)
+        # Beside an infinite total the correction is not finite either, and would turn the total into NaN.
+        self._set([new_total, (abs(lost) < math.inf).select(lost, 0)])
+
+    def result(self, lanes: int) -> Vector:
+        """The instruction's value: in each lane, or of all lanes together if `lanes` is 1."""
+        value = self.reducer.narrowed(self.state(), lanes)[-1]
+        return from_stored(value, self.reducer.result)
+
+    @property
+    def _is_compensated(self) -> bool:
+        return len(self.places) > len(self.reducer.dtypes)
+
+    def _get(self) -> list[Vector]:
+        parts = zip(self.places, self.reducer.total_dtypes, strict=False)
+        return [self.memory.read(place, dtype, self.lanes) for place, dtype in parts]
+
+    def _set(self, parts: Sequence[Vector]) -> None:
+        for place, part in zip(self.places, parts, strict=True):
+            self.memory.write(place, part)

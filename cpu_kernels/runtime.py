@@ -1,0 +1,196 @@
+"""Runs compiled kernels from Python through builtins of generated code, which cost a tenth of a ctypes call.
+
+A kernel is a function `kernel(parameters, buffers, scalars, begin, end)`. `parameters` points to its task's words,
+`buffers` to the data addresses of the runner's arrays, and `scalars` to the scalar block. It does the items from
+`begin` up to `end`, which is never none, and any cut of its items into ranges must give the same result.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from fusion.core.backend import Runner
+from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.cpu_kernels import allocator, compiler, pool
+from fusion.cpu_kernels.code import BYTE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
+from fusion.cpu_kernels.target import Target, host_target
+
+# A launch on the pool takes about 1 µs more than a call, so a thread must bring a few times that in work.
+_CYCLES_PER_THREAD = 12_000
+# Claiming a chunk and entering the kernel cost about 100 cycles, and the last chunk is what the others wait for.
+_CYCLES_PER_CHUNK = 12_000
+_MOST_CHUNKS = 1024
+# Shorter work keeps the interpreter lock: another Python thread that took it might keep it for milliseconds.
+_CYCLES_WITH_LOCK = 24_000
+
+# A program is a bytes object of words: a header, and then each task followed by its parameters.
+_POOL, _BUFFER_COUNT, _SCALAR_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(6)
+_KERNEL, _ITEMS, _GRAIN, _THREADS, _PARAMETER_COUNT, _TASK_WORDS = range(6)
+
+# Where CPython and NumPy keep things in an object, in bytes.
+_OBJECT_HEAD = object.__basicsize__
+_TYPE_OFFSET = _OBJECT_HEAD - WORD_BYTES
+_BYTES_OFFSET = bytes.__basicsize__ - 1
+_METH_FASTCALL = 0x80
+
+_PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_SetString", "PyType_IsSubtype")
+_PYTHON_OBJECTS = {
+    "fusion_none": None,
+    "fusion_bytes": bytes,
+    "fusion_ndarray": np.ndarray,
+    "fusion_dtype": np.dtype,
+    "fusion_type_error": TypeError,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A compiled kernel with its sizes. `items` are the pieces that can run apart; `cycles` estimates them all."""
+
+    address: int
+    parameters: tuple[int, ...]
+    items: int
+    cycles: float
+
+
+class _Method(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int) -> Runner:
+    """A builtin that runs the tasks in order, given at least this many buffers and scalar cells."""
+    unlocks = sum(task.cycles for task in tasks) > _CYCLES_WITH_LOCK
+    words = [pool.pool_address(), buffer_count, scalar_cells * WORD_BYTES, unlocks, len(tasks)]
+    for task in tasks:
+        chunks = max(1, min(int(task.cycles / _CYCLES_PER_CHUNK), _MOST_CHUNKS))
+        grain = -(-task.items // chunks)
+        threads = min(int(task.cycles / _CYCLES_PER_THREAD), -(-task.items // grain))
+        words += [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
+    runner: Runner = _builtin("run", words)
+    return runner
+
+
+@functools.cache
+def allocate_builtin() -> Callable[[Shape, DType], HostArray]:
+    """A builtin like `np.empty`, for a tuple and a dtype."""
+    addresses = _addresses()
+    allocate: Callable[[Shape, DType], HostArray] = _builtin(
+        "allocate", [allocator.new_allocator(tuple(addresses[name] for name in allocator.HOOKS))]
+    )
+    return allocate
+
+
+def build_runtime(target: Target) -> ir.Module:
+    """The module of the pool, the allocator and the two builtins."""
+    module = ir.Module()
+    for name in _PYTHON_OBJECTS:
+        ir.GlobalVariable(module, BYTE, name)
+    allocator.define_hooks(module)
+    _define_allocate(module)
+    _define_run(module, pool.define_dispatch(module, target))
+    return module
+
+
+@functools.cache
+def _addresses() -> dict[str, int]:
+    functions = (*_PYTHON_FUNCTIONS, *pool.PYTHON_FUNCTIONS, *allocator.PYTHON_FUNCTIONS)
+    compiler.provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in functions})
+    compiler.provide({name: id(value) for name, value in _PYTHON_OBJECTS.items()})
+    names = ("run", "allocate", *allocator.HOOKS)
+    key = f"runtime {_OBJECT_HEAD} {_BYTES_OFFSET}"
+    return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
+
+
+@functools.cache
+def _method(name: str) -> int:
+    method = _Method(name.encode(), _addresses()[name], _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins point to it, and may outlive this module
+    return ctypes.addressof(method)
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _builtin(name: str, words: Sequence[int]) -> Any:
+    return _new_builtin(_method(name), struct.pack(f"{len(words)}q", *words), None)
+
+
+def _python_object(code: Code, name: str) -> Word:
+    return code.address(code.module.globals[name])
+
+
+def _require(code: Code, condition: Value, message: str) -> None:
+    with code.when(code.builder.not_(condition), likely=False):
+        text = bytearray(message.encode() + b"\0")
+        constant = ir.GlobalVariable(code.module, ir.ArrayType(BYTE, len(text)), code.module.get_unique_name("message"))
+        constant.initializer, constant.linkage, constant.global_constant = constant.value_type(text), "private", True
+        code.call("PyErr_SetString", VOID, _python_object(code, "fusion_type_error"), code.address(constant))
+        code.finish(0)
+
+
+def _require_instance(code: Code, instance: Word, name: str, message: str) -> None:
+    actual, expected = code.cell(instance + _TYPE_OFFSET).get(), _python_object(code, name)
+    with code.when(actual.differs(expected)):
+        is_subtype = code.call("PyType_IsSubtype", INT, actual, expected)
+        _require(code, code.builder.icmp_signed("!=", is_subtype, INT(0)), message)
+
+
+def _define_allocate(module: ir.Module) -> None:
+    code = Code(module, "allocate", WORD, [WORD, POINTER, WORD])
+    own, arguments, count = code.arguments
+    message = "allocate takes a tuple and a dtype"
+    _require(code, count.equals(2), message)
+    shape, dtype = code.cell(arguments, 0).get(), code.cell(arguments, 1).get()
+    _require_instance(code, dtype, "fusion_dtype", message)
+    code.finish(code.call("new_array", WORD, code.cell(own + _BYTES_OFFSET).get(), shape, dtype))
+
+
+def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
+    code = Code(module, "run", WORD, [WORD, POINTER, WORD])
+    own, arguments, count = code.arguments
+    program = own + _BYTES_OFFSET
+    pool_address, buffer_count, scalar_bytes, unlocks, task_count = (
+        code.cell(program, field).get() for field in range(_HEADER_WORDS)
+    )
+    _require(code, count > buffer_count, "a runner was given too few buffers")
+    scalars = code.cell(arguments).get()
+    _require_instance(code, scalars, "fusion_bytes", "a runner's scalars must be bytes")
+    _require(code, code.cell(scalars + _OBJECT_HEAD).get() >= scalar_bytes, "a runner was given too few scalars")
+    buffers = code.address(code.builder.alloca(WORD, count.value))
+    with code.loop(0, buffer_count) as number:
+        array = code.cell(arguments, number + 1).get()
+        _require_instance(code, array, "fusion_ndarray", "a runner's buffers must be ndarrays")
+        code.cell(buffers, number).set(code.cell(array + _OBJECT_HEAD).get())
+
+    thread_state = code.variable(0)
+    with code.when(unlocks.differs(0)):
+        thread_state.set(code.call("PyEval_SaveThread", WORD))
+    cursor = code.variable(program + _HEADER_WORDS * WORD_BYTES)
+    with code.loop(0, task_count):
+        task = cursor.get()
+        kernel, items, grain, threads, length = (code.cell(task, field).get() for field in range(_TASK_WORDS))
+        parameters = task + _TASK_WORDS * WORD_BYTES
+        code.call(
+            dispatch, VOID, pool_address, kernel, parameters, buffers, scalars + _BYTES_OFFSET, items, grain, threads
+        )
+        cursor.set(parameters + length * WORD_BYTES)
+    with code.when(unlocks.differs(0)):
+        code.call("PyEval_RestoreThread", VOID, thread_state.get())
+    none = _python_object(code, "fusion_none")
+    code.call("Py_IncRef", VOID, none)
+    code.finish(none)

@@ -1,0 +1,189 @@
+"""The outer loops of a kernel: from a range of work items to rows, transposed tiles or tiles of columns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from llvmlite import ir
+
+from fusion.core.kernel import WRITES
+from fusion.core.schedule import Pass, Statement, schedule
+from fusion.cpu_kernels.code import VOID, Value, Word
+from fusion.cpu_kernels.passes import Passes, flatten
+from fusion.cpu_kernels.reducers import Accumulator, Reducer
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.transpose import stage
+from fusion.cpu_kernels.values import Values
+from fusion.cpu_kernels.variant import MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, Variant
+
+# The rows of a tile that are read side by side, between two updates of its accumulators.
+_ROWS_PER_BLOCK = 8
+
+
+def build_kernel(variant: Variant, target: Target) -> ir.Module:
+    """A module whose function `kernel` is as `runtime` describes."""
+    module = ir.Module()
+    values = Values(module, variant, target)
+    passes = Passes(values)
+    body = schedule(variant.kernel, variant.kept)
+    values.hoist(flatten(body))
+    skeleton = _transposed_tiles if variant.staged else _column_tiles if variant.tile else _row
+    with _rows(values) as (positions, start, stop):
+        skeleton(passes, body, positions, start, stop)
+    if values.streams is not None:
+        with values.code.when(values.streams):
+            values.code.call("llvm.x86.sse.sfence", VOID)  # streamed stores are not ordered by anything else
+    values.code.finish()
+    return module
+
+
+@contextmanager
+def _rows(values: Values) -> Iterator[tuple[list[Word], Word, Word]]:
+    """A loop over the call's items, a row at a time: the positions of loop 0's outer axes, and a range of its last."""
+    code = values.code
+    *outer, last = values.variant.loops[0].axes
+    sizes = values.variant.item_extents
+    if not outer:
+        yield [], values.begin * sizes[last], (values.end * sizes[last]).at_most(values.extent(last))
+        return
+    counts = [values.extent(axis).divided_up(size) for axis, size in enumerate(sizes)]
+    digits = [code.variable(0) for _ in sizes]
+    with code.when(values.begin > 0):
+        rest = values.begin
+        for digit, count in zip(digits[::-1], counts[::-1], strict=True):
+            digit.set(rest % count)
+            rest //= count
+    left = code.variable(values.end - values.begin)
+    with code.forever() as finished:
+        first = digits[last].get()
+        taken = left.get().at_most(counts[last] - first)
+        stop = ((first + taken) * sizes[last]).at_most(values.extent(last))
+        yield [digits[axis].get() * sizes[axis] for axis in outer], first * sizes[last], stop
+        left.set(left.get() - taken)
+        code.leave(finished, left.get().equals(0))
+        digits[last].set(0)
+        carry = code.word(1)
+        for axis in reversed(outer):
+            following = digits[axis].get() + carry
+            wraps = following.equals(counts[axis])
+            digits[axis].set(code.select(wraps, 0, following))
+            carry = code.select(wraps, 1, 0)
+
+
+@contextmanager
+def _at(values: Values, positions: Sequence[Word], body: Sequence[Statement]) -> Iterator[None]:
+    with ExitStack() as places:
+        for axis, position in enumerate(positions):
+            places.enter_context(values.at(axis, position))
+        values.hoist(flatten(body))
+        yield
+
+
+def _row(passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word) -> None:
+    values, axis = passes.values, len(positions)
+    with _at(values, positions, body):
+        if values.variant.loops[0].vector:
+            passes.steps(axis, start, stop, lambda: passes.run(body, 0), body)
+        else:
+            with values.code.loop(start, stop) as position, values.at(axis, position):
+                passes.run(body, 0)
+
+
+def _transposed_tiles(
+    passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word
+) -> None:
+    values, code, memory = passes.values, passes.code, passes.values.memory
+    *outer, top = positions
+    row_axis, lane_axis = len(outer), len(positions)
+    loads = [n for n, step in enumerate(values.instructions) if step.op == "load"]
+    staged = {n: values.instructions[n] for n in loads if values.instructions[n].attribute in values.variant.staged}
+    # A partial step reads whole registers, and may begin anywhere in the last row.
+    tiles = {
+        n: code.scratch((STAGED_ROWS * STAGED_COLUMNS + MOST_LANES) * step.dtype.itemsize) for n, step in staged.items()
+    }
+    rows = (values.extent(row_axis) - top).at_most(STAGED_ROWS)
+    with _at(values, outer, body), code.loop(start, stop, STAGED_COLUMNS) as left:
+        columns = (stop - left).at_most(STAGED_COLUMNS)
+        with values.at(row_axis, top), values.at(lane_axis, left):
+            for n, step in staged.items():
+                stride = code.word(values.stride(n, lane_axis))
+                stage(memory, tiles[n], values.address(n), stride, step.dtype, rows, columns)
+        with code.loop(0, rows) as row, values.at(row_axis, top + row):
+            for n, step in staged.items():
+                values.staged_rows[step.attribute] = memory.at(tiles[n], row * STAGED_COLUMNS - left, step.dtype)
+            values.hoist(flatten(body))
+            passes.steps(lane_axis, left, left + columns, lambda: passes.run(body, 0), ())
+
+
+def _column_tiles(passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word) -> None:
+    values, tile = passes.values, passes.variant.tile
+    with _at(values, positions, body), values.code.loop(start, stop, tile) as left:
+        _ColumnTile(passes, body, left, (left + tile).at_most(stop)).write()
+
+
+class _ColumnTile:
+    """Each pass streams its rows across a range of columns, whose totals wait in scratch space."""
+
+    def __init__(self, passes: Passes, body: Sequence[Statement], left: Word, right: Word) -> None:
+        self.passes, self.body, self.left, self.right = passes, body, left, right
+        self.values, self.code, self.variant = passes.values, passes.code, passes.variant
+        self.axis = self.variant.loops[0].axes[-1]
+        self.totals: dict[int, tuple[Reducer, list[Value]]] = {}
+
+    def write(self) -> None:
+        for statement in self.body:
+            if isinstance(statement, Pass):
+                self._sweep(statement)
+        writes = [n for n in self.body if isinstance(n, int) and self.values.instructions[n].op in WRITES]
+        if writes:
+            self._across(writes, lambda: self.passes.run(writes, 0))
+
+    def _sweep(self, sweep: Pass) -> None:
+        code, loop = self.code, self.variant.loops[sweep.loop]
+        for n in sweep.reductions:
+            reducer = Reducer.of(self.variant.kernel, n)
+            self.totals[n] = reducer, [code.scratch(self.variant.tile * d.itemsize) for d in reducer.total_dtypes]
+            with code.loop(self.left, self.right, self.passes.narrow) as column:
+                self._total(n, column, self.passes.narrow).clear()
+
+        def totals() -> dict[int, Accumulator]:
+            column = self.values.positions[self.axis]
+            return {n: self._total(n, column, self.values.span(n).lanes) for n in sweep.reductions}
+
+        def fold(start: Word, stop: Word) -> None:
+            self.values.hoist(flatten(sweep.body))
+            self.passes.fold_block(sweep, start, stop, totals())
+
+        wanted = [*flatten(sweep.body), *(arg for n in sweep.reductions for arg in self.values.instructions[n].args)]
+        if not loop.axes:
+            self._across(wanted, lambda: self.passes.iterate(sweep, totals()))
+            return
+        with self.passes.nest(loop.axes[:-1], sweep.body):
+            extent, rows = self.values.extent(loop.axes[-1]), _ROWS_PER_BLOCK // loop.unroll
+            with code.loop(0, extent, rows) as start:
+                stop = (start + rows).at_most(extent)
+                self._across(wanted, lambda: fold(start, stop))
+
+    def _total(self, n: int, column: Word, lanes: int) -> Accumulator:
+        (reducer, arrays), memory = self.totals[n], self.values.memory
+        parts = zip(arrays, reducer.total_dtypes, strict=True)
+        return Accumulator(reducer, memory, [memory.at(array, column - self.left, d) for array, d in parts], lanes)
+
+    def _across(self, wanted: Sequence[int], write: Callable[[], None]) -> None:
+        """Step over the columns, first bringing in the values of loop 0 that `wanted` depend on."""
+        values = self.values
+        needed = set(wanted)
+        for n in range(max(wanted), -1, -1):
+            if n in needed and n not in self.totals:
+                needed.update(values.instructions[n].args)
+        own = [n for n in sorted(needed) if values.instructions[n].loop == 0]
+
+        def step() -> None:
+            for n in own:
+                if n in self.totals:
+                    lanes = values.span(n).lanes
+                    values.define(n, self._total(n, values.positions[self.axis], lanes).result(lanes))
+                elif values.instructions[n].op not in WRITES:
+                    values.compute(n)
+            write()
+
+        self.passes.steps(self.axis, self.left, self.right, step, ())

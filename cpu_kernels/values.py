@@ -1,0 +1,216 @@
+"""Writes a kernel's instructions at the current position of its loops. The skeletons decide the loops.
+
+A value that does not vary along the lanes is computed in one lane and repeated where it is used. A value is written
+once for all the loops inside the innermost axis that it varies along.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from fusion.core.dtypes import from_bits
+from fusion.core.kernel import ACCESSES, WRITES
+from fusion.cpu_kernels.code import BIT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
+from fusion.cpu_kernels.memory import Memory, Span, pick
+from fusion.cpu_kernels.primitives import emit
+from fusion.cpu_kernels.tables import prepare_lookup
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STREAMS, Variant
+from fusion.cpu_kernels.vector import Emitter, Vector
+
+_SINGLE = Span(1)
+
+
+class Values:
+    """The function `kernel` of a module, with the values that are known at the point where it is being written."""
+
+    def __init__(self, module: ir.Module, variant: Variant, target: Target) -> None:
+        self.variant = variant
+        self.instructions = variant.kernel.instructions
+        self.code = code = Code(module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
+        self._parameters, buffers, self._scalars, self.begin, self.end = code.arguments
+        self.emitter = Emitter(code.builder, target)
+        self.memory = Memory(code, self.emitter)
+        self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
+        self.varies = self._find_variation()
+        self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 else None
+
+        self._extents = [self.parameter(EXTENTS + axis) for axis in range(variant.axis_count)]
+        self._bases: list[Value] = []
+        self._strides: list[list[Operand]] = []
+        self._offsets: list[Word] = []
+        for access, classes in enumerate(variant.strides):
+            first = variant.access_word(access)
+            self._bases.append(code.builder.load(code.cell(buffers, self.parameter(first)).pointer, typ=POINTER))
+            self._offsets.append(self.parameter(first + 1))
+            self._strides.append([self.parameter(first + 2 + n) if c is None else c for n, c in enumerate(classes)])
+
+        self.positions: dict[int, Word] = {}
+        self.short_positions: dict[int, int] = {}
+        self.staged_rows: dict[int, Value] = {}
+        self._lane_axis: int | None = None
+        self._span = _SINGLE
+        self._known: dict[tuple[int, ...], Vector] = {}
+        self._tables: dict[int, Callable[[Vector], Vector]] = {
+            n: prepare_lookup(self.memory, self.address(n), step.dtype, self.instructions[step.args[0]].dtype)
+            for n, step in enumerate(self.instructions)
+            if step.op == "lookup"
+        }
+
+    def parameter(self, word: int) -> Word:
+        return self.code.cell(self._parameters, word).get()
+
+    def extent(self, axis: int) -> Word:
+        if self.variant.ragged is None or axis != self.variant.ragged[1]:
+            return self._extents[axis]
+        parts = self.variant.ragged[0]
+        is_last = (self.positions[parts] + 1).equals(self._extents[parts])
+        return self.code.select(is_last, self.parameter(LAST_EXTENT), self._extents[axis])
+
+    @contextmanager
+    def at(self, axis: int, position: Word, span: Span | None = None) -> Iterator[None]:
+        """Move to a position of an axis, or with `span` spread the lanes from there. Values made inside are dropped."""
+        outside = self._known, self._offsets, self.positions, self._lane_axis, self._span
+        self._known, self.positions = dict(self._known), {**self.positions, axis: position}
+        self._offsets = [
+            offset if strides[axis] == 0 else offset + position * strides[axis]
+            for offset, strides in zip(self._offsets, self._strides, strict=True)
+        ]
+        if span is not None:
+            self._lane_axis, self._span = axis, span
+        yield
+        self._known, self._offsets, self.positions, self._lane_axis, self._span = outside
+
+    def unrolled(self, axes: Iterable[int | None]) -> Iterator[None]:
+        """Take each position of these short axes in turn."""
+        shorts = [axis for axis in axes if axis is not None]
+        outside = self.short_positions
+        for positions in itertools.product(*(range(self.unrolls[axis]) for axis in shorts)):
+            self.short_positions = {**outside, **dict(zip(shorts, positions, strict=True))}
+            yield
+        self.short_positions = outside
+
+    def span(self, n: int) -> Span:
+        """The lanes that instruction `n` takes here."""
+        return self._span if self._lane_axis in self.varies[n] else _SINGLE
+
+    def is_known(self, n: int) -> bool:
+        return self._key(n) in self._known
+
+    def define(self, n: int, value: Vector) -> None:
+        self._known[self._key(n)] = value
+
+    def get(self, n: int, lanes: int) -> Vector:
+        """A value that is known, in this many lanes."""
+        step = self.instructions[n]
+        if step.op == "constant":
+            return self.emitter.constant(from_bits(step.attribute, step.dtype), step.dtype, lanes)
+        value = self._known[self._key(n)]
+        return value if value.lanes == lanes else pick([value], [0] * lanes)
+
+    def hoist(self, instructions: Iterable[int]) -> None:
+        """Compute those of the instructions, which are in order, that no loop inside this point would change."""
+        for n in instructions:
+            step = self.instructions[n]
+            unsettled = self.varies[n] - self.positions.keys() - self.short_positions.keys()
+            if step.op not in WRITES and unsettled <= self.unrolls.keys():
+                for _ in self.unrolled(sorted(unsettled)):
+                    if all(self.is_known(arg) for arg in step.args):
+                        self.compute(n)
+
+    def compute(self, n: int) -> None:
+        """Write an instruction that gives a value, unless it is known. Its arguments must be."""
+        if not self.is_known(n):
+            self.define(n, self._computed(n))
+
+    def write(self, n: int, short: int | None) -> None:
+        """Write a store or a check, for every position of its loop's short axis."""
+        step, span = self.instructions[n], self.span(n)
+        values = [self.get(step.args[0], span.lanes) for _ in self.unrolled([short])]
+        places = [self.address(n) for _ in self.unrolled([short])]
+        stride = self._lane_stride(n)
+        if step.op == "check":
+            for place, value in zip(places, values, strict=True):
+                self._check(place, stride, value, span)
+        elif short is not None and self._is_grouped(n, short):
+            self.memory.store_interleaved(places[0], values, span, self.streams)
+        else:
+            for place, value in zip(places, values, strict=True):
+                self.memory.store(place, value, stride, span, self.streams)
+
+    def address(self, n: int) -> Value:
+        """Where the first lane of instruction `n` is. Axes that have no position yet count as at their start."""
+        step = self.instructions[n]
+        return self.memory.at(self._bases[step.attribute], self._offset(step.attribute), step.dtype)
+
+    def stride(self, n: int, axis: int) -> Operand:
+        return self._strides[int(self.instructions[n].attribute)][axis]
+
+    def _find_variation(self) -> list[frozenset[int]]:
+        """The axes along which each instruction's value varies."""
+        variant = self.variant
+        varies: list[frozenset[int]] = []
+        for step in self.instructions:
+            axes = {axis for arg in step.args for axis in varies[arg]}
+            if step.op in ACCESSES:
+                axes.update(axis for axis, stride in enumerate(variant.strides[step.attribute]) if stride != 0)
+            elif step.op == "reduce":
+                loop = variant.loops[step.attribute[1]]
+                axes -= {*loop.axes, loop.short}
+                if variant.ragged is not None:
+                    axes.add(variant.ragged[0])
+                if variant.tile and step.loop == 0:
+                    axes.add(variant.loops[0].axes[-1])
+            varies.append(frozenset(axes))
+        return varies
+
+    def _key(self, n: int) -> tuple[int, ...]:
+        return (n, *(self.short_positions[axis] for axis in self.unrolls if axis in self.varies[n]))
+
+    def _offset(self, access: int) -> Word:
+        offset = self._offsets[access]
+        for axis, position in self.short_positions.items():
+            if position and self._strides[access][axis] != 0:
+                offset += self.code.word(position) * self._strides[access][axis]
+        return offset
+
+    def _lane_stride(self, n: int) -> Operand:
+        return 0 if self._lane_axis is None else self.stride(n, self._lane_axis)
+
+    def _is_grouped(self, n: int, short: int) -> bool:
+        """Whether the positions of a short axis exactly fill the gaps between the lanes of an access."""
+        return self.stride(n, short) == 1 and self._lane_stride(n) == self.unrolls[short]
+
+    def _computed(self, n: int) -> Vector:
+        step, span, memory = self.instructions[n], self.span(n), self.memory
+        args = [self.get(arg, span.lanes) for arg in step.args]
+        match step.op:
+            case "constant":
+                return self.get(n, 1)
+            case "scalar":
+                cell = self.parameter(self.variant.access_word(len(self._bases)) + step.attribute)
+                return memory.read(self.code.advance(self._scalars, cell * WORD_BYTES), step.dtype, 1)
+            case "load" if step.attribute in self.staged_rows and self._lane_axis is not None:
+                place = memory.at(self.staged_rows[step.attribute], self.positions[self._lane_axis], step.dtype)
+                return memory.read(place, step.dtype, span.lanes)
+            case "load":
+                phases = (position for axis, position in self.short_positions.items() if self._is_grouped(n, axis))
+                return memory.load(self.address(n), step.dtype, self._lane_stride(n), span, next(phases, None))
+            case "index":
+                return memory.ramp(self._offset(step.attribute), self._lane_stride(n), step.dtype, span.lanes)
+            case "gather":
+                return memory.gather_along(self.address(n), step.dtype, self._lane_stride(n), args[0], span)
+            case "lookup":
+                return self._tables[n](args[0])
+        return emit(step.op, step.dtype, args, step.attribute)
+
+    def _check(self, place: Value, stride: Operand, value: Vector, span: Span) -> None:
+        builder = self.code.builder
+        failed = value.differs(0) & self.memory.active(span)
+        with self.code.when(failed.any(), likely=False):
+            bits = builder.zext(builder.bitcast(failed.value, ir.IntType(span.lanes)), WORD)
+            lane = self.code.word(builder.cttz(bits, BIT(1)))
+            place = self.memory.at(place, lane * stride, value.dtype)
+            builder.store(builder.extract_element(value.value, lane.value), place)

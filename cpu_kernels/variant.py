@@ -1,0 +1,212 @@
+"""Splits a launch into the part that is compiled, a `Variant`, and the words that are passed at run time."""
+
+import math
+from typing import NamedTuple
+
+from fusion.core.kernel import READS, Kernel, Launch
+from fusion.core.schedule import worth_keeping
+from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.layout import SHORT, Arrangement, Layout, register_lanes
+from fusion.cpu_kernels.target import Target
+
+MOST_LANES = 64
+# Each kind of scratch space on the stack: kept rows, tiles of accumulators, and transposed tiles.
+SCRATCH_BYTES = 64 << 10
+# A transposed tile, in positions of the axis that is dense in the source and of the axis that has the lanes.
+STAGED_ROWS, STAGED_COLUMNS = 32, 64
+# Below this extent the blocks that are transposed in registers would be mostly empty.
+_LEAST_STAGED = 16
+# A page of float32 from each row keeps the prefetcher going, and its accumulators stay in L1.
+_WIDEST_TILE = 1024
+# Fewer rows than this are followed by the prefetcher all at once, without a tile.
+_LEAST_TILED_ROWS = 17
+# Results this large leave the cache before anyone reads them, so reading their lines first is wasted.
+_STREAMED_BYTES = 12 << 20
+# Rows this long repay a partial step that aligns their stores.
+_ALIGNED_ROW = 512
+
+# A task's words: these, then every axis's extent, then each access's buffer, offset and strides, then scalar cells.
+STREAMS, ALIGNS, LAST_EXTENT, EXTENTS = range(4)
+
+
+class Loop(NamedTuple):
+    """Axes are numbered through the whole kernel. `short` has the fixed extent `unroll`, and lies inside `axes`."""
+
+    axes: tuple[int, ...]
+    short: int | None
+    unroll: int
+    vector: bool
+
+
+class Variant(NamedTuple):
+    """All that the code of a kernel depends on.
+
+    `strides[access][axis]` is None where it is known only at run time. `ragged` names the axis that counts the parts
+    of a split reduction and the axis whose last part is shorter. With a `tile`, passes sweep that many columns at a
+    time and keep their accumulators in memory. `staged` accesses are transposed into scratch tiles first. `kept` is
+    as for `schedule`.
+    """
+
+    kernel: Kernel
+    loops: tuple[Loop, ...]
+    strides: tuple[tuple[int | None, ...], ...]
+    ragged: tuple[int, int] | None = None
+    tile: int = 0
+    staged: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+
+    @property
+    def axis_count(self) -> int:
+        return sum(len(loop.axes) + (loop.short is not None) for loop in self.loops)
+
+    @property
+    def item_extents(self) -> tuple[int, ...]:
+        """How many positions of each of loop 0's axes make one item of work."""
+        sizes = [1] * len(self.loops[0].axes)
+        if self.staged:
+            sizes[-2:] = STAGED_ROWS, STAGED_COLUMNS
+        elif self.loops[0].vector:
+            sizes[-1] = self.tile or MOST_LANES
+        return tuple(sizes)
+
+    @property
+    def kept_capacity(self) -> int:
+        """The elements that the scratch row of each kept value holds."""
+        return SCRATCH_BYTES // sum(self.kernel.instructions[n].dtype.itemsize for n in self.kept)
+
+    def access_word(self, access: int) -> int:
+        """Where an access's words begin; for one past the last access, where the scalar cells begin."""
+        return EXTENTS + self.axis_count + access * (2 + self.axis_count)
+
+
+class Specialised(NamedTuple):
+    """A variant with the words and the number of items of one launch."""
+
+    variant: Variant
+    parameters: tuple[int, ...]
+    items: int
+
+
+def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
+    """The variant that runs `launch` in this layout."""
+    arrangements = [layout.loops[loop] for loop in range(len(launch.extents))]
+    staged, arrangements[0] = _stage_transposes(launch, arrangements[0])
+    places: list[tuple[int, int]] = []
+    loops = []
+    for number, (order, short, vector) in enumerate(arrangements):
+        axes = tuple(range(len(places), len(places) + len(order)))
+        places += [(number, axis) for axis in order]
+        if short is None:
+            loops.append(Loop(axes, None, 1, vector))
+        else:
+            loops.append(Loop(axes, len(places), launch.extents[number][short], vector))
+            places.append((number, short))
+    extents = [launch.extents[loop][axis] for loop, axis in places]
+    strides = [[access.strides[loop][axis] for loop, axis in places] for access in launch.accesses]
+    _ignore_single_positions(launch.kernel, loops, extents, strides)
+
+    variant = Variant(
+        launch.kernel,
+        tuple(loops),
+        tuple(_stride_classes(loops, row) for row in strides),
+        None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
+        _tile(launch, arrangements[0], target),
+        staged,
+    )
+    variant = variant._replace(kept=_kept(launch, variant))
+    long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
+    words = [_streams(launch), long_rows, launch.last_extent or 0, *extents]
+    for access, row in zip(launch.accesses, strides, strict=True):
+        words += [max(access.buffer, 0), access.offset, *row]
+    items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
+    return Specialised(variant, (*words, *launch.scalars), items)
+
+
+def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[int], strides: list[list[int]]) -> None:
+    """Any stride serves an axis of one position, so give it that of the contiguous variant."""
+    for number, loop in enumerate(loops):
+        if loop.vector and extents[loop.axes[-1]] == 1:
+            for step in kernel.instructions:
+                if step.op in ("load", "store", "index") and step.loop == number:
+                    strides[step.attribute][loop.axes[-1]] = 1
+
+
+def _stride_classes(loops: list[Loop], strides: list[int]) -> tuple[int | None, ...]:
+    """Only the strides that change the code are fixed: those of lanes, and those that let a value be hoisted."""
+    classes: list[int | None] = []
+    for loop in loops:
+        moves = any(strides[axis] for axis in loop.axes)
+        classes += [None if moves else 0] * len(loop.axes)
+        if loop.vector:
+            stride = strides[loop.axes[-1]]
+            classes[-1] = stride if -1 <= stride <= SHORT else None
+        if loop.short is not None:
+            classes.append(strides[loop.short] if strides[loop.short] in (0, 1) else None)
+    return tuple(classes)
+
+
+def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ...], Arrangement]:
+    """The loads that are dense along another axis than the lanes', with that axis moved next to the lanes'."""
+    extents = launch.extents[0]
+    if len(launch.extents) > 1 or outer.short is not None or extents[outer.order[-1]] < _LEAST_STAGED:
+        return (), outer
+    lane_axis = outer.order[-1]
+    for axis in reversed(outer.order[:-1]):
+        staged, room = [], SCRATCH_BYTES
+        for step in launch.kernel.instructions:
+            if step.op == "load" and extents[axis] >= _LEAST_STAGED:
+                strides = launch.accesses[step.attribute].strides[0]
+                size = STAGED_ROWS * STAGED_COLUMNS * step.dtype.itemsize
+                if strides[axis] == 1 and abs(strides[lane_axis]) > SHORT and size <= room:
+                    staged.append(step.attribute)
+                    room -= size
+        if staged:
+            order = (*(other for other in outer.order[:-1] if other != axis), axis, lane_axis)
+            return tuple(staged), outer._replace(order=order)
+    return (), outer
+
+
+def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
+    """Columns are tiled when a fold in registers would take only a little from each of many distant rows."""
+    kernel, lane_axis = launch.kernel, outer.order[-1]
+    if len(kernel.parents) == 1 or not outer.vector or outer.short is not None:
+        return 0
+    if launch.extents[0][lane_axis] <= 4 * register_lanes(kernel, target):
+        return 0
+    for step in kernel.instructions:
+        if step.op in ("load", "store") and kernel.parents[step.loop] == 0:
+            strides = launch.accesses[step.attribute].strides
+            distant = any(abs(stride) * step.dtype.itemsize > CACHE_LINE for stride in strides[step.loop])
+            if strides[0][lane_axis] and distant and math.prod(launch.extents[step.loop]) >= _LEAST_TILED_ROWS:
+                break
+    else:
+        return 0
+    # An accumulator has at most two parts, each of at most 8 bytes.
+    bytes_per_column = 16 * sum(step.op == "reduce" and step.loop == 0 for step in kernel.instructions)
+    tile = _WIDEST_TILE
+    while tile * bytes_per_column > SCRATCH_BYTES:
+        tile //= 2
+    return tile if tile >= MOST_LANES else 0
+
+
+def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
+    if len(variant.loops) == 1 or variant.tile:
+        return ()
+    loop_of = {n: launch.kernel.instructions[n].loop for n in worth_keeping(launch.kernel)}
+    # The values of a loop that is wholly unrolled stay in registers anyway.
+    kept = tuple(n for n, loop in loop_of.items() if variant.loops[loop].short is None)
+    if not kept:
+        return ()
+    longest = max(math.prod(launch.extents[loop_of[n]]) for n in kept)
+    needed = longest * MOST_LANES if variant.loops[0].vector else longest
+    return kept if needed <= variant._replace(kept=kept).kept_capacity else ()
+
+
+def _streams(launch: Launch) -> bool:
+    steps = launch.kernel.instructions
+    stores = [step for step in steps if step.op == "store"]
+    if sum(launch.iterations(step.loop) * step.dtype.itemsize for step in stores) < _STREAMED_BYTES:
+        return False
+    # An update in place finds its lines in the cache already.
+    read = {launch.accesses[step.attribute].buffer for step in steps if step.op in READS}
+    return not any(launch.accesses[step.attribute].buffer in read for step in stores)

@@ -1,0 +1,281 @@
+"""Every skeleton against NumPy, for each kind of processor, with unreadable pages beside every buffer."""
+
+import ctypes
+import functools
+import itertools
+import math
+import mmap
+
+import numpy as np
+import pytest
+
+from fusion.cpu_kernels import compiler, runtime
+from fusion.cpu_kernels.backend import make_task
+from fusion.cpu_kernels.layout import choose_layout
+from fusion.cpu_kernels.skeletons import build_kernel
+from fusion.cpu_kernels.target import host_target, parse_target
+from fusion.cpu_kernels.variant import STREAMS, specialise
+from tests.opencl_launches import Builder, assert_same
+
+HOST = host_target()
+TARGETS = {
+    "host": HOST,
+    "avx2": parse_target(HOST.triple, "haswell", "+avx2,+fma,+f16c"),
+    "generic": parse_target(HOST.triple, "generic", ""),
+    "aarch64": parse_target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+PREFIXES = (f"test_skeleton_{n}_" for n in itertools.count())
+
+
+@functools.cache
+def address_of(variant, target):
+    """None for a target that this machine cannot run, whose kernel is only compiled."""
+    prefix = next(PREFIXES)
+    object_code = compiler.compile_module(build_kernel(variant, target), target, prefix)
+    if target.triple == HOST.triple and target.features <= HOST.features:
+        return compiler.link(object_code, [prefix + "kernel"])[0]
+    return None
+
+
+def guarded(array, at_end):
+    """A copy that touches an unreadable page."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for guard in (block[:page], block[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
+    start = page + (size - array.nbytes if at_end else 0)
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def run_on(target, build):
+    """Runs twice: whole, and at other addresses in many chunks with streamed stores. The bits must agree."""
+    launch = build.launch()
+    variant, parameters, items = specialise(launch, choose_layout(launch, target), target)
+    address = make_task(launch).address if target == HOST else address_of(variant, target)
+    if address is None:
+        return run_on(HOST, build)
+    runs = []
+    for other in (False, True):
+        words = list(parameters)
+        words[STREAMS] = int(other)
+        buffers = [guarded(array, other) for array in build.arrays]
+        task = runtime.Task(address, tuple(words), items, 1e6 if other else 0)
+        runtime.make_runner([task], len(buffers), len(build.cells))(b"".join(build.cells), *buffers)
+        runs.append(buffers)
+    for array, first, second in zip(build.arrays, *runs, strict=True):
+        assert_same(first, second)
+        array[...] = first
+    return variant
+
+
+@pytest.fixture(params=TARGETS)
+def run(request):
+    return functools.partial(run_on, TARGETS[request.param])
+
+
+def numbers(*shape, dtype=np.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(sum(shape)).integers(-50, 50, shape).astype(dtype)
+
+
+def check_sum_of_views(run, out, *views):
+    """Also checks that nothing beside `out` is written."""
+    whole = out if out.base is None else out.base
+    before, untouched = out.copy(), whole.copy()
+    build = Builder(out.shape)
+    total = build.scalar(out.dtype.type(1))
+    for view in views:
+        total = build.op("add", total, build.op("cast", build.load(view), dtype=out.dtype))
+    expected = sum(view.astype(out.dtype) for view in views) + out.dtype.type(1)
+    build.store(out, total)
+    variant = run(build)
+    assert_same(out, expected)
+    out[...] = before
+    assert_same(whole, untouched)
+    return variant
+
+
+@pytest.mark.parametrize("dtypes", ["ff", "BB", "hd", "?H"])
+def test_every_length_shares_one_kernel(run, dtypes):
+    lengths = (1, 2, 3, 15, 16, 17, 63, 64, 65, 127, 1023, 4099)
+    variants = {check_sum_of_views(run, numbers(n, dtype=dtypes[1]), numbers(n, dtype=dtypes[0])) for n in lengths}
+    assert len(variants) == 1
+
+
+@pytest.mark.parametrize("dtype", "fB")
+def test_steps_and_reversal(run, dtype):
+    for n in (5, 64, 128, 1001):
+        views = [numbers((n - 1) * abs(step) + 1, dtype=dtype)[::step] for step in (-1, 2, 3, 4, 7, -2)]
+        check_sum_of_views(run, numbers(n, dtype=dtype)[::-1], *views)
+        check_sum_of_views(run, numbers(3 * n - 2, dtype=dtype)[::3], views[0])
+
+
+def test_broadcasts(run):
+    for shape in [(9, 256), (7, 531), (33, 12), (33, 7), (50, 3), (2, 3), (5, 6, 8), (5, 60, 2)]:
+        check_sum_of_views(run, numbers(*shape), numbers(*shape), numbers(shape[-1]), numbers(*shape[:-1], 1))
+
+
+def test_stencil(run):
+    u = numbers(12, 600)
+    check_sum_of_views(run, numbers(10, 603)[:, :598], u[2:, 1:-1], u[:-2, 1:-1], u[1:-1, 2:], u[1:-1, :-2])
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_channels_move_between_first_and_last(run, channels):
+    for pixels in (128, 401):
+        image = numbers(pixels, channels, dtype="B")
+        variant = check_sum_of_views(run, numbers(channels, pixels), image.T, numbers(channels, 1))
+        assert variant.loops[0].unroll == channels
+        check_sum_of_views(run, image, numbers(channels, pixels, dtype="B").T)
+
+
+@pytest.mark.parametrize("dtype", "fBd")
+def test_transposes(run, dtype):
+    for shape in [(2, 72, 132), (3, 67, 35), (2, 32, 64)]:
+        x = numbers(shape[0], shape[2], shape[1], dtype=dtype).transpose(0, 2, 1)
+        assert check_sum_of_views(run, numbers(*shape, dtype=dtype), x, numbers(*shape, dtype=dtype)).staged
+
+
+def test_update_in_place(run):
+    x = numbers(1001)
+    check_sum_of_views(run, x, x)
+    image = numbers(77, 3)
+    check_sum_of_views(run, image, image, numbers(3))
+
+
+def test_any_byte_but_zero_is_true(run):
+    flags = np.arange(200, dtype=np.uint8) % 7
+    build = Builder(flags.shape)
+    loaded = build.emit("load", bool, attribute=build.access(flags, 0))
+    out = build.result(build.op("cast", loaded, dtype=np.uint8))
+    run(build)
+    assert_same(out, (flags != 0).astype(np.uint8))
+
+
+@pytest.mark.parametrize(("code", "entry"), ["BB", "B?", "Be", "Bf", "Bd", "HB", "He", "Hf"])
+def test_lookup(run, code, entry):
+    size = np.iinfo(code).max + 1
+    rng = np.random.default_rng(0)
+    table = rng.integers(0, 2 if entry == "?" else 250, size).astype(entry)
+    codes = np.concatenate([rng.permutation(size), [0, size - 1, 5]]).astype(code)
+    build = Builder(codes.shape)
+    out = build.result(build.pick("lookup", table, build.load(codes)))
+    run(build)
+    assert_same(out, table[codes])
+
+
+def test_gather_index_and_check(run):
+    table, ids = numbers(50), np.random.default_rng(0).integers(1000, 1050, (7, 45))
+    quiet, loud = np.zeros(1, np.int64), np.zeros(1, np.int64)
+    build = Builder(ids.shape)
+    # Lanes beyond a row load 0, which would be far out of bounds here and would fail the first check.
+    offsets = build.op("subtract", build.load(ids), 1000.0)
+    out = build.result(build.pick("gather", table, offsets))
+    position = build.index(((100, 2),), offset=3)
+    positions = build.result(position)
+    build.store(quiet, build.op("minimum", offsets, 0.0), op="check")
+    build.store(loud, build.op("where", build.op("equal", position, 691.0), position, 0.0), op="check")
+    run(build)
+    assert_same(out, table[ids - 1000])
+    assert_same(positions, 3 + 100 * np.arange(7)[:, None] + 2 * np.arange(45))
+    assert (quiet[0], loud[0]) == (0, 691)
+
+
+def check_reductions(run, x, kept_axes=1):
+    """`x` has the axes that are kept first."""
+    outer, inner = x.shape[:kept_axes], x.shape[kept_axes:]
+    build = Builder(outer, inner)
+    value = build.load(x, 1)
+    position = build.index(((0,) * len(outer), tuple(math.prod(inner[n + 1 :]) for n in range(len(inner)))), 1)
+    results = {name: build.result(build.reduce(name, 1, value)) for name in ("sum", "min", "max")}
+    results |= {name: build.result(build.reduce(name, 1, value, position)) for name in ("argmin", "argmax")}
+    results["any"] = build.result(build.reduce("max", 1, build.op("equal", value, 49.0)))
+    signs = build.op("where", build.op("less", value, 0.0), build.constant(-1, x.dtype), 1.0)
+    results["prod"] = build.result(build.reduce("prod", 1, signs))
+    variant = run(build)
+    rows = x.reshape(*outer, -1)
+    for name, actual in results.items():
+        source = {"any": rows == 49, "prod": np.where(rows < 0, -1, 1)}.get(name, rows)
+        np.testing.assert_array_equal(actual, getattr(np, name)(source, -1).astype(actual.dtype), name)
+    return variant
+
+
+@pytest.mark.parametrize("dtype", "fh")
+def test_reductions_along_each_axis(run, dtype):
+    def data(*shape):
+        x = numbers(*shape, dtype=dtype)
+        if dtype == "f":
+            x.flat[[5, 6, x.size - 1]] = np.nan
+        return x
+
+    for shape in [(1, 7), (1, 5003), (6, 256), (5, 1301), (131, 3), (70, 6)]:
+        check_reductions(run, data(*shape))
+    assert check_reductions(run, data(43, 2101).T).tile
+    check_reductions(run, data(40, 21).T)
+    check_reductions(run, data(901, 3).T)
+
+
+def test_reductions_over_several_axes(run):
+    x = numbers(20, 5, 140)
+    check_reductions(run, x.transpose(1, 0, 2))
+    check_reductions(run, x[:, :3].transpose(2, 0, 1))
+    check_reductions(run, numbers(2, 300, 4)[:, :, :3])
+    check_reductions(run, x.transpose(1, 2, 0), kept_axes=2)
+
+
+def test_softmax_along_each_axis(run):
+    rng = np.random.default_rng(0)
+    cases = [((5, 1003), 1), ((3, 20001), 1), ((70, 3), 1), ((30, 150), 0), ((9, 40), 0)]
+    for shape, axis in cases:
+        x = rng.standard_normal(shape, np.float32)
+        exact = np.exp(x.astype(float))
+        rows = x if axis else x.T
+        build = Builder(rows.shape[:1], rows.shape[1:])
+        value = build.load(rows, 1)
+        power = build.op("exp", build.op("subtract", value, build.reduce("max", 1, value)))
+        build.store(rows, build.op("divide", power, build.reduce("sum", 1, power)), 1)
+        run(build)
+        np.testing.assert_allclose(x, exact / exact.sum(axis, keepdims=True), 2e-6)
+
+
+@pytest.mark.parametrize(("count", "choices", "rank"), [(301, 20, 3), (100, 9, 7), (10, 11, 130), (1, 200, 2)])
+def test_nearest_centre(run, count, choices, rank):
+    points, centres = numbers(count, rank), numbers(choices, rank)
+    build = Builder((count,), (choices,), (rank,), parents=(-1, 0, 1))
+    gap = build.op("subtract", build.load(points[:, None], 2), build.load(centres, 2))
+    distance = build.reduce("sum", 2, build.op("multiply", gap, gap))
+    out = build.result(build.reduce("argmin", 1, distance, build.index(((0,), (1,), (0,)), 1)))
+    run(build)
+    assert_same(out, ((points[:, None] - centres) ** 2).sum(-1).argmin(-1))
+
+
+@pytest.mark.parametrize("columns", [1, 3, 20, 200])
+def test_last_part_is_shorter(run, columns):
+    x = numbers(1000, columns)
+    parts = np.lib.stride_tricks.as_strided(x, (4, columns, 300), (300 * x.strides[0], 4, x.strides[0]))
+    build = Builder((4, columns), (300,), last_extent=100)
+    value = build.load(x[0, :1], 1)
+    build.accesses[0] = build.accesses[0]._replace(strides=((parts.strides[0] // 4, 1), (columns,)))
+    out = build.result(build.reduce("sum", 1, value))
+    run(build)
+    assert_same(out, np.add.reduceat(x, [0, 300, 600, 900]))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_long_sums_do_not_drift_and_keep_infinities(run, dtype):
+    length = 10**6
+    for columns in (1, 8, 100):
+        # Overlapping rows give a long column without the memory.
+        x = np.full(length * 20 // (columns + 19) * 20 + columns, 0.1, dtype)
+        rows = (x.size - columns) // 20
+        for special in (0.1, np.inf, np.nan):
+            x[0] = special
+            build = Builder((columns,), (rows,))
+            value = build.load(x[:1], 1)
+            build.accesses[0] = build.accesses[0]._replace(strides=((1,), (1 if columns == 1 else 20,)))
+            out = build.result(build.reduce("sum", 1, value))
+            run(build)
+            np.testing.assert_allclose(out[0], float(x[0]) + float(x[1]) * (rows - 1), 4 * np.finfo(dtype).eps)
