@@ -15,7 +15,7 @@ from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
 from fusion.cpu_kernels.target import host_target
-from fusion.cpu_kernels.variant import Variant, specialise
+from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
 
 if TYPE_CHECKING:
     from llvmlite import ir
@@ -78,11 +78,7 @@ def make_task(launch: Launch) -> runtime.Task:
     """The launch's kernel, compiled if it is new, with its sizes."""
     layout = choose_layout(launch, host_target())
     variant, parameters, items = specialise(launch, layout, host_target())
-    moved = sum(
-        launch.iterations(step.loop) * step.dtype.itemsize
-        for step in launch.kernel.instructions
-        if step.op in ("load", "store")
-    )
+    moved = bytes_moved(launch, "load") + bytes_moved(launch, "store")
     cycles = layout.cost * _CYCLES_PER_INSTRUCTION + moved / _BYTES_PER_CYCLE
     return runtime.Task(_address(variant), parameters, items, cycles)
 

@@ -1,4 +1,4 @@
-"""Structured control flow and 64-bit arithmetic over llvmlite's builder, so that generators read like what they emit."""
+"""Structured control flow and 64-bit arithmetic over llvmlite's builder, so generators read like what they emit."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager

@@ -104,7 +104,7 @@ def _library(module: ir.Module, target: Target, prefix: str) -> Any:
         if not function.is_declaration:
             function.attributes.add("nounwind")
             if target.has("avx512f"):
-                # LLVM splits vectors into 256-bit halves on Intel otherwise. llvmlite's `add` refuses string attributes.
+                # LLVM splits vectors into 256-bit halves on Intel otherwise. llvmlite's `add` refuses these names.
                 set.update(function.attributes, ('"prefer-vector-width"="512"', '"min-legal-vector-width"="512"'))
     with global_compiler_lock:
         parsed = llvm.parse_assembly(str(module))

@@ -82,7 +82,7 @@ class _Search:
         if self.children[loop] or not choices:
             inner = [self.best(child) for child in self.children[loop]]
             own = self.launch.iterations(loop) * (self.arithmetic[loop] + len(self.moves[loop]))
-            loops = {loop: Arrangement(tuple(range(len(self.launch.extents[loop]))), None, False)}
+            loops = {loop: self.around_lanes(loop)}
             for layout in inner:
                 loops.update(layout.loops)
             choices.append(Layout(own + sum(layout.cost for layout in inner), loops))
@@ -130,6 +130,18 @@ class _Search:
             loops.update({child: self.fold(child) for child in self.children[inner]})
             pending += self.children[inner]
         return Layout(cost, loops)
+
+    def around_lanes(self, loop: int) -> Arrangement:
+        """A loop whose inner loops have the lanes. Its last axis is unrolled if that fills the gaps in their loads."""
+        extents = self.launch.extents[loop]
+        interleaved = any(
+            strides[loop][-1] == 1 and strides[child][-1] == extents[-1]
+            for child in self.children[loop]
+            for strides, _, _ in self.moves[child]
+        )
+        if interleaved and len(extents) > 1:
+            return self.fold(loop)
+        return Arrangement(tuple(range(len(extents))), None, False)
 
     def fold(self, loop: int) -> Arrangement:
         extents = self.launch.extents[loop]

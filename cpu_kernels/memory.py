@@ -1,16 +1,21 @@
 """Moves vectors between registers and memory, without touching a byte before the first element or after the last."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from llvmlite import ir
 
 from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType
-from fusion.cpu_kernels.code import CACHE_LINE, INT, POINTER, VOID, Code, Operand, Value, Word, raw
+from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD, Code, Operand, Value, Word, raw
 from fusion.cpu_kernels.vector import Emitter, Vector, element_type, vector_type
 
+# A page ahead and into L2 took layer norm of 2**24 elements from 5.0 to 2.7 ms; 1 KiB ahead, or into L1, did less.
+_PREFETCH_DISTANCE = 4096
+_INTO_L2 = 2
 
-class Span(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class Span:
     """`lanes` consecutive positions, of which only the first `count` exist if that is given. It is at least 1."""
 
     lanes: int
@@ -99,14 +104,15 @@ class Memory:
         vector = to_stored(vector)
         if span.count is None:
             self._store_whole(pointer, vector, stride, streams)
-        elif stride == 1 and self._can_mask(vector.dtype):
-            arguments = [vector.value, pointer, INT(1), self.active(span).value]
-            self.emitter.intrinsic(f"llvm.masked.store.{_suffix(vector.value)}.p0", VOID, arguments)
-        else:
-            with self.builder.if_else(span.count.equals(span.lanes)) as (whole, partial):
-                with whole:
-                    self._store_whole(pointer, vector, stride, None)
-                with partial:
+            return
+        with self.builder.if_else(span.count.equals(span.lanes)) as (whole, partial):
+            with whole:
+                self._store_whole(pointer, vector, stride, streams)
+            with partial:
+                if stride == 1 and self._can_mask(vector.dtype):
+                    arguments = [vector.value, pointer, INT(1), self.active(span).value]
+                    self.emitter.intrinsic(f"llvm.masked.store.{_suffix(vector.value)}.p0", VOID, arguments)
+                else:
                     buffer = self.code.scratch(span.lanes * vector.dtype.itemsize)
                     self.write(buffer, vector)
                     self.copy(pointer, stride, buffer, 1, vector.dtype, span.count)
@@ -125,15 +131,19 @@ class Memory:
             with self.code.when(left > 0):
                 self.store(place, piece, 1, Span(span.lanes, left.at_most(span.lanes)))
 
+    def prefetch(self, pointer: Value, size: int) -> None:
+        """Ask for the lines that a stream which now reads `size` bytes here will soon reach. It cannot fault."""
+        for start in range(0, size, CACHE_LINE):
+            line = self.code.advance(pointer, _PREFETCH_DISTANCE + start)
+            self.code.call("llvm.prefetch.p0", VOID, line, INT(0), INT(_INTO_L2), INT(1))
+
     def gather(self, pointer: Value, dtype: DType, offsets: Vector) -> Vector:
-        """The elements at these signed offsets, all of which exist."""
-        stored, lanes = stored_as(dtype), offsets.lanes
-        pointers = self.builder.gep(pointer, [offsets.value], source_etype=element_type(stored))
-        pointers.type = ir.VectorType(POINTER, lanes)  # llvmlite does not know that a vector of offsets gives one
-        zeros = self.emitter.constant(0, stored, lanes).value
-        arguments = [pointers, INT(1), self.active(Span(lanes)).value, zeros]
-        value = self.emitter.intrinsic(f"llvm.masked.gather.{_suffix(zeros)}.v{lanes}p0", zeros.type, arguments)
-        return from_stored(Vector(self.emitter, value, stored), dtype)
+        """The elements at these offsets, all of which exist."""
+        # Zen 4's gather instructions took 1.3 to 1.5 times as long as these single loads.
+        stored = stored_as(dtype)
+        return from_stored(
+            self._collect([self.at(pointer, word, stored) for word in self._words(offsets)], stored), dtype
+        )
 
     def ramp(self, start: Operand, stride: Operand, dtype: DType, lanes: int) -> Vector:
         """`start + stride * lane` in an integer type."""
@@ -174,12 +184,31 @@ class Memory:
             blocks = [self.read(self.at(pointer, start, dtype), dtype, lanes) for start in starts]
             places = {start + lane: block * lanes + lane for block, start in enumerate(starts) for lane in range(lanes)}
             return pick(blocks, [places[lane * stride] for lane in range(lanes)])
-        value = ir.Constant(vector_type(dtype, lanes), ir.Undefined)
-        for lane in range(lanes):
-            value = self.builder.insert_element(
-                value, self.builder.load(pointer, align=1, typ=element_type(dtype)), INT(lane)
-            )
-            pointer = self.at(pointer, stride, dtype)
+        return self._collect(self._places(pointer, stride, dtype, lanes), dtype)
+
+    def _words(self, vector: Vector) -> list[Word]:
+        """Each lane as a word. Narrow lanes leave the vector a word at a time, since shifts are cheaper than that."""
+        builder, bits = self.builder, 8 * vector.dtype.itemsize
+        together = WORD.width // bits
+        if vector.dtype.kind == "i" or vector.lanes < together:
+            widen = builder.sext if vector.dtype.kind == "i" else builder.zext
+            lanes = (builder.extract_element(vector.value, INT(lane)) for lane in range(vector.lanes))
+            return [self.code.word(widen(lane, WORD)) for lane in lanes]
+        packed = builder.bitcast(vector.value, ir.VectorType(WORD, vector.lanes // together))
+        words = [self.code.word(builder.extract_element(packed, INT(n))) for n in range(packed.type.count)]
+        return [word >> bits * lane & (1 << bits) - 1 for word in words for lane in range(together)]
+
+    def _places(self, pointer: Value, stride: Operand, dtype: DType, lanes: int) -> list[Value]:
+        places = [pointer]
+        while len(places) < lanes:
+            places.append(self.at(places[-1], stride, dtype))
+        return places
+
+    def _collect(self, places: Sequence[Value], dtype: DType) -> Vector:
+        value = ir.Constant(vector_type(dtype, len(places)), ir.Undefined)
+        for lane, place in enumerate(places):
+            element = self.builder.load(place, align=1, typ=element_type(dtype))
+            value = self.builder.insert_element(value, element, INT(lane))
         return Vector(self.emitter, value, dtype)
 
     def _store_whole(self, pointer: Value, vector: Vector, stride: Operand, streams: Value) -> None:
@@ -197,9 +226,8 @@ class Memory:
         elif stride == -1:
             self.write(self.at(pointer, 1 - lanes, dtype), pick([vector], range(lanes)[::-1]))
         else:
-            for lane in range(lanes):
-                self.builder.store(self.builder.extract_element(vector.value, INT(lane)), pointer, align=1)
-                pointer = self.at(pointer, stride, dtype)
+            for lane, place in enumerate(self._places(pointer, stride, dtype, lanes)):
+                self.builder.store(self.builder.extract_element(vector.value, INT(lane)), place, align=1)
 
 
 def _suffix(vector: Value) -> str:

@@ -1,12 +1,14 @@
 """Writes the statements of a schedule: passes with lanes along their loop, and serial folds in each lane."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
 
 from fusion.core.kernel import WRITES
 from fusion.core.schedule import Pass, Statement
-from fusion.cpu_kernels.code import CACHE_LINE, Operand, Value, Word
+from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
 from fusion.cpu_kernels.layout import operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
@@ -16,9 +18,14 @@ from fusion.cpu_kernels.variant import ALIGNS, MOST_LANES
 # The terms that a float sum adds plainly before it compensates, as many as NumPy's pairwise sum does.
 _PLAIN_TERMS = 16
 _UNBLOCKED = 1 << 40
-# Independent registers in a step hide the latency of long chains, but multiply the time to compile.
+# Independent registers in a step hide the latency of long chains, but multiply the time to compile. Four
+# registers of a float64 haversine ran 1.4 times as fast as one; four of Black-Scholes were no faster than two.
 _INTERLEAVED_REGISTERS = 4
-_LARGEST_STEP_COST = 400
+_LARGEST_STEP_COST = 800
+
+# One pass serves every position of the short axis of the loop around it, such as the channels of an image. So an
+# accumulator belongs to a reduction and to such a position, which is 0 where there is no short axis.
+Accumulators: TypeAlias = Mapping[tuple[int, int], Accumulator]
 
 
 def flatten(statements: Sequence[Statement]) -> Iterator[int]:
@@ -33,13 +40,17 @@ def flatten(statements: Sequence[Statement]) -> Iterator[int]:
 class Passes:
     """A loop with lanes takes steps of `wide` lanes, and then what is left in masked steps of `narrow` lanes."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: Values, body: Sequence[Statement]) -> None:
         self.values = values
         self.code = values.code
         self.variant = variant = values.variant
         self.narrow = register_lanes(variant.kernel, values.emitter.target)
         self.wide = self._choose_wide_lanes()
         self._aligns = values.parameter(ALIGNS).differs(0)
+        # The processor's own prefetcher loses track of a stream that pauses while a row is swept again. Other kernels
+        # gain 5 to 30% from prefetching beyond the cache, and lose 15% within it.
+        sweeps_again = not variant.loops[0].vector and sum(isinstance(statement, Pass) for statement in body) > 1
+        self._prefetches = BIT(1) if sweeps_again else values.exceeds_cache
         self._rows = {
             n: self.code.scratch((variant.kept_capacity + MOST_LANES) * values.instructions[n].dtype.itemsize)
             for n in variant.kept
@@ -49,12 +60,14 @@ class Passes:
         """One iteration of a loop's run-time axes, which is every position of its short axis."""
         values, short = self.values, self.variant.loops[loop].short
         writes = [n for n in statements if isinstance(n, int) and values.instructions[n].op in WRITES]
-        for _ in values.unrolled([short]):
-            for statement in statements:
-                if isinstance(statement, Pass):
-                    self._sweep(statement)
-                elif statement not in writes:
-                    values.compute(statement)
+        others = (statement for statement in statements if statement not in writes)
+        for _, group in itertools.groupby(others, type):
+            alike = list(group)
+            for sweep in (statement for statement in alike if isinstance(statement, Pass)):
+                self._sweep(sweep)
+            for _ in values.unrolled([short]):
+                for n in (statement for statement in alike if isinstance(statement, int)):
+                    values.compute(n)
         for n in writes:
             values.write(n, short)
 
@@ -80,6 +93,7 @@ class Passes:
             head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first)
             rest = code.select(head.equals(0), first + (stop - first & -self.wide), first)
             with code.loop(first, rest, self.wide) as position, values.at(axis, position, Span(self.wide)):
+                self._prefetch(body)
                 write()
             code.leave(finished, rest >= stop)
             count = code.select(head.equals(0), self.narrow, head.at_most(self.narrow)).at_most(stop - rest)
@@ -88,36 +102,41 @@ class Passes:
             cursor.set(rest + count)
             code.leave(finished, rest + count >= stop)
 
-    def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Mapping[int, Accumulator]) -> None:
+    def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Accumulators) -> None:
         """Feed a short range of the last run-time axis of a pass to the totals, one position at a time."""
         axis = self.variant.loops[sweep.loop].axes[-1]
         with self._block(totals) as partial, self.code.loop(start, stop) as position, self.values.at(axis, position):
             self.iterate(sweep, partial)
 
-    def iterate(self, sweep: Pass, accumulators: Mapping[int, Accumulator], span: Span | None = None) -> None:
+    def iterate(self, sweep: Pass, accumulators: Accumulators, span: Span | None = None) -> None:
         """One iteration of a pass. `span` is given if its own loop has the lanes."""
         values = self.values
         for n in sweep.restores:
             if not values.is_known(n):
                 dtype, lanes = values.instructions[n].dtype, values.span(n).lanes
                 values.define(n, values.memory.read(self._kept_place(n), dtype, lanes))
-        self.run(sweep.body, sweep.loop)
+        active = None if span is None or span.count is None else values.memory.active(span)
+        for member in self._members(sweep):
+            self.run(sweep.body, sweep.loop)
+            for _ in values.unrolled([self.variant.loops[sweep.loop].short]):
+                for n in sweep.reductions:
+                    accumulator = accumulators[n, member]
+                    accumulator.add([values.get(arg, accumulator.lanes) for arg in values.instructions[n].args], active)
         for n in sweep.saves:
             values.memory.write(self._kept_place(n), values.get(n, values.span(n).lanes))
-        active = None if span is None or span.count is None else values.memory.active(span)
-        for _ in values.unrolled([self.variant.loops[sweep.loop].short]):
-            for n, accumulator in accumulators.items():
-                accumulator.add([values.get(arg, accumulator.lanes) for arg in values.instructions[n].args], active)
+
+    def _members(self, sweep: Pass) -> Iterator[int]:
+        """Take each position of the short axis of the loop around a pass."""
+        around = self.variant.loops[self.variant.kernel.parents[sweep.loop]]
+        return (member for member, _ in enumerate(self.values.unrolled([around.short])))
 
     def _sweep(self, sweep: Pass) -> None:
         values, loop = self.values, self.variant.loops[sweep.loop]
-        if sweep.reductions and not sweep.saves and all(values.is_known(n) for n in sweep.reductions):
-            return
         reducers = {n: Reducer.of(self.variant.kernel, n) for n in sweep.reductions}
+        lanes = {n: self.narrow if loop.vector else values.span(n).lanes for n in reducers}
         totals = {
-            n: Accumulator.fresh(
-                reducer, values.memory, self.narrow if loop.vector else values.span(n).lanes, total=bool(loop.axes)
-            )
+            (n, member): Accumulator.fresh(reducer, values.memory, lanes[n], total=bool(loop.axes))
+            for member in self._members(sweep)
             for n, reducer in reducers.items()
         }
         terms = _PLAIN_TERMS // loop.unroll if any(reducer.drifts for reducer in reducers.values()) else _UNBLOCKED
@@ -134,10 +153,11 @@ class Passes:
                     self._reduce_row(sweep, axis, extent, terms, totals)
                 else:
                     self.steps(axis, self.code.word(0), extent, lambda: self.iterate(sweep, {}), sweep.body)
-        for n, total in totals.items():
-            values.define(n, total.result(values.span(n).lanes))
+        for member in self._members(sweep):
+            for n in reducers:
+                values.define(n, totals[n, member].result(values.span(n).lanes))
 
-    def _reduce_row(self, sweep: Pass, axis: int, extent: Word, terms: int, totals: Mapping[int, Accumulator]) -> None:
+    def _reduce_row(self, sweep: Pass, axis: int, extent: Word, terms: int, totals: Accumulators) -> None:
         code, values = self.code, self.values
         rest, block = extent & -self.wide, terms * self.wide
         with (
@@ -146,6 +166,7 @@ class Passes:
             code.loop(start, (start + block).at_most(rest), self.wide) as position,
             values.at(axis, position, Span(self.wide)),
         ):
+            self._prefetch(sweep.body)
             self.iterate(sweep, partial)
         with code.when(rest < extent), self._block(totals) as partial, code.loop(rest, extent, self.narrow) as position:
             span = Span(self.narrow, (extent - position).at_most(self.narrow))
@@ -153,13 +174,17 @@ class Passes:
                 self.iterate(sweep, partial, span)
 
     @contextmanager
-    def _block(self, totals: Mapping[int, Accumulator], lanes: int = 0) -> Iterator[dict[int, Accumulator]]:
+    def _block(self, totals: Accumulators, lanes: int = 0) -> Iterator[Accumulators]:
         """Plain accumulators in registers, which are added to the totals afterwards."""
         memory = self.values.memory
-        partial = {n: Accumulator.fresh(total.reducer, memory, lanes or total.lanes) for n, total in totals.items()}
+        partial = {key: Accumulator.fresh(total.reducer, memory, lanes or total.lanes) for key, total in totals.items()}
         yield partial
-        for n, total in totals.items():
-            total.add(partial[n].state())
+        for key, total in totals.items():
+            total.add(partial[key].state())
+
+    def _prefetch(self, body: Sequence[Statement]) -> None:
+        with self.code.when(self._prefetches):
+            self.values.prefetch(statement for statement in body if isinstance(statement, int))
 
     def _kept_place(self, n: int) -> Value:
         values = self.values

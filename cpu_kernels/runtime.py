@@ -21,11 +21,12 @@ from fusion.cpu_kernels import allocator, compiler, pool
 from fusion.cpu_kernels.code import BYTE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
 from fusion.cpu_kernels.target import Target, host_target
 
-# A launch on the pool takes about 1 µs more than a call, so a thread must bring a few times that in work.
-_CYCLES_PER_THREAD = 12_000
-# Claiming a chunk and entering the kernel cost about 100 cycles, and the last chunk is what the others wait for.
-_CYCLES_PER_CHUNK = 12_000
-_MOST_CHUNKS = 1024
+# A launch on the pool took 0.6 µs more than a call, and two threads began to win at about 3 µs of work.
+_CYCLES_PER_THREAD = 8_000
+# Small jobs are cut finely, since the last chunk is what the others wait for. In large jobs, chunks of 12,000 cycles
+# were 3% slower than these.
+_FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS = 6_000, 64
+_COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS = 50_000, 4096
 # Shorter work keeps the interpreter lock: another Python thread that took it might keep it for milliseconds.
 _CYCLES_WITH_LOCK = 24_000
 
@@ -75,8 +76,9 @@ def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int) -> 
     unlocks = sum(task.cycles for task in tasks) > _CYCLES_WITH_LOCK
     words = [pool.pool_address(), buffer_count, scalar_cells * WORD_BYTES, unlocks, len(tasks)]
     for task in tasks:
-        chunks = max(1, min(int(task.cycles / _CYCLES_PER_CHUNK), _MOST_CHUNKS))
-        grain = -(-task.items // chunks)
+        fine = min(int(task.cycles / _FINE_CHUNK_CYCLES), _MOST_FINE_CHUNKS)
+        coarse = min(int(task.cycles / _COARSE_CHUNK_CYCLES), _MOST_COARSE_CHUNKS)
+        grain = -(-task.items // max(1, fine, coarse))
         threads = min(int(task.cycles / _CYCLES_PER_THREAD), -(-task.items // grain))
         words += [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
     runner: Runner = _builtin("run", words)

@@ -8,7 +8,7 @@ from llvmlite import ir
 from fusion.core.kernel import WRITES
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
-from fusion.cpu_kernels.passes import Passes, flatten
+from fusion.cpu_kernels.passes import Accumulators, Passes, flatten
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import stage
@@ -23,8 +23,8 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
     """A module whose function `kernel` is as `runtime` describes."""
     module = ir.Module()
     values = Values(module, variant, target)
-    passes = Passes(values)
     body = schedule(variant.kernel, variant.kept)
+    passes = Passes(values, body)
     values.hoist(flatten(body))
     skeleton = _transposed_tiles if variant.staged else _column_tiles if variant.tile else _row
     with _rows(values) as (positions, start, stop):
@@ -145,9 +145,9 @@ class _ColumnTile:
             with code.loop(self.left, self.right, self.passes.narrow) as column:
                 self._total(n, column, self.passes.narrow).clear()
 
-        def totals() -> dict[int, Accumulator]:
+        def totals() -> Accumulators:
             column = self.values.positions[self.axis]
-            return {n: self._total(n, column, self.values.span(n).lanes) for n in sweep.reductions}
+            return {(n, 0): self._total(n, column, self.values.span(n).lanes) for n in sweep.reductions}
 
         def fold(start: Word, stop: Word) -> None:
             self.values.hoist(flatten(sweep.body))

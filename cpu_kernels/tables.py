@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from fusion.core.dtypes import INT32, UINT8, UINT16, UINT32, DType, unsigned_like
+from fusion.core.dtypes import UINT8, DType, unsigned_like
 from fusion.cpu_kernels.code import Value
 from fusion.cpu_kernels.memory import Memory, Span, from_stored, pick, stored_as
 from fusion.cpu_kernels.vector import Vector, vector_type
@@ -25,27 +25,14 @@ def prepare_lookup(memory: Memory, table: Value, dtype: DType, code_dtype: DType
         find = partial(memory.emitter.in_pieces, width, partial(_by_shuffles, _sixteenths(memory, table)))
     elif small and stored.itemsize == 1 and target.is_arm:
         find = partial(memory.emitter.in_pieces, _SHUFFLE_BYTES, partial(_by_neon, _sixteenths(memory, table)))
-    elif stored.itemsize == 2 and target.has("avx512f"):
-        find = partial(_by_gathering_pairs, memory, table)
     else:
-        find = partial(_by_gathering, memory, table, stored)
+        find = partial(memory.gather, table, stored)
 
     def look_up(codes: Vector) -> Vector:
-        entries = _by_gathering(memory, table, stored, codes) if codes.lanes == 1 else find(codes)
+        entries = memory.gather(table, stored, codes) if codes.lanes == 1 else find(codes)
         return from_stored(entries.view(stored), dtype)
 
     return look_up
-
-
-def _by_gathering(memory: Memory, table: Value, dtype: DType, codes: Vector) -> Vector:
-    return memory.gather(table, dtype, codes.convert("zext", INT32))
-
-
-def _by_gathering_pairs(memory: Memory, table: Value, codes: Vector) -> Vector:
-    """There is no 16-bit gather. Whole pairs of entries are fetched, so that the last does not overrun the table."""
-    wide = codes.convert("zext", UINT32)
-    pairs = memory.gather(table, UINT32, (wide >> 1).view(INT32))
-    return (pairs >> ((wide & 1) << 4)).convert("trunc", UINT16)
 
 
 def _sixteenths(memory: Memory, table: Value) -> list[Vector]:

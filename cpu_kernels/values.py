@@ -13,6 +13,7 @@ from llvmlite import ir
 from fusion.core.dtypes import from_bits
 from fusion.core.kernel import ACCESSES, WRITES
 from fusion.cpu_kernels.code import BIT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
+from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Memory, Span, pick
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.tables import prepare_lookup
@@ -21,6 +22,8 @@ from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STREAMS, Variant
 from fusion.cpu_kernels.vector import Emitter, Vector
 
 _SINGLE = Span(1)
+# What is remembered about an instruction.
+_VALUE, _RECIPROCAL = range(2)
 
 
 class Values:
@@ -35,7 +38,8 @@ class Values:
         self.memory = Memory(code, self.emitter)
         self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
         self.varies = self._find_variation()
-        self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 else None
+        self.exceeds_cache = self.parameter(STREAMS).differs(0)
+        self.streams = self.exceeds_cache if target.is_x86 else None
 
         self._extents = [self.parameter(EXTENTS + axis) for axis in range(variant.axis_count)]
         self._bases: list[Value] = []
@@ -73,7 +77,8 @@ class Values:
     def at(self, axis: int, position: Word, span: Span | None = None) -> Iterator[None]:
         """Move to a position of an axis, or with `span` spread the lanes from there. Values made inside are dropped."""
         outside = self._known, self._offsets, self.positions, self._lane_axis, self._span
-        self._known, self.positions = dict(self._known), {**self.positions, axis: position}
+        self._known = dict(self._known)
+        self.positions = {**self.positions, axis: position}
         self._offsets = [
             offset if strides[axis] == 0 else offset + position * strides[axis]
             for offset, strides in zip(self._offsets, self._strides, strict=True)
@@ -114,11 +119,13 @@ class Values:
         """Compute those of the instructions, which are in order, that no loop inside this point would change."""
         for n in instructions:
             step = self.instructions[n]
-            unsettled = self.varies[n] - self.positions.keys() - self.short_positions.keys()
-            if step.op not in WRITES and unsettled <= self.unrolls.keys():
-                for _ in self.unrolled(sorted(unsettled)):
-                    if all(self.is_known(arg) for arg in step.args):
-                        self.compute(n)
+            if step.op in WRITES:
+                continue
+            for _ in self._settled(n):
+                if all(self.is_known(arg) for arg in step.args):
+                    self.compute(n)
+            if self.emitter.has_fma and divides_integers(self.variant.kernel, n):
+                self._prepare_divisor(step.args[1])
 
     def compute(self, n: int) -> None:
         """Write an instruction that gives a value, unless it is known. Its arguments must be."""
@@ -139,6 +146,14 @@ class Values:
         else:
             for place, value in zip(places, values, strict=True):
                 self.memory.store(place, value, stride, span, self.streams)
+
+    def prefetch(self, instructions: Iterable[int]) -> None:
+        """Look ahead of the dense loads among the instructions, but for those that read the same in every row."""
+        rows = self.variant.loops[0].axes[0]
+        for n in instructions:
+            step = self.instructions[n]
+            if step.op == "load" and rows in self.varies[n] and isinstance(stride := self._lane_stride(n), int):
+                self.memory.prefetch(self.address(n), self._span.lanes * stride * step.dtype.itemsize)
 
     def address(self, n: int) -> Value:
         """Where the first lane of instruction `n` is. Axes that have no position yet count as at their start."""
@@ -166,8 +181,8 @@ class Values:
             varies.append(frozenset(axes))
         return varies
 
-    def _key(self, n: int) -> tuple[int, ...]:
-        return (n, *(self.short_positions[axis] for axis in self.unrolls if axis in self.varies[n]))
+    def _key(self, n: int, what: int = _VALUE) -> tuple[int, ...]:
+        return (n, what, *(self.short_positions[axis] for axis in self.unrolls if axis in self.varies[n]))
 
     def _offset(self, access: int) -> Word:
         offset = self._offsets[access]
@@ -178,6 +193,17 @@ class Values:
 
     def _lane_stride(self, n: int) -> Operand:
         return 0 if self._lane_axis is None else self.stride(n, self._lane_axis)
+
+    def _settled(self, n: int) -> Iterator[None]:
+        """Each position of the short axes that `n` varies along further in; none if it varies along a loop there."""
+        unsettled = self.varies[n] - self.positions.keys() - self.short_positions.keys()
+        if unsettled <= self.unrolls.keys():
+            yield from self.unrolled(sorted(unsettled))
+
+    def _prepare_divisor(self, n: int) -> None:
+        for _ in self._settled(n):
+            if self.is_known(n) and self.span(n).lanes == 1 and self._key(n, _RECIPROCAL) not in self._known:
+                self._known[self._key(n, _RECIPROCAL)] = safe_reciprocal(self.get(n, 1))
 
     def _is_grouped(self, n: int, short: int) -> bool:
         """Whether the positions of a short axis exactly fill the gaps between the lanes of an access."""
@@ -202,6 +228,9 @@ class Values:
                 return memory.ramp(self._offset(step.attribute), self._lane_stride(n), step.dtype, span.lanes)
             case "gather":
                 return memory.gather_along(self.address(n), step.dtype, self._lane_stride(n), args[0], span)
+            case "divide" if span.lanes > 1 and span.count is None and divides_integers(self.variant.kernel, n):
+                if reciprocal := self._known.get(self._key(step.args[1], _RECIPROCAL)):
+                    return divide(args[0], args[1], reciprocal)
             case "lookup":
                 return self._tables[n](args[0])
         return emit(step.op, step.dtype, args, step.attribute)

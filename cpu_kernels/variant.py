@@ -1,5 +1,6 @@
 """Splits a launch into the part that is compiled, a `Variant`, and the words that are passed at run time."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -13,16 +14,18 @@ MOST_LANES = 64
 # Each kind of scratch space on the stack: kept rows, tiles of accumulators, and transposed tiles.
 SCRATCH_BYTES = 64 << 10
 # A transposed tile, in positions of the axis that is dense in the source and of the axis that has the lanes.
-STAGED_ROWS, STAGED_COLUMNS = 32, 64
+# Transposing 4096 x 4096 float32 took 8.8 ms with 32 rows, 5.5 with 64, 4.8 with 128 and 4.6 with 256.
+STAGED_ROWS, STAGED_COLUMNS = 128, 64
 # Below this extent the blocks that are transposed in registers would be mostly empty.
 _LEAST_STAGED = 16
 # A page of float32 from each row keeps the prefetcher going, and its accumulators stay in L1.
 _WIDEST_TILE = 1024
 # Fewer rows than this are followed by the prefetcher all at once, without a tile.
 _LEAST_TILED_ROWS = 17
-# Results this large leave the cache before anyone reads them, so reading their lines first is wasted.
-_STREAMED_BYTES = 12 << 20
-# Rows this long repay a partial step that aligns their stores.
+# The results of a launch that moves this much leave the cache unread, so fetching their lines first is wasted. With
+# 32 MiB of L3, streaming was 1.3 times slower at 32 MiB moved and 1.3 times faster at 128 MiB.
+_STREAMED_BYTES = 40 << 20
+# Rows this long repay a partial step that aligns their stores for streaming. In the cache, aligning gained nothing.
 _ALIGNED_ROW = 512
 
 # A task's words: these, then every axis's extent, then each access's buffer, offset and strides, then scalar cells.
@@ -115,11 +118,24 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
     )
     variant = variant._replace(kept=_kept(launch, variant))
     long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
-    words = [_streams(launch), long_rows, launch.last_extent or 0, *extents]
+    streams = _streams(launch)
+    words = [streams, streams and long_rows, launch.last_extent or 0, *extents]
     for access, row in zip(launch.accesses, strides, strict=True):
         words += [max(access.buffer, 0), access.offset, *row]
     items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
     return Specialised(variant, (*words, *launch.scalars), items)
+
+
+def bytes_moved(launch: Launch, op: str) -> int:
+    """The bytes that the loads, or the stores, address. What is broadcast, or read at several offsets, counts once."""
+    sizes: dict[int, int] = {}
+    for step in launch.kernel.instructions:
+        if step.op == op:
+            access = launch.accesses[step.attribute]
+            axes = zip(itertools.chain(*launch.extents), itertools.chain(*access.strides), strict=True)
+            size = step.dtype.itemsize * math.prod(extent for extent, stride in axes if stride)
+            sizes[access.buffer] = max(size, sizes.get(access.buffer, 0))
+    return sum(sizes.values())
 
 
 def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[int], strides: list[list[int]]) -> None:
@@ -190,7 +206,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
 
 
 def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
-    if len(variant.loops) == 1 or variant.tile:
+    if len(variant.loops) == 1 or variant.tile or variant.loops[0].short is not None:
         return ()
     loop_of = {n: launch.kernel.instructions[n].loop for n in worth_keeping(launch.kernel)}
     # The values of a loop that is wholly unrolled stay in registers anyway.
@@ -203,10 +219,11 @@ def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
 
 
 def _streams(launch: Launch) -> bool:
-    steps = launch.kernel.instructions
-    stores = [step for step in steps if step.op == "store"]
-    if sum(launch.iterations(step.loop) * step.dtype.itemsize for step in stores) < _STREAMED_BYTES:
+    written = bytes_moved(launch, "store")
+    # Results that are small beside what is read, such as a reduction's, are better left in the cache.
+    if written + bytes_moved(launch, "load") < _STREAMED_BYTES or written < _STREAMED_BYTES // 4:
         return False
+    steps = launch.kernel.instructions
     # An update in place finds its lines in the cache already.
     read = {launch.accesses[step.attribute].buffer for step in steps if step.op in READS}
-    return not any(launch.accesses[step.attribute].buffer in read for step in stores)
+    return not any(launch.accesses[step.attribute].buffer in read for step in steps if step.op == "store")

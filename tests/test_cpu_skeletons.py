@@ -279,3 +279,21 @@ def test_long_sums_do_not_drift_and_keep_infinities(run, dtype):
             out = build.result(build.reduce("sum", 1, value))
             run(build)
             np.testing.assert_allclose(out[0], float(x[0]) + float(x[1]) * (rows - 1), 4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_integers_over_one_divisor_are_correctly_rounded(run, dtype):
+    rng = np.random.default_rng(0)
+    awkward = [255, 3, np.nextafter(np.dtype(dtype).type(2), 0), -7, 0, 1e-38, 1e38, np.inf, np.nan, 2.0**-32, 2.0**32]
+    divisors = np.array([*awkward, *np.exp(rng.uniform(-30, 30, 200))], dtype)[:, None]
+    x = np.concatenate([np.arange(-256, 256), rng.integers(-(2**63), 2**63, 4000) >> rng.integers(0, 60, 4000)])
+    build = Builder((divisors.size, x.size))
+    out = build.result(build.op("divide", build.op("cast", build.load(x), dtype=dtype), build.load(divisors)))
+    run(build)
+    with np.errstate(all="ignore"):
+        assert_same(out, x.astype(dtype) / divisors)
+
+
+def test_channels_of_each_image_are_reduced_together(run):
+    assert check_reductions(run, numbers(2, 333, 3).transpose(0, 2, 1), kept_axes=2).loops[0].unroll == 3
+    check_reductions(run, numbers(9, 70, 3).transpose(1, 2, 0), kept_axes=2)
