@@ -7,7 +7,17 @@ from typing import Any
 
 from fusion.core.dtypes import DType
 from fusion.core.primitives import RELAXED
-from fusion.cpu_kernels.maths import casts, integers, rounding
+from fusion.cpu_kernels.maths import (
+    casts,
+    exponential,
+    gaussian,
+    integers,
+    logarithm,
+    powers,
+    remainder,
+    rounding,
+    trigonometry,
+)
 from fusion.cpu_kernels.vector import Vector
 
 # Neither `nnan` nor `ninf`: NaN and infinity must still work.
@@ -52,7 +62,34 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "floor_divide": integers.floor_divide,
     "remainder": integers.remainder,
     "gcd": integers.gcd,
-    "power": integers.power,
+    "fmod": remainder.fmod,
+    "power": powers.power,
+    "cbrt": powers.cbrt,
+    "hypot": powers.hypot,
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "expit": exponential.expit,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
+    "tanh": exponential.tanh,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "arcsinh": logarithm.arcsinh,
+    "arccosh": logarithm.arccosh,
+    "arctanh": logarithm.arctanh,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "arcsin": trigonometry.arcsin,
+    "arccos": trigonometry.arccos,
+    "arctan": trigonometry.arctan,
+    "arctan2": trigonometry.arctan2,
+    "erf": gaussian.erf,
+    "erfc": gaussian.erfc,
+    "ndtr": gaussian.ndtr,
 }
 
 

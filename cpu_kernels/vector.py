@@ -48,6 +48,14 @@ def _literal(value: Any, dtype: DType) -> str:
     return f"{element_type(dtype)} {text}"
 
 
+class _Written(ir.FormattedConstant):  # type: ignore[misc]
+    """A constant in LLVM's syntax. llvmlite's own class would copy the text into every lane."""
+
+    def __init__(self, type_: Any, text: str) -> None:
+        self.type = type_
+        self.constant = text
+
+
 class Emitter:
     """Where instructions are written, and for which processor."""
 
@@ -56,14 +64,9 @@ class Emitter:
         self.target = target
 
     @property
-    def is_arm(self) -> bool:
-        """Whether the target is 64-bit ARM, all of which have FMA, rounding and float16 conversion."""
-        return self.target.triple.startswith(("aarch64", "arm64"))
-
-    @property
     def has_fma(self) -> bool:
         """Whether `multiply_add` rounds once."""
-        return self.is_arm or self.target.has("fma")
+        return self.target.is_arm or self.target.has("fma")
 
     @property
     def has_avx512(self) -> bool:
@@ -73,12 +76,12 @@ class Emitter:
     def constant(self, value: Any, dtype: DType, lanes: int) -> Vector:
         """`value` in every lane."""
         text = f"splat ({_literal(value, dtype)})"
-        return Vector(self, ir.FormattedConstant(vector_type(dtype, lanes), text), dtype)
+        return Vector(self, _Written(vector_type(dtype, lanes), text), dtype)
 
     def constants(self, values: Sequence[Any], dtype: DType) -> Vector:
         """One lane for each of `values`."""
         text = "<" + ", ".join(_literal(value, dtype) for value in values) + ">"
-        return Vector(self, ir.FormattedConstant(vector_type(dtype, len(values)), text), dtype)
+        return Vector(self, _Written(vector_type(dtype, len(values)), text), dtype)
 
     def splat(self, scalar: Any, dtype: DType, lanes: int) -> Vector:
         """The LLVM scalar in every lane."""

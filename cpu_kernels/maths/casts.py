@@ -53,7 +53,7 @@ def _to_integer(x: Vector, dtype: DType) -> Vector:
 
 def _converts_float16(x: Vector) -> bool:
     """Without the instructions, LLVM would call helpers that the process does not have."""
-    return x.emitter.is_arm or x.emitter.target.has("f16c")
+    return x.emitter.target.is_arm or x.emitter.target.has("f16c")
 
 
 def _widen_float16(x: Vector) -> Vector:

@@ -9,7 +9,7 @@ from fusion.cpu_kernels.vector import Vector
 
 
 def _has_instruction(x: Vector) -> bool:
-    return x.emitter.is_arm or x.emitter.target.has("sse4.1")
+    return x.emitter.target.is_arm or x.emitter.target.has("sse4.1")
 
 
 def rint(x: Vector) -> Vector:

@@ -1,0 +1,81 @@
+"""Powers and roots."""
+
+import math
+
+from fusion.core.dtypes import FLOAT32, FLOAT64
+from fusion.cpu_kernels.maths import coefficients, integers
+from fusion.cpu_kernels.maths.casts import cast
+from fusion.cpu_kernels.maths.exponential import SATURATED, exp, extended_exp
+from fusion.cpu_kernels.maths.floats import (
+    clamp,
+    decompose,
+    exact_product,
+    polynomial,
+    power_of_two,
+    rounder,
+    scale,
+    with_sign,
+)
+from fusion.cpu_kernels.maths.logarithm import extended_log, log
+from fusion.cpu_kernels.maths.rounding import rint
+from fusion.cpu_kernels.vector import Vector
+
+_HUGE_EXPONENT = 2.0**70  # any base but 1 overflows or underflows
+
+
+def _is_positive_and_finite(x: Vector) -> Vector:
+    return (x > 0) & (x < math.inf)
+
+
+def _magnitude_power(base: Vector, exponent: Vector) -> Vector:
+    """`exp(exponent * log(base))` for a base that is not negative. The product needs more bits than the result."""
+    if base.dtype == FLOAT32:
+        return cast(exp(cast(exponent, FLOAT64) * log(cast(base, FLOAT64))), FLOAT32)
+    exponent = clamp(exponent, _HUGE_EXPONENT)
+    logarithm, logarithm_low = extended_log(base)
+    high, low = exact_product(exponent, logarithm)
+    low = exponent.multiply_add(logarithm_low, low)
+    # The logarithms of 0, infinity and NaN have the sign of `base - 1`.
+    high = _is_positive_and_finite(base).select(high, exponent * ((base - 1) * math.inf))
+    limit = SATURATED[base.dtype.itemsize]
+    return scale(*extended_exp(clamp(high, limit), (abs(high) < limit).select(low, 0)))
+
+
+def power(base: Vector, exponent: Vector) -> Vector:
+    if base.dtype.kind != "f":
+        return integers.power(base, exponent)
+    magnitude = abs(base)
+    result = _magnitude_power(magnitude, exponent)
+    is_whole = rint(exponent).equals(exponent)
+    half = exponent * 0.5
+    result = (magnitude.equals(1) & is_whole).select(1, result)
+    result = (is_whole & rint(half).differs(half)).select(with_sign(result, base), result)
+    result = (_is_positive_and_finite(-base) & ~is_whole).select(math.nan, result)
+    return (base.equals(1) | exponent.equals(0)).select(1, result)
+
+
+def cbrt(x: Vector) -> Vector:
+    magnitude = abs(x)
+    mantissa, exponent = decompose(magnitude)
+    third = exponent.multiply_add(1 / 3, rounder(x)) - rounder(x)
+    reduced = mantissa * power_of_two(third.multiply_add(-3, exponent))
+    root = polynomial(reduced, coefficients.CBRT)
+    # One step of Halley's method triples the good bits. Its residual is exact, so cubes give whole numbers.
+    square, square_low = exact_product(root, root)
+    cube, cube_low = exact_product(square, root)
+    residual = cube - reduced + square_low.multiply_add(root, cube_low)
+    root = root - root * residual / cube.multiply_add(2, reduced)
+    return _is_positive_and_finite(magnitude).select(with_sign(root * power_of_two(third), x), x)
+
+
+def hypot(x: Vector, y: Vector) -> Vector:
+    x, y = abs(x), abs(y)
+    # Scaling by a power of two keeps the larger square from overflowing or losing bits.
+    threshold, factor = (2.0**50, 2.0**90) if x.dtype == FLOAT32 else (2.0**450, 2.0**700)
+    larger = (x > y).select(x, y)
+    is_large, is_small = larger > threshold, larger < 1 / threshold
+    inward = is_large.select(1 / factor, is_small.select(factor, x.like(1)))
+    outward = is_large.select(factor, is_small.select(1 / factor, x.like(1)))
+    across, up = x * inward, y * inward
+    length = across.multiply_add(across, up * up).call("sqrt") * outward
+    return (x.equals(math.inf) | y.equals(math.inf)).select(math.inf, length)
