@@ -7,6 +7,7 @@ their arrays die, up to a bound, and handed out again. They also start on a page
 import ctypes
 import functools
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from fusion.cpu_kernels.code import INT, VOID, WORD, WORD_BYTES, Cell, Code, Wor
 _LARGE = 1 << 14
 _PAGE = 4096
 _KEPT_BLOCKS = 16
-_KEPT_BYTES = 1 << 30
+# Adding a number to 2**24 float32 took 2.2 ms into a kept block and 5 ms into a fresh one. Offering kept blocks back
+# to the system with MADV_FREE made that 3 ms, so they are bounded instead.
+_KEPT_BYTES = 512 << 20
 _KEPT_SHARE_OF_MEMORY = 16
 _MOST_AXES = 64
 
@@ -76,7 +79,8 @@ def new_allocator(hooks: tuple[int, ...]) -> int:
     words[_NEW_ARRAY], words[_SET_HANDLER] = table[_PYARRAY_NEW_FROM_DESCR], table[_PYDATAMEM_SET_HANDLER]
     words[_ARRAY_TYPE], words[_HANDLER] = id(np.ndarray), id(capsule)
     words[_CONTEXT], words[_MALLOC], words[_FREE] = default.context or 0, default.hooks[0], default.hooks[-1]
-    words[_ROOM] = min(_KEPT_BYTES, physical_memory() // _KEPT_SHARE_OF_MEMORY or _KEPT_BYTES)
+    if getattr(sys, "_is_gil_enabled", lambda: True)():  # nothing else guards the list of kept blocks
+        words[_ROOM] = min(_KEPT_BYTES, physical_memory() // _KEPT_SHARE_OF_MEMORY or _KEPT_BYTES)
     # Arrays may outlive this module.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, handler, capsule, _CAPSULE_NAME)))
     return ctypes.addressof(words)

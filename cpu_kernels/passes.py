@@ -95,12 +95,13 @@ class Passes:
             with code.loop(first, rest, self.wide) as position, values.at(axis, position, Span(self.wide)):
                 self._prefetch(body)
                 write()
-            code.leave(finished, rest >= stop)
-            count = code.select(head.equals(0), self.narrow, head.at_most(self.narrow)).at_most(stop - rest)
-            with values.at(axis, rest, Span(self.narrow, count)):
-                write()
-            cursor.set(rest + count)
-            code.leave(finished, rest + count >= stop)
+            limit = code.select(head.equals(0), stop, (first + head).at_most(stop))
+            with code.loop(rest, limit, self.narrow) as position:
+                span = Span(self.narrow, (limit - position).at_most(self.narrow))
+                with values.at(axis, position, span):
+                    write()
+            cursor.set(limit)
+            code.leave(finished, limit >= stop)
 
     def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Accumulators) -> None:
         """Feed a short range of the last run-time axis of a pass to the totals, one position at a time."""

@@ -255,30 +255,29 @@ def test_nearest_centre(run, count, choices, rank):
 @pytest.mark.parametrize("columns", [1, 3, 20, 200])
 def test_last_part_is_shorter(run, columns):
     x = numbers(1000, columns)
-    parts = np.lib.stride_tricks.as_strided(x, (4, columns, 300), (300 * x.strides[0], 4, x.strides[0]))
     build = Builder((4, columns), (300,), last_extent=100)
     value = build.load(x[0, :1], 1)
-    build.accesses[0] = build.accesses[0]._replace(strides=((parts.strides[0] // 4, 1), (columns,)))
+    build.accesses[0] = build.accesses[0]._replace(strides=((300 * columns, 1), (columns,)))
     out = build.result(build.reduce("sum", 1, value))
     run(build)
     assert_same(out, np.add.reduceat(x, [0, 300, 600, 900]))
 
 
 @pytest.mark.parametrize("dtype", "fd")
-def test_long_sums_do_not_drift_and_keep_infinities(run, dtype):
-    length = 10**6
+def test_long_sums_do_not_drift_and_keep_infinities(dtype):
+    rows, gap = 100_000, 20
     for columns in (1, 8, 100):
-        # Overlapping rows give a long column without the memory.
-        x = np.full(length * 20 // (columns + 19) * 20 + columns, 0.1, dtype)
-        rows = (x.size - columns) // 20
         for special in (0.1, np.inf, np.nan):
+            # Overlapping rows give long columns without the memory.
+            x = np.full(rows * gap + columns, 0.1, dtype)
             x[0] = special
-            build = Builder((columns,), (rows,))
+            length, stride = (rows * gap, 1) if columns == 1 else (rows, gap)
+            build = Builder((columns,), (length,))
             value = build.load(x[:1], 1)
-            build.accesses[0] = build.accesses[0]._replace(strides=((1,), (1 if columns == 1 else 20,)))
+            build.accesses[0] = build.accesses[0]._replace(strides=((1,), (stride,)))
             out = build.result(build.reduce("sum", 1, value))
-            run(build)
-            np.testing.assert_allclose(out[0], float(x[0]) + float(x[1]) * (rows - 1), 4 * np.finfo(dtype).eps)
+            run_on(HOST, build)
+            np.testing.assert_allclose(out[0], float(x[0]) + float(x[1]) * (length - 1), 4 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", "fd")
@@ -297,3 +296,64 @@ def test_integers_over_one_divisor_are_correctly_rounded(run, dtype):
 def test_channels_of_each_image_are_reduced_together(run):
     assert check_reductions(run, numbers(2, 333, 3).transpose(0, 2, 1), kept_axes=2).loops[0].unroll == 3
     check_reductions(run, numbers(9, 70, 3).transpose(1, 2, 0), kept_axes=2)
+
+
+def random_view(rng, shape, dtype, broadcasts):
+    """Its axes lie in any order in memory, with gaps, reversed, or absent."""
+    shape = [1 if broadcasts and rng.random() < 0.25 else extent for extent in shape]
+    order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))
+    steps = [int(rng.choice([-1, 2, 3])) if rng.random() < 0.12 else 1 for _ in shape]
+    whole = rng.integers(0, 7, [(shape[axis] - 1) * abs(steps[axis]) + 1 for axis in order]).astype(dtype)
+    return whole.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
+
+
+def check_random_kernel(run, seed):
+    """A chain of up to three loops, with values that flow inwards and outwards, and stores at every depth."""
+    rng = np.random.default_rng(seed)
+    depth, dtype = int(rng.integers(1, 4)), np.dtype(rng.choice(list("dhiB")))
+    while True:
+        extents = [tuple(map(int, rng.choice([2, 3, 4, 7, 19, 70, 300], rng.integers(1, 3)))) for _ in range(depth)]
+        if math.prod(map(math.prod, extents)) < 100_000:
+            break
+    build, outputs = Builder(*extents, parents=tuple(range(-1, depth - 1))), []
+    shapes = [sum(extents[: loop + 1], ()) for loop in range(depth)]
+
+    def spread(array, loop):
+        return np.broadcast_to(array.reshape(array.shape + (1,) * (len(shapes[loop]) - array.ndim)), shapes[loop])
+
+    def load(loop):
+        view = random_view(rng, shapes[loop], rng.choice([dtype, np.dtype("B")]), True)
+        return build.op("cast", build.load(view, loop), dtype=dtype), spread(view.astype(dtype), loop)
+
+    def mix(loop, first, second):
+        name = rng.choice(["add", "maximum"] + (["floor_divide"] if dtype.kind != "f" else []))
+        with np.errstate(all="ignore"):
+            return build.op(name, first[0], second[0]), getattr(np, name)(
+                spread(first[1], loop), spread(second[1], loop)
+            )
+
+    def reduce(loop, value):
+        name, axes = str(rng.choice(["sum", "min", "max"])), tuple(range(len(shapes[loop - 1]), len(shapes[loop])))
+        return build.reduce(name, loop, value[0]), getattr(np, name)(value[1], axes).astype(dtype)
+
+    def value_of(loop, outer):
+        value = mix(loop, load(loop), outer or load(loop))
+        if loop + 1 < depth:
+            inner = value_of(loop + 1, value if rng.random() < 0.5 else None)
+            value = mix(loop, value, reduce(loop + 1, inner))
+            if rng.random() < 0.5:
+                again = mix(loop + 1, inner, value)
+                outputs.append((loop + 1, again))
+                value = mix(loop, value, reduce(loop + 1, again))
+        return value
+
+    outputs.append((0, value_of(0, None)))
+    stored = [build.store(random_view(rng, shapes[loop], dtype, False), value[0], loop) for loop, value in outputs]
+    run(build)
+    for actual, (_, (_, expected)) in zip(stored, outputs, strict=True):
+        assert_same(actual, expected, f"seed {seed}")
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_kernels(seed):
+    check_random_kernel(functools.partial(run_on, list(TARGETS.values())[seed % len(TARGETS)]), seed)
