@@ -218,6 +218,14 @@ def test_transcendentals_are_within_4_ulp(op, dtype, target):
     assert errors[worst] <= 4, f"{op}{[arg[worst] for arg in args]} gave {actual[worst]}, not {expected[worst]}"
 
 
+@pytest.mark.parametrize(("op", "sign"), [("tanh", 1), ("expit", -1)])
+def test_every_float32_where_the_error_budget_is_tightest(op, sign):
+    first, last = np.array([1, 4], FLOAT32).view(np.int32)
+    for start in range(first, last, 2**16):
+        x = sign * np.arange(start, start + 2**16, dtype=np.int32).view(FLOAT32)
+        assert ulp_errors(run("host", op, x), reference(op, [x])).max() <= 4
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "sin"])
 def test_a_lane_depends_on_nothing_but_its_operand(op, dtype):

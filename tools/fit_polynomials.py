@@ -217,16 +217,17 @@ def rows_source(fits: Sequence[Fit], dtype: np.dtype[Any]) -> str:
     return f"    rows=(\n{body}    ),  # error {max(piece.error for piece in fits):.3g}\n"
 
 
-def binade_pieces(name: str, function: Function, offset: float, limit: float, degree: int) -> str:
-    """float32 pieces, numbered by the two lowest exponent bits and three highest fraction bits of `x + offset`."""
+def binade_pieces(name: str, function: Function, slope: float, offset: float, limit: float, degree: int) -> str:
+    """float32 pieces, numbered by the two lowest exponent bits and three top fraction bits of `slope * x + offset`."""
     shift, count = 20, TABLE_BYTES // FLOAT32.itemsize
     first = int(np.float32(offset).view(np.int32)) >> shift
     fits = {}
     for number in range(first, first + count):
         low, high = (mpf(float(np.int32(edge << shift).view(np.float32))) - offset for edge in (number, number + 1))
-        fits[number % count] = fit_piece(function, max(low, 0), high, 0, degree, FLOAT32)
+        fits[number % count] = fit_piece(function, max(low, 0) / slope, high / slope, 0, degree, FLOAT32)
+    assert limit * slope < high
     rows = rows_source([fits[index] for index in range(count)], FLOAT32)
-    return f"{name} = BinadePieces(\n    {limit=},\n    {offset=},\n    {shift=},\n{rows})\n"
+    return f"{name} = BinadePieces(\n    {limit=},\n    {slope=},\n    {offset=},\n    {shift=},\n{rows})\n"
 
 
 def parabola_pieces(
@@ -245,7 +246,9 @@ def parabola_pieces(
 
 def piece_sections() -> Iterator[str]:
     # An offset just above a power of two halves the first piece, where the relative error is hardest to hold.
-    yield binade_pieces("TANH_PIECES_32", tanh, offset=1.0625, limit=10.0, degree=4)
+    # Having no origins saves 2 of 16 instructions but spends the error budget: over all float32s the worst case is
+    # 3.9 ULP with this slope, and 4.1 to 4.7 with others from 1 to 1.53.
+    yield binade_pieces("TANH_PIECES_32", tanh, slope=1.4375, offset=1.0625, limit=10.0, degree=4)
     yield parabola_pieces("ERF_PIECES_32", erf, FLOAT32, slope=11.0, bend=0.79, limit=4.0, degree=4)
     yield parabola_pieces("ERF_PIECES_64", erf, FLOAT64, slope=4.2, bend=0.27, limit=5.95, degree=10)
 

@@ -22,16 +22,17 @@ def _evaluate(rows: Rows, index: Vector, x: Vector) -> Vector:
 
 @dataclass(frozen=True, slots=True)
 class BinadePieces:
-    """Pieces are numbered by the bits of `abs(x) + offset` from `shift` up, so their width doubles now and then."""
+    """Pieces are numbered by the bits of `slope * abs(x) + offset` from `shift` up, so they widen by doubling."""
 
     limit: float
+    slope: float
     offset: float
     shift: int
     rows: Rows
 
     def __call__(self, x: Vector) -> Vector:
         magnitude = at_most(abs(x), self.limit)
-        index = ((magnitude + self.offset).bits >> self.shift).view(x.dtype)
+        index = (magnitude.multiply_add(self.slope, self.offset).bits >> self.shift).view(x.dtype)
         return with_sign(_evaluate(self.rows, index, magnitude), x)
 
 
