@@ -121,9 +121,9 @@ class Memory:
         """One element of each vector in turn, with no gaps."""
         group, dtype = len(vectors), stored_as(vectors[0].dtype)
         positions = [member * span.lanes + lane for lane in range(span.lanes) for member in range(group)]
-        woven = pick([to_stored(vector) for vector in vectors], positions)
+        vectors = [to_stored(vector) for vector in vectors]
         for start in range(0, group * span.lanes, span.lanes):
-            piece, place = pick([woven], range(start, start + span.lanes)), self.at(pointer, start, dtype)
+            piece, place = pick(vectors, positions[start : start + span.lanes]), self.at(pointer, start, dtype)
             if span.count is None:
                 self.store(place, piece, 1, span, streams)
                 continue

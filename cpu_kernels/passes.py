@@ -90,12 +90,15 @@ class Passes:
         cursor = code.variable(start)
         with code.forever() as finished:
             first = cursor.get()
-            head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first)
-            rest = code.select(head.equals(0), first + (stop - first & -self.wide), first)
-            with code.loop(first, rest, self.wide) as position, values.at(axis, position, Span(self.wide)):
-                self._prefetch(body)
-                write()
-            limit = code.select(head.equals(0), stop, (first + head).at_most(stop))
+            end = code.variable(stop)
+            with code.when(stop - first >= self.wide):
+                head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first)
+                cursor.set(code.select(head.equals(0), first + (stop - first & -self.wide), first))
+                end.set(code.select(head.equals(0), stop, (first + head).at_most(stop)))
+                with code.loop(first, cursor.get(), self.wide) as position, values.at(axis, position, Span(self.wide)):
+                    self._prefetch(body)
+                    write()
+            rest, limit = cursor.get(), end.get()
             with code.loop(rest, limit, self.narrow) as position:
                 span = Span(self.narrow, (limit - position).at_most(self.narrow))
                 with values.at(axis, position, span):

@@ -15,7 +15,8 @@ from fusion.cpu_kernels.transpose import stage
 from fusion.cpu_kernels.values import Values
 from fusion.cpu_kernels.variant import MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, Variant
 
-# The rows of a tile that are read side by side, between two updates of its accumulators.
+# The rows of a tile that are read side by side, between two updates of its accumulators. 4 were as fast, and 16
+# were 20% slower.
 _ROWS_PER_BLOCK = 8
 
 
@@ -57,11 +58,15 @@ def _rows(values: Values) -> Iterator[tuple[list[Word], Word, Word]]:
         first = digits[last].get()
         taken = left.get().at_most(counts[last] - first)
         stop = ((first + taken) * sizes[last]).at_most(values.extent(last))
-        yield [digits[axis].get() * sizes[axis] for axis in outer], first * sizes[last], stop
-        left.set(left.get() - taken)
+        # Whole rows that follow one another get a plain loop, in which their addresses are cheap to find.
+        positions, top = [digits[axis].get() * sizes[axis] for axis in outer[:-1]], digits[last - 1].get()
+        rows = code.select(first.equals(0), (left.get() // taken).at_most(counts[last - 1] - top), 1)
+        with code.loop(top, top + rows) as row:
+            yield [*positions, row * sizes[last - 1]], first * sizes[last], stop
+        left.set(left.get() - taken * rows)
         code.leave(finished, left.get().equals(0))
         digits[last].set(0)
-        carry = code.word(1)
+        carry = rows
         for axis in reversed(outer):
             following = digits[axis].get() + carry
             wraps = following.equals(counts[axis])

@@ -22,7 +22,8 @@ def prepare_lookup(memory: Memory, table: Value, dtype: DType, code_dtype: DType
         find = partial(_by_byte_planes, _byte_planes(memory, table, stored.itemsize), stored)
     elif small and stored.itemsize == 1 and target.has("avx2"):
         width = 64 if target.has("avx512bw") else 32
-        find = partial(memory.emitter.in_pieces, width, partial(_by_shuffles, _sixteenths(memory, table)))
+        repeated = [pick([part], [n % _SHUFFLE_BYTES for n in range(width)]) for part in _sixteenths(memory, table)]
+        find = partial(memory.emitter.in_pieces, width, partial(_by_shuffles, repeated))
     elif small and stored.itemsize == 1 and target.is_arm:
         find = partial(memory.emitter.in_pieces, _SHUFFLE_BYTES, partial(_by_neon, _sixteenths(memory, table)))
     else:
@@ -46,8 +47,7 @@ def _by_shuffles(sixteenths: list[Vector], codes: Vector) -> Vector:
     name = "llvm.x86.avx2.pshuf.b" if lanes == 32 else "llvm.x86.avx512.pshuf.b.512"
 
     def shuffle(part: Vector, positions: Vector) -> Vector:
-        repeated = pick([part], [lane % _SHUFFLE_BYTES for lane in range(lanes)])
-        return Vector(emitter, emitter.intrinsic(name, codes.value.type, [repeated.value, positions.value]), UINT8)
+        return Vector(emitter, emitter.intrinsic(name, codes.value.type, [part.value, positions.value]), UINT8)
 
     # A shuffle gives zero where the top bit is set, which settles that bit without a blend.
     halves = zip(sixteenths[:8], sixteenths[8:], strict=True)
