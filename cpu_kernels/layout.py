@@ -15,6 +15,8 @@ from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
 SHORT = 4
+# Enough for a 3 x 3 or 3 x 4 matrix on each pixel. Kernels with 24 copies of a costly body took seconds to compile.
+_MOST_COPIES = 12
 # Costs are in vector instructions. Entering a row, and adding up the lanes at the end of a pass:
 _ROW_COST = 6
 _ACROSS_LANES_COST = 30
@@ -122,13 +124,15 @@ class _Search:
         steps = math.ceil(extent / self.lanes) / extent
         cost = self.launch.iterations(loop) / extent * (_ROW_COST + (_ACROSS_LANES_COST if loop else 0))
         loops = {loop: arrangement}
-        pending = [loop]
+        pending = [(loop, 1)]
         while pending:
-            inner = pending.pop()
+            inner, copies = pending.pop()
+            if (short := loops[inner].short) is not None:
+                copies *= self.launch.extents[inner][short]
             moves = sum(self.move_cost(strides[loop][axis], *rest) for strides, *rest in self.moves[inner])
             cost += self.launch.iterations(inner) * steps * (self.arithmetic[inner] + moves)
-            loops.update({child: self.fold(child) for child in self.children[inner]})
-            pending += self.children[inner]
+            loops.update({child: self.fold(child, copies) for child in self.children[inner]})
+            pending += [(child, copies) for child in self.children[inner]]
         return Layout(cost, loops)
 
     def around_lanes(self, loop: int) -> Arrangement:
@@ -143,10 +147,11 @@ class _Search:
             return self.fold(loop)
         return Arrangement(tuple(range(len(extents))), None, False)
 
-    def fold(self, loop: int) -> Arrangement:
+    def fold(self, loop: int, copies: int = 1) -> Arrangement:
+        """A loop without lanes, whose code the loops around it already repeat `copies` times."""
         extents = self.launch.extents[loop]
         last = len(extents) - 1
-        if 1 < extents[last] <= SHORT and not self.is_fixed(loop, last):
+        if 1 < extents[last] <= min(SHORT, _MOST_COPIES // copies) and not self.is_fixed(loop, last):
             return Arrangement(tuple(range(last)), last, False)
         return Arrangement(tuple(range(last + 1)), None, False)
 
