@@ -15,7 +15,7 @@ from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
 SHORT = 4
-# Enough for a 3 x 3 or 3 x 4 matrix on each pixel. Kernels with 24 copies of a costly body took seconds to compile.
+# Enough for a 3 x 3 or 3 x 4 matrix on each pixel. Every copy adds to the time to compile.
 _MOST_COPIES = 12
 # Costs are in vector instructions. Entering a row, and adding up the lanes at the end of a pass:
 _ROW_COST = 6
