@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 from typing import Any, NoReturn
 
@@ -21,6 +22,19 @@ def pyopencl() -> Any:
     import pyopencl
 
     return pyopencl
+
+
+@functools.cache
+def bare_enqueue() -> Any:
+    """`clEnqueueNDRangeKernel` of the library that PyOpenCL uses.
+
+    PyOpenCL's wrapper always asks for an event: 8.6 us a launch on an H200, against 7.7 us without.
+    """
+    name = "clEnqueueNDRangeKernel"
+    if sys.platform == "win32":
+        return getattr(ctypes.CDLL("OpenCL"), name)
+    # In the dynamic linker's order: what is preloaded, such as Oclgrind, and then what the extension links to.
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(pyopencl()._cl.__file__), name)
 
 
 def refuse_after_fork() -> NoReturn:

@@ -1,8 +1,11 @@
 """Turns a launch into OpenCL C by walking its schedule."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
-from fusion.core.dtypes import BOOL, INT64, UINT8
+from fusion.core.dtypes import BOOL, FLOAT16, INT64, UINT8
 from fusion.core.kernel import ACCESSES, WRITES, Launch
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.gpu_kernels.accesses import Addresses
@@ -11,7 +14,7 @@ from fusion.gpu_kernels.layout import choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import Partial, Reducer, share
 from fusion.gpu_kernels.source import Call, Source, c_type
-from fusion.gpu_kernels.spellings import from_word, literal, spell
+from fusion.gpu_kernels.spellings import HALF_OPERATIONS, from_word, half_literal, literal, spell, spell_half
 
 # What 32-bit offsets may reach, leaving room for tiles and groups that overhang the end.
 _NARROW_LIMIT = (1 << 31) - (1 << 20)
@@ -21,7 +24,12 @@ _LOCAL_TABLE_BYTES = 8192
 
 
 def generate(launch: Launch, group_size: int) -> Call:
-    """The kernel for a launch, in groups of `group_size` items, a power of two."""
+    """The kernel for a launch, in groups of at most `group_size` items, a power of two."""
+    if launch.extents == ((1,),):
+        # The strides of a single element mean nothing; as 1 they choose the kernel of every other length.
+        dense = {i.attribute for i in launch.kernel.instructions if i.op in ("load", "store")}
+        accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
+        launch = replace(launch, accesses=tuple(accesses))
     return _Generator(launch, group_size).call()
 
 
@@ -34,18 +42,18 @@ def _needs_wide_offsets(launch: Launch) -> bool:
     ]
     strides = [abs(stride) for access in launch.accesses for stride in sum(access.strides, ())]
     # Rounding each axis up to whole tiles never gives more tiles than elements.
-    counts = [launch.iterations(loop) // launch.iterations(parent) for loop, parent in enumerate(launch.kernel.parents) if loop]
-    return max(launch.iterations(0), *counts, *reaches, *strides) > _NARROW_LIMIT
+    counts = [math.prod(own) for own in launch.extents]
+    return max(*counts, *reaches, *strides) > _NARROW_LIMIT
 
 
 class _Generator:
     def __init__(self, launch: Launch, group_size: int) -> None:
         self.launch = launch
         self.instructions = launch.kernel.instructions
-        self.group_size = group_size
         self.layout = choose_layout(launch, group_size)
+        self.group_size = self.layout.group_size
         self.source = Source(_needs_wide_offsets(launch))
-        self.loops = Loops(self.source, launch, self.layout, group_size)
+        self.loops = Loops(self.source, launch, self.layout)
         self.unrolled = [directions_of(loop, tiles) for loop, tiles in enumerate(self.layout.tiles)]
         self.directions = self.find_directions()
         self.values: dict[int, Values] = {}
@@ -95,6 +103,7 @@ class _Generator:
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
     def body(self, scope: Scope, statements: Sequence[Statement], fenced: Sequence[Statement] = ()) -> None:
+        """Write one iteration. The whole group waits before each statement in `fenced`."""
         # Loads go first: compilers do not move them above the branches inside a division or a built-in.
         loads = {
             n: self.addresses(scope, n).load(self.directions[n])
@@ -123,11 +132,11 @@ class _Generator:
             self.body(scope, sweep.body)
             inner = lanes_of(self.unrolled[sweep.loop])
             for n, lane in results:
-                partial = reducers[n].fold([(scope.exists(step), self.operands(n, lane | step)) for step in inner])
+                folded = reducers[n].fold([(scope.exists(step), self.operands(n, lane | step)) for step in inner])
                 if is_unrolled:
-                    totals[n, lane] = partial
+                    totals[n, lane] = folded
                 else:
-                    reducers[n].add(totals[n, lane], partial)
+                    reducers[n].add(totals[n, lane], folded)
         finished = {(n, lane): reducers[n].finish(totals[n, lane]) for n, lane in results}
         if self.loops.is_shared(sweep.loop):
             share(self.source, [(reducers[n], result) for (n, _), result in finished.items()], self.group_size)
@@ -159,10 +168,30 @@ class _Generator:
                 addresses = self.addresses(scope, n)
                 table = addresses.pointer(addresses.first)
             expressions = [f"{table}[{self.operands(n, lane)[0]}]{' != 0' if dtype == BOOL else ''}" for lane in lanes]
+        elif half := self.half_operation(n):
+            name, operands = half
+            expressions = [spell_half(source, name, [operand(lane) for operand in operands]) for lane in lanes]
         else:
             operand_dtype = self.instructions[instruction.args[-1]].dtype
             expressions = [spell(source, op, self.operands(n, lane), operand_dtype, dtype) for lane in lanes]
         return {lane: source.let(c_type(dtype), text) for lane, text in zip(lanes, expressions, strict=True)}
+
+    def half_operation(self, n: int) -> tuple[str, list[Callable[[Lane], str]]] | None:
+        """If `n` rounds one of `HALF_OPERATIONS` on float16 values, that operation and its operands, as float16."""
+        rounding = self.instructions[n]
+        operation = self.instructions[rounding.args[0]]
+        if rounding.op != "cast" or rounding.dtype != FLOAT16 or operation.op not in HALF_OPERATIONS:
+            return None
+        operands: list[Callable[[Lane], str]] = []
+        for arg in operation.args:
+            operand = self.instructions[arg]
+            if operand.op == "cast" and self.instructions[operand.args[0]].dtype == FLOAT16:
+                operands.append(partial(self.value, operand.args[0]))
+            elif operand.op == "constant" and (text := half_literal(operand.attribute)):
+                operands.append(dict.fromkeys(lanes_of(self.directions[n]), text).__getitem__)
+            else:
+                return None
+        return operation.op, operands
 
     def write(self, scope: Scope, n: int) -> None:
         instruction = self.instructions[n]
@@ -179,7 +208,10 @@ class _Generator:
             self.source.line(when(condition, f"{report}({addresses.pointer(addresses.offset(lane))}, {value});"))
 
     def operands(self, n: int, lane: Lane) -> Partial:
-        return tuple(self.values[arg][project(lane, self.directions[arg])] for arg in self.instructions[n].args)
+        return tuple(self.value(arg, lane) for arg in self.instructions[n].args)
+
+    def value(self, n: int, lane: Lane) -> str:
+        return self.values[n][project(lane, self.directions[n])]
 
     def addresses(self, scope: Scope, n: int) -> Addresses:
         instruction = self.instructions[n]

@@ -9,17 +9,33 @@ from fusion.core.primitives import PRIMITIVES
 from fusion.core.schedule import worth_keeping
 
 VECTOR_BYTES = 16
-_LOADED_BYTES = 16
+
+# Times are for 2**26 float32 elements on an H200, where a copy takes 131 us.
+# What one item of a map loads. GELU: 135 us at 16 bytes, 132 at 32, 138 at 128.
+_LOADED_BYTES = 32
+_MOST_REPEATS = 4
+# A shifted copy takes 129 us with 4. A stencil takes twice as many: 148 us, against 153.
 _UNALIGNED_LANES = 4
+# In tiles, where the stores are wide and where they are not. A transpose: 140 us at 4 and 150 at 16; one with odd
+# sides: 190 us at 32 and 205 at 16.
+_BLOCK_WIDTHS = (4, 32)
+# An item's share of a row. Softmax: 156 us with 8, 133 with 16, 147 with 32.
 _ROW_LANES = 16
+# Small teams wait less in small groups. Layer norm: 137 us in groups of 64, 146 in groups of 256.
+_ROW_GROUP = 64
+# Tiles for each member when there are many rows. Row sums: 77 us with 1, 75 with 2 or 4.
 _ROW_ROUNDS = 2
+# Column sums: 70 us when an item takes 2 or 8 rows at a time, 68 with 4.
 _FOLD_LANES = 4
 _COLUMN_LANES = 4
-_COLUMN_GAP = 32
+# Tiles across a group's strip of columns: a warp's width, or one 128-byte line.
+_WIDE_STRIP, _NARROW_STRIP = 32, 8
+# About as many items as the largest GPUs hold at once.
 _BUSY_ITEMS = 1 << 18
-_SPLIT_ITEMS = 1 << 20
-_PART_ITEM_ELEMENTS = 64
-_BLOCK_WIDTH = 16
+# Running totals in the first half of a split reduction. A sum of two arrays' squared differences: 145 us with 2**17,
+# 132 with 2**20. Column sums, which have more partial results: 68 us with 2**19, 72 with 2**21.
+_ROW_SPLIT_TOTALS, _COLUMN_SPLIT_TOTALS = 1 << 20, 1 << 19
+_ELEMENTS_PER_TOTAL = 32
 # Image channels and coordinates: an axis this short is unrolled, and its extent becomes part of the variant.
 _SHORT_AXIS = 4
 # Under this length neighbouring items would not fill a 128-byte line between them, were each to take several steps.
@@ -28,6 +44,7 @@ _LONG_AXIS = 128
 _SERIAL_LOOP = 8
 # Bounds on what one item unrolls, in the cost units of `PRIMITIVES` and in bytes of registers.
 _UNROLLED_COST = 4096
+_ACCESS_COST = 4
 _HELD_BYTES = 256
 
 
@@ -56,6 +73,7 @@ class Layout:
 
     tiles: tuple[tuple[Tile, ...], ...]
     order: tuple[int, ...]
+    group_size: int
     sharing: Literal["rows", "columns"] | None = None
     team: int = 1
     kept: tuple[int, ...] = ()
@@ -75,7 +93,7 @@ def choose_layout(launch: Launch, group_size: int) -> Layout:
     parents = launch.kernel.parents
     main = max(_children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
     order = tuple(range(len(launch.extents[0])))
-    serial = Layout(((), *(_fold_tiles(launch, loop) for loop in range(1, len(parents)))), order)
+    serial = Layout(((), *(_fold_tiles(launch, loop) for loop in range(1, len(parents)))), order, group_size)
     streams = [s for s in _streams(launch, range(len(parents))) if any(s.access.strides[main])]
     is_busy = launch.iterations(0) >= _BUSY_ITEMS // 8
     if is_busy and not any(any(s.access.strides[0]) for s in streams):
@@ -83,7 +101,10 @@ def choose_layout(launch: Launch, group_size: int) -> Layout:
     is_short = math.prod(launch.extents[main]) <= _SERIAL_LOOP
     column = _column_axis(launch, streams, main)
     if column is None:
-        return serial if is_short else _row_layout(launch, serial, main, group_size)
+        if is_short:
+            return serial
+        layout = _row_layout(launch, serial, main, group_size)
+        return replace(layout, group_size=min(group_size, _ROW_GROUP) if layout.team <= _ROW_GROUP else group_size)
     vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, _most_lanes(launch) // _FOLD_LANES))
     serial = replace(serial, tiles=((Tile(column, vector),), *serial.tiles[1:]), order=_to_end(order, column))
     return serial if is_short else _column_layout(launch, serial, main, group_size)
@@ -92,15 +113,17 @@ def choose_layout(launch: Launch, group_size: int) -> Layout:
 def reduction_parts(launch: Launch, group_size: int) -> int:
     """Enough parts to fill a large GPU several times over, each still long enough to pay for combining its team."""
     layout = choose_layout(launch, group_size)
-    tiles = launch.iterations(0) // math.prod(tile.vector for tile in layout.tiles[0])
-    team = min(layout.team, max(1, group_size // _COLUMN_GAP)) if tiles >= _COLUMN_GAP > 0 and layout.sharing == "columns" else layout.team
-    items = max(1, tiles) * team
-    if items >= _BUSY_ITEMS // 2:
-        return 1
+    outputs, team, wanted = launch.iterations(0), layout.team, _ROW_SPLIT_TOTALS
+    if layout.sharing == "columns":
+        # Once split there are enough groups for the wide strips, whose teams are smaller.
+        across = -(-launch.extents[0][layout.order[-1]] // layout.tiles[0][0].vector)
+        team = min(team, max(1, group_size // min(_WIDE_STRIP, _ceiling_power(across))))
+        wanted = _COLUMN_SPLIT_TOTALS
+    totals = outputs * team
     work = max(launch.iterations(loop) for loop in range(len(launch.extents)))
-    parts = min(_SPLIT_ITEMS // items, work // (items * _PART_ITEM_ELEMENTS), launch.extents[1][0])
+    parts = min(wanted // totals, work // (totals * _ELEMENTS_PER_TOTAL), launch.extents[1][0])
     # A second launch costs more than two or three parts save.
-    return 1 << (parts.bit_length() - 1) if parts >= 4 else 1
+    return _floor_power(parts) if parts >= 4 else 1
 
 
 def is_aligned(launch: Launch, access: Access, width: int, within: set[tuple[int, int]]) -> bool:
@@ -117,31 +140,58 @@ def _map_layout(launch: Launch, group_size: int) -> Layout:
     order = tuple(range(len(extents)))
     last, most = order[-1], _most_lanes(launch)
     dense = [axis for axis in reversed(order) if any(s.access.strides[0][axis] == 1 for s in streams)]
-    widest = VECTOR_BYTES // max((s.itemsize for s in streams), default=4)
+    widest = min(most, VECTOR_BYTES // max((s.itemsize for s in streams), default=4))
 
     short = next((axis for axis in dense if extents[axis] <= min(_SHORT_AXIS, most)), None)
     if short is not None and len(order) > 1:
         order = (short, *(axis for axis in order if axis != short))
-        pixels = Tile(order[-1], min(widest, _floor_power(most // extents[short])))
-        return Layout(((Tile(short, extents[short], whole=True), pixels),), order)
+        pixels = _pixel_tile(streams, short, order[-1], min(widest, _floor_power(most // extents[short])))
+        return Layout(((Tile(short, extents[short], whole=True), pixels),), order, group_size)
 
     across = next((axis for axis in dense if axis != last), None)
     if across is not None:
         # A transpose: each item turns a square over in its registers, and a group covers whole lines both ways.
         side = min(max(widest, 4), 8, _floor_power(math.isqrt(most)))
-        tiles = tuple(Tile(axis, min(side, _vector(launch, streams, 0, axis))) for axis in (across, last))
-        tiles = tuple(tile if tile.vector > 1 else tile._replace(repeat=min(side, 2)) for tile in tiles)
-        return Layout((tiles,), _to_end(_to_end(order, across), last), block_width=min(_BLOCK_WIDTH, group_size))
+        along = Tile(last, min(side, _vector(launch, streams, 0, last)))
+        width = min(_BLOCK_WIDTHS[along.vector == 1], group_size)
+        return Layout(
+            ((Tile(across, side), along),), _to_end(_to_end(order, across), last), group_size, block_width=width
+        )
 
     vector = min(_vector(launch, streams, 0, last), most)
-    loaded = sum({s.access.buffer: s.itemsize for s in streams if not s.stores}.values()) or VECTOR_BYTES
-    repeat = _floor_power(_LOADED_BYTES // (vector * loaded))
-    if vector == 1:
-        repeat = max(repeat, _UNALIGNED_LANES)
-    repeat = min(repeat, 8, most // vector)
-    if len(order) > 1 and extents[last] < _LONG_AXIS:
-        return Layout(((Tile(order[-2], repeat=repeat), Tile(last, vector)),), order)
-    return Layout(((Tile(last, vector, repeat),),), order)
+    tiles = _aligned_tiles(launch, streams, vector) if vector > 1 else _unaligned_tiles(launch, streams, widest)
+    return Layout((tiles,), order, group_size)
+
+
+def _pixel_tile(streams: list[_Stream], channel_axis: int, axis: int, lanes: int) -> Tile:
+    interleaved = [s.itemsize for s in streams if s.stores and s.access.strides[0][channel_axis] == 1]
+    if not interleaved:
+        return Tile(axis, lanes)
+    # Wide stores that lie pixels apart each fill part of a sector: 138 us for 2**24 RGB pixels, against 103.
+    vector = min(lanes, _floor_power(4 // max(interleaved)))
+    return Tile(axis, vector, min(2, lanes // vector))
+
+
+def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int) -> tuple[Tile, ...]:
+    last = len(launch.extents[0]) - 1
+    loaded = sum({s.access.buffer: s.itemsize for s in streams if not s.stores}.values()) or _LOADED_BYTES
+    repeat = min(_floor_power(_LOADED_BYTES // (vector * loaded)), _MOST_REPEATS, _most_lanes(launch) // vector)
+    if last == 0 or launch.extents[0][last] >= _LONG_AXIS:
+        return (Tile(last, vector, repeat),)
+    return Tile(last - 1, repeat=repeat), Tile(last, vector)
+
+
+def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int) -> tuple[Tile, ...]:
+    """Some loads go element by element, but the stores may still be wide."""
+    last, most = len(launch.extents[0]) - 1, _most_lanes(launch)
+    vector = min(widest, _UNALIGNED_LANES)
+    for access in (s.access for s in streams if s.stores):
+        while vector > 1 and not (access.strides[0][last] == 1 and is_aligned(launch, access, vector, {(0, last)})):
+            vector //= 2
+    if last == 0:
+        return (Tile(last, vector, min(_UNALIGNED_LANES, most) // vector),)
+    # Neighbouring rows, which a stencil finds in the cache.
+    return Tile(last - 1, min(2 * _UNALIGNED_LANES, most) // vector), Tile(last, vector)
 
 
 def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> Layout:
@@ -183,9 +233,11 @@ def _column_layout(launch: Launch, serial: Layout, main: int, group_size: int) -
     across = -(-launch.extents[0][tile.axis] // tile.vector)
     count = across * launch.iterations(0) // launch.extents[0][tile.axis]
     # Narrower strips give more groups, which matters more than whole lines while the device is mostly idle.
-    gap = min(_COLUMN_GAP if count >= _BUSY_ITEMS // 64 else 8, _ceiling_power(across), group_size)
+    gap = min(_WIDE_STRIP if count >= _BUSY_ITEMS // 64 else _NARROW_STRIP, _ceiling_power(across), group_size)
     team = min(group_size // gap, _floor_power(math.prod(launch.extents[main]) // (2 * _FOLD_LANES)))
-    tiles = [() if launch.kernel.parents[loop] == 0 and own and own[0].whole else own for loop, own in enumerate(serial.tiles)]
+    tiles = list(serial.tiles)
+    for loop in _children(launch, 0):
+        tiles[loop] = tuple(tile for tile in tiles[loop] if not tile.whole)  # the members divide these loops
     return replace(serial, tiles=tuple(tiles), sharing="columns", team=team)
 
 
@@ -235,7 +287,8 @@ def _vector(launch: Launch, streams: list[_Stream], loop: int, axis: int) -> int
 
 def _most_lanes(launch: Launch) -> int:
     """How many copies of the kernel's body an item may hold."""
-    cost = sum(PRIMITIVES[i.op].cost if i.op in PRIMITIVES else 4 * (i.op != "constant") for i in launch.kernel.instructions)
+    ops = [instruction.op for instruction in launch.kernel.instructions if instruction.op != "constant"]
+    cost = sum(PRIMITIVES[op].cost if op in PRIMITIVES else _ACCESS_COST for op in ops)
     return _floor_power(_UNROLLED_COST // cost)
 
 

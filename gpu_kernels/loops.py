@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Scope, either
@@ -20,11 +21,11 @@ class Loops:
     distance between members' items.
     """
 
-    def __init__(self, source: Source, launch: Launch, layout: Layout, group_size: int) -> None:
+    def __init__(self, source: Source, launch: Launch, layout: Layout) -> None:
         self.source = source
         self.launch = launch
         self.layout = layout
-        self.group_size = group_size
+        self.group_size = group_size = layout.group_size
         self.grid = [self._cells(0, axis) for axis in layout.order]
         if layout.block_width:
             self.block = (group_size // layout.block_width, layout.block_width)
@@ -54,7 +55,8 @@ class Loops:
         axes = range(len(extents))
         if self.is_held(loop):
             scope = self._scope(outer, loop, {0: "member"})
-            yield Scope(scope.starts, scope.spacings, scope.remaining, (*scope.live, f"0 < {scope.remaining[loop, 0]}"))
+            started = [f"0 < {scope.remaining[loop, 0]}"] if (loop, 0) in scope.remaining else []
+            yield replace(scope, live=(*scope.live, *started))
         elif self.is_unrolled(loop):
             yield self._scope(outer, loop, {0: "0"})
         else:
@@ -123,12 +125,27 @@ class Loops:
             scope.starts[key] = cell if tile.vector == 1 else source.let("offset", f"{cell} * {tile.vector}", "start")
             if tile.repeat > 1:
                 scope.spacings[key] = source.size(f"spacing{loop}_{axis}", self._cells(loop, axis) * tile.vector)
-            if tile.vector * tile.repeat > 1 or self.is_held(loop):
+            if self._may_overhang(loop, axis):
                 extent = source.size(f"extent{loop}_{axis}", self.launch.extents[loop][axis])
                 if key == (1, 0) and self.launch.last_extent is not None:
                     extent = self._in_last_part(outer, source.size("last_extent", self.launch.last_extent), extent)
                 scope.remaining[key] = source.let("offset", f"{extent} - {scope.starts[key]}", "remaining")
         return scope
+
+    def _may_overhang(self, loop: int, axis: int) -> bool:
+        tile = self._tile(loop, axis)
+        lanes = tile.vector * tile.repeat
+        if lanes == 1 and not self.is_held(loop):
+            return False
+        # An exact fit is a variant of its own where it pays (layer norm: 131 us against 136; row sums: 63 against
+        # 70), and where the alignment of the rows all but implies it. A one-dimensional map has only one variant.
+        is_row = loop == 0 and axis > 0 and axis == self.layout.order[-1] and tile.repeat == 1
+        if not (is_row or self.is_shared(loop)) or any(other.whole for other in self.layout.tiles[loop]):
+            return True
+        extents = {self.launch.extents[loop][axis]}
+        if (loop, axis) == (1, 0) and self.launch.last_extent is not None:
+            extents.add(self.launch.last_extent)
+        return extents != {self._cells(loop, axis) * lanes}
 
     def _in_last_part(self, scope: Scope, value: str, otherwise: str) -> str:
         last = self.source.size("last_part", self.launch.extents[0][0] - 1)

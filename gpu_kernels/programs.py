@@ -9,6 +9,9 @@ from fusion.core.counters import counters
 from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.source import KERNEL_NAME
 
+# The first NVIDIA generation in which every card has fast float16 arithmetic.
+_HALF_FROM = 7
+
 
 @dataclass(slots=True)
 class Program:
@@ -29,6 +32,8 @@ class Programs:
         self.options = "-cl-std=CL1.2 -w"
         if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        if "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= _HALF_FROM:
+            self.options += " -DHAS_PTX_HALF"
         self._identity = (device.platform.version, device.name, device.version, device.driver_version, self.options)
         self._built: dict[str, Program] = {}
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fusion.core.dtypes import BOOL, UINT32, UINT64, DType, to_bits, unsigned_like
+from fusion.core.dtypes import BOOL, DType, to_bits, unsigned_like
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
@@ -17,7 +17,6 @@ Partial: TypeAlias = tuple[str, ...]
 _PRIMITIVES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 # In groups of 256 this many results, each with a position, take at most half the local memory that OpenCL promises.
 _SHARED_AT_ONCE = 4
-SHUFFLE = False
 
 
 class Reducer:
@@ -86,14 +85,7 @@ def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size
     """Replace each member's results by the whole team's: a butterfly, four members at a step."""
     for first in range(0, len(results), _SHARED_AT_ONCE):
         batch = results[first : first + _SHARED_AT_ONCE]
-        step = source.let("int", "gap", "step")
-        if SHUFFLE:
-            source.line("#ifdef HAS_SHUFFLE")
-            with source.block(f"for (; {step} < min(gap * team, 32); {step} *= 2)"):
-                for reducer, result in batch:
-                    reducer.merge(result, [from_word(f"{source.helper('shuffle', UINT64 if d.itemsize == 8 else UINT32)}(as_{c_type(unsigned_like(d))}({v}), {step})", d) for v, d in zip(result, reducer.dtypes)])
-            source.line("#endif")
-        with source.block(f"for (; {step} < gap * team; {step} *= 4)"):
+        with source.block("for (int reach = gap; reach < gap * team; reach *= 4)"):
             rows: Counter[str] = Counter()
             places: dict[str, str] = {}
             for reducer, result in batch:
@@ -107,11 +99,11 @@ def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size
             for reducer, result in batch:
                 fields = list(zip(result, reducer.dtypes, strict=True))
                 near, *far = (
-                    [from_word(f"{places[name]}[item ^ {distance} * {step}]", dtype) for name, dtype in fields]
+                    [from_word(f"{places[name]}[item ^ {distance} * reach]", dtype) for name, dtype in fields]
                     for distance in (1, 2, 3)
                 )
                 reducer.merge(result, near)
-                with source.block(f"if (2 * {step} < gap * team)"):
+                with source.block("if (2 * reach < gap * team)"):
                     reducer.merge(result, *far)
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
 

@@ -1,10 +1,11 @@
 """Queues bound launches, with as little Python for each as possible."""
 
+import ctypes
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from fusion.gpu_kernels.driver import Guard, pyopencl
+from fusion.gpu_kernels.driver import Guard, bare_enqueue, pyopencl
 from fusion.gpu_kernels.memory import Memory
 from fusion.gpu_kernels.programs import Program
 from fusion.gpu_kernels.session import Session
@@ -17,7 +18,6 @@ class Step:
     def __init__(self, session: Session, call: Call, program: Program, spilled: Memory | None) -> None:
         self._program = program
         self._queue = session.queue
-        self._enqueue = pyopencl().enqueue_nd_range_kernel
         self._set_buffer = program.kernel.set_arg
         # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object.
         self._set_bytes = program.kernel._set_arg_buf
@@ -27,8 +27,11 @@ class Step:
         self._pick_scalars = _cell_picker(call.scalars) if call.scalars else None
         self._global_size = (call.groups * call.group_size,)
         self._group_size = (call.group_size,)
+        handles = (ctypes.c_void_p(session.queue.int_ptr), ctypes.c_void_p(program.kernel.int_ptr))
+        grid = (ctypes.byref(ctypes.c_size_t(size)) for (size,) in (self._global_size, self._group_size))
+        self._enqueue = functools.partial(bare_enqueue(), *handles, 1, None, *grid, 0, None, None)
 
-    def enqueue(self, scalars: bytes, buffers: Sequence[Memory]) -> Any:
+    def enqueue(self, scalars: bytes, buffers: Sequence[Memory]) -> None:
         program, set_buffer = self._program, self._set_buffer
         for argument, position in self._buffers:
             set_buffer(argument, buffers[position].buffer)
@@ -40,7 +43,9 @@ class Step:
         if self._pick_scalars is not None and (cells := self._pick_scalars(scalars)) != program.scalars:
             self._set_bytes(len(self._buffers) + 1, cells)
             program.scalars = cells
-        return self._enqueue(self._queue, program.kernel, self._global_size, self._group_size)
+        if self._enqueue() != 0:
+            # Nothing was queued. Through PyOpenCL the failure becomes an exception that names it.
+            pyopencl().enqueue_nd_range_kernel(self._queue, program.kernel, self._global_size, self._group_size)
 
 
 class Runner:
@@ -57,15 +62,12 @@ class Runner:
         with self._guard.lock:
             for step in self._steps:
                 try:
-                    event = step.enqueue(scalars, buffers)
+                    step.enqueue(scalars, buffers)
                 except self._driver_error:
-                    event = self._retry(step, scalars, buffers)
+                    session.attempt("run a kernel", functools.partial(step.enqueue, scalars, buffers))
                 session.launches_left -= 1
                 if session.launches_left <= 0:
-                    session.end_window(event)
-
-    def _retry(self, step: Step, scalars: bytes, buffers: Sequence[Memory]) -> Any:
-        return self._session.attempt("run a kernel", lambda: step.enqueue(scalars, buffers))
+                    session.end_window()
 
 
 def _cell_picker(cells: Sequence[int]) -> Callable[[bytes], bytes]:

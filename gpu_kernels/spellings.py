@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, DType, from_bits, unsigned_like
+import numpy as np
+
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, DType, from_bits, to_bits, unsigned_like
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 
-_SAME_NAME = (
-    "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf erfc "
-)
+_SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf erfc "
+# What helpers.cl does on float16 directly.
+HALF_OPERATIONS = ("add", "subtract", "multiply", "tanh")
 
 # Primitive -> kinds of the last operand -> expression. {U} is the type in which integers wrap, {bits} the width, and
 # @name a function of helpers.cl. The result is converted to the instruction's type, which wraps narrow integers.
@@ -60,10 +62,24 @@ def spell(source: Source, op: str, operands: Sequence[str], operand_dtype: DType
     return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)
 
 
+def spell_half(source: Source, op: str, operands: Sequence[str]) -> str:
+    """One of `HALF_OPERATIONS` on float16 operands, rounded to float16."""
+    for name in ("widen", "narrow", "half_arithmetic"):
+        source.helper(name, FLOAT32)
+    return f"half_{op}({', '.join(operands)})"
+
+
 def literal(bits: int, dtype: DType) -> str:
     """A constant with exactly this bit pattern."""
     text = from_word(f"{bits:#x}{'UL' if dtype.itemsize == 8 else 'U'}", dtype)
     return f"{text} /* {from_bits(bits, dtype)} */"
+
+
+def half_literal(bits: int) -> str | None:
+    """A float32 constant as float16, if it is one exactly."""
+    value = from_bits(bits, FLOAT32)
+    with np.errstate(all="ignore"):
+        return literal(to_bits(value, FLOAT16), FLOAT16) if value.astype(FLOAT16) == value else None
 
 
 def from_word(word: str, dtype: DType) -> str:

@@ -9,9 +9,11 @@ import numpy as np
 from fusion.core.dtypes import HostArray
 from fusion.gpu_kernels.driver import pyopencl
 
+# 256 MB to an H200: 28 GB/s in 8 stages of 4 MB, 22 in 4 stages, 11 in stages of 1 MB, and 7 directly. At 16 MB the
+# direct copy still wins, with 11 GB/s against 7.
 _STAGES = 8
 _STAGE_BYTES = 4 << 20
-_STAGED_FROM = 16 << 20
+_STAGED_FROM = 32 << 20
 
 
 class Transfers:

@@ -19,7 +19,6 @@ def test_skeletons_are_clean_under_oclgrind(tmp_path):
         "assert 'Oclgrind' in opencl_backends()[0].info.model\n"
         "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1]]))"
     )
-    # PyOpenCL's wheels bring their own loader, which only an ICD file can point at the simulator.
     finished = subprocess.run(
         ["oclgrind", "--data-races", "--uniform-writes", sys.executable, "-c", program, tests],
         env={**os.environ, "OCLGRIND_LOG": str(log), "FUSION_CACHE_DIR": str(tmp_path / "cache")},

@@ -142,5 +142,33 @@ def test_transcendentals(dtype):
         is_right = np.where(np.isfinite(rounded), error <= ULP[name], (actual == rounded) | np.isnan(actual + true))
         is_right &= np.isnan(actual) == np.isnan(true)
         is_right &= (true != 0) | (np.signbit(actual) == np.signbit(true))
-        faults += [f"{name}({a[n]!r}, {b[n]!r}) = {actual[n]!r}, not {rounded[n]!r}" for n in np.flatnonzero(~is_right)[:4]]
+        faults += [
+            f"{name}({a[n]!r}, {b[n]!r}) = {actual[n]!r}, not {rounded[n]!r}" for n in np.flatnonzero(~is_right)[:4]
+        ]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply"])
+def test_float16_arithmetic_rounds_as_numpy_does(name):
+    a = np.tile(np.arange(65536).astype(np.uint16).view(np.float16), 4)
+    b = np.random.default_rng(0).permutation(a)
+    b[:65536] = a[:65536]
+    build = Builder(a.shape)
+    x, y = (build.op("cast", build.load(operand), dtype=np.float32) for operand in (a, b))
+    results = [build.result(build.op("cast", build.op(name, x, other), dtype=np.float16)) for other in (y, 1.5, 0.1)]
+    build.run()
+    for actual, other in zip(results, (b, np.float16(1.5), np.float32(0.1)), strict=True):
+        assert_same(actual, getattr(np, name)(a, other).astype(np.float16))
+
+
+def test_float16_tanh_of_every_value():
+    x = np.arange(65536).astype(np.uint16).view(np.float16)
+    build = Builder(x.shape)
+    wide = build.op("tanh", build.op("cast", build.load(x), dtype=np.float32))
+    result = build.result(build.op("cast", wide, dtype=np.float16))
+    build.run()
+    true = np.tanh(x.astype(np.float64))
+    is_number = ~np.isnan(x)
+    assert (np.isnan(result) != is_number).all()
+    assert (np.signbit(result) == np.signbit(x))[is_number].all()
+    assert (abs(result - true) <= 0.6 * np.spacing(abs(true.astype(np.float16))).astype(np.float64))[is_number].all()

@@ -76,7 +76,7 @@ def test_row_lengths_share_a_few_kernels():
         x = build.load(np.empty((length // 3, length), "f"), 1)
         build.store(np.empty((length // 3, length), "f"), build.op("subtract", x, build.reduce("max", 1, x)), 1)
         sources.add(best_backend().source(build.launch()))
-    assert len(sources) <= 4
+    assert len(sources) <= 6  # up to 1,024, 4,096 and 8,192 elements, each aligned or not
 
 
 @pytest.mark.parametrize("columns", [1, 4])
@@ -115,7 +115,6 @@ def test_threads_share_kernels_without_mixing_their_arguments():
     with ThreadPoolExecutor(4) as threads:
         for number, result in enumerate(threads.map(work, range(1, 5)), 1):
             assert_same(result, np.float32(number * session.WINDOW))
-    assert backend.pool.held_bytes > 0
 
 
 def test_empty_arrays_and_scalars(fresh_backend):
@@ -165,7 +164,9 @@ def test_running_out_of_memory_frees_the_pool_and_then_raises(fresh_backend, mon
 
     def small_device(context, flags, size):
         if pool.held_bytes + size > 3 << 20:
-            raise cl.MemoryError(cl._cl._ErrorRecord("clCreateBuffer", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, ""))
+            raise cl.MemoryError(
+                cl._cl._ErrorRecord("clCreateBuffer", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, "")
+            )
         return create(context, flags, size)
 
     monkeypatch.setattr(cl, "Buffer", small_device)

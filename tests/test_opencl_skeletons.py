@@ -189,7 +189,10 @@ def test_nested_reductions(count, dimensions):
     assert_same(nearest, ((points[:, None] - centres) ** 2).sum(-1).argmin(-1))
 
 
-@pytest.mark.parametrize(("length", "last", "columns"), [(600, 1, 1), (601, 333, 1), (4, 3, 1), (40, 7, 12), (3, 1, 8)])
+@pytest.mark.parametrize(
+    ("length", "last", "columns"),
+    [(600, 1, 1), (601, 333, 1), (4, 3, 1), (512, 512, 1), (40, 7, 12), (64, 64, 8), (3, 1, 8)],
+)
 def test_the_last_part_of_a_split_is_shorter(length, last, columns):
     x = numbers(2 * length + last, columns)
     parts = np.zeros((3, columns), np.float32)
