@@ -169,7 +169,7 @@ def _pixel_tile(streams: list[_Stream], channel_axis: int, axis: int, lanes: int
         return Tile(axis, lanes)
     # Wide stores that lie pixels apart each fill part of a sector: 138 us for 2**24 RGB pixels, against 103.
     vector = min(lanes, _floor_power(4 // max(interleaved)))
-    return Tile(axis, vector, min(2, lanes // vector))
+    return Tile(axis, vector) if vector > 1 else Tile(axis, repeat=min(2, lanes))
 
 
 def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int) -> tuple[Tile, ...]:
