@@ -5,3 +5,27 @@ import os as _os
 # In a checkout the back ends and `quant` lie beside this package; installed, they lie inside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "cpu_kernels")):
     __path__.append(_os.path.dirname(__path__[0]))
+
+from fusion._array.array import Array as Array
+from fusion._array.transfer import array as array
+from fusion._array.transfer import asarray as asarray
+from fusion._array.transfer import evaluate as evaluate
+from fusion._devices import devices as devices
+from fusion._devices import set_device as set_device
+from fusion._devices import set_num_threads as set_num_threads
+from fusion._devices import synchronize as synchronize
+from fusion._devices import use_device as use_device
+from fusion._functions import *  # noqa: F403
+from fusion._inquiry import is_supported as is_supported
+from fusion._inquiry import stats as stats
+from fusion._inquiry import validate as validate
+from fusion._jit.function import jit as jit
+from fusion._jit.signature import Spec as Spec
+from fusion._networks import *  # noqa: F403
+from fusion._quantization import *  # noqa: F403
+from fusion.core.errors import DeviceError as DeviceError
+from fusion.core.errors import FusionError as FusionError
+from fusion.core.errors import UnsupportedError as UnsupportedError
+from fusion.core.version import VERSION as _VERSION
+
+__version__ = _VERSION

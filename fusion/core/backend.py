@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.kernel import Launch
+from fusion.core.products import Packing
 
 # A block of a device's memory, freed when the last reference goes. On the CPU it is an aligned, C-contiguous ndarray
 # of any shape; elsewhere only the back end looks inside.
@@ -54,6 +55,19 @@ class Backend(Protocol):
 
         Asked only of launches that can be split. The answer must not depend on the number of threads, since it
         decides the order of a sum, and is bounded, since each part holds its partial results in memory.
+        """
+
+    def packing(self, launch: Launch, /) -> Packing | None:
+        """How to prepare the right operand of the launch's product ahead of time, if that helps. Compiles nothing.
+
+        Asked when the operand exists before the plan runs. The result is kept for as long as the operand does not
+        change, where that can be known. A launch whose product is not `packed` must work too.
+        """
+
+    def library(self, launch: Launch, /) -> str | None:
+        """The library, such as "BLAS", that computes the launch's product faster than a generated kernel would.
+
+        The product then gets a launch of its own, which only stores it, in C order; the epilogue follows as a map.
         """
 
     def source(self, launch: Launch, /) -> str:

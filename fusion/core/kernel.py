@@ -11,6 +11,7 @@ index     -              n                the element offset of access n itself,
 gather    offset         n                the element at access n plus `offset` (int32 or int64; always in bounds)
 lookup    code           n                entry `code` (uint8 or uint16) of the full table at access n; strides are 0
 reduce    value[, pos]   (reducer, loop)  the reduction of its arguments over that loop
+product   [zero points]  the product's op the sum of a matmul or a convolution here: see `products`
 store     value          n                writes access n; no two iterations write one element
 check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
 
@@ -26,6 +27,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
+from fusion.core.products import Product
 
 READS = ("load", "gather", "lookup")
 WRITES = ("store", "check")
@@ -51,6 +53,9 @@ class Kernel(NamedTuple):
     @property
     def kind(self) -> str:
         """The name that `explain` gives to this sort of kernel."""
+        for instruction in self.instructions:
+            if instruction.op == "product":
+                return "matmul" if instruction.attribute == "matmul" else "conv"
         if len(self.parents) > 1:
             return "reduce"
         return "table" if any(instruction.op == "lookup" for instruction in self.instructions) else "map"
@@ -86,6 +91,7 @@ class Launch:
     accesses: tuple[Access, ...]
     scalars: tuple[int, ...] = ()
     last_extent: int | None = None
+    product: Product | None = None
 
     def iterations(self, loop: int) -> int:
         """How often the body of `loop` runs in the whole launch."""

@@ -1,0 +1,1 @@
+"""`Array`: a mutable, strided face on the immutable graph."""

@@ -1,0 +1,341 @@
+"""The array type."""
+
+import enum
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusion._array.registry import IMPLEMENTATIONS, call, call_as
+from fusion._array.storage import Storage
+from fusion._array.trace import active
+from fusion.core.backend import DeviceInfo
+from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.layout import Layout, is_contiguous
+
+
+class Role(enum.IntEnum):
+    """What an `Array` is to the user. Under `jit` it stands in for NumPy's values."""
+
+    SCALAR = 0
+    NDARRAY = 1
+    ARRAY = 2
+
+
+class Flags:
+    """The `flags` of an `Array`, by attribute or by key."""
+
+    def __init__(self, array: "Array") -> None:
+        layout = array._layout
+        self._array = array
+        self.c_contiguous = self.contiguous = self.c = is_contiguous(layout)
+        self.f_contiguous = self.fortran = self.f = is_contiguous(layout.transposed(range(array.ndim)[::-1]))
+        self.aligned = True
+
+    def __getitem__(self, key: str) -> bool:
+        return bool(getattr(self, key.lower()))
+
+    @property
+    def writeable(self) -> bool:
+        return self._array._writeable
+
+    @writeable.setter
+    def writeable(self, value: bool) -> None:
+        self._array.setflags(write=value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._array.__getattr__("flags"), name)
+
+
+def _unary(ufunc: np.ufunc) -> Callable[["Array"], Any]:
+    return lambda self: self.__array_ufunc__(ufunc, "__call__", self)
+
+
+def _defers_to(other: Any) -> bool:
+    """Whether NumPy's own operators would leave the operation to `other`."""
+    if hasattr(type(other), "__array_ufunc__"):
+        return type(other).__array_ufunc__ is None
+    return getattr(other, "__array_priority__", 0) > 0
+
+
+def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Array", other: Any) -> Any:
+        if not isinstance(other, Array | int | float) and _defers_to(other):
+            return NotImplemented
+        operands = (other, self) if reflected else (self, other)
+        return call_as(IMPLEMENTATIONS.get(plain) or IMPLEMENTATIONS.get(ufunc), plain, operands, {})
+
+    return method
+
+
+def _in_place(ufunc: np.ufunc, pure: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: "Array", other: Any) -> Any:
+        if self._role is Role.SCALAR:
+            return NotImplemented  # immutable, so Python rebinds the name
+        implementation = IMPLEMENTATIONS.get(pure) or IMPLEMENTATIONS.get(ufunc)
+        return call_as(implementation and (lambda x, y: implementation(x, y, out=x)), plain, (self, other), {})
+
+    return method
+
+
+def _arithmetic(ufunc: np.ufunc, name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+    plain = getattr(operator, f"__{name}__")
+    return (
+        _binary(ufunc, plain),
+        _binary(ufunc, plain, True),
+        _in_place(ufunc, plain, getattr(operator, f"__i{name}__")),
+    )
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """A method that takes what NumPy's function of that name takes, unless it has an implementation of its own."""
+    original = getattr(np.ndarray, name)
+
+    def in_numpy(value: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(value, name)(*args, **kwargs)
+
+    def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
+        implementation = IMPLEMENTATIONS.get(original) or IMPLEMENTATIONS.get(getattr(np, name, None))
+        return call_as(implementation, in_numpy, (self, *args), kwargs)
+
+    in_numpy.__qualname__, in_numpy.__module__ = f"ndarray.{name}", "numpy"
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _value(function: Callable[..., Any], purpose: str) -> Callable[..., Any]:
+    def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
+        from fusion._array.fallback import read_value
+
+        return function(read_value(self, f"Python needs the value of an array {purpose}"), *args, **kwargs)
+
+    return method
+
+
+class Array:
+    """An array on a device. Operations on it are recorded, and run fused when a value is needed.
+
+    Make one with `asarray` or `array`. It has the attributes, operators and methods of `numpy.ndarray`, NumPy's
+    functions take it, and `numpy.asarray` brings its values to the host.
+    """
+
+    __slots__ = ("__weakref__", "_layout", "_role", "_storage", "_writeable")
+    __module__ = "fusion"
+    __array_priority__ = 0.0
+
+    def __init__(self, storage: Storage, layout: Layout, role: Role, writeable: bool = True) -> None:
+        if type(storage) is not Storage:
+            raise TypeError("make an Array with fusion.asarray() or fusion.array()")
+        self._storage = storage
+        self._layout = layout
+        self._role = role
+        self._writeable = writeable
+        if role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
+            trace.stand_ins[id(self)] = self
+
+    def _view(self, layout: Layout, writeable: bool = True) -> "Array":
+        if self._role is Role.SCALAR:
+            return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
+        return Array(self._storage, layout, self._role, self._writeable and writeable)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Array if self._role is Role.ARRAY else np.ndarray if self._role is Role.NDARRAY else self.dtype.type
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        if (trace := active.get()) is not None and trace.symbolic and self._storage.pinned:
+            trace.give_up("the shape of an argument is changed")
+        reshaped = self.reshape(shape)
+        if reshaped._storage is not self._storage:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
+        if self._is_argument():
+            self.__array__().shape = shape
+        self._layout = reshaped._layout
+
+    def _is_argument(self) -> bool:
+        """Whether this stands for the caller's own array object, rather than for a view of it."""
+        origin = self._storage.origin
+        return origin is not None and origin[1]() is self
+
+    def setflags(self, write: bool | None = None) -> None:
+        """Make this array read-only, or writeable again."""
+        if write is not None:
+            if (trace := active.get()) is not None and trace.symbolic:
+                trace.give_up("the flags of an array are changed")
+            if self._role is Role.NDARRAY:
+                self.__array__().setflags(write=write)
+            self._writeable = bool(write)
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.itemsize for stride in self._layout.strides)
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    @property
+    def device(self) -> str:
+        """The name of the device, as in `devices()`."""
+        return self._storage.placement.backend.info.name if self._role is Role.ARRAY else "cpu"
+
+    def to_device(self, device: str | DeviceInfo, /, *, stream: None = None) -> "Array":
+        """The array on that device: a copy, unless it is there already."""
+        from fusion._array.transfer import to_device
+
+        return to_device(self, device)
+
+    @property
+    def T(self) -> Any:
+        return call(np.transpose, self)
+
+    @property
+    def mT(self) -> Any:
+        return call(np.matrix_transpose, self)
+
+    @property
+    def real(self) -> "Array":
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return call(np.imag, self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        return (self[position] for position in range(self.shape[0]))
+
+    def __getitem__(self, index: Any) -> Any:
+        return call(operator.getitem, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self._role is Role.SCALAR:
+            raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+        call(operator.setitem, self, index, value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        from fusion._ops.elementwise import ufunc_implementation
+
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return call_as(ufunc_implementation(ufunc, method), function, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return call(function, *args, **kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        from fusion._array.fallback import as_ndarray
+
+        return as_ndarray(self, dtype, copy)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        if self._role is not Role.NDARRAY:
+            raise BufferError("an Array has no buffer: use numpy.asarray()")
+        return self.__array__().data
+
+    def __getattr__(self, name: str) -> Any:
+        from fusion._array.fallback import numpy_attribute
+
+        return numpy_attribute(self, name)
+
+    def __copy__(self) -> Any:
+        return call(np.copy, self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return call(np.copy, self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from fusion._array.transfer import pickled
+
+        return pickled(self, protocol)
+
+    def __repr__(self) -> str:
+        if self._role is not Role.ARRAY:
+            return str(self._numpy_repr())
+        values = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
+        return f"Array({values}, dtype={self.dtype}, device={self.device!r})"
+
+    def __hash__(self) -> int:
+        if self._role is not Role.SCALAR:
+            raise TypeError(f"unhashable type: '{self.__class__.__name__}'")
+        return hash(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return int(self)
+
+    _numpy_repr = _value(repr, "to show it")
+    __str__ = _value(str, "to show it")
+    __format__ = _value(format, "to show it")
+    __bool__ = _value(bool, "to branch on it")
+    __int__ = _value(int, "as an int")
+    __float__ = _value(float, "as a float")
+    __complex__ = _value(complex, "as a complex number")
+    __round__ = _value(round, "to round it")
+    __contains__ = _value(operator.contains, "to search it")
+    item = _value(lambda values, *index: values.item(*index), "as a number")
+    tolist = _value(lambda values: values.tolist(), "as a list")
+
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add, "add")
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract, "sub")
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply, "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide, "truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide, "floordiv")
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder, "mod")
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power, "pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul, "matmul")
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and, "and")
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or, "or")
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor, "xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift, "lshift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift, "rshift")
+    __divmod__, __rdivmod__ = _binary(np.divmod, divmod), _binary(np.divmod, divmod, True)
+    __eq__, __ne__ = _binary(np.equal, operator.eq), _binary(np.not_equal, operator.ne)
+    __lt__, __le__ = _binary(np.less, operator.lt), _binary(np.less_equal, operator.le)
+    __gt__, __ge__ = _binary(np.greater, operator.gt), _binary(np.greater_equal, operator.ge)
+
+    all, any = _method("all"), _method("any")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    max, min = _method("max"), _method("min")
+    mean, std, var = _method("mean"), _method("std"), _method("var")
+    prod, sum, dot = _method("prod"), _method("sum"), _method("dot")
+    astype, copy, fill = _method("astype"), _method("copy"), _method("fill")
+    clip, round = _method("clip"), _method("round")
+    conj, conjugate = _method("conj"), _method("conjugate")
+    flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
+    squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
+    repeat, take, view = _method("repeat"), _method("take"), _method("view")

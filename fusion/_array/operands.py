@@ -1,0 +1,191 @@
+"""Turns what the user passed into arrays, and nodes into results."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.recording import current_recording
+from fusion._array.storage import Storage
+from fusion._array.trace import Unfused, active
+from fusion._devices import Placement, default_name, resolve
+from fusion.core import graph, host
+from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
+from fusion.core.graph import Buffer, Node
+from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
+
+PYTHON_NUMBERS = (bool, int, float)
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
+
+# Types that stand for an array in any expression, such as `QArray`, and how to get that array.
+STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
+
+
+def supported(dtype: Any) -> DType:
+    result: DType = np.dtype(dtype)
+    if result not in SUPPORTED:
+        raise Unfused(f"there are no kernels for {result} data")
+    return result
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether NumPy's functions give this more than a plain array's meaning: labels, a mask, units, laziness."""
+    kind = type(value)
+    if kind in PLAIN_ARRAYS or kind in STANDS_FOR_ARRAY or isinstance(value, Array | np.generic):
+        return False
+    return hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__") or hasattr(kind, "__array_wrap__")
+
+
+def holds_array(value: Any) -> bool:
+    """Whether this is an `Array`, or a nested list or tuple with one in it."""
+    if type(value) in (list, tuple):
+        return any(map(holds_array, value))
+    return isinstance(value, Array) or type(value) in STANDS_FOR_ARRAY
+
+
+def as_array(value: Any) -> Array:
+    """An operand. Host data is copied, so that a later change to it is not seen."""
+    if isinstance(value, Array):
+        if value._storage.recording is not current_recording():
+            trace = active.get()
+            if trace is None or not trace.symbolic:
+                raise RuntimeError("this array is a stand-in from a jitted call that has ended")
+            trace.give_up("an Array is reached in a way that cannot be guarded")
+        return value
+    if type(value) in STANDS_FOR_ARRAY:
+        return STANDS_FOR_ARRAY[type(value)](value)
+    if is_foreign(value):
+        raise Unfused(f"a {type(value).__name__} has its own meaning for NumPy's functions")
+    if holds_array(value):
+        from fusion._ops.joining import stack
+
+        return stack([as_array(item) for item in value])  # type: ignore[no-any-return]
+    return from_host(np.asarray(value))
+
+
+def from_host(values: HostArray) -> Array:
+    """A copy of host data, which goes wherever it is needed."""
+    supported(values.dtype.newbyteorder("="))
+    values = host.packed(values)
+    node = graph.known(host.span(values)) if values.ndim else graph.scalar(values, values.dtype)
+    node = graph.filled(node, node.shape) if values.size else graph.empty(values.shape, values.dtype)
+    trace = active.get()
+    placement = resolve("auto") if trace is None else trace.placement._replace(named=False)
+    return Array(Storage(node, placement, current_recording()), host.layout_of(values), Role.NDARRAY)
+
+
+def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
+    """An array over an addressable host array's own memory."""
+    memory = host.span(values)
+    storage = Storage(graph.buffer(Buffer(memory), memory.shape, memory.dtype), placement, current_recording())
+    return Array(storage, host.layout_of(values), role, values.flags.writeable)
+
+
+def placement_of(sources: Sequence[Any]) -> Placement:
+    """Where work on these operands runs."""
+    trace = active.get()
+    found = None if trace is None else trace.placement
+    for source in sources:
+        if isinstance(source, Array) and (source._role is Role.ARRAY or trace is None):
+            own = source._storage.placement
+            found = own if found is None or found == own else found.joined(own)
+    return found or resolve(default_name())
+
+
+def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = False) -> Array:
+    """A new array whose memory is `node`, which nothing else may own. With `scalar`, no axes make a NumPy scalar."""
+    role = Role.SCALAR if scalar and not layout.shape else Role.NDARRAY
+    for source in sources:
+        if isinstance(source, Array) and source._role is Role.ARRAY:
+            role = Role.ARRAY
+    placement = placement_of(sources)
+    if placement.backend.info.lacks and node.dtype == FLOAT64:
+        placement = placement.for_float64()
+    if node.size == 0:
+        node = graph.empty(layout.shape, node.dtype)
+    storage = Storage(node, placement, current_recording())
+    if node.flags & graph.GUARDED and (trace := active.get()) is not None:
+        # The user's code may be waiting to catch the error, so it must be raised here and now.
+        if not trace.symbolic:
+            storage.recording.evaluate([storage])
+        elif trace.catches_errors:
+            trace.give_up("an error that depends on the data may be caught")
+    return Array(storage, layout, role)
+
+
+def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:
+    """A node of `shape` with that value, which no storage has yet: `node` itself if it is fresh and fits."""
+    fresh = node.args and node.op != "view" and node.shape == shape and all(node is not other for other in others)
+    return node if fresh else graph.filled(node, shape)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    return shapes[0] if shapes.count(shapes[0]) == len(shapes) else _broadcast_shapes(shapes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_shapes(shapes: tuple[Shape, ...]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " ".join(str(shape).replace(" ", "") for shape in shapes)
+        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
+
+
+def number(value: Any, dtype: DType) -> Node:
+    """A number as a run-time scalar. As in NumPy, a Python integer must fit an integer type."""
+    if dtype.kind == "f" and not -65504 <= value <= 65504:
+        with np.errstate(over="ignore"):
+            return graph.scalar(value, dtype)
+    return graph.scalar(value, dtype)
+
+
+def read(array: Array, shape: Shape | None = None, order: Sequence[int] | None = None) -> Node:
+    """The elements, broadcast to `shape`, with the axes in `order`; or just one, if all are the same one."""
+    layout = array._layout if shape is None else broadcast(array._layout, shape)
+    if 0 in layout.shape:
+        return graph.constant(0, array.dtype)
+    return array._storage.read(layout if order is None else layout.transposed(order))
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_order(shape: Shape, layouts: tuple[Layout, ...]) -> tuple[tuple[int, ...] | None, Shape, Layout]:
+    order = memory_order([broadcast(layout, shape) for layout in layouts]) if len(shape) > 1 else ()
+    if list(order) == sorted(order):
+        return None, shape, contiguous(shape)
+    return order, tuple(shape[axis] for axis in order), in_order(shape, order)
+
+
+def elementwise(
+    definition: Callable[..., Node | tuple[Node, ...]],
+    operands: Sequence[Any],
+    dtypes: Sequence[DType],
+    scalar: bool = True,
+) -> Any:
+    """Apply a definition on nodes to operands (arrays or Python numbers), broadcast and cast to `dtypes`.
+
+    The results are laid out in memory as NumPy would lay them out.
+    """
+    layouts = tuple([operand._layout for operand in operands if isinstance(operand, Array)])
+    shape = broadcast_shapes(*[layout.shape for layout in layouts]) if layouts else ()
+    order, stored_shape, layout = _result_order(shape, layouts)
+    given = [
+        read(operand, shape, order) if isinstance(operand, Array) else number(operand, dtype)
+        for operand, dtype in zip(operands, dtypes, strict=True)
+    ]
+    nodes = definition(*[graph.cast(node, dtype) for node, dtype in zip(given, dtypes, strict=True)])
+    if isinstance(nodes, tuple):
+        return tuple(result(graph.filled(node, stored_shape), layout, operands, scalar) for node in nodes)
+    return result(owned(nodes, stored_shape, given), layout, operands, scalar)
+
+
+def copy_of(
+    array: Array, dtype: DType | None = None, order: Sequence[int] | None = None, scalar: bool = False
+) -> Array:
+    """A new array whose axes lie in memory in `order`, by default C order."""
+    layout = contiguous(array.shape) if order is None else in_order(array.shape, order)
+    shape = array.shape if order is None else tuple(array.shape[axis] for axis in order)
+    node = graph.cast(read(array, order=order), dtype or array.dtype)
+    return result(graph.filled(node, shape), layout, [array], scalar)

@@ -1,0 +1,213 @@
+"""Keeps track of pending work, decides what runs together, and runs it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.storage import Storage
+from fusion._array.trace import active, user_frame
+from fusion._devices import Placement
+from fusion._plan.dispatch import Work, dispatch, memory_on
+from fusion.core import graph
+from fusion.core.counters import counters
+from fusion.core.dtypes import INT64, HostArray
+from fusion.core.graph import GUARDED, Buffer, Node
+from fusion.core.interpreter import interpret
+
+# A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
+_DEPTH = 128
+# It is cut sooner if it keeps this many arrays and bytes alive. That is looked into every so many operations.
+_HELD_ARRAYS, _HELD_BYTES, _HELD_INTERVAL = 8, 128 << 20, 16
+
+
+class Recording:
+    """The pending storages that may share nodes: those of the whole process, or of one symbolic call."""
+
+    writes_at_once = True  # since the caller may look at a pinned storage at any time
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._pending: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._cut_site: tuple[Any, int] | None = None
+        self._tracked = 0
+
+    def track(self, storage: Storage) -> None:
+        with self.lock:
+            self._pending.add(storage)
+            self._tracked += 1
+            depth = storage.node.depth
+            if depth > _DEPTH:
+                self._cut(storage)
+            elif depth >= _HELD_ARRAYS and self._tracked % _HELD_INTERVAL == 0 and self._holds_much(storage.node):
+                self.evaluate([storage])
+
+    def _holds_much(self, node: Node) -> bool:
+        sizes = [each.size * each.dtype.itemsize for each in graph.ancestors([node]) if each.op == "buffer"]
+        return self.writes_at_once and len(sizes) >= _HELD_ARRAYS and sum(sizes) > _HELD_BYTES
+
+    def _cut(self, storage: Storage) -> None:
+        """Run a graph that has grown deep. Always at the same point of the user's loop, so that the kernels repeat."""
+        frame = user_frame()
+        site = frame.f_code, frame.f_lasti
+        if self._cut_site in (None, site) or storage.node.depth > 2 * _DEPTH:
+            self._cut_site = site
+            deep = [each for each in self._pending if each.thread == storage.thread and each.node.depth > _DEPTH // 4]
+            self.evaluate([storage, *(each for each in deep if not _is_expansion(each.node))])
+
+    def has_unchecked_guards(self) -> bool:
+        return not self.writes_at_once and any(storage.node.flags & GUARDED for storage in self._pending)
+
+    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
+        """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
+        storage = Storage(graph.filled(value, value.shape), placement, self)
+        with self.lock:
+            earlier = [each for each in self._pending if everything and each.thread == storage.thread]
+            self.evaluate([storage, *earlier])
+        return storage.node
+
+    def release(self, storage: Storage) -> None:
+        """Evaluate a storage and all that reads it, so that its memory can be changed."""
+        with self.lock:
+            self.evaluate([storage])
+            self.evaluate(self._readers({storage.node}))
+
+    def evaluate(self, storages: Iterable[Storage]) -> None:
+        with self.lock:
+            by_device: dict[Any, list[Storage]] = {}
+            for storage in storages:
+                by_device.setdefault(storage.placement.backend, []).append(storage)
+            for together in by_device.values():
+                if wanted := {storage for storage in together if storage.node.op != "buffer"}:
+                    ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
+                    self._run(ordered, dispatch([storage.node for storage in ordered], together[0].placement))
+
+    def _with_companions(self, wanted: set[Storage]) -> set[Storage]:
+        """Add what must run now, as it reads memory that is about to change, and what should, as it would be computed
+        over and over."""
+        while True:
+            nodes = graph.ancestors(storage.node for storage in wanted)
+            more = set(self._readers({n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"}))
+            if any(node.computed for node in nodes):
+                among = set(nodes)
+                more.update(each for each in self._pending if each.node in among and not _is_expansion(each.node))
+            if more <= wanted:
+                for node in nodes:
+                    node.computed = bool(node.args) and node.op != "view"
+                return wanted
+            wanted |= more
+
+    def _readers(self, buffers: set[Node]) -> list[Storage]:
+        if not buffers:
+            return []
+        pending = list(self._pending)
+        reading = set(buffers)
+        for node in graph.ancestors(storage.node for storage in pending):
+            if not reading.isdisjoint(node.args):
+                reading.add(node)
+        return [storage for storage in pending if storage.node in reading]
+
+    def _finish(self, storage: Storage, held: Buffer) -> None:
+        storage.node.become(held)
+        self._pending.discard(storage)
+
+    def _run(self, storages: list[Storage], work: Work) -> None:
+        if (trace := active.get()) is not None and trace.dry:
+            trace.work.append(work)
+            return self._interpret(storages)
+        plan = work.plan
+        buffers = plan.prepare([memory_on(node, work.home) for node in work.inputs])
+        try:
+            plan.runner(work.scalars, *buffers)
+        except KeyboardInterrupt:
+            # It is raised once the kernels have returned. Running them again would repeat their updates in place.
+            self._keep(storages, work, buffers)
+            raise
+        self._keep(storages, work, buffers)
+
+    def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
+        plan = work.plan
+        counters.launches += len(plan.steps)
+        fault = plan.fault(buffers[-1]) if plan.faults else None
+        for storage, result in zip(storages, plan.results, strict=True):
+            node, held = storage.node, Buffer(buffers[result], work.home)
+            if fault is not None and node.flags & GUARDED:
+                # What it read may be gone by now, so it becomes a value that only raises the error again.
+                message = str(fault).replace("{", "{{").replace("}", "}}")
+                failing = graph.guard(graph.constant(0, node.dtype), graph.constant(1, INT64), type(fault), message)
+                storage.node = graph.filled(failing, node.shape)
+                continue
+            if storage.pinned:
+                held = work.inputs[result].attribute
+                if work.home is not None:
+                    work.home.download(buffers[result], held.memory)
+            self._finish(storage, held)
+        if fault is not None:
+            raise fault
+
+    def _interpret(self, storages: list[Storage]) -> None:
+        values = [whole_value(storage.node) for storage in storages]
+        for storage, value in zip(storages, values, strict=True):
+            if storage.pinned:
+                base = storage.node
+                while base.op == "update":
+                    base = base.args[0]
+                base.attribute.memory.reshape(-1)[:] = value.reshape(-1)
+                value = base.attribute.memory
+            self._finish(storage, Buffer(value))
+
+    def host_memories(self, storages: list[Storage]) -> dict[Storage, HostArray]:
+        """The values on the host: a storage's own memory if that is there, so release it before any change."""
+        with self.lock:
+            self.evaluate(storages)
+            return {storage: memory_on(storage.node, None) for storage in dict.fromkeys(storages)}
+
+    def replace(self, storage: Storage, memory: HostArray) -> None:
+        """Take back what `host_memories` gave, after a change to it. The storage has been released."""
+        if not storage.pinned:
+            home = storage.placement.home
+            held = Buffer(memory if home is None else home.upload(memory), home)
+            storage.node = graph.buffer(held, memory.shape, memory.dtype)
+
+    def expose(self, storage: Storage) -> HostArray:
+        """The storage's own memory, moved to the host for good, for code that may keep it and write to it."""
+        with self.lock:
+            if not storage.exposed:
+                self.release(storage)
+                memory = self.host_memories([storage])[storage]
+                storage.node = graph.buffer(Buffer(memory), memory.shape, memory.dtype)
+                storage.pinned = storage.exposed = True
+            return self.host_memories([storage])[storage]
+
+
+def whole_value(node: Node) -> HostArray:
+    """A new array with the node's value, by NumPy."""
+    given = {leaf: memory_on(leaf, None).reshape(-1) for leaf in graph.ancestors([node]) if leaf.op == "buffer"}
+    result = np.empty(node.shape, node.dtype)
+    result.reshape(-1)[:] = interpret(node, given)
+    return result
+
+
+def _is_expansion(node: Node) -> bool:
+    """Whether the node is far larger than what it is made from, as a matrix of distances is."""
+    largest = max((each.size for each in graph.ancestors([node]) if each.op == "buffer"), default=node.size)
+    return node.size > max(4 * largest, 1 << 16)
+
+
+process_wide = Recording()
+
+
+def current_recording() -> Recording:
+    trace = active.get()
+    return process_wide if trace is None else trace.recording
+
+
+def _after_fork() -> None:
+    process_wide.lock = threading.RLock()  # its holder may be a thread that the child lacks
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,48 @@
+"""Which NumPy callables are fused, and the one way in which all of them are called."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fusion._array.trace import Unfused
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*originals: Any) -> Callable[[Function], Function]:
+    """Register a function as the fused form of these NumPy functions or `ndarray` methods."""
+
+    def register(implementation: Function) -> Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(originals, implementation))
+        return implementation
+
+    return register
+
+
+def name_of(function: Any) -> str:
+    name = str(getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__))
+    module = getattr(function, "__module__", None)
+    return f"{module}.{name}" if isinstance(module, str) and module not in ("builtins", "_operator") else name
+
+
+def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Record `function` if it is fused for these arguments, and else have NumPy run it."""
+    return call_as(IMPLEMENTATIONS.get(function), function, args, kwargs)
+
+
+def call_as(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if implementation is None:
+        reason = f"{name_of(function)} has no kernel"
+    else:
+        try:
+            return implementation(*args, **kwargs)
+        except Unfused as unfused:
+            reason = str(unfused)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            reason = f"{name_of(function)} has no kernel for these arguments"  # they do not fit the signature
+    from fusion._array.fallback import fall_back
+
+    return fall_back(function, args, kwargs, reason)

@@ -1,0 +1,94 @@
+"""The memory behind an array and its views, as a graph node that each write replaces."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fusion._devices import Placement
+from fusion.core import graph
+from fusion.core.dtypes import HostArray
+from fusion.core.graph import GUARDED, Buffer, Node
+from fusion.core.host import strided
+from fusion.core.layout import Layout, by_stride, contiguous, covers, merged
+
+if TYPE_CHECKING:
+    from fusion._array.recording import Recording
+
+
+class Storage:
+    """No other storage has the same node, so its memory can be updated in place.
+
+    pinned     the caller holds this memory too, so writes must reach it
+    entangled  another storage may overlap it
+    exposed    code that we do not see holds it, and may write to it at any time
+    origin     the caller's array, if there is one, and a weak reference to its stand-in
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_reread",
+        "entangled",
+        "exposed",
+        "node",
+        "origin",
+        "pinned",
+        "placement",
+        "recording",
+        "thread",
+    )
+
+    def __init__(self, node: Node, placement: Placement, recording: "Recording") -> None:
+        self.node = node
+        self.placement = placement
+        self.recording = recording
+        self.pinned = self.entangled = self.exposed = self._reread = False
+        self.origin: tuple[HostArray, Callable[[], object]] | None = None
+        if node.op != "buffer":
+            self.thread = threading.get_ident()
+            recording.track(self)
+
+    def read(self, layout: Layout) -> Node:
+        """Those elements, as they are now."""
+        node = self.node
+        if self.exposed:
+            distinct = tuple(
+                extent if stride else 1 for extent, stride in zip(layout.shape, layout.strides, strict=True)
+            )
+            snapshot = strided(node.attribute.memory, layout._replace(shape=distinct)).copy()
+            strides = tuple(
+                new if old else 0 for new, old in zip(contiguous(distinct).strides, layout.strides, strict=True)
+            )
+            return graph.view(graph.buffer(Buffer(snapshot), distinct, node.dtype), Layout(layout.shape, strides))
+        value = graph.view(node, layout)
+        if node.op == "update" and value is not node.args[1]:
+            self._reread = True
+        return value
+
+    def whole(self) -> Node:
+        """All the elements, for reading at computed addresses."""
+        node = self.node
+        if node.op == "copy" and node.args[0].op == "buffer" and node.args[0].size == node.size:
+            return node.args[0]
+        self._reread = True
+        return self.read(contiguous((node.size,))) if self.exposed else node
+
+    def write(self, layout: Layout, value: Node) -> None:
+        """`value` holds the layout's elements in C order, or one element for all."""
+        recording = self.recording
+        with recording.lock:
+            if self.entangled or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
+                value = recording.settle(value, self.placement, everything=self.pinned)
+            node = self.node
+            order = by_stride(layout)
+            if not self.pinned and covers(layout.transposed(order), node.size):
+                in_memory_order = contiguous(layout.shape).transposed(order)
+                self.node = graph.filled(graph.view(value, in_memory_order), in_memory_order.shape)
+            elif node.op == "update" and not self._reread and merged(node.attribute) == merged(layout):
+                self.node = graph.update(node.args[0], value, layout)
+            else:
+                self.node = graph.update(node, value, layout)
+            self._reread = False
+            self.thread = threading.get_ident()
+            recording.track(self)
+            if self.pinned and recording.writes_at_once:
+                recording.evaluate([self])

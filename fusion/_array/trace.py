@@ -1,0 +1,96 @@
+"""The state of the `jit` call in progress, and where in the user's code it stands."""
+
+import functools
+import linecache
+import os
+import sys
+import weakref
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from fusion._devices import Placement
+from fusion._plan.dispatch import Work
+from fusion.core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from fusion._array.recording import Recording
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """Why something did not become a kernel, and the user's line that asked for it."""
+
+    reason: str
+    filename: str
+    line_number: int
+
+    @property
+    def line(self) -> str:
+        return linecache.getline(self.filename, self.line_number).strip()
+
+    def __str__(self) -> str:
+        return f"{self.reason}, at {self.filename}:{self.line_number}" + (f": {self.line}" if self.line else "")
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+
+class NotReplayable(BaseException):
+    """Ends an attempt to record a call once and for all. Not an `Exception`, so that the user's handlers pass it on."""
+
+
+class Unfused(Exception):
+    """Raised by an operator, with the reason, for arguments that only NumPy can handle."""
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    """`symbolic` calls only record, for replay. `dry` calls are being explained: NumPy stands in for the kernels."""
+
+    recording: "Recording"
+    placement: Placement
+    relaxed: bool = False
+    strict: bool = False
+    symbolic: bool = False
+    dry: bool = False
+    catches_errors: bool = False
+    element_accesses: int = 0
+    obstacle: Fallback | None = None  # why the call cannot be replayed
+    fallbacks: dict[Fallback, None] = field(default_factory=dict)
+    work: list[Work] = field(default_factory=list)  # kept for symbolic and dry calls
+    stand_ins: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
+    adapt: Any = None  # gives the function to run in place of a nested jitted one
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.obstacle = self.obstacle or here(reason)
+        raise NotReplayable
+
+    def note_fallback(self, fallback: Fallback) -> None:
+        if self.symbolic:
+            self.give_up(fallback.reason)
+        if self.strict:
+            raise UnsupportedError(f"{fallback}. With strict=False this part runs in NumPy.")
+        self.fallbacks[fallback] = None
+
+
+active: ContextVar[Trace | None] = ContextVar("fusion_trace", default=None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in ("fusion", "numpy")
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that is neither ours nor NumPy's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _is_ours(dict.get(frame.f_globals, "__name__") or ""):
+        frame = frame.f_back
+    return frame
+
+
+def here(reason: str) -> Fallback:
+    frame = user_frame()
+    return Fallback(reason, os.fspath(frame.f_code.co_filename), frame.f_lineno)

@@ -1,0 +1,111 @@
+"""Making an `Array` on a device, and moving it to another."""
+
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.fallback import map_leaves, read_value
+from fusion._array.operands import as_array, copy_of, holds_array, is_foreign, over_host
+from fusion._array.recording import current_recording
+from fusion._array.storage import Storage
+from fusion._array.trace import active
+from fusion._devices import Placement, default_name, resolve
+from fusion._plan.dispatch import move
+from fusion.core import graph, host
+from fusion.core.backend import DeviceInfo
+from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray
+from fusion.core.errors import UnsupportedError
+from fusion.core.graph import Buffer
+from fusion.core.layout import is_dense
+
+
+def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = None) -> Array:
+    """`x` as an `Array` on a device; "auto" picks a GPU if there is one.
+
+    Host data is copied, unless `copy=False`: then the `Array` is on the CPU and shares the memory of `x`.
+    An `Array` that already has the dtype and the device is returned as it is, unless `copy=True`.
+    """
+    if (trace := active.get()) is not None and trace.symbolic:
+        trace.give_up("an Array is made")
+    if isinstance(x, Array) and x._role is not Role.ARRAY:
+        x = np.asarray(x)
+    if holds_array(x):
+        return _converted(as_array(x), dtype, device, copy)
+    if is_foreign(x) and np.ma.is_masked(x):
+        raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
+    values = np.from_dlpack(x) if hasattr(x, "__dlpack__") and not hasattr(x, "__array__") else x
+    values = np.asarray(values, dtype, copy=False if copy is False else None)
+    placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)
+    if copy is False:
+        if placement.home is not None or not host.is_addressable(values):
+            raise ValueError(f"this array cannot be put on {placement.backend.info.name} without a copy")
+        array = over_host(values, placement, Role.ARRAY)
+        array._storage.pinned = array._storage.entangled = True
+        return array
+    if placement.home is None or not (host.is_addressable(values) and values.flags.forc):
+        values = host.packed(values)
+    memory = host.span(values)
+    return Array(_holding(memory, placement), host.layout_of(values), Role.ARRAY)
+
+
+def array(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = True) -> Array:
+    """As `asarray`, but a copy by default."""
+    return asarray(x, dtype, device=device, copy=copy)
+
+
+def _for_dtype(placement: Placement, dtype: DType) -> Placement:
+    if dtype.newbyteorder("=") not in SUPPORTED:
+        raise UnsupportedError(f"an Array holds bool, integers or float16, 32 or 64, not {dtype}: keep it in NumPy")
+    return placement.for_float64() if dtype.newbyteorder("=") == FLOAT64 else placement
+
+
+def _holding(memory: HostArray, placement: Placement) -> Storage:
+    held = Buffer(move(memory, None, placement.home, memory.shape, memory.dtype), placement.home)
+    return Storage(graph.buffer(held, memory.shape, memory.dtype), placement, current_recording())
+
+
+def _converted(source: Array, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
+    converted = source
+    if dtype is not None and np.dtype(dtype) != source.dtype:
+        _for_dtype(resolve("auto"), np.dtype(dtype))
+        converted = converted.astype(dtype)
+    if device is not None and device != "auto":
+        converted = to_device(converted, device)
+    if copy is False and converted is not source:
+        raise ValueError("the Array cannot be converted without a copy")
+    return source.copy("K") if copy and converted is source else converted  # type: ignore[no-any-return]
+
+
+def to_device(source: Array, device: str | DeviceInfo) -> Array:
+    if source._role is not Role.ARRAY:
+        np.empty(0).to_device(device)  # type: ignore[arg-type]  # NumPy's answer: "cpu", or its error
+        return source
+    placement = _for_dtype(resolve(device, prefer_gpu=True), source.dtype)
+    if placement.backend is source._storage.placement.backend:
+        return source
+    if (trace := active.get()) is not None and trace.symbolic:
+        trace.give_up("an Array is moved to another device")
+    if source._storage.pinned or source.size != source._storage.node.size or not is_dense(source._layout):
+        source = copy_of(source)
+    storage = source._storage
+    memory = storage.recording.host_memories([storage])[storage]
+    if placement.home is None and memory is storage.node.attribute.memory:  # computed there, for want of a dtype
+        memory = memory.copy()
+    moved = _holding(memory, placement)
+    return Array(moved, source._layout, Role.ARRAY)
+
+
+def pickled(source: Array, protocol: Any) -> Any:
+    """An `Array` is pickled as its values, and is loaded onto the default device."""
+    values = read_value(source, "an array is pickled")
+    if source._role is Role.SCALAR:
+        return values.__reduce_ex__(protocol)
+    return (asarray if source._role is Role.ARRAY else np.array), (np.array(values),)
+
+
+def evaluate(*arrays: Any) -> None:
+    """Start the pending work of these arrays now, together. Lists, tuples and dicts are looked into."""
+    found: list[Any] = []
+    map_leaves(found.append, arrays)
+    current_recording().evaluate([as_array(each)._storage for each in found if holds_array(each)])

@@ -1,0 +1,34 @@
+"""Writing into an array."""
+
+from typing import Any
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import as_array, placement_of, read
+from fusion._array.trace import Unfused
+from fusion.core import graph
+from fusion.core.dtypes import BOOL
+from fusion.core.layout import by_stride, is_injective
+
+
+def destination(target: Any) -> Array:
+    """An array that kernels can write to."""
+    if not isinstance(target, Array) or target._role is Role.SCALAR:
+        raise Unfused("the result is written into an array that is not traced")
+    if not target._writeable:
+        raise ValueError("assignment destination is read-only")
+    if not is_injective(target._layout):
+        raise Unfused("the result is written into a view that overlaps itself")
+    return as_array(target)
+
+
+def assign(target: Array, value: Array, mask: Array | None = None) -> None:
+    """`target[...] = value`, only where `mask` holds. Both are known to broadcast to the target."""
+    storage, layout = destination(target)._storage, target._layout
+    placement_of([target, value, mask])  # refuses operands on two devices
+    if target.size == 0 or (value._storage is storage and value._layout == layout):
+        return
+    order = by_stride(layout)
+    node = graph.cast(read(value, target.shape, order), target.dtype)
+    if mask is not None:
+        node = graph.where(graph.cast(read(mask, target.shape, order), BOOL), node, read(target, order=order))
+    storage.write(layout.transposed(order), node)

@@ -1,0 +1,1 @@
+"""`jit`: tracing Python functions, and replaying the traces that are known to be pure."""

@@ -1,0 +1,251 @@
+"""A jitted function: finds the replay for its arguments, records one, or runs live."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.fallback import call_untraced
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign
+from fusion._array.recording import process_wide, whole_value
+from fusion._array.storage import Storage
+from fusion._array.trace import Fallback, NotReplayable, Trace, active
+from fusion._devices import Placement, checked_name, choose, default_name
+from fusion._jit.explanation import Explanation, reports
+from fusion._jit.live import LiveCall
+from fusion._jit.replay import ALIASED, STALE, Replay, Writer
+from fusion._jit.sandbox import Sandbox
+from fusion._jit.signature import Spec, flatten, leaves_of, map_tree
+from fusion._jit.tape import Built, Leaf, Returned, Tape
+from fusion.core import graph
+from fusion.core.backend import DeviceInfo
+from fusion.core.graph import Buffer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_SIGNATURES = 256
+_MOST_REPLAYS = 8  # for one signature, which differ in the globals that they saw
+
+
+class Jitted(Generic[P, R]):
+    """What `jit` returns."""
+
+    def __init__(self, function: Callable[P, R], device: str | None, fastmath: bool, strict: bool) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._device = device
+        self._fastmath = fastmath
+        self._strict = strict
+        self._replays: dict[Hashable, list[Replay]] = {}
+
+    @property
+    def _traceable(self) -> Any:
+        """What a trace runs when it meets this function."""
+        return self._function
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Bound(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jit {self._function!r}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._call(args, kwargs, self._device)  # type: ignore[no-any-return]
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        if (trace := active.get()) is not None:
+            return trace.adapt(self._function)(*args, **kwargs)
+        leaves: list[Any] = []
+        key = (
+            device or default_name(),
+            *[flatten(arg, leaves) for arg in args],
+            flatten(kwargs, leaves) if kwargs else None,
+        )
+        outcome = STALE
+        for replay in self._replays.get(key, ()):
+            if (outcome := replay(*leaves)) is not STALE:
+                break
+        if outcome is STALE:
+            outcome = self._record_and_run(key, args, kwargs, leaves, device)
+        if outcome is ALIASED:
+            return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
+        return outcome
+
+    def _record_and_run(self, key: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Any:
+        if any(type(leaf) is Spec for leaf in leaves):
+            raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
+        tape = Tape()
+        trace = self._trace(tape, leaves, device)
+        if self._record(trace, tape, args, kwargs, leaves):
+            replay = Writer(tape, len(leaves)).replay()
+        elif trace.obstacle is not None:
+            replay = _always_live
+        else:
+            return ALIASED  # it raised; running it live raises the error with all the effects that come before it
+        self._replays[key] = [replay, *self._replays.pop(key, ())][:_MOST_REPLAYS]
+        for oldest in list(self._replays)[:-_MOST_SIGNATURES]:
+            self._replays.pop(oldest, None)
+        outcome = replay(*leaves)
+        return ALIASED if outcome is STALE else outcome
+
+    def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
+        homes = [leaf._storage.placement for leaf in leaves if isinstance(leaf, Array) and leaf._role is Role.ARRAY]
+        placement: Placement = choose(device, homes)
+        return Trace(recording, placement, self._fastmath, self._strict, symbolic=recording is not process_wide)
+
+    def _record(self, trace: Trace, tape: Tape, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> bool:
+        """Try the function in a sandbox. If that fails, `trace.obstacle` says why, unless the function raised."""
+        sandbox = Sandbox(trace, tape)
+        trace.adapt = sandbox.callee
+        token = active.set(trace)
+        try:
+            positions = tape.add_leaves(leaves)[::-1]
+            traced_args = [sandbox.admit_tree(arg, positions) for arg in args]
+            traced_kwargs = sandbox.admit_tree(kwargs, positions) if kwargs else {}
+            outcome = self._in_sandbox(sandbox)(*traced_args, **traced_kwargs)
+            sandbox.check_unchanged(self._where)
+            tape.finish(outcome)
+        except (Exception, NotReplayable):
+            return False
+        finally:
+            active.reset(token)
+        return trace.obstacle is None
+
+    def _in_sandbox(self, sandbox: Sandbox) -> Any:
+        return sandbox.callee(self._function)
+
+    def _where(self, reason: str) -> Fallback:
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        return Fallback(reason, code.co_filename, code.co_firstlineno) if code else Fallback(reason, "<unknown>", 0)
+
+    def _run_live(self, trace: Trace, args: Any, kwargs: dict[str, Any]) -> Any:
+        if foreign := list(filter(is_foreign, leaves_of((args, kwargs)))):
+            trace.note_fallback(self._where(f"a {type(foreign[0]).__name__} has its own meaning for NumPy's functions"))
+            return call_untraced(self._function, args, kwargs)
+        return LiveCall(trace, self._function, self._where).run(args, kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What a call with these arguments would do. No kernel is compiled or run, and no argument is changed.
+
+        An argument may be a `Spec`. A function that cannot be replayed is run once, by NumPy, on copies.
+        """
+        return self._examine(args, kwargs, self._device)[0]
+
+    def _examine(self, args: Any, kwargs: dict[str, Any], device: Any) -> tuple[Explanation, Any]:
+        """The explanation, and the result with a `Spec` for each array."""
+        name = getattr(self, "__name__", repr(self._function))
+        formal_args, formal_kwargs = map_tree(_formal, (tuple(args), kwargs))
+        leaves: list[Any] = []
+        for value in (*formal_args, *([formal_kwargs] if kwargs else [])):
+            flatten(value, leaves)
+        tape = Tape()
+        attempt = self._trace(tape, leaves, device)
+        if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
+            return Explanation(name, reports([step.work for step in tape.steps]), [], None), _specs(tape.result, tape)
+        trace = self._trace(process_wide, leaves, device)
+        trace.dry, trace.strict = True, False
+        with np.errstate(all="ignore"):
+            outcome = self._run_live(trace, *map_tree(_expendable, (args, kwargs)))
+        return Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle), map_tree(_spec, outcome)
+
+    def __reduce__(self) -> Any:
+        """By name where the name leads back here, as for any function; otherwise as the function and its options."""
+        found: Any = inspect.getmodule(self._function)
+        for part in getattr(self, "__qualname__", "<").split("."):
+            found = getattr(found, part, None)
+        if found is self and self.__module__ != "__main__":
+            return self.__qualname__  # type: ignore[attr-defined]
+        return Jitted, (self._function, self._device, self._fastmath, self._strict)
+
+
+class _Bound:
+    """A jitted method with its instance."""
+
+    def __init__(self, function: Jitted[..., Any], instance: Any) -> None:
+        self.__func__ = function
+        self.__self__ = instance
+
+    @property
+    def _traceable(self) -> Any:
+        return types.MethodType(self.__func__._function, self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
+
+
+def _always_live(*leaves: Any) -> Any:
+    return ALIASED
+
+
+def _formal(value: Any) -> Any:
+    """For an `Array` that would first have to be computed: one of the same form, with no memory."""
+    if not isinstance(value, Array) or value._storage.node.op == "buffer":
+        return value
+    return _twin(value, Buffer(None, value._storage.placement.home))
+
+
+def _expendable(value: Any) -> Any:
+    if isinstance(value, Array):
+        return _twin(value, Buffer(whole_value(value._storage.node)))
+    if type(value) is Spec:
+        return np.zeros(value.shape, value.dtype)
+    return value.copy("K") if type(value) in PLAIN_ARRAYS else value
+
+
+def _twin(array: Array, held: Buffer) -> Array:
+    storage = Storage(
+        graph.buffer(held, array._storage.node.shape, array.dtype), array._storage.placement, process_wide
+    )
+    return Array(storage, array._layout, array._role, array._writeable)
+
+
+def _spec(value: Any) -> Any:
+    return Spec(value.shape, value.dtype) if isinstance(value, Array | np.ndarray | np.generic) else value
+
+
+def _specs(described: Any, tape: Tape) -> Any:
+    if type(described) is Returned:
+        return Spec(described.layout.shape, tape.slots[described.slot].dtype)
+    if type(described) is Built:
+        return described.build([_specs(item, tape) for item in described.items])
+    return map_tree(_spec, tape.leaves[described.position] if type(described) is Leaf else described)
+
+
+@overload
+def jit(
+    f: Callable[P, R], *, device: str | DeviceInfo | None = ..., fastmath: bool = ..., strict: bool = ...
+) -> Jitted[P, R]: ...
+
+
+@overload
+def jit(
+    *, device: str | DeviceInfo | None = ..., fastmath: bool = ..., strict: bool = ...
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+
+
+def jit(f: Any = None, *, device: str | DeviceInfo | None = None, fastmath: bool = False, strict: bool = False) -> Any:
+    """Run a NumPy function as fused kernels. Use it as a decorator, bare or with arguments.
+
+    `device` is where it runs; by default, where its data is. `fastmath` allows contraction, reassociation,
+    reciprocals and unrounded float16 intermediates. `strict` raises `UnsupportedError` where array work would fall
+    back to NumPy. Of nested jitted functions the outermost decides.
+    """
+    name = None if device is None else checked_name(device)
+    if f is None:
+        return functools.partial(jit, device=name, fastmath=fastmath, strict=strict)
+    if isinstance(f, staticmethod | classmethod):
+        return type(f)(Jitted(f.__func__, name, fastmath, strict))
+    if not callable(f):
+        raise TypeError(f"jit takes a function, not {f!r}; options go by keyword, as in jit(device='gpu')")
+    return Jitted(f, name, fastmath, strict)

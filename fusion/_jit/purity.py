@@ -1,0 +1,79 @@
+"""The allow-list: what a function may use and still be replayed without running its Python again."""
+
+import builtins
+import cmath
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+import typing
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def _members(module: ModuleType, names: str) -> list[Any]:
+    return [getattr(module, name) for name in names.split() if hasattr(module, name)]
+
+
+# These look only at their arguments. Whatever they are handed has been vetted in its turn.
+_PYTHON = [
+    *_members(builtins, "abs all any bool callable chr complex dict divmod enumerate filter float format frozenset"),
+    *_members(builtins, "getattr hasattr int isinstance issubclass iter len list map max min next object ord pow"),
+    *_members(builtins, "range repr reversed round set slice sorted str sum tuple zip NotImplemented"),
+    *(kind for kind in vars(builtins).values() if isinstance(kind, type) and issubclass(kind, BaseException)),
+    *(
+        value
+        for module in (math, cmath, itertools)
+        for name, value in vars(module).items()
+        if callable(value) and name[0] != "_"
+    ),
+    *(getattr(operator, name) for name in operator.__all__),
+    functools.partial,
+    functools.reduce,
+    contextlib.nullcontext,
+    copy.copy,
+    copy.deepcopy,
+    typing.cast,
+    dataclasses.is_dataclass,
+    *_members(np, "dtype errstate finfo iinfo isdtype isscalar issubdtype iterable ndindex promote_types s_ index_exp"),
+    *_members(np, "broadcast_shapes"),
+]
+# NumPy's functions that make arrays from numbers. Those that take arrays are known by their hook.
+_NUMPY = _members(
+    np,
+    "eye identity indices tri fromfunction hamming hanning blackman bartlett kaiser tril_indices triu_indices diag_indices",
+)
+_NUMPY += _members(np.fft, "fftfreq rfftfreq")
+_WITH_EFFECTS = _members(np, "save savetxt savez savez_compressed array2string array_repr array_str")
+
+PURE_PYTHON = frozenset(map(id, _PYTHON))
+_PURE_NUMPY = frozenset(map(id, _NUMPY))
+_IMPURE_NUMPY = frozenset(map(id, _WITH_EFFECTS))
+_HOOKED = type(np.sum)
+
+
+def is_numpy_function(value: Any) -> bool:
+    """Whether this is a function of arrays with no effect but on them."""
+    if isinstance(value, np.ufunc):
+        return "O" * value.nin + "->" + "O" * value.nout != "".join(value.types)  # `frompyfunc` wraps any Python
+    return id(value) in _PURE_NUMPY or (type(value) is _HOOKED and id(value) not in _IMPURE_NUMPY)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether this is a value that cannot change, and leads to nothing that can."""
+    if isinstance(value, type):
+        return (
+            value is np.ndarray
+            or (issubclass(value, np.generic) and value.__module__ == "numpy")
+            or value.__module__ in ("numbers", "collections.abc")
+        )
+    if type(value) is frozenset:
+        return all(type(item) in (int, float, str) for item in value)
+    return type(value) in (float, complex, slice, np.finfo, np.iinfo) or isinstance(
+        value, np.number | np.bool_ | np.dtype
+    )

@@ -1,0 +1,226 @@
+"""Turns a tape into straight-line Python, so that a warm call costs little more than its kernels.
+
+The text holds only names that are made up here; every value, the user's included, is passed in the namespace.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.recording import process_wide
+from fusion._array.storage import Storage
+from fusion._jit.signature import flatten
+from fusion._jit.tape import Built, Leaf, Returned, Step, Tape
+from fusion._plan.dispatch import memory_on, move
+from fusion._plan.plan import Plan
+from fusion.core import graph, host
+from fusion.core.counters import counters
+from fusion.core.graph import Buffer
+from fusion.core.layout import contiguous
+
+STALE: Any = object()  # a guard failed
+ALIASED: Any = object()  # arguments overlap in a way that the tape did not allow for
+
+Replay = Callable[..., Any]
+
+
+def _host_memory(leaf: Any) -> Any:
+    held = leaf._storage.node.attribute
+    return held.memory if held.backend is None else None
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if isinstance(first, Array) and isinstance(second, Array) and first._storage is second._storage:
+        return True
+    first, second = (_host_memory(each) if isinstance(each, Array) else each for each in (first, second))
+    return first is not None and second is not None and np.may_share_memory(first, second)
+
+
+def _raise_fault(plan: Plan, memory: Any) -> None:
+    if (fault := plan.fault(memory)) is not None:
+        raise fault
+
+
+def _read_only(array: Any) -> Any:
+    array = array.view()
+    array.flags.writeable = False
+    return array
+
+
+class Source:
+    """Lines of a function, and the values that they name."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"__builtins__": {}, "__name__": __name__}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any) -> str:
+        if id(value) not in self._names:
+            self._names[id(value)] = f"k{len(self._names)}"
+            self.namespace[self._names[id(value)]] = value
+        return self._names[id(value)]
+
+    def call(self, function: Any, *args: str) -> str:
+        return f"{self.name(function)}({', '.join(args)})"
+
+    def names(self, *values: Any) -> list[str]:
+        return [self.name(value) for value in values]
+
+    def function(self, parameters: str, lines: list[str]) -> Replay:
+        exec(f"def replay({parameters}):\n" + "".join(f"    {line}\n" for line in lines), self.namespace)
+        return self.namespace.pop("replay")  # type: ignore[no-any-return]
+
+
+class Writer(Source):
+    """The body of a replay, in which `x0`, `x1`, ... are the leaves of the arguments."""
+
+    def __init__(self, tape: Tape, argument_leaves: int) -> None:
+        super().__init__()
+        self.tape = tape
+        self.argument_leaves = argument_leaves
+        self.inputs = {each.slot: each for each in tape.inputs}
+        self.returned: dict[Returned, str] = {}
+        self.storages: dict[int, str] = {}
+        self.check_guards()
+        self.check_aliasing()
+        self.load_inputs()
+        keep = {each.slot for each in _returned_in(tape.result)} | set(self.inputs)
+        last_use = {slot: n for n, step in enumerate(tape.steps) for slot in (*step.inputs, *step.outputs)}
+        for n, step in enumerate(tape.steps):
+            self.run(step)
+            dead = {s for s in (*step.inputs, *step.outputs) if type(s) is int and last_use[s] == n} - keep
+            self.lines += [f"del s{slot}" for slot in sorted(dead)]
+        self.lines.append(f"return {self.result(tape.result)}")
+
+    def replay(self) -> Replay:
+        return self.function(", ".join(f"x{n}" for n in range(self.argument_leaves)), self.lines)
+
+    def check_guards(self) -> None:
+        captured = [f"x{n}" for n in range(self.argument_leaves, len(self.tape.leaves))]
+        if captured:
+            self.lines.append("more = []")
+        for getter, args, key, same, has_leaves in self.tape.guards:
+            value = self.call(getter, *self.names(*args))
+            if has_leaves:
+                changed = f"{self.call(flatten, value, 'more')} != {self.name(key)}"
+            else:
+                changed = f"{value} is not {self.name(same)} and {self.call(flatten, value, '[]')} != {self.name(key)}"
+            self.lines.append(f"if {changed}: return {self.name(STALE)}")
+        if captured:
+            self.lines.append(f"{', '.join(captured)}, = more")
+
+    def check_aliasing(self) -> None:
+        clashes = []
+        for first, second in itertools.combinations(self.tape.inputs, 2) if self.tape.written else ():
+            if first.slot in self.tape.written or second.slot in self.tape.written:
+                test = _overlap if "array" in (first.form, second.form) else np.may_share_memory
+                clashes.append(self.call(test, f"x{first.leaf}", f"x{second.leaf}"))
+        if self.tape.compares_identity and (count := len(self.tape.leaves)) > 1:
+            mutable = [n for n in range(count) if type(self.tape.leaves[n]) is not tuple]
+            identities = ", ".join(self.call(id, f"x{n}") for n in mutable)
+            clashes.append(f"{self.call(len, '{' + identities + '}')} < {len(mutable)}")
+        self.lines += [f"if {clash}: return {self.name(ALIASED)}" for clash in clashes]
+
+    def load_inputs(self) -> None:
+        used = {slot for step in self.tape.steps for slot in step.inputs}
+        used |= {each.slot for each in _returned_in(self.tape.result)}
+        for leaf, slot, form, _ in self.tape.inputs:
+            if slot not in used:
+                continue
+            value = f"x{leaf}"
+            if form == "array":
+                if slot in self.tape.written:
+                    self.lines.append(self.call(process_wide.release, f"{value}._storage"))
+                value += "._storage.node.attribute.memory"
+            elif form != "whole":
+                value = self.call(host.span, self.call(host.packed, value) if form == "packed" else value)
+            self.lines.append(f"s{slot} = {value}")
+
+    def moved(self, slot: int, home: Any) -> str:
+        shape, dtype, own, _ = self.tape.slots[slot]
+        return f"s{slot}" if own is home else self.call(move, f"s{slot}", *self.names(own, home, shape, dtype))
+
+    def run(self, step: Step) -> None:
+        plan, home = step.work.plan, step.work.home
+        runner = plan.runner
+        buffers = []
+        for each in step.inputs:
+            text = self.moved(each, home) if type(each) is int else self.name(memory_on(each, home))
+            buffers.append(text if text.isidentifier() else self.assign(f"t{len(buffers)}", text))
+        allocate = plan.backend.allocate
+        slots = dict(zip(plan.results, step.outputs, strict=True))
+        for allocation in plan.allocations:
+            name = f"s{slots[len(buffers)]}" if len(buffers) in slots else f"t{len(buffers)}"
+            buffers.append(self.assign(name, self.call(allocate, *self.names(*allocation))))
+        if plan.faults:
+            buffers.append(self.assign(f"t{len(buffers)}", self.call(plan.no_faults)))
+        self.lines.append(self.call(runner, self.name(step.work.scalars), *buffers))
+        self.lines.append(f"{self.name(counters)}.launches += {len(plan.steps)}")
+        for buffer in plan.written:
+            self.write_back(slots[buffer], buffers[buffer], home)
+        if plan.faults:
+            self.lines.append(self.call(_raise_fault, self.name(plan), buffers[-1]))
+        if step is not self.tape.steps[-1]:
+            self.lines += [f"del {name}" for name in buffers if name[0] == "t"]
+
+    def assign(self, name: str, text: str) -> str:
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def write_back(self, slot: int, buffer: str, home: Any) -> None:
+        """After an update in place of one of a plan's inputs."""
+        if slot not in self.inputs:
+            self.assign(f"s{slot}", buffer)
+            return
+        if buffer != f"s{slot}":
+            self.lines.append(self.call(home.download, buffer, f"s{slot}"))
+        leaf, _, form, layout = self.inputs[slot]
+        if form == "packed":
+            self.lines.append(f"x{leaf}[...] = {self.call(host.strided, f's{slot}', self.name(layout))}")
+
+    def result(self, described: Any) -> str:
+        if type(described) is Leaf:
+            return f"x{described.position}"
+        if type(described) is Returned:
+            if described not in self.returned:
+                text = self.as_array(described) if described.role is Role.ARRAY else self.as_numpy(described)
+                self.returned[described] = text if text.isidentifier() else self.assign(f"r{len(self.returned)}", text)
+            return self.returned[described]
+        if type(described) is not Built:
+            return self.name(described)
+        items = "".join(f"{self.result(item)}, " for item in described.items)
+        return f"({items})" if described.kind is tuple else self.call(described.build, f"[{items}]")
+
+    def as_numpy(self, returned: Returned) -> str:
+        slot, layout = returned.slot, returned.layout
+        shape, _, home, _ = self.tape.slots[slot]
+        if slot not in self.storages:
+            self.storages[slot] = f"s{slot}" if home is None else self.assign(f"h{slot}", self.moved(slot, None))
+        text = self.storages[slot]
+        if layout != contiguous(shape) or slot in self.inputs:
+            text = self.call(host.strided, text, self.name(layout))
+        if returned.role is Role.SCALAR:
+            return f"{text}[()]"
+        return text if returned.writeable else self.call(_read_only, text)
+
+    def as_array(self, returned: Returned) -> str:
+        slot = returned.slot
+        shape, dtype, home, placement = self.tape.slots[slot]
+        if slot in self.inputs and self.inputs[slot].form == "array":
+            self.storages[slot] = f"x{self.inputs[slot].leaf}._storage"
+        elif slot not in self.storages:
+            node = self.call(graph.buffer, self.call(Buffer, f"s{slot}", self.name(home)), *self.names(shape, dtype))
+            self.storages[slot] = self.assign(
+                f"h{slot}", self.call(Storage, node, *self.names(placement, process_wide))
+            )
+        return self.call(Array, self.storages[slot], *self.names(returned.layout, Role.ARRAY, returned.writeable))
+
+
+def _returned_in(described: Any) -> list[Returned]:
+    if type(described) is Built:
+        return [each for item in described.items for each in _returned_in(item)]
+    return [described] if type(described) is Returned else []

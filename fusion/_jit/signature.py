@@ -1,0 +1,149 @@
+"""What a trace may depend on in a value, as a key; the arrays in it are gathered on the side."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import PLAIN_ARRAYS
+from fusion.core.dtypes import DType, Shape
+
+_DEEPEST = 32
+ALIGNED_AND_WRITEABLE = 0x500  # in `ndarray.flags.num`
+# Hashable values that are equal only if they act alike. `QParams` joins them.
+IMMUTABLE: set[type] = {int, bool, str, bytes, range, types.NoneType, types.EllipsisType}
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Spec:
+    """The shape and dtype of an array, without its data."""
+
+    __module__ = "fusion"
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        object.__setattr__(self, "shape", np.broadcast_shapes(shape))
+        object.__setattr__(self, "dtype", np.dtype(dtype))
+
+
+class Container(NamedTuple):
+    """How to take a value apart, and how to put one like it together."""
+
+    labels: Callable[[Any], Any]
+    items: Callable[[Any], list[Any]]
+    build: Callable[[type, Any, list[Any]], Any]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    declared = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return declared | getattr(value, "__dict__", {})
+
+
+def _instance(kind: type, names: Any, items: list[Any]) -> Any:
+    instance: Any = object.__new__(kind)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+_SEQUENCE = Container(len, list, lambda kind, _, items: kind(items))
+_NAMED_TUPLE = Container(len, list, lambda kind, _, items: tuple.__new__(kind, items))
+_DICT = Container(tuple, lambda value: [*value.values()], lambda kind, keys, items: kind(zip(keys, items, strict=True)))
+_DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*_attributes(value).values()], _instance)
+
+# Further types that hold arrays, such as `QArray`.
+CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT}
+
+
+@functools.lru_cache(maxsize=512)
+def container_of(kind: type) -> Container | None:
+    if kind in CONTAINERS or kind in IMMUTABLE:
+        return CONTAINERS.get(kind)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return _NAMED_TUPLE
+    plain = kind is not Spec and kind.__new__ is object.__new__
+    return _DATACLASS if plain and dataclasses.is_dataclass(kind) else None
+
+
+class Identity:
+    """A key that is equal only for the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and other.value is self.value
+
+
+def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
+    """The key of a value. Its arrays and containers are added to `leaves`, each container before what it holds."""
+    kind = type(value)
+    if kind in PLAIN_ARRAYS:
+        leaves.append(value)
+        return value.shape, value.strides, value.dtype, value.flags.num & ALIGNED_AND_WRITEABLE
+    if kind in IMMUTABLE:
+        return kind, value
+    if kind is float:
+        return kind, value.hex()  # which tells 0.0 from -0.0, and makes NaN equal itself
+    if issubclass(kind, Array):
+        leaves.append(value)
+        return array_key(value)
+    if issubclass(kind, np.number | np.bool_):
+        return kind, value.tobytes()
+    if (container := container_of(kind)) is not None and depth < _DEEPEST:
+        leaves.append(value)
+        labels = container.labels(value)
+        if container is _DICT and not all(type(label) is str for label in labels):
+            labels = flatten(labels, [], depth + 1)
+        return kind, labels, *[flatten(item, leaves, depth + 1) for item in container.items(value)]
+    if kind is types.MethodType:
+        return kind, Identity(value.__func__), Identity(value.__self__)
+    if kind in (slice, complex):
+        return kind, repr(value)
+    if kind is Spec:
+        leaves.append(value)
+        return kind, value
+    return Identity(value)
+
+
+def array_key(array: Array) -> Hashable:
+    storage = array._storage
+    if storage.node.op != "buffer":
+        storage.recording.evaluate([storage])
+    node = storage.node
+    where = storage.placement, node.attribute.backend
+    return array._layout, node.size, node.dtype, where, array._role is Role.ARRAY, array._writeable
+
+
+def map_tree(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
+    """The value with `function` applied to all that is not a container. What holds no change is not copied."""
+    container = container_of(type(value))
+    if container is None or depth >= _DEEPEST:
+        return function(value)
+    items = container.items(value)
+    mapped = [map_tree(function, item, depth + 1) for item in items]
+    if all(new is old for new, old in zip(mapped, items, strict=True)):
+        return value
+    return container.build(type(value), container.labels(value), mapped)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """All in the value that is not a container."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_tree(note, value)
+    return found

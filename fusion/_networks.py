@@ -1,0 +1,1 @@
+"""The public names for matrix products, convolutions, pooling and resizing."""

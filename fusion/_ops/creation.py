@@ -1,0 +1,173 @@
+"""New arrays, copies and casts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import as_array, copy_of, elementwise, holds_array, result, supported
+from fusion._array.registry import implements
+from fusion._array.trace import Unfused
+from fusion._array.writing import assign
+from fusion._ops.views import as_shape, axis_order, reshape
+from fusion.core import graph
+from fusion.core.dtypes import FLOAT16, INT64, DType, Shape
+from fusion.core.layout import contiguous, in_order
+
+# Called with no array, these still give one that is traced, so that writes into it fuse.
+CREATORS = (np.empty, np.zeros, np.ones, np.full, np.arange, np.empty_like, np.zeros_like, np.ones_like, np.full_like)
+
+
+def blank(shape: Shape, dtype: DType, order: tuple[int, ...], sources: list[Any]) -> Array:
+    """An array that holds nothing yet, with its axes in memory in `order`."""
+    return result(graph.empty(tuple(shape[axis] for axis in order), dtype), in_order(shape, order), sources)
+
+
+def _filled(array: Array, value: Any) -> Array:
+    if value is not None:
+        if not holds_array(value):
+            value = np.full(np.shape(value), value, array.dtype)
+        assign(array, np.broadcast_to(as_array(value), array.shape))  # type: ignore[arg-type]
+    return array
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Any = None) -> Array:
+    if order not in ("C", "F") or fill_value is None:
+        raise Unfused("numpy.full has no kernel for these arguments")
+    return _new(shape, fill_value, as_array(fill_value).dtype if dtype is None else dtype, order, [fill_value, like])
+
+
+def _new(shape: Any, value: Any, dtype: Any, order: str, sources: list[Any]) -> Array:
+    shape = as_shape(shape)
+    axes = tuple(range(len(shape)))
+    return _filled(blank(shape, supported(dtype), axes if order == "C" else axes[::-1], sources), value)
+
+
+@implements(np.full_like)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> Array:
+    array = as_array(a)
+    shape = array.shape if shape is None else as_shape(shape)
+    axes = axis_order(array, order)
+    if len(shape) != array.ndim:
+        axes = tuple(range(len(shape)))[:: -1 if order == "F" else 1]
+    return _filled(blank(shape, supported(array.dtype if dtype is None else dtype), axes, [array]), fill_value)
+
+
+def _with_value(function: Callable[..., Any], like_function: Callable[..., Any], value: int | None) -> None:
+    @implements(function)
+    def new(shape: Any, dtype: Any = None, order: str = "C", *, like: Any = None) -> Array:
+        if order not in ("C", "F"):
+            raise Unfused("a new array has no kernel for this order")
+        return _new(shape, value, dtype, order, [like])
+
+    @implements(like_function)
+    def new_like(a: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None) -> Array:
+        return full_like(a, value, dtype, order, subok, shape)
+
+
+_with_value(np.empty, np.empty_like, None)
+_with_value(np.zeros, np.zeros_like, 0)
+_with_value(np.ones, np.ones_like, 1)
+
+
+@implements(np.arange)
+def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
+    start, stop, step = (0, start, step) if stop is None else (start, stop, step)
+    step = 1 if step is None else step
+    if not all(type(bound) in (int, float) and abs(bound) < 2**53 for bound in (start, stop, step)) or step == 0:
+        raise Unfused("numpy.arange has no kernel for these arguments")
+    dtype = supported(np.result_type(INT64, start, stop, step) if dtype is None else dtype)
+    count = max(0, math.ceil((stop - start) / step))
+    if dtype.kind == "b" or dtype == FLOAT16 or count < 3:
+        raise Unfused("numpy.arange has no kernel for these arguments")
+    # NumPy sets the first two elements, and goes on by their difference.
+    first, second = np.array([start, start + step], dtype)[:, None]
+    position = graph.iota(count)
+    node = graph.cast(position, dtype) * graph.scalar(second - first, dtype) + graph.scalar(first, dtype)
+    if dtype.kind == "f":
+        node = graph.where(graph.apply("equal", position, 1), graph.scalar(second, dtype), node)
+    return result(node, contiguous((count,)), [])
+
+
+def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, keep_scalar: bool = False) -> Array:
+    if not holds_array(value):
+        raise Unfused("the data is not traced")
+    array = as_array(value)
+    dtype = array.dtype if dtype is None else supported(dtype)
+    axes, flags = axis_order(array, order), array.flags
+    fits = {"C": flags.c, "F": flags.f}.get((order or "K").upper(), True)
+    scalar = array._role is Role.SCALAR
+    if not copy and fits and dtype == array.dtype and (keep_scalar or not scalar):
+        return array
+    if copy is False:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    return copy_of(array, dtype, axes, scalar and keep_scalar)
+
+
+@implements(np.array)
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", subok: bool = False, ndmin: int = 0
+) -> Array:
+    converted = _converted(object, dtype, order, copy)
+    return (
+        reshape(converted, (1,) * (ndmin - converted.ndim) + converted.shape) if ndmin > converted.ndim else converted
+    )
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Array:
+    return _converted(a, dtype, order, copy)
+
+
+@implements(np.ascontiguousarray)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@implements(np.copy)
+def copy(a: Any, order: str = "K", subok: bool = False) -> Array:
+    return _converted(as_array(a), None, order, True)
+
+
+@implements(np.ndarray.copy)
+def _copy_method(a: Array, order: str = "C") -> Array:
+    return _converted(a, None, order, True, keep_scalar=True)
+
+
+@implements(np.ndarray.astype)
+def _astype_method(
+    a: Array, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> Array:
+    if casting == "same_value":
+        raise Unfused("casting='same_value' has no kernel")
+    if casting != "unsafe":
+        np.empty(0, a.dtype).astype(dtype, casting=casting)
+    return _converted(a, np.dtype(dtype), order, copy or None, keep_scalar=True)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
+    return _astype_method(as_array(x), dtype, copy=copy)
+
+
+def _scalar_type(kind: type) -> None:
+    @implements(kind)
+    def convert(value: Any, /) -> Any:
+        if not holds_array(value):
+            raise Unfused("the data is not traced")
+        array = as_array(value)
+        return asarray(array, kind) if array.shape else elementwise(lambda x: x, [array], [np.dtype(kind)])
+
+
+for _code in "?bhilqBHILQefd":
+    _scalar_type(np.dtype(_code).type)

@@ -1,0 +1,172 @@
+"""Calling a ufunc as NumPy does: promotion, weak scalars, `out=`, `where=` and `dtype=`."""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, copy_of, elementwise, supported
+from fusion._array.registry import IMPLEMENTATIONS, implements
+from fusion._array.trace import Unfused, active
+from fusion._array.writing import assign, destination
+from fusion._ops.masking import Selection, on_selections
+from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
+from fusion.core import graph
+from fusion.core.dtypes import BOOL, FLOAT16, DType
+from fusion.core.graph import Node
+from fusion.core.primitives import PRIMITIVES, RELAXED
+
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+REDUCE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
+
+
+def operand(value: Any) -> Any:
+    """An array, or a Python number, which stays weak."""
+    return value if type(value) in PYTHON_NUMBERS else as_array(value)
+
+
+def kind_of(value: Any) -> Any:
+    """An operand as `ufunc.resolve_dtypes` takes it."""
+    return value.dtype if isinstance(value, Array) else BOOL if type(value) is bool else type(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: DType | None, casting: Any) -> tuple[DType, ...]:
+    if not any(isinstance(kind, np.dtype) for kind in kinds[: ufunc.nin]):
+        kinds = tuple(kind if kind is None else np.dtype(kind) for kind in kinds)
+    options: Any = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+    return tuple(supported(each) for each in ufunc.resolve_dtypes(kinds, casting=casting, **options))
+
+
+def _relaxed(definition: Definition) -> Definition:
+    def relax(*operands: Node) -> Any:
+        node = definition(*operands)
+        if isinstance(node, Node) and node.op in PRIMITIVES and node.dtype.kind == "f" and node not in operands:
+            return Node(node.op, node.args, node.shape, node.dtype, RELAXED)
+        return node
+
+    return relax
+
+
+def _scalar_power(exponent: Any, dtype: DType) -> Definition | None:
+    """The exponents for which NumPy does not call `pow`, and the two for which we need not."""
+    if dtype.kind != "f":
+        if exponent < 0:
+            raise ValueError("Integers to negative integer powers are not allowed.")
+        return (lambda x: x * x) if exponent == 2 else None
+    if exponent == 0.5 and dtype == FLOAT16:  # where NumPy keeps pow's answers for -0.0 and -inf
+        return lambda x: graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
+    if type(exponent) is int and exponent in (3, 4):
+        return lambda x: graph.apply("power", x, exponent)
+    exact = {-1: "reciprocal", 0.5: "sqrt", 1: "positive", 2: "square"}
+    return (lambda x: graph.constant(1, dtype)) if exponent == 0 else UFUNCS.get(exact.get(exponent, ""))
+
+
+def _beyond_range(inputs: list[Any], dtypes: tuple[DType, ...]) -> bool:
+    return any(
+        type(value) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+        for value, dtype in zip(inputs, dtypes, strict=False)
+    )
+
+
+def apply_ufunc(
+    ufunc: np.ufunc,
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+) -> Any:
+    if not ufunc.nin <= len(args) <= ufunc.nargs or order not in ("K", "C"):
+        raise Unfused(f"numpy.{ufunc.__name__} has no kernel for these arguments")
+    outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
+    outs += (None,) * (ufunc.nout - len(outs))
+    if any(type(arg) is Selection for arg in args):
+        plain = dtype is None and where is True and len(outs) == 1
+        if plain and (selected := on_selections(ufunc, apply_ufunc, args[: ufunc.nin], outs[0])) is not None:
+            return selected
+    inputs = [operand(value) for value in args[: ufunc.nin]]
+    kinds = (*map(kind_of, inputs), *(None if each is None else destination(each).dtype for each in outs))
+    dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
+    name = ufunc.__name__
+    definition = UFUNCS[name]
+    if name == "power" and (type(args[1]) in PYTHON_NUMBERS or issubclass(type(args[1]), np.generic)):
+        if special := _scalar_power(args[1], dtypes[0]):
+            definition, inputs = special, inputs[:1]
+    elif name in _COMPARISONS and _beyond_range(inputs, dtypes):
+        answer = ufunc(*(np.zeros((), x.dtype) if isinstance(x, Array) else x for x in inputs))
+        definition, inputs = lambda x: graph.constant(answer, BOOL), [x for x in inputs if isinstance(x, Array)]
+    if (trace := active.get()) is not None and trace.relaxed:
+        definition = _relaxed(definition)
+    if where is not True and name == "power" and dtypes[0].kind == "i":
+        raise Unfused("an integer power with where= has no kernel")
+    outcome = elementwise(definition, inputs, dtypes[: len(inputs)])
+    if where is True and order == "K" and outs[0] is None and len(outs) == 1:
+        return outcome
+    results = outcome if type(outcome) is tuple else (outcome,)
+    mask = None if where is True else as_mask(where)
+    # The mask may be one of the outputs, which is about to change.
+    mask = copy_of(mask) if mask is not None and len(outs) > 1 else mask
+    delivered = tuple(_deliver(value, target, mask, order) for value, target in zip(results, outs, strict=True))
+    return delivered if len(delivered) > 1 else delivered[0]
+
+
+def as_mask(where: Any) -> Array:
+    mask = as_array(where)
+    if mask.dtype != BOOL and isinstance(where, Array | np.ndarray):
+        raise TypeError(f"Cannot cast array data from {mask.dtype!r} to dtype('bool') according to the rule 'safe'")
+    return mask
+
+
+def _deliver(value: Array, out: Any, mask: Array | None, order: str) -> Any:
+    shape = value.shape if mask is None else broadcast_shapes(value.shape, mask.shape)
+    if out is None:
+        if shape != value.shape:
+            return copy_of(np.broadcast_to(value, shape))  # type: ignore[arg-type]
+        return copy_of(value, scalar=True) if order == "C" else value
+    if broadcast_shapes(shape, out.shape) != out.shape:
+        raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
+    assign(out, value, mask)
+    return out
+
+
+def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **kwargs: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    return apply_ufunc(ufunc, a[(..., *(None,) * b.ndim)], b, **kwargs)
+
+
+def is_fused(ufunc: np.ufunc) -> bool:
+    name = ufunc.__name__
+    home = sys.modules.get("scipy.special") if name in FROM_SCIPY else np._core.umath  # type: ignore[attr-defined]
+    return name in UFUNCS and getattr(home, name, None) is ufunc
+
+
+def ufunc_implementation(ufunc: np.ufunc, method: str) -> Callable[..., Any] | None:
+    """SciPy's ufuncs are recognised here, when they are first seen, so that we never import it."""
+    if ufunc not in IMPLEMENTATIONS and is_fused(ufunc):
+        IMPLEMENTATIONS[ufunc] = functools.partial(apply_ufunc, ufunc)
+    if method == "outer":
+        return functools.partial(_outer, ufunc) if is_fused(ufunc) and ufunc.nin == 2 else None
+    return {"__call__": IMPLEMENTATIONS, "reduce": REDUCE_METHODS}.get(method, {}).get(ufunc)
+
+
+@implements(operator.pow)
+def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
+    """`**` on an array takes NumPy's short cuts, which can change the dtype and the answers for -0.0 and -inf."""
+    if isinstance(base, Array) and base._role is not Role.SCALAR:
+        if type(exponent) is int and exponent == 2:
+            return apply_ufunc(np.square, base, out=out)
+        if type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+            return apply_ufunc(np.sqrt, base, out=out)
+    return apply_ufunc(np.power, base, exponent, out=out)
+
+
+for _name in UFUNCS.keys() - FROM_SCIPY:
+    ufunc_implementation(getattr(np._core.umath, _name), "__call__")  # type: ignore[attr-defined]

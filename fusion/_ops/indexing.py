@@ -1,0 +1,285 @@
+"""Reading and writing by index: slices, masks and arrays of integers."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fusion._array.array import Array, Role
+from fusion._array.fallback import exposed, read_value
+from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, read, result
+from fusion._array.registry import implements
+from fusion._array.trace import Unfused, active, here
+from fusion._array.writing import assign, destination
+from fusion._ops.masking import is_single, same_mask, select, unpicked
+from fusion._ops.ufuncs import maximum, minimum
+from fusion.core import graph
+from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
+from fusion.core.graph import VARIABLE, Node
+from fusion.core.interpreter import interpret
+from fusion.core.layout import Layout, contiguous
+
+# A loop over single elements is far faster in NumPy than as thousands of recorded operations.
+_MOST_ELEMENT_ACCESSES = 256
+
+
+def _item(item: Any) -> Any:
+    """An int, a slice, None, `...` or an array."""
+    if item is None or item is ... or type(item) in (int, slice):
+        return item
+    if not isinstance(item, Array) and isinstance(item, np.integer):
+        return int(item)
+    if type(item) is bool or not isinstance(item, Array | np.ndarray | list | tuple | range):
+        raise Unfused("this kind of index has no kernel")
+    array = as_array(item)
+    if array.dtype.kind not in "biu":
+        raise Unfused("this kind of index has no kernel")
+    if not array.shape and array.dtype != BOOL and not array._storage.node.flags & VARIABLE:
+        return int(array)
+    return array
+
+
+def _expand(shape: Shape, index: Any) -> tuple[list[Any], bool]:
+    """The items with trailing slices filled in, and whether they pick one element as a scalar."""
+    items = [_item(item) for item in (index if type(index) is tuple else (index,))]
+    ellipses = [n for n, item in enumerate(items) if item is ...]
+    used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+    if len(ellipses) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if used > len(shape):
+        raise IndexError(f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed")
+    rest = [slice(None)] * (len(shape) - used)
+    place = ellipses[0] if ellipses else len(items)
+    items[place:place] = rest  # an ellipsis stays, since it keeps index arrays apart even when it is empty
+    return items, not ellipses
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Array) and item.dtype == BOOL
+
+
+def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, int, int, int]], int]:
+    """The layout without the axes that arrays index; each array with its axis, extent and stride; and where among
+    the remaining axes the arrays' own go."""
+    shape: list[int] = []
+    strides: list[int] = []
+    offset, axis = layout.offset, 0
+    arrays, places = [], []
+    for n, item in enumerate(items):
+        if item is None:
+            shape.append(1)
+            strides.append(0)
+        if item is None or item is ...:
+            continue
+        extent, stride = layout.shape[axis], layout.strides[axis]
+        if type(item) is slice:
+            picked = range(*item.indices(extent))
+            shape.append(len(picked))
+            strides.append(stride * picked.step)
+            offset += stride * picked.start if picked else 0
+        elif type(item) is int:
+            if not -extent <= item < extent:
+                raise IndexError(f"index {item} is out of bounds for axis {axis} with size {extent}")
+            offset += stride * (item % extent)
+            places.append((n, len(shape)))
+        else:
+            arrays.append((item, axis, extent, stride))
+            places.append((n, len(shape)))
+        axis += 1
+    adjacent = bool(places) and places[-1][0] - places[0][0] == len(places) - 1
+    return Layout(tuple(shape), tuple(strides), offset), arrays, places[0][1] if adjacent else 0
+
+
+def _in_element_loop(array: Array) -> bool:
+    trace = active.get()
+    if trace is None or array._role is not Role.NDARRAY:
+        return False
+    trace.element_accesses += 1
+    if trace.element_accesses > _MOST_ELEMENT_ACCESSES:
+        trace.note_fallback(here("a loop visits single elements"))
+    return trace.element_accesses > _MOST_ELEMENT_ACCESSES
+
+
+@implements(operator.getitem)
+def getitem(array: Array, index: Any) -> Any:
+    array = as_array(array)
+    items, as_scalar = _expand(array.shape, index)
+    if any(map(_is_mask, items)):
+        if len(items) > 1 or items[0].shape != array.shape or not array.shape:
+            raise Unfused("the length of x[mask] depends on the data")
+        return select(array, items[0])
+    layout, arrays, place = _slice(array._layout, items)
+    if arrays:
+        return _gather(array, layout, arrays, place, "raise", as_scalar)
+    if layout.shape or not as_scalar:
+        return array._view(layout)
+    if _in_element_loop(array):
+        return exposed(array)[tuple(items)]
+    return result(graph.filled(array._storage.read(layout), ()), contiguous(()), [array], scalar=True)
+
+
+def _gather(
+    array: Array, rest: Layout, arrays: list[tuple[Array, int, int, int]], place: int, mode: str, as_scalar: bool
+) -> Array:
+    try:
+        picked = broadcast_shapes(*(indices.shape for indices, *_ in arrays))
+    except ValueError:
+        shapes = " ".join(str(indices.shape) for indices, *_ in arrays)
+        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {shapes}") from None
+    shape = (*rest.shape[:place], *picked, *rest.shape[place:])
+    if 0 in shape or array.size == 0:
+        raise Unfused("an empty array is indexed by an array")
+    sources = [array, *(indices for indices, *_ in arrays)]
+    source = array._storage.whole()
+    before, after = (0,) * place, (0,) * (len(rest.shape) - place)
+    spread = Layout(shape, (*before, *contiguous(picked).strides, *after))
+    first = read(arrays[0][0], picked)
+    if (
+        first.dtype.kind == "u"
+        and array._layout == contiguous((source.size,))
+        and source.size == 256**first.dtype.itemsize
+    ):
+        return result(graph.filled(graph.lookup(source, first), shape), contiguous(shape), sources, as_scalar)
+    dtype = graph.index_dtype(source.size)
+    terms = [
+        graph.cast(_position(read(indices, picked), axis, extent, mode), dtype) * graph.scalar(stride, dtype)
+        for indices, axis, extent, stride in arrays
+    ]
+    layout = Layout(shape, (*rest.strides[:place], *(0,) * len(picked), *rest.strides[place:]), rest.offset)
+    node = graph.gather(source, graph.view(sum(terms[1:], terms[0]), spread), layout)
+    return result(node, contiguous(shape), sources, as_scalar)
+
+
+def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
+    """An index as a position that is in bounds whatever the index is."""
+    dtype = INT64 if index.dtype.itemsize + (index.dtype.kind == "u") > 4 else graph.index_dtype(extent)
+    safe = index.dtype != UINT64 and index.dtype.kind == "u" and extent >= 256**index.dtype.itemsize
+    index, count = graph.cast(index, dtype), graph.scalar(extent, dtype)
+    if safe:
+        return index
+    if mode == "wrap":
+        return graph.apply("remainder", index, count)
+    wrapped = index if mode == "clip" else graph.where(index < 0, index + count, index)
+    position: Node = minimum(maximum(wrapped, 0), count - 1)
+    if mode == "clip":
+        return position
+    fault = graph.where(graph.apply("equal", position, wrapped), 0, index)
+    checked = graph.guard(
+        position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {extent}"
+    )
+    if checked.flags & VARIABLE:
+        return checked
+    interpret(checked)  # known indices are checked here and now
+    return position
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Any:
+    array, indices = as_array(a), as_array(indices)
+    if out is not None or mode not in ("raise", "wrap", "clip") or indices.dtype.kind not in "biu":
+        raise Unfused("numpy.take has no kernel for these arguments")
+    if axis is None:
+        array, axis = array.reshape(-1), 0
+    axis = normalize_axis_index(axis, array.ndim)
+    items = [indices if n == axis else slice(None) for n in range(array.ndim)]
+    return _gather(array, *_slice(array._layout, items), mode, as_scalar=True)
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
+    array, indices = as_array(arr), as_array(indices)
+    if axis is None or indices.ndim != array.ndim or indices.dtype.kind not in "iu":
+        raise Unfused("numpy.take_along_axis has no kernel for these arguments")
+    axis = normalize_axis_index(axis, array.ndim)
+    shape = broadcast_shapes((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
+    if 0 in shape or array.size == 0:
+        raise Unfused("an empty array is indexed by an array")
+    own = array._layout
+    strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
+    source = array._storage.whole()
+    dtype = graph.index_dtype(source.size)
+    position = graph.cast(_position(read(indices, shape), axis, own.shape[axis], "raise"), dtype)
+    node = graph.gather(source, position * graph.scalar(own.strides[axis], dtype), Layout(shape, strides, own.offset))
+    return result(node, contiguous(shape), [array, indices])
+
+
+def as_value(value: Any, target: Array) -> Array:
+    """What is assigned to `target`, checked to broadcast to it."""
+    if type(value) in PYTHON_NUMBERS or (not isinstance(value, Array) and isinstance(value, np.generic)):
+        cell = np.empty((), target.dtype)
+        cell[()] = value  # raises NumPy's errors for a number that does not fit
+        value = cell
+    elif isinstance(value, list | tuple) and not any(isinstance(item, Array | list | tuple) for item in value):
+        value = np.array(value, target.dtype)
+    array = as_array(value)
+    while array.ndim > target.ndim and array.shape[0] == 1:
+        array = array[0, ...]
+    tail = target.shape[target.ndim - array.ndim :]
+    if array.ndim > target.ndim or any(own not in (1, other) for own, other in zip(array.shape, tail, strict=True)):
+        raise ValueError(f"could not broadcast input array from shape {array.shape} into shape {target.shape}")
+    return array
+
+
+@implements(operator.setitem)
+def setitem(array: Array, index: Any, value: Any) -> None:
+    items, _ = _expand(destination(array).shape, index)
+    masks = [n for n, item in enumerate(items) if _is_mask(item)]
+    if len(masks) == 1 and not any(
+        type(item) is int or (isinstance(item, Array) and not _is_mask(item)) for item in items
+    ):
+        return _assign_masked(array, items, masks[0], value)
+    if any(isinstance(item, Array) for item in items):
+        raise Unfused("writing at an array of indices has no kernel")
+    layout = _slice(array._layout, items)[0]
+    if not layout.shape and _in_element_loop(array):
+        exposed(array)[tuple(items)] = (
+            read_value(value, "a loop visits single elements") if isinstance(value, Array) else value
+        )
+        return None
+    target = array._view(layout)
+    return assign(target, as_value(value, target))
+
+
+def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> None:
+    mask = items[place]
+    target = array._view(_slice(array._layout, [*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :]])[0])
+    first = sum(item is not ... for item in items[:place])
+    trailing = target.shape[first + mask.ndim :]
+    if target.shape[first : first + mask.ndim] != mask.shape or not mask.shape:
+        raise Unfused("the mask does not fit the array")
+    selection = unpicked(value)
+    if selection is not None and len(items) == 1 and same_mask(selection[1], mask):
+        return assign(target, selection[0], mask)
+    if not is_single(value) and np.ndim(value) > len(trailing):
+        raise Unfused("the length of x[mask] depends on the data")
+    return assign(target, as_value(value, target), mask[(..., *(None,) * len(trailing))])
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    target = destination(dst)
+    np.copyto(
+        np.empty(0, target.dtype), src if type(src) in PYTHON_NUMBERS else np.empty(0, as_array(src).dtype), casting
+    )
+    mask = None if where is True else as_array(where)
+    if mask is not None and (mask.dtype != BOOL or broadcast_shapes(mask.shape, target.shape) != target.shape):
+        raise Unfused("the mask does not fit the array")
+    assign(target, as_value(src, target), mask)
+
+
+@implements(np.putmask)
+def putmask(a: Any, /, mask: Any, values: Any) -> None:
+    target, mask = destination(a), as_array(mask)
+    if mask.shape != target.shape or not (is_single(values) or np.shape(values) == target.shape):
+        raise Unfused("numpy.putmask has no kernel for values that repeat")
+    if not is_single(values) and not np.can_cast(as_array(values).dtype, target.dtype):
+        raise Unfused("numpy.putmask has no kernel for this cast")
+    assign(target, as_value(values, target), mask)
+
+
+@implements(np.ndarray.fill)
+def fill(array: Array, value: Any) -> None:
+    if not is_single(value):
+        raise Unfused("an array is filled with something other than a number")
+    assign(array, as_value(value, destination(array)))

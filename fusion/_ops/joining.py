@@ -1,0 +1,188 @@
+"""Arrays that are put together from pieces. Each piece is computed straight into its place."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fusion._array.array import Array
+from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, supported
+from fusion._array.registry import call, implements
+from fusion._array.trace import Unfused
+from fusion._array.writing import assign
+from fusion._ops.creation import blank, full_like
+from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
+from fusion.core.layout import Layout, memory_order
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+    if axis is None and any(type(each) in PYTHON_NUMBERS for each in arrays):
+        raise Unfused("numpy.concatenate has no kernel for Python numbers")
+    pieces = [as_array(each) if axis is not None else ravel(each) for each in arrays]
+    axis = 0 if axis is None else axis
+    if pieces and pieces[0].ndim:
+        axis = normalize_axis_index(axis, pieces[0].ndim)
+    # Pieces of no length give NumPy's dtype and errors, at no cost.
+    hollow = [np.empty([0 if n == axis else extent for n, extent in enumerate(p.shape)], p.dtype) for p in pieces]
+    joined = np.concatenate(hollow, axis, dtype=dtype, casting=casting)
+    shape = (*joined.shape[:axis], sum(piece.shape[axis] for piece in pieces), *joined.shape[axis + 1 :])
+    moving = [[s if n != 1 else 0 for n, s in zip(p.shape, p._layout.strides, strict=True)] for p in pieces]
+    target = blank(shape, supported(joined.dtype), memory_order([Layout(shape, tuple(s)) for s in moving]), pieces)
+    start = 0
+    for piece in pieces:
+        assign(along(target, axis, slice(start, start + piece.shape[axis])), piece)
+        start += piece.shape[axis]
+    return target
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+    pieces = [as_array(each) for each in arrays]
+    if not pieces:
+        raise ValueError("need at least one array to stack")
+    if len({piece.shape for piece in pieces}) > 1:
+        raise ValueError("all input arrays must have the same shape")
+    axis = normalize_axis_index(axis, pieces[0].ndim + 1)
+    return concatenate([along(piece, axis, None) for piece in pieces], axis, dtype=dtype, casting=casting)
+
+
+def _stacker(function: Callable[..., Any], raise_rank: Callable[[Any], Any], axis: int) -> None:
+    @implements(function)
+    def implementation(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+        pieces = [raise_rank(as_array(each)) for each in tup]
+        return concatenate(pieces, min(axis, pieces[0].ndim - 1) if pieces else 0, dtype=dtype, casting=casting)
+
+
+_stacker(np.vstack, np.atleast_2d, 0)
+_stacker(np.hstack, np.atleast_1d, 1)
+_stacker(np.dstack, np.atleast_3d, 2)
+_stacker(np.column_stack, lambda piece: piece if piece.ndim > 1 else reshape(piece, (-1, 1)), 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    return concatenate([as_array(arr), as_array(values)], axis)
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Array:
+    array = as_array(a)
+    if axis is None:
+        return reshape(roll(ravel(array), shift, 0), array.shape)
+    shifts = dict.fromkeys(range(array.ndim), 0)
+    for step, each in np.broadcast(np.asarray(shift), normalize_axis_tuple(axis, array.ndim, allow_duplicate=True)):
+        shifts[int(each)] += int(step)
+    moves: list[tuple[tuple[slice, ...], tuple[slice, ...]]] = [((), ())]
+    for extent, step in zip(array.shape, shifts.values(), strict=True):
+        step %= extent or 1
+        halves = [(slice(step, None), slice(extent - step)), (slice(step), slice(extent - step, None))]
+        moves = [((*to, new), (*source, old)) for to, source in moves for new, old in halves[: 1 + bool(step)]]
+    target = full_like(array, None)
+    for to, source in moves:
+        target[to] = array[source]
+    return target
+
+
+def _pairs(value: Any, ndim: int) -> list[list[Any]]:
+    return np.broadcast_to(np.asarray(value), (ndim, 2)).tolist()  # type: ignore[no-any-return]
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Array:
+    source = as_array(array)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or isinstance(pad_width, dict):
+        raise Unfused(f"numpy.pad has no kernel for mode {mode!r}")
+    widths = _pairs(pad_width, source.ndim)
+    odd = any(type(width) is not int or width < 0 for pair in widths for width in pair)
+    if odd or not source.size or not source.shape or (mode != "constant" and constant_values is not None):
+        raise Unfused("numpy.pad has no kernel for these arguments")
+    shape = tuple(before + extent + after for (before, after), extent in zip(widths, source.shape, strict=True))
+    fortran = source.flags.f and not source.flags.c
+    target = blank(shape, source.dtype, tuple(range(source.ndim))[:: -1 if fortran else 1], [source])
+    inner = [slice(before, before + extent) for (before, _), extent in zip(widths, source.shape, strict=True)]
+    target[tuple(inner)] = source
+    single = isinstance(constant_values, Array) and not constant_values.shape
+    values = (
+        [[constant_values] * 2] * source.ndim
+        if single
+        else _pairs(0 if constant_values is None else constant_values, source.ndim)
+    )
+    for axis, (before, after) in enumerate(widths):
+        band = target[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
+        core = along(band, axis, inner[axis])
+        margins = along(band, axis, slice(before)), along(band, axis, slice(inner[axis].stop, None))
+        for margin, filling in zip(
+            margins, values[axis] if mode == "constant" else _margins(core, axis, before, after, mode), strict=True
+        ):
+            if margin.size:
+                margin[...] = filling if isinstance(filling, Array) else np.asarray(filling)
+    return target
+
+
+def _margins(core: Array, axis: int, before: int, after: int, mode: str) -> list[Any]:
+    extent = core.shape[axis]
+    if mode == "edge":
+        return [along(core, axis, slice(1)), along(core, axis, slice(-1, None))]
+    skip = mode == "reflect"
+    if max(before, after) + skip > extent:  # the margin goes round more than once
+        positions = np.pad(np.arange(extent), (before, after), mode)  # type: ignore[call-overload]
+        return [
+            np.take(core, part, axis) if part.size else None
+            for part in (positions[:before], positions[before + extent :])
+        ]
+    if mode == "wrap":
+        return [along(core, axis, slice(extent - before, None)), along(core, axis, slice(after))]
+    ends = slice(skip, before + skip), slice(extent - after - skip, extent - skip)
+    return [np.flip(along(core, axis, end), axis) for end in ends]
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n == 0:
+        return a
+    array = as_array(a)
+    if n < 0 or not array.shape:
+        raise Unfused("numpy.diff has no kernel for these arguments")
+    axis = normalize_axis_index(axis, array.ndim)
+    if prepend is not None or append is not None:
+        thin = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
+        pieces = [as_array(each) for each in (prepend, array, append) if each is not None]
+        array = concatenate([piece if piece.shape else broadcast_to(piece, thin) for piece in pieces], axis)
+    difference = np.not_equal if array.dtype.kind == "b" else np.subtract
+    for _ in range(n):
+        array = call(difference, along(array, axis, slice(1, None)), along(array, axis, slice(-1)))
+    return array
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Array:
+    array, counts = as_array(A), as_shape(reps)
+    rank = max(array.ndim, len(counts))
+    pairs = list(zip((1,) * (rank - len(counts)) + counts, (1,) * (rank - array.ndim) + array.shape, strict=True))
+    spaced = reshape(array, [n for _, extent in pairs for n in (1, extent)])
+    copies = copy_of(broadcast_to(spaced, [n for pair in pairs for n in pair]))
+    return reshape(copies, [count * extent for count, extent in pairs])
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
+    if isinstance(repeats, Array) or not isinstance(repeats, int | np.integer):
+        raise Unfused("numpy.repeat has no kernel for counts that vary")
+    array = ravel(a) if axis is None else as_array(a)
+    axis = normalize_axis_index(axis or 0, array.ndim)
+    before, after, count = array.shape[: axis + 1], array.shape[axis + 1 :], operator.index(repeats)
+    copies = copy_of(broadcast_to(along(array, axis + 1, None), (*before, count, *after)))
+    return reshape(copies, (*before[:-1], before[-1] * count, *after))
+
+
+@implements(np.meshgrid)
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    grids = [reshape(x, [-1 if n == axis else 1 for n in range(len(xi))]) for x, axis in zip(xi, axes, strict=True)]
+    spread: Any = grids if sparse else call(np.broadcast_arrays, *grids)
+    return tuple(copy_of(grid) if copy else grid for grid in spread)

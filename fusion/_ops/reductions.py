@@ -1,0 +1,326 @@
+"""Reductions over any axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fusion._array.array import Array
+from fusion._array.operands import PYTHON_NUMBERS, as_array, elementwise, read, result, supported
+from fusion._array.registry import implements
+from fusion._array.trace import Unfused
+from fusion._array.writing import assign, destination
+from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
+from fusion._ops.masking import unpicked
+from fusion._ops.selecting import where as choose
+from fusion._ops.views import broadcast_to
+from fusion.core import graph
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType
+from fusion.core.layout import in_order, memory_order
+
+Axes = tuple[int, ...]
+_COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def axes_of(array: Array, axis: Any) -> Axes:
+    if axis is None or (not array.shape and type(axis) is int and axis in (0, -1)):
+        return tuple(range(array.ndim))
+    if isinstance(axis, list):
+        raise TypeError("'list' object cannot be interpreted as an integer")
+    return tuple(sorted(normalize_axis_tuple(axis, array.ndim)))
+
+
+def _count(array: Array, axes: Axes) -> int:
+    return math.prod(array.shape[axis] for axis in axes)
+
+
+def _identity(reducer: str, dtype: DType) -> Any:
+    if reducer in ("sum", "prod"):
+        return dtype.type(reducer == "prod")
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).max if reducer == "min" else np.iinfo(dtype).min)
+    return dtype.type(reducer == "min" if dtype == BOOL else math.inf if reducer == "min" else -math.inf)
+
+
+def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Array:
+    """One of the primitive reducers, in the array's own dtype. Over nothing it gives its identity."""
+    positional = reducer.startswith("arg")
+    in_memory = memory_order([array._layout])
+    kept = [axis for axis in in_memory if axis not in axes]
+    swept = list(axes) if positional else [axis for axis in in_memory if axis in axes]
+    kept_shape, swept_shape = (tuple(array.shape[axis] for axis in each) for each in (kept, swept))
+    length, rows = math.prod(swept_shape), math.prod(kept_shape)
+    node = read(array, order=kept + swept)
+    if node.dtype == FLOAT16 or (positional and node.dtype == BOOL):
+        node = graph.cast(node, FLOAT32 if node.dtype == FLOAT16 else UINT8)
+    if positional and length > 1 and rows:
+        counting = in_order((rows, length), (0, 1))._replace(strides=(0, 1))
+        node = graph.reduce(reducer, (node, graph.view(graph.iota(length), counting)), kept_shape, swept_shape)
+    elif positional:
+        node = graph.constant(0, INT64)
+    elif length == 0:
+        node = graph.constant(_identity(reducer, node.dtype), node.dtype)
+    elif length > 1 and rows:
+        on_bool = {"sum": "max", "prod": "min"} if node.dtype == BOOL else {}
+        node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)
+    elif reducer == "sum" and node.dtype.kind == "f":
+        node += 0  # as NumPy, which starts from +0.0
+    remaining = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
+    shape = tuple(1 if axis in axes else array.shape[axis] for axis in remaining)
+    order = (
+        range(len(shape))
+        if positional and kept == sorted(kept)
+        else [remaining.index(a) for a in in_memory if a in remaining]
+    )
+    node = graph.filled(graph.cast(node, INT64 if positional else array.dtype), kept_shape)
+    return result(node, in_order(shape, order), [array], scalar=True)
+
+
+def _into(out: Any, value: Any) -> Any:
+    if out is None:
+        return value
+    out = out[0] if type(out) is tuple else out
+    if destination(out).shape != value.shape or out.dtype != value.dtype:
+        raise Unfused("a reduction has no kernel for an out= of another shape or dtype")
+    assign(out, value)
+    return out
+
+
+def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes, Array | None]:
+    """The array, the axes, and the mask of the elements that count. All of `x[mask]` is `x` where the mask holds."""
+    selection = unpicked(a) if axis is None and not keepdims and where is True else None
+    array, where = selection or (as_array(a), where)
+    return array, axes_of(array, axis), None if where is True else broadcast_to(as_mask(where), array.shape)
+
+
+def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
+    if mask is not None:
+        array = choose(mask, array, _identity(reducer, array.dtype))
+    value = reduce(reducer, array, axes, keepdims)
+    if initial is None:
+        return value
+    start = np.array(initial, array.dtype) if type(initial) in PYTHON_NUMBERS else as_array(initial).astype(array.dtype)
+    return apply_ufunc(_COMBINE[reducer], value, start)
+
+
+def _typed(array: Array, dtype: Any) -> Array:
+    return array.astype(supported(dtype), copy=False)  # type: ignore[no-any-return]
+
+
+def _without_nan(array: Array, mask: Array | None) -> Array | None:
+    if array.dtype.kind != "f":
+        return mask
+    return ~np.isnan(array) if mask is None else mask & ~np.isnan(array)  # type: ignore[return-value]
+
+
+def _accumulation(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+    def accumulate(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        array, axes, mask = _source(a, axis, keepdims, where)
+        mask = _without_nan(array, mask) if skip_nan else mask
+        if dtype is None:
+            dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(array.dtype.kind, array.dtype)
+        return _into(out, _fold(reducer, _typed(array, dtype), axes, mask, keepdims, initial))
+
+    return accumulate
+
+
+def _extreme(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+    message = f"zero-size array to reduction operation {_COMBINE[reducer].__name__} which has no identity"
+
+    def extreme(
+        a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        array, axes, mask = _source(a, axis, keepdims, where)
+        if initial is None and (_count(array, axes) == 0 or where is not True):
+            raise ValueError(message if where is True else "to use a where mask one has to specify 'initial'")
+        counted = _without_nan(array, mask) if skip_nan else mask
+        value = _fold(reducer, array, axes, counted, keepdims, initial)
+        if initial is None and counted is not mask:
+            assert counted is not None
+            anything = reduce("max", counted, axes, keepdims)
+            value = elementwise(lambda some, x: graph.where(some, x, math.nan), [anything, value], [BOOL, value.dtype])
+        if initial is None and mask is not None:
+            value = _unless(~reduce("max", mask, axes), value, message)
+        return _into(out, value)
+
+    return extreme
+
+
+def _unless(fault: Array, value: Array, message: str) -> Any:
+    """The value, or a ValueError if any of `fault` holds."""
+    return elementwise(lambda x, bad: graph.guard(x, bad, ValueError, message), [value, fault], [value.dtype, BOOL])
+
+
+def _truth(reducer: str) -> Callable[..., Any]:
+    def truth(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
+        array, axes, mask = _source(a, axis, keepdims, where)
+        return _into(out, _fold(reducer, _typed(array, BOOL), axes, mask, keepdims))
+
+    return truth
+
+
+def _position(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+    def position(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        array = as_array(a)
+        axes = axes_of(array, axis) if axis is None or not array.shape else (normalize_axis_index(axis, array.ndim),)
+        if _count(array, axes) == 0:
+            raise ValueError(f"attempt to get {reducer} of an empty sequence")
+        counted = _without_nan(array, None) if skip_nan else None
+        if counted is None:
+            value = reduce(reducer, array, axes, keepdims)
+        else:
+            value = reduce(reducer, choose(counted, array, _identity(reducer[3:], array.dtype)), axes, keepdims)
+            value = _unless(~reduce("max", counted, axes, keepdims), value, "All-NaN slice encountered")
+        return _into(out, value if value.flags.c_contiguous else value.copy())
+
+    return position
+
+
+def _averaging_dtypes(array: Array, dtype: Any) -> tuple[DType, DType]:
+    """The dtype to compute a mean or a variance in, and that of the result."""
+    final = supported(dtype) if dtype is not None else array.dtype if array.dtype.kind == "f" else FLOAT64
+    if final.kind != "f":
+        raise Unfused("a mean or variance in integers has no kernel")
+    return FLOAT32 if final == FLOAT16 else final, final
+
+
+def _average(array: Array, axes: Axes, mask: Array | None, keepdims: bool, less: Any = 0) -> Any:
+    total = _fold("sum", array, axes, mask, keepdims)
+    if mask is None:
+        return total / max(_count(array, axes) - float(less), 0)
+    count = _typed(reduce("sum", _typed(mask, INT64), axes, keepdims), array.dtype)
+    return total / (np.maximum(count - float(less), 0) if less else count)
+
+
+def _mean(skip_nan: bool = False) -> Callable[..., Any]:
+    def mean(
+        a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+    ) -> Any:
+        array, axes, mask = _source(a, axis, keepdims, where)
+        mask = _without_nan(array, mask) if skip_nan else mask
+        working, final = _averaging_dtypes(array, dtype)
+        return _into(out, _typed(_average(_typed(array, working), axes, mask, keepdims), final))
+
+    return mean
+
+
+def _variance(root: bool, skip_nan: bool = False) -> Callable[..., Any]:
+    def variance(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+        correction: Any = None,
+    ) -> Any:
+        if correction is not None and ddof != 0:
+            raise ValueError("ddof and correction can't be provided simultaneously.")
+        array, axes, mask = _source(a, axis, keepdims, where)
+        counted = _without_nan(array, mask) if skip_nan else mask
+        working, final = _averaging_dtypes(array, dtype)
+        array = _typed(array, working)
+        deviation = array - _average(array, axes, counted, keepdims=True)
+        less = ddof if correction is None else correction
+        value = _average(deviation * deviation, axes, counted, keepdims, less)
+        if counted is not None and counted is not mask and less:
+            enough = reduce("sum", _typed(counted, INT64), axes, keepdims) > math.floor(less)
+            value = elementwise(lambda ok, x: graph.where(ok, x, math.nan), [enough, value], [BOOL, working])
+        return _into(out, _typed(np.sqrt(value) if root else value, final))
+
+    return variance
+
+
+sum = implements(np.sum)(_accumulation("sum"))
+prod = implements(np.prod)(_accumulation("prod"))
+amin = implements(np.min, np.amin)(_extreme("min"))
+amax = implements(np.max, np.amax)(_extreme("max"))
+mean = implements(np.mean)(_mean())
+implements(np.any)(_truth("max"))
+implements(np.all)(_truth("min"))
+implements(np.argmin)(_position("argmin"))
+implements(np.argmax)(_position("argmax"))
+implements(np.var)(_variance(root=False))
+implements(np.std)(_variance(root=True))
+implements(np.nansum)(_accumulation("sum", skip_nan=True))
+implements(np.nanprod)(_accumulation("prod", skip_nan=True))
+implements(np.nanmin)(_extreme("min", skip_nan=True))
+implements(np.nanmax)(_extreme("max", skip_nan=True))
+implements(np.nanargmin)(_position("argmin", skip_nan=True))
+implements(np.nanargmax)(_position("argmax", skip_nan=True))
+implements(np.nanmean)(_mean(skip_nan=True))
+implements(np.nanvar)(_variance(root=False, skip_nan=True))
+implements(np.nanstd)(_variance(root=True, skip_nan=True))
+
+
+def _reduce_method(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
+    REDUCE_METHODS[ufunc] = lambda array, axis=0, **kwargs: function(array, axis, **kwargs)
+
+
+_reduce_method(np.add, sum)
+_reduce_method(np.multiply, prod)
+_reduce_method(np.minimum, amin)
+_reduce_method(np.maximum, amax)
+_reduce_method(np.logical_or, _truth("max"))
+_reduce_method(np.logical_and, _truth("min"))
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    array, axes, mask = _source(a, axis, keepdims, True)
+    return _fold("sum", _typed(_typed(array, BOOL), INT64), axes, mask, keepdims)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return apply_ufunc(np.subtract, amax(a, axis, keepdims=keepdims), amin(a, axis, keepdims=keepdims), out=out)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: None = None, *, keepdims: bool = False) -> Any:
+    if weights is not None:
+        raise Unfused("numpy.average has no kernel for weights=")
+    return mean(a, axis, keepdims=keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    array = as_array(x)
+    if isinstance(ord, str):
+        raise ValueError(f"Invalid norm order '{ord}' for vectors")
+    working, final = _averaging_dtypes(array, None)
+    axes, array = axes_of(array, axis), _typed(array, working)
+    if ord is None or ord == 2:
+        value = np.sqrt(reduce("sum", array * array, axes, keepdims))
+    elif ord == math.inf:
+        value = amax(abs(array), axes, keepdims=keepdims, initial=0)
+    elif ord == -math.inf:
+        value = amin(abs(array), axes, keepdims=keepdims)
+    elif ord in (0, 1):
+        value = reduce("sum", abs(array) if ord else _typed(array != 0, working), axes, keepdims)
+    else:
+        value = reduce("sum", abs(array) ** float(ord), axes, keepdims) ** (1 / float(ord))
+    return _typed(value, final)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    array = as_array(x)
+    rank = len(axes_of(array, axis))
+    if (rank == 2 and ord in (None, "fro", "f")) or (axis is None and ord is None):
+        return vector_norm(array, axis=axis, keepdims=keepdims)
+    if rank != 1:
+        raise Unfused("this matrix norm has no kernel")
+    return vector_norm(array, axis=axis, keepdims=keepdims, ord=ord)

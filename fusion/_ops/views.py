@@ -1,0 +1,222 @@
+"""Functions that only change how an array's memory is looked at."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import as_array, broadcast_shapes, copy_of
+from fusion._array.registry import IMPLEMENTATIONS, implements
+from fusion._ops.masking import unpicked
+from fusion.core.dtypes import HostArray, Shape
+from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, reshaped
+
+
+def outline(array: Array) -> HostArray:
+    """An array of this shape that holds one element, from which NumPy works out shapes and raises its own errors."""
+    return np.ndarray(array.shape, array.dtype, bytes(8), 0, (0,) * array.ndim)
+
+
+def as_shape(shape: Any) -> Shape:
+    if isinstance(shape, Array):
+        shape = shape.tolist()
+    extents = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    if any(extent < 0 for extent in extents):
+        raise ValueError("negative dimensions are not allowed")
+    return extents
+
+
+def axis_order(array: Array, order: str | None) -> tuple[int, ...]:
+    """The axes, outermost first, that NumPy's `order=` asks of a copy of the array."""
+    forwards, flags = tuple(range(array.ndim)), array.flags
+    letter = order.upper() if isinstance(order, str) else order or "K"
+    if letter not in ("C", "F", "A", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    if letter == "F" or (letter != "C" and flags.f_contiguous and not flags.c_contiguous):
+        return forwards[::-1]
+    return by_stride(array._layout) if letter == "K" and not flags.c_contiguous else forwards
+
+
+def _keeping_scalars(array: Array, layout: Layout) -> Array:
+    return array if array._role is Role.SCALAR and not layout.shape else array._view(layout)
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Array:
+    array = as_array(a)
+    order = range(array.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, array.ndim)
+    if len(order) != array.ndim:
+        raise ValueError("axes don't match array")
+    return _keeping_scalars(array, array._layout.transposed(order))
+
+
+@implements(np.ndarray.transpose)
+def _transpose_method(array: Array, *axes: Any) -> Array:
+    return transpose(array, axes[0] if len(axes) == 1 else axes or None)
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+    array = as_array(a)
+    order = list(range(array.ndim))
+    first, second = normalize_axis_index(axis1, array.ndim), normalize_axis_index(axis2, array.ndim)
+    order[first], order[second] = second, first
+    return transpose(array, order)
+
+
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
+def matrix_transpose(x: Any, /) -> Array:
+    np.matrix_transpose(outline(as_array(x)))
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    array = as_array(a)
+    numbered = np.empty(tuple(range(array.ndim)))  # each axis is known by its extent, and nothing is allocated
+    return transpose(array, np.moveaxis(numbered, source, destination).shape)
+
+
+@implements(np.reshape)
+def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
+    array = as_array(a)
+    shape = outline(array).reshape(shape, order=order).shape  # type: ignore[call-overload]
+    if array.ndim + len(shape) > 2 and (order == "F" or (order == "A" and array.flags.fortran and not array.flags.c)):
+        return transpose(reshape(transpose(array), shape[::-1], copy=copy))
+    layout = None if copy else reshaped(array._layout, shape)
+    if layout is None and copy is False:
+        raise ValueError("Unable to avoid creating a copy while reshaping.")
+    return reshape(copy_of(array), shape) if layout is None else _keeping_scalars(array, layout)
+
+
+@implements(np.ndarray.reshape)
+def _reshape_method(array: Array, first: Any, *rest: Any, order: str = "C", copy: bool | None = None) -> Array:
+    return reshape(array, (first, *rest) if rest else first, order, copy=copy)
+
+
+@implements(np.ravel)
+def ravel(a: Any, order: str = "C") -> Array:
+    array = transpose(a, axis_order(as_array(a), order))
+    return reshape(array, -1, copy=None if is_contiguous(array._layout) else True)
+
+
+@implements(np.ndarray.flatten)
+def _flatten(array: Array, order: str = "C") -> Array:
+    return reshape(transpose(array, axis_order(array, order)), -1, copy=True)
+
+
+@implements(np.ndarray.view)
+def _view(array: Array) -> Array:
+    return _keeping_scalars(array, array._layout)
+
+
+def _by_shape(function: Callable[..., Any]) -> None:
+    """Register a function that only adds or drops axes of extent 1."""
+
+    @implements(function)
+    def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and function not in (np.squeeze, np.expand_dims):
+            return tuple(implementation(each) for each in (a, *args))
+        array = as_array(a)
+        return reshape(array, function(outline(array), *args, **kwargs).shape)
+
+
+for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _by_shape(_function)
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
+    array = as_array(array)
+    return array._view(broadcast(array._layout, np.broadcast_to(outline(array), shape).shape), writeable=False)  # type: ignore[no-any-return]
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
+    arrays = [as_array(arg) for arg in args]
+    shape = broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
+    return tuple(array._view(broadcast(array._layout, shape)) for array in arrays)
+
+
+@implements(sliding_window_view)
+def sliding_windows(
+    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Array:
+    array = as_array(x)
+    shape = sliding_window_view(outline(array), window_shape, axis).shape
+    axes = range(array.ndim) if axis is None else normalize_axis_tuple(axis, array.ndim, allow_duplicate=True)
+    _, strides, offset = array._layout
+    return array._view(Layout(shape, (*strides, *(strides[each] for each in axes)), offset), writeable)
+
+
+@implements(np.flip)
+def flip(m: Any, axis: Any = None) -> Any:
+    array = as_array(m)
+    axes = range(array.ndim) if axis is None else normalize_axis_tuple(axis, array.ndim)
+    return array[tuple(slice(None, None, -1 if each in axes else 1) for each in range(array.ndim))]
+
+
+def _flip_along(function: Callable[..., Any], axis: int) -> None:
+    @implements(function)
+    def implementation(m: Any) -> Any:
+        function(outline(as_array(m)))
+        return flip(m, axis)
+
+
+_flip_along(np.flipud, 0)
+_flip_along(np.fliplr, 1)
+
+
+def along(array: Array, axis: int, index: Any) -> Any:
+    """`array[:, ..., :, index]`, with the index on `axis`."""
+    return array[(*[slice(None)] * axis, index)]
+
+
+def _splitter(function: Callable[..., Any], fixed_axis: int | None = None) -> None:
+    @implements(function)
+    def implementation(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+        array = as_array(ary)
+        cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Array) else indices_or_sections
+        pieces = function(outline(array), cuts, *([axis] if fixed_axis is None else []))
+        axis = normalize_axis_index(axis if fixed_axis is None else min(fixed_axis, array.ndim - 1), array.ndim)
+        if not np.iterable(cuts):
+            cuts = np.cumsum([piece.shape[axis] for piece in pieces[:-1]]).tolist()
+        return [along(array, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+_splitter(np.split)
+_splitter(np.array_split)
+_splitter(np.vsplit, 0)
+_splitter(np.hsplit, 1)
+_splitter(np.dsplit, 2)
+
+
+@implements(np.unstack)
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+@implements(np.real, np.ndarray.conj, np.ndarray.conjugate)
+def _real(val: Any) -> Array:
+    return as_array(val)
+
+
+def _asking_about_form(function: Callable[..., Any]) -> None:
+    """Register a function whose answer depends on shapes and dtypes alone."""
+
+    def formal(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [formal(item) for item in value]
+        if function is not np.shape and function is not np.size and unpicked(value):
+            return np.empty(0, value.dtype)
+        return outline(value) if isinstance(value, Array) else value
+
+    IMPLEMENTATIONS[function] = lambda *args, **kwargs: function(*map(formal, args), **kwargs)
+
+
+for _function in (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj):
+    _asking_about_form(_function)

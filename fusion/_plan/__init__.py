@@ -1,0 +1,1 @@
+"""From a graph to launches: grouping, lowering, memory assignment and dispatch."""

@@ -1,0 +1,87 @@
+"""Collects the instructions of a kernel: shares repeated ones, and turns float16 work into float32 work."""
+
+from typing import Any
+
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, to_bits
+from fusion.core.kernel import WRITES, Instruction
+from fusion.core.primitives import RELAXED
+
+_MOVES_BITS = ("where", "bitcast")
+_NEEDS_NO_ROUNDING = ("negative", "absolute", "minimum", "maximum", "floor", "ceil", "trunc", "rint", "copysign")
+_MAY_RELAX = ("add", "subtract", "multiply", "divide")
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self._positions: dict[Instruction, int] = {}
+        self._wide: dict[int, int] = {}  # for a float16 value, a float32 value that may stand for it
+
+    def add(self, op: str, dtype: DType, args: tuple[int, ...] = (), attribute: Any = None, loop: int = 0) -> int:
+        """One instruction, as it is. It varies in `loop` and wherever its arguments do, unless it is a reduction."""
+        if op != "reduce":
+            loop = max([loop, *(self.instructions[arg].loop for arg in args)])
+        instruction = Instruction(op, dtype, args, attribute, loop)
+        if instruction not in self._positions:
+            self._positions[instruction] = len(self.instructions)
+            self.instructions.append(instruction)
+        return self._positions[instruction]
+
+    def primitive(self, op: str, dtype: DType, args: tuple[int, ...], attribute: Any = None) -> int:
+        if op == "copy":
+            return args[0]
+        if op == "cast":
+            return self.cast(args[0], dtype)
+        if op == "power" and self.instructions[args[1]].op == "constant":
+            return self.cast(self._small_power(*args), dtype)
+        kept = attribute if op in _MAY_RELAX else None
+        if self.instructions[args[0]].dtype != FLOAT16 or op in _MOVES_BITS:
+            return self.add(op, dtype, args, kept)
+        wide = self.add(op, BOOL if dtype == BOOL else FLOAT32, tuple(self.cast(arg, FLOAT32) for arg in args), kept)
+        if dtype == BOOL:
+            return wide
+        narrow = self.add("cast", FLOAT16, (wide,))
+        if op in _NEEDS_NO_ROUNDING or attribute == RELAXED:
+            self._wide[narrow] = wide
+        return narrow
+
+    def cast(self, value: int, dtype: DType) -> int:
+        source = self.instructions[value]
+        if source.dtype == dtype:
+            return value
+        if source.dtype == FLOAT16 and source.op == "constant":
+            value = self.add("constant", FLOAT32, (), to_bits(from_bits(source.attribute, FLOAT16), FLOAT32))
+        elif source.dtype == FLOAT16:
+            value = self._wide[value] if value in self._wide else self.add("cast", FLOAT32, (value,))
+        elif dtype == FLOAT16:
+            value = self._round_to_odd(value) if source.dtype == FLOAT64 else self.cast(value, FLOAT32)
+        return value if self.instructions[value].dtype == dtype else self.add("cast", dtype, (value,))
+
+    def _small_power(self, base: int, exponent: int) -> int:
+        """A constant exponent is 3 or 4, for which two multiplications are within 2 ULP."""
+        _, dtype, _, bits, _ = self.instructions[exponent]
+        dtype, cubed = FLOAT32 if dtype == FLOAT16 else dtype, from_bits(bits, dtype) == 3
+        base = self.cast(base, dtype)
+        square = self.add("multiply", dtype, (base, base))
+        return self.add("multiply", dtype, (square, base if cubed else square))
+
+    def _round_to_odd(self, value: int) -> int:
+        """float64 to float32 with the last bit set if any was lost, so that rounding on to float16 rounds once."""
+        rounded = self.add("cast", FLOAT32, (value,))
+        back = self.add("cast", FLOAT64, (rounded,))
+        grew = self.add("less", BOOL, (self.add("absolute", FLOAT64, (value,)), self.add("absolute", FLOAT64, (back,))))
+        bits = self.add("subtract", UINT32, (self.add("bitcast", UINT32, (rounded,)), self.cast(grew, UINT32)))
+        inexact = self.cast(self.add("not_equal", BOOL, (value, back)), UINT32)
+        return self.add("bitcast", FLOAT32, (self.add("bitwise_or", UINT32, (bits, inexact)),))
+
+    def finish(self) -> tuple[Instruction, ...]:
+        """The instructions that some write depends on."""
+        needed = {n for n, instruction in enumerate(self.instructions) if instruction.op in WRITES}
+        for n in reversed(range(len(self.instructions))):
+            if n in needed:
+                needed.update(self.instructions[n].args)
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        return tuple(
+            self.instructions[n]._replace(args=tuple(renumbered[arg] for arg in self.instructions[n].args))
+            for n in renumbered
+        )

@@ -1,0 +1,53 @@
+"""The nodes of one kernel while it is being gathered."""
+
+from dataclasses import dataclass, field
+
+from fusion._plan import costs
+from fusion._plan.space import Map, Space
+
+
+@dataclass(eq=False, slots=True)
+class Use:
+    """A group's need for a node's elements at `map`, or for its memory if that is None."""
+
+    group: "Group"
+    map: Map | None
+    reduced: bool = False  # wanted inside a reduction
+    value: "Value | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A node at one map: loaded from memory, or computed from `operands`.
+
+    `address` is where a gather reads, and `loop` what a reduction runs over.
+    """
+
+    node: int
+    map: Map
+    loaded: bool = False
+    operands: list[Use] = field(default_factory=list)
+    address: Map | None = None
+    loop: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """One kernel. Groups are made from the last to run to the first, and so are their values."""
+
+    number: int
+    space: Space
+    reason: str
+    values: list[Value] = field(default_factory=list)
+    stores: list[tuple[int, Use, Map]] = field(default_factory=list)  # node, value, address
+    operands: set[tuple[int, Map | None]] = field(default_factory=set)  # what it reads if nothing more joins
+    scalars: set[int] = field(default_factory=set)
+    cost: int = 0
+    split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
+
+    def has_room(self, share: float = 1) -> bool:
+        return (
+            len(self.operands) + len(self.stores) < costs.MAX_OPERANDS * share
+            and len(self.scalars) < costs.MAX_SCALARS * share
+            and self.cost < costs.MAX_COST * share
+        )

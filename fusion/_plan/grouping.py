@@ -1,0 +1,242 @@
+"""Decides which nodes share a kernel, in one walk from the outputs to the inputs.
+
+Each node is reached after all its users, so it knows every group that needs it and at which map. It is either
+computed in all those places, or stored. A stored node goes into a group that runs no later than any of its users, so
+the groups run in the reverse of the order in which they were made.
+"""
+
+import math
+from collections import defaultdict
+
+from fusion._plan import costs
+from fusion._plan.group import Group, Use, Value
+from fusion._plan.program import Entry, Program
+from fusion._plan.space import Map, Space
+from fusion.core.dtypes import Shape
+from fusion.core.layout import Layout, are_disjoint
+
+_IN_MEMORY = ("buffer", "empty", "update")
+_FREE = ("scalar", "constant", "iota")
+# Operations whose first operand must lie in memory, and the reason that `explain` gives for it.
+_NEEDS_MEMORY = {
+    "update": "part of the value is overwritten next",
+    "gather": "the value is indexed by an array",
+    "lookup": "the value is a table",
+}
+
+Place = tuple[Group, Map]
+
+
+def group_nodes(program: Program) -> list[Group]:
+    """The kernels of a program, in the order in which they run."""
+    grouping = _Grouping(program)
+    for node in reversed(range(len(program.entries))):
+        grouping.visit(node)
+    return grouping.groups[::-1]
+
+
+class _Grouping:
+    def __init__(self, program: Program) -> None:
+        self.entries = program.entries
+        self.must_store = {
+            entry.args[0]: _NEEDS_MEMORY[entry.op] for entry in self.entries if entry.op in _NEEDS_MEMORY
+        }
+        self.must_store.update(dict.fromkeys(program.outputs, "the value is a result"))
+        self.estimates = costs.estimate(program, set(self.must_store))
+        self.uses: defaultdict[int, list[Use]] = defaultdict(list)
+        self.groups: list[Group] = []
+        self.newest: dict[Shape, Group] = {}
+        # For the base of an update: the update's group, and what that group writes to the same memory.
+        self.overwritten: dict[int, tuple[Group, list[Layout]]] = {}
+
+    def visit(self, node: int) -> None:
+        entry = self.entries[node]
+        uses = self.uses.pop(node, [])
+        if entry.op == "view" and node not in self.must_store:
+            uses = [use for use in uses if not self.pass_through(node, use)]
+            if not uses:
+                return
+        places: defaultdict[Place, list[Use]] = defaultdict(list)
+        for use in uses:
+            if use.map is not None:
+                places[use.group, use.group.space.current(use.map)].append(use)
+        if entry.op == "update":
+            self.store_update(node, uses)
+        elif entry.op not in _IN_MEMORY:
+            if reason := self.must_store.get(node) or self.reason_to_store(node, places):
+                self.store(node, reason, uses, places)
+            else:
+                for place, wanting in places.items():
+                    self.compute(node, place, wanting)
+                return
+        for (group, map), wanting in places.items():
+            self.add_value(group, Value(node, map, loaded=True), wanting)
+
+    def want(self, node: int, use: Use) -> Use:
+        entry = self.entries[node]
+        if entry.size == 1 and use.map is not None:
+            use.map = Map()
+        if entry.op == "scalar":
+            use.group.scalars.add(node)
+        elif entry.op != "constant":
+            use.group.operands.add((node, use.map))
+        self.uses[node].append(use)
+        return use
+
+    def pass_through(self, node: int, use: Use) -> bool:
+        """Hand a use of a view on to the view's source, if strides can express it."""
+        entry = self.entries[node]
+        assert use.map is not None
+        map = use.group.space.through(entry.attribute, use.map)
+        if map is not None:
+            use.group.operands.discard((node, use.map))
+            use.map = map
+            self.want(entry.args[0], use)
+        return map is not None
+
+    def reason_to_store(self, node: int, places: dict[Place, list[Use]]) -> str | None:
+        """Every condition that ends a kernel is here or in `refusal`."""
+        entry = self.entries[node]
+        if entry.op in _FREE:
+            return None
+        if entry.op == "view":
+            return "strides cannot express a reshape of the value"
+        reduced = any(use.reduced for wanting in places.values() for use in wanting)
+        if len(places) > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, len(places), reduced):
+            return "the value is costly and is needed in several places"
+        if entry.op == "reduce" and len({group for group, _ in places}) < len(places):
+            return "the reduction is needed at several positions"
+        return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places.items())), None)
+
+    def refusal(self, node: int, place: Place, wanting: list[Use]) -> str | None:
+        """Why the node cannot be computed at this place. May turn the group into one that works row by row."""
+        entry, estimate = self.entries[node], self.estimates[node]
+        group, space = place[0], place[0].space
+        map = space.current(place[1])
+        if not group.has_room():
+            return "the next kernel is full"
+        if entry.op == "view" or (entry.op == "gather" and space.through(entry.attribute, map) is None):
+            return "strides cannot express a reshape of the value"
+        map = space.current(map)
+        idle = space.idle_axes(map)
+        if idle and len(space.loops) == 1 and space.count(idle) == estimate.run:
+            across = idle[-1] != space.loops[0][-1]
+            if not costs.starves_device(space.count(space.loops[0]) // estimate.run, estimate.run, across):
+                space.make_rows(idle)
+        repeated = bool(space.idle_axes(map)) or space.evaluations(map) > entry.size
+        if repeated and estimate.run:
+            return "the whole of a reduction is needed before the next step"
+        if repeated and map.terms and not costs.cheap_to_repeat(estimate):
+            return "the value is costly and is broadcast"
+        return self.refusal_to_reduce(node, group, map, wanting) if entry.op == "reduce" else None
+
+    def refusal_to_reduce(self, node: int, group: Group, map: Map, wanting: list[Use]) -> str | None:
+        space, estimate = group.space, self.estimates[node]
+        parent = space.loop_of(map)
+        if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
+            return "reductions are nested too deeply"
+        if parent == 0 and len(space.loops) > 1 and (group.split or self.needs_split(node, group)):
+            alongside = group.split and space.count(space.loops[1]) == estimate.run
+            if not alongside or any(use.reduced for use in wanting):
+                return "a long reduction is shared among all threads"
+        return None
+
+    def needs_split(self, node: int, group: Group) -> bool:
+        estimate = self.estimates[node]
+        return costs.starves_device(group.space.count(group.space.loops[0]), estimate.run, estimate.across)
+
+    def add_value(self, group: Group, value: Value, wanting: list[Use]) -> None:
+        group.values.append(value)
+        for use in wanting:
+            use.value = value
+
+    def compute(self, node: int, place: Place, wanting: list[Use]) -> None:
+        entry = self.entries[node]
+        group, space = place[0], place[0].space
+        value = Value(node, space.current(place[1]))
+        map, reduced = value.map, any(use.reduced for use in wanting)
+        if entry.op not in _FREE:
+            group.cost += costs.own_cost(entry)
+            group.operands.difference_update((node, use.map) for use in wanting)
+        if entry.op == "reduce":
+            value.loop = self.loop_for(entry, space, space.loop_of(map))
+            group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
+            map, reduced = space.within_runs(map, value.loop), True
+        elif entry.op in ("view", "gather"):
+            value.address = space.through(entry.attribute, map)
+            assert value.address is not None
+            map = value.address if entry.op == "view" else map
+        for position, arg in enumerate(entry.args):
+            whole = position == 0 and entry.op in _NEEDS_MEMORY
+            value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
+        self.add_value(group, value, wanting)
+
+    def loop_for(self, entry: Entry, space: Space, parent: int) -> int:
+        """Reductions of one length share a loop, so that they share their operands too."""
+        shape = entry.attribute[1]
+        for loop, axes in enumerate(space.loops):
+            if space.parents[loop] == parent and space.count(axes) == math.prod(shape):
+                return loop
+        return space.add_loop(shape, parent)
+
+    def store(self, node: int, reason: str, uses: list[Use], places: dict[Place, list[Use]]) -> None:
+        """Compute the node in one group and store it. The place that was served directly leaves `places`."""
+        entry = self.entries[node]
+        if entry.size == 0:
+            return
+        barrier = self.overwritten[node][0].number if node in self.overwritten else -1
+        barrier = max([barrier, *(use.group.number for use in uses if use.map is None)])
+        first = max((group.number for group, _ in places), default=-1)
+        there = [place for place in places if place[0].number == first]
+        if first > barrier and len(there) == 1 and self.can_store(node, there[0], places[there[0]]):
+            place = there[0]
+            wanting = places.pop(place)
+        else:
+            wanting = []
+            group = self.newest.get(entry.shape)
+            if (
+                group is None
+                or group.number <= max(barrier, first)
+                or not group.has_room(0.75)
+                or not self.can_store(node, (group, group.space.identity), [])
+            ):
+                group = self.new_group(entry.shape, reason)
+            place = (group, group.space.identity)
+        wanting.append(Use(place[0], place[1]))
+        place[0].stores.append((node, wanting[-1], place[1]))
+        self.compute(node, place, wanting)
+
+    def can_store(self, node: int, place: Place, wanting: list[Use]) -> bool:
+        if self.refusal(node, place, wanting):
+            return False
+        group, space = place[0], place[0].space
+        map = space.current(place[1])
+        return space.visits_once(map, self.entries[node].size) and not (group.split and space.loop_of(map))
+
+    def store_update(self, node: int, uses: list[Use]) -> None:
+        entry = self.entries[node]
+        layout: Layout = entry.attribute
+        barrier = max((use.group.number for use in uses), default=-1)
+        beside: list[Layout] = []
+        if node in self.overwritten:
+            successor, written = self.overwritten[node]
+            # Pieces of one array, as in `stack`, can be written side by side if nobody reads in between.
+            together = not uses and all(are_disjoint(layout, other) for other in written)
+            barrier = max(barrier, successor.number - together)
+        group = self.newest.get(layout.shape)
+        address = None
+        if group is not None and group.number > barrier and group.has_room(0.75):
+            address = group.space.through(layout, group.space.identity)
+        if group is None or address is None:
+            group = self.new_group(layout.shape, "the value is written into an array")
+            address = group.space.through(layout, group.space.identity)
+            assert address is not None
+        elif node in self.overwritten and group is successor:
+            beside = written
+        group.stores.append((node, self.want(entry.args[1], Use(group, group.space.identity)), address))
+        self.overwritten[entry.args[0]] = (group, [*beside, layout])
+
+    def new_group(self, shape: Shape, reason: str) -> Group:
+        group = self.newest[shape] = Group(len(self.groups), Space(shape), reason)
+        self.groups.append(group)
+        return group

@@ -1,0 +1,121 @@
+"""Turns a group into a launch."""
+
+from typing import Protocol
+
+from fusion._plan.assembler import Assembler
+from fusion._plan.group import Group, Use, Value
+from fusion._plan.program import Entry
+from fusion._plan.space import Map, Space
+from fusion.core.dtypes import INT64, DType
+from fusion.core.kernel import Access, Instruction, Kernel, Launch
+from fusion.core.layout import Layout
+
+
+class Placement(Protocol):
+    """Says which buffer an access goes to."""
+
+    def read(self, node: int, map: Map | None) -> int:
+        """The buffer from which to read the node at `map`, or anywhere if that is None."""
+
+    def write(self, node: int, address: Map) -> tuple[int, Map]:
+        """The buffer to which to write the node, and where in it."""
+
+    def fault(self, node: int) -> tuple[int, Map]:
+        """Where a guard reports."""
+
+
+def lower(group: Group, entries: tuple[Entry, ...], placement: Placement) -> Launch:
+    return _Lowering(group, entries, placement).launch()
+
+
+def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:
+    """A launch that copies between two buffers."""
+    space = Space(origin.shape)
+    load, store = space.through(origin, space.identity), space.through(destination, space.identity)
+    assert load is not None and store is not None
+    instructions = (Instruction("load", dtype, (), 0), Instruction("store", dtype, (0,), 1))
+    return Launch(Kernel(instructions), *_arrange(space, [(source, load), (target, store)], [store]))
+
+
+class _Lowering:
+    def __init__(self, group: Group, entries: tuple[Entry, ...], placement: Placement) -> None:
+        self.group = group
+        self.space = group.space
+        self.entries = entries
+        self.placement = placement
+        self.assembler = Assembler()
+        self.accesses: list[tuple[int, Map]] = []
+        self.scalars: list[int] = []
+        self.results: dict[Value | None, int] = {}
+
+    def launch(self) -> Launch:
+        for value in reversed(self.group.values):
+            self.results[value] = self.emit(value)
+        stored = []
+        for node, use, address in reversed(self.group.stores):
+            buffer, map = self.placement.write(node, self.space.current(address))
+            stored.append(map)
+            self.access("store", self.entries[node].dtype, (self.results[use.value],), buffer, map)
+        kernel = Kernel(self.assembler.finish(), tuple(self.space.parents))
+        return Launch(kernel, *_arrange(self.space, self.accesses, stored), tuple(self.scalars))
+
+    def access(self, op: str, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
+        map = self.space.current(map)
+        self.accesses.append((buffer, map))
+        return self.assembler.add(op, dtype, args, len(self.accesses) - 1, self.space.loop_of(map))
+
+    def operands(self, uses: list[Use]) -> tuple[int, ...]:
+        return tuple(self.results[use.value] for use in uses if use.map is not None)
+
+    def emit(self, value: Value) -> int:
+        entry = self.entries[value.node]
+        args = self.operands(value.operands)
+        if value.loaded:
+            return self.access("load", entry.dtype, (), self.placement.read(value.node, value.map), value.map)
+        match entry.op:
+            case "view":
+                return args[0]
+            case "constant":
+                return self.assembler.add("constant", entry.dtype, (), entry.attribute)
+            case "scalar":
+                self.scalars.append(entry.attribute)
+                return self.assembler.add("scalar", entry.dtype, (), len(self.scalars) - 1)
+            case "iota":
+                return self.access("index", entry.dtype, (), -1, value.map)
+            case "gather" | "lookup":
+                source = self.placement.read(entry.args[0], None)
+                return self.access(entry.op, entry.dtype, args, source, value.address or Map())
+            case "guard":
+                self.access("check", INT64, args[1:], *self.placement.fault(value.node))
+                return args[0]
+            case "reduce":
+                attribute = (entry.attribute[0], value.loop)
+                return self.assembler.add("reduce", entry.dtype, args, attribute, self.space.parents[value.loop])
+        return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
+
+
+def _arrange(
+    space: Space, accesses: list[tuple[int, Map]], stored: list[Map]
+) -> tuple[tuple[tuple[int, ...], ...], tuple[Access, ...]]:
+    """Order each loop's axes as memory has them, and merge the neighbours that every access steps through evenly."""
+    strides = [dict(map.terms) for _, map in accesses]
+    extents: list[tuple[int, ...]] = []
+    leaders: list[list[int]] = []  # the innermost axis of each merged run
+    for loop, axes in enumerate(space.loops):
+        guides = [dict(map.terms) for map in stored] if loop == 0 else strides
+        guides = [guide for guide in guides if all(axis in guide for axis in axes)]
+        runs: list[int] = []
+        leaders.append([])
+        for axis in sorted(axes, key=lambda axis: -sum(abs(guide[axis]) for guide in guides)):
+            extent = space.extents[axis]
+            if runs and all(each.get(leaders[-1][-1], 0) == each.get(axis, 0) * extent for each in strides):
+                runs[-1] *= extent
+                leaders[-1][-1] = axis
+            else:
+                runs.append(extent)
+                leaders[-1].append(axis)
+        extents.append(tuple(runs) or (1,))
+    return tuple(extents), tuple(
+        Access(buffer, map.offset, tuple(tuple(each.get(axis, 0) for axis in axes) or (0,) for axes in leaders))
+        for (buffer, map), each in zip(accesses, strides, strict=True)
+    )

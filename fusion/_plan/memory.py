@@ -1,0 +1,135 @@
+"""Gives every stored node a buffer, keeps updates in place from destroying what is still to be read, and reuses
+temporaries."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from fusion._plan.group import Group
+from fusion._plan.lowering import copying, lower
+from fusion._plan.program import Program
+from fusion._plan.space import Map
+from fusion.core.dtypes import DType, Shape
+from fusion.core.kernel import Launch
+from fusion.core.layout import Layout, are_disjoint, contiguous
+
+FAULTS = -2  # stands for the buffer of faults until the buffers are counted
+
+
+class Step(NamedTuple):
+    """A launch, and why its results go to memory."""
+
+    launch: Launch
+    reason: str
+
+
+class Buffers:
+    """The buffers of one program: its inputs, then those that are allocated for it."""
+
+    def __init__(self, program: Program) -> None:
+        self.entries = program.entries
+        self.inputs = sum(entry.op == "buffer" for entry in self.entries)
+        self.allocations: list[tuple[Shape, DType]] = []
+        self.guards: list[int] = []
+        self.owner: list[int] = []  # the node whose memory each node lies in
+        for node, entry in enumerate(self.entries):
+            self.owner.append(self.owner[entry.args[0]] if entry.op == "update" else node)
+        self._homes = {node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == "buffer"}
+
+    def allocate(self, shape: Shape, dtype: DType) -> int:
+        self.allocations.append((shape, dtype))
+        return self.inputs + len(self.allocations) - 1
+
+    def home(self, node: int) -> int:
+        node = self.owner[node]
+        if node not in self._homes:
+            self._homes[node] = self.allocate(self.entries[node].shape, self.entries[node].dtype)
+        return self._homes[node]
+
+
+def lower_groups(groups: list[Group], buffers: Buffers) -> list[Step]:
+    """The launches of the groups, with the copies that updates in place call for."""
+    placement = _Placement(buffers, groups)
+    for group in groups:
+        placement.begin(group)
+        placement.steps[group].insert(0, Step(lower(group, buffers.entries, placement), group.reason))
+    return [step for group in groups for step in (*placement.before[group], *placement.steps[group])]
+
+
+class _Placement:
+    def __init__(self, buffers: Buffers, groups: list[Group]) -> None:
+        self.buffers = buffers
+        self.entries = buffers.entries
+        self.before: defaultdict[Group, list[Step]] = defaultdict(list)
+        self.steps: defaultdict[Group, list[Step]] = defaultdict(list)
+        self.snapshots: dict[int, int] = {}
+        self.overwriter = {
+            self.entries[node].args[0]: group
+            for group in groups
+            for node, _, _ in group.stores
+            if self.entries[node].op == "update"
+        }
+
+    def begin(self, group: Group) -> None:
+        self.group = group
+        self.reads: defaultdict[int, list[Map | None]] = defaultdict(list)
+
+    def read(self, node: int, map: Map | None) -> int:
+        home = self.buffers.home(node)
+        overwriter = self.overwriter.get(node)
+        if overwriter is None or overwriter.number <= self.group.number:
+            self.reads[home].append(map and self.group.space.current(map))
+            return home
+        if node not in self.snapshots:
+            entry = self.entries[node]
+            self.snapshots[node] = self.buffers.allocate(entry.shape, entry.dtype)
+            everything = contiguous((entry.size,))
+            launch = copying(home, everything, self.snapshots[node], everything, entry.dtype)
+            self.before[overwriter].append(Step(launch, "the value is overwritten next, but read later"))
+        return self.snapshots[node]
+
+    def write(self, node: int, address: Map) -> tuple[int, Map]:
+        entry, home, space = self.entries[node], self.buffers.home(node), self.group.space
+        if entry.op != "update":
+            return home, address
+        region: Layout = entry.attribute
+        if all(map == address or (map and are_disjoint(space.layout(map), region)) for map in self.reads[home]):
+            return home, address
+        aside = self.buffers.allocate(region.shape, entry.dtype)
+        launch = copying(aside, contiguous(region.shape), home, region, entry.dtype)
+        self.steps[self.group].append(Step(launch, "the value replaces elements that it was computed from"))
+        return aside, space.current(space.identity)
+
+    def fault(self, node: int) -> tuple[int, Map]:
+        if node not in self.buffers.guards:
+            self.buffers.guards.append(node)
+        return FAULTS, Map(self.buffers.guards.index(node))
+
+
+def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -> tuple[list[Step], list[int]]:
+    """Renumber the buffers, so that one that is no longer needed serves again. Faults go to the very last."""
+    last_use = {access.buffer: n for n, step in enumerate(steps) for access in step.launch.accesses}
+    wanted, buffers.allocations = buffers.allocations, []
+    numbers = {buffer: buffer for buffer in range(-1, buffers.inputs)}
+    for buffer in results:
+        if buffer not in numbers:
+            numbers[buffer] = buffers.allocate(*wanted[buffer - buffers.inputs])
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    in_use: dict[int, int] = {}
+    for n, step in enumerate(steps):
+        used = [access.buffer for access in step.launch.accesses if access.buffer != FAULTS]
+        for buffer in used:
+            if buffer not in numbers:
+                shape, dtype = wanted[buffer - buffers.inputs]
+                size = in_use[buffer] = math.prod(shape) * dtype.itemsize
+                numbers[buffer] = free[size].pop() if free[size] else buffers.allocate(shape, dtype)
+        for buffer in used:
+            if last_use[buffer] == n and buffer in in_use:
+                free[in_use.pop(buffer)].append(numbers[buffer])
+    numbers[FAULTS] = buffers.inputs + len(buffers.allocations)
+    renumbered = []
+    for launch, reason in steps:
+        accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
+        renumbered.append(Step(dataclasses.replace(launch, accesses=accesses), reason))
+    return renumbered, [numbers[buffer] for buffer in results]

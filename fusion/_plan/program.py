@@ -1,0 +1,46 @@
+"""A graph as a hashable value, with its data taken out. Plans are cached by it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusion.core.dtypes import DType, Shape
+from fusion.core.graph import Node, ancestors
+
+
+class Entry(NamedTuple):
+    """A node. `args` are earlier entries; the attribute of a buffer or a scalar is its position among those."""
+
+    op: str
+    args: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+    attribute: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Program(NamedTuple):
+    entries: tuple[Entry, ...]
+    outputs: tuple[int, ...]
+
+
+def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], bytes]:
+    """The program that computes `outputs`, the buffer nodes that it reads, and its block of scalars."""
+    positions: dict[Node, int] = {}
+    entries = []
+    buffers: list[Node] = []
+    scalars: list[bytes] = []
+    for node in ancestors(outputs):
+        attribute = node.attribute
+        if node.op == "buffer":
+            attribute = len(buffers)
+            buffers.append(node)
+        elif node.op == "scalar":
+            attribute = len(scalars)
+            scalars.append(node.attribute)
+        positions[node] = len(entries)
+        entries.append(Entry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute))
+    return Program(tuple(entries), tuple(positions[node] for node in outputs)), buffers, b"".join(scalars)

@@ -1,0 +1,113 @@
+"""Cuts a long reduction with few results into two launches: one over parts of it, and one over the parts' results."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from fusion._plan.assembler import Assembler
+from fusion.core.dtypes import DType, Shape
+from fusion.core.kernel import ACCESSES, WRITES, Access, Instruction, Kernel, Launch
+from fusion.core.layout import contiguous
+
+_EXTREME_OF = {"argmin": "min", "argmax": "max"}
+_WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the last has a ragged end
+
+
+def can_split(launch: Launch) -> bool:
+    """Whether the kernel makes one pass over one loop, and writes nothing but the results."""
+    instructions = launch.kernel.instructions
+    if launch.kernel.parents.count(0) != 1:
+        return False
+    after: set[int] = set()
+    for n, instruction in enumerate(instructions):
+        late = bool(after.intersection(instruction.args))
+        if (instruction.loop and (late or instruction.op == "store")) or (instruction.op == "reduce" and late):
+            return False
+        if late or _is_outer_reduction(instruction):
+            after.add(n)
+    return bool(after)
+
+
+def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -> tuple[Launch, Launch]:
+    """`allocate` gives a buffer for partial results."""
+    outer, (length, *inner) = launch.extents[:2]
+    step = -(-length // parts)
+    if not inner and step > _WHOLE_VECTORS:
+        step += -step % _WHOLE_VECTORS
+    parts = -(-length // step)
+    rank = 0 if outer == (1,) else len(outer)
+    partial_strides = contiguous((parts, *outer[:rank])).strides
+
+    def in_parts(access: Access) -> Access:
+        own, swept, *deeper = access.strides
+        return access._replace(strides=((swept[0] * step, *own[:rank]), swept, *deeper))
+
+    first = _Half(launch, in_parts)
+    second = _Half(launch, lambda access: access._replace(strides=(access.strides[0], (0,))))
+    for n, instruction in enumerate(launch.kernel.instructions):
+        if _is_outer_reduction(instruction):
+            reducer = instruction.attribute[0]
+            args = tuple(first.copy(arg) for arg in instruction.args)
+            states = [(reducer, instruction.dtype, args)]
+            if reducer in _EXTREME_OF:
+                states.insert(
+                    0, (_EXTREME_OF[reducer], launch.kernel.instructions[instruction.args[0]].dtype, args[:1])
+                )
+            loaded = []
+            for name, dtype, operands in states:
+                buffer = allocate((parts, math.prod(outer)), dtype)
+                idle = tuple((0,) * len(extents) for extents in launch.extents[1:])
+                partial = first.assembler.add("reduce", dtype, operands, (name, 1))
+                first.access("store", dtype, (partial,), Access(buffer, 0, (partial_strides, *idle)))
+                access = Access(buffer, 0, (partial_strides[1:] or (0,), partial_strides[:1]))
+                loaded.append(second.access("load", dtype, (), access, loop=1))
+            second.copies[n] = second.assembler.add("reduce", instruction.dtype, tuple(loaded), (reducer, 1))
+        elif instruction.op in WRITES:
+            (first if instruction.loop else second).copy(n)
+    extents = ((parts, *outer[:rank]), (step, *inner), *launch.extents[2:])
+    return (
+        dataclasses.replace(first.launch(launch.kernel.parents, extents), last_extent=length - (parts - 1) * step),
+        second.launch((-1, 0), (outer, (parts,))),
+    )
+
+
+def _is_outer_reduction(instruction: Instruction) -> bool:
+    return instruction.op == "reduce" and instruction.loop == 0
+
+
+class _Half:
+    """A kernel that is put together from instructions of the original and new ones."""
+
+    def __init__(self, original: Launch, adapt: Callable[[Access], Access]) -> None:
+        self.original = original
+        self.adapt = adapt
+        self.assembler = Assembler()
+        self.accesses: list[Access] = []
+        self.scalars: list[int] = []
+        self.copies: dict[int, int] = {}
+
+    def access(self, op: str, dtype: DType, args: tuple[int, ...], access: Access, loop: int = 0) -> int:
+        self.accesses.append(access)
+        return self.assembler.add(op, dtype, args, len(self.accesses) - 1, loop)
+
+    def copy(self, wanted: int) -> int:
+        """The original's instruction, with all that it needs."""
+        instructions = self.original.kernel.instructions
+        needed = {wanted}
+        for n in reversed(range(wanted + 1)):
+            if n in needed and n not in self.copies:
+                needed.update(instructions[n].args)
+        for n in sorted(needed - self.copies.keys()):
+            op, dtype, args, attribute, loop = instructions[n]
+            args = tuple(self.copies[arg] for arg in args)
+            if op in ACCESSES:
+                self.copies[n] = self.access(op, dtype, args, self.adapt(self.original.accesses[attribute]), loop)
+                continue
+            if op == "scalar":
+                self.scalars.append(self.original.scalars[attribute])
+                attribute = len(self.scalars) - 1
+            self.copies[n] = self.assembler.add(op, dtype, args, attribute, loop)
+        return self.copies[wanted]
+
+    def launch(self, parents: tuple[int, ...], extents: tuple[tuple[int, ...], ...]) -> Launch:
+        return Launch(Kernel(self.assembler.finish(), parents), extents, tuple(self.accesses), tuple(self.scalars))

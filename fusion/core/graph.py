@@ -1,0 +1,267 @@
+"""The graph of pending work.
+
+A node's value is a flat run of elements; its shape only suggests how to iterate over them. The operands of a
+primitive have the node's size, or size 1. Promotion and broadcasting are explicit. Beside the primitives:
+
+op        args              attribute            value
+buffer    -                 Buffer               memory that already holds values
+empty     -                 -                    memory that holds none yet
+scalar    -                 8 bytes              a number that is passed at run time
+constant  -                 bit pattern          a number that is part of the kernel
+iota      -                 -                    0, 1, 2, ...
+view      source            Layout               those elements of the source
+update    base, value       Layout               the base with those elements replaced, in the base's own memory
+reduce    value[, position] (reducer, shape)     one result for each run of `shape` elements
+gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
+lookup    table, codes      -                    `table[codes]`
+product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
+guard     value, fault      (error, message)     the value; the run raises if any `fault` is not 0
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusion.core.backend import Backend, Memory
+from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, HostArray, Shape, to_bits
+from fusion.core.layout import Layout, covers, merged
+from fusion.core.primitives import PRIMITIVES
+from fusion.core.products import Product
+
+# What lies beneath a node. Each flag is inherited from the operands.
+VARIABLE = 1  # data that may differ from call to call
+GUARDED = 2  # a check that has not run yet
+NARROW = 4  # an 8- or 16-bit value, which the table pass looks for
+
+_serial = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory on `backend`, or a host array if that is None. While a call is traced, `slot` stands for it.
+
+    `constant` contents never change, and are known when the work is recorded; `copies` are those on devices. A
+    table that a kernel fills has no memory until `fill` has been called.
+    """
+
+    memory: Memory
+    backend: Backend | None = None
+    slot: int | None = None
+    constant: bool = False
+    copies: dict[Backend, Memory] | None = None
+    fill: Callable[[], Memory] | None = None
+
+
+class Node:
+    """A value. It never changes, though `become` swaps the recipe for the result.
+
+    The operators build primitives, for writing definitions: operands share a dtype, and a Python number is a
+    constant of that dtype. `==` is identity.
+    """
+
+    __slots__ = ("args", "attribute", "computed", "depth", "dtype", "flags", "op", "serial", "shape", "size")
+
+    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attribute: Any = None) -> None:
+        self.op = op
+        self.args = args
+        self.shape = shape
+        self.size: int = math.prod(shape)
+        self.dtype = dtype
+        self.attribute = attribute
+        self.computed = False  # has been part of a run, without its value being kept
+        self.serial = next(_serial)  # operands are older than their users
+        flags, depth = (NARROW if dtype.itemsize <= 2 and dtype.kind != "b" else 0), 0
+        for arg in args:
+            flags |= arg.flags
+            if arg.depth > depth:
+                depth = arg.depth
+        self.flags: int = flags
+        self.depth: int = depth + 1 if args and op != "view" else depth
+
+    def become(self, held: Buffer) -> None:
+        """Let go of the work that `held` now holds the result of."""
+        self.op, self.args, self.attribute, self.depth = "buffer", (), held, 0
+        self.computed = False
+        self.flags = buffer(held, self.shape, self.dtype).flags
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+    def __add__(self, other: "Node | float") -> "Node":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Node | float") -> "Node":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: "Node | float") -> "Node":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: "Node | float") -> "Node":
+        return apply("divide", self, other)
+
+    def __and__(self, other: "Node | int") -> "Node":
+        return apply("bitwise_and", self, other)
+
+    def __or__(self, other: "Node | int") -> "Node":
+        return apply("bitwise_or", self, other)
+
+    def __xor__(self, other: "Node | int") -> "Node":
+        return apply("bitwise_xor", self, other)
+
+    def __lshift__(self, other: "Node | int") -> "Node":
+        return apply("left_shift", self, other)
+
+    def __rshift__(self, other: "Node | int") -> "Node":
+        return apply("right_shift", self, other)
+
+    def __lt__(self, other: "Node | float") -> "Node":
+        return apply("less", self, other)
+
+    def __le__(self, other: "Node | float") -> "Node":
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: "Node | float") -> "Node":
+        return apply("less", other, self)
+
+    def __ge__(self, other: "Node | float") -> "Node":
+        return apply("less_equal", other, self)
+
+    def __neg__(self) -> "Node":
+        return apply("negative", self)
+
+    def __invert__(self) -> "Node":
+        return apply("invert", self)
+
+    def __abs__(self) -> "Node":
+        return apply("absolute", self)
+
+
+def buffer(held: Buffer, shape: Shape, dtype: DType) -> Node:
+    node = Node("buffer", (), shape, dtype, held)
+    if not held.constant:
+        node.flags |= VARIABLE
+    return node
+
+
+def known(values: HostArray) -> Node:
+    """A C-contiguous host array that nobody will change."""
+    return buffer(Buffer(values, constant=True), values.shape, values.dtype)
+
+
+def empty(shape: Shape, dtype: DType) -> Node:
+    return Node("empty", (), shape, dtype)
+
+
+def scalar(value: Any, dtype: DType) -> Node:
+    return Node("scalar", (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    return Node("constant", (), (), dtype, to_bits(value, dtype))
+
+
+def iota(size: int, dtype: DType | None = None) -> Node:
+    return Node("iota", (), (size,), dtype or index_dtype(size))
+
+
+def index_dtype(size: int) -> DType:
+    """The narrowest type that kernels take for offsets into `size` elements."""
+    return INT32 if size < 2**31 else INT64
+
+
+def _widest(args: Iterable[Node]) -> Shape:
+    shape: Shape = ()
+    for arg in args:
+        if arg.size != 1 and len(arg.shape) > len(shape):
+            shape = arg.shape
+    return shape
+
+
+def apply(op: str, *operands: Node | float, attribute: Any = None) -> Node:
+    """A primitive on operands of one dtype."""
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Node))
+    args = tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+    primitive = PRIMITIVES[op]
+    assert dtype.kind in primitive.kinds and args[-1].dtype == dtype, f"{op} of {args}"
+    return Node(op, args, _widest(args), BOOL if primitive.compares else dtype, attribute)
+
+
+def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
+    dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
+    args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
+    return Node("where", args, _widest(args), dtype)
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    if node.dtype == dtype:
+        return node
+    if node.op == "view" and node.args[0].size < node.size:
+        return view(cast(node.args[0], dtype), node.attribute)
+    return Node("cast", (node,), node.shape, dtype)
+
+
+def bitcast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Node("bitcast", (node,), node.shape, dtype)
+
+
+def filled(node: Node, shape: Shape) -> Node:
+    """A new node of `shape` with the value of `node`, which has that size or size 1."""
+    return Node("copy", (node,), shape, node.dtype)
+
+
+def view(source: Node, layout: Layout) -> Node:
+    """Those elements of `source`: the source itself if they are all of it in order, or its only one."""
+    if source.op == "update" and merged(source.attribute) == merged(layout):
+        return source.args[1]
+    if source.size == 1 or covers(layout, source.size):
+        return source
+    return Node("view", (source,), layout.shape, source.dtype, layout)
+
+
+def update(base: Node, value: Node, layout: Layout) -> Node:
+    """Overwrites `base`, of which no other update may be made."""
+    return Node("update", (base, value), base.shape, base.dtype, layout)
+
+
+def reduce(reducer: str, operands: tuple[Node, ...], kept: Shape, reduced: Shape) -> Node:
+    return Node("reduce", operands, kept, operands[-1].dtype, (reducer, reduced))
+
+
+def gather(source: Node, offsets: Node, layout: Layout) -> Node:
+    return Node("gather", (source, offsets), layout.shape, source.dtype, layout)
+
+
+def lookup(table: Node, codes: Node) -> Node:
+    return Node("lookup", (table, codes), codes.shape, table.dtype)
+
+
+def product(description: Product, left: Node, right: Node, zero_points: tuple[Node, ...] = ()) -> Node:
+    """`left` and `right` are whole memories, into which the description's layouts point."""
+    dtype = INT32 if zero_points else FLOAT64 if left.dtype == FLOAT64 else FLOAT32
+    return Node("product", (left, right, *zero_points), description.shape, dtype, description)
+
+
+def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Node:
+    """`message` may hold `{}`, for a faulty value."""
+    node = Node("guard", (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, (error, message))
+    node.flags |= GUARDED
+    return node
+
+
+def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:
+    """The nodes and all that they depend on, short of `stop`, operands first."""
+    seen = set(stop)
+    found = []
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            found.append(node)
+            stack += node.args
+    found.sort(key=lambda node: node.serial)
+    return found

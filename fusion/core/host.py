@@ -1,0 +1,45 @@
+"""Between NumPy arrays and the flat memory that kernels address."""
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from fusion.core.dtypes import HostArray
+from fusion.core.layout import Layout, contiguous
+
+
+def strided(memory: HostArray, layout: Layout) -> HostArray:
+    """The view of a C-contiguous array's elements that `layout` describes."""
+    if memory.shape == layout.shape and layout == contiguous(layout.shape):
+        return memory
+    width = memory.itemsize
+    if 0 in layout.shape:
+        return np.empty(layout.shape, memory.dtype)
+    return np.ndarray(layout.shape, memory.dtype, memory, layout.offset * width, [s * width for s in layout.strides])
+
+
+def is_addressable(array: HostArray) -> bool:
+    """Whether kernels can read the array where it lies."""
+    return array.dtype.isnative and array.flags.aligned and not any(s % array.itemsize for s in array.strides)
+
+
+def layout_of(array: HostArray) -> Layout:
+    """Where the elements of an addressable array lie within its `span`."""
+    if array.flags.c_contiguous:
+        return contiguous(array.shape)
+    layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    return layout._replace(offset=-layout.bounds()[0])
+
+
+def span(array: HostArray) -> HostArray:
+    """The memory of an addressable array, from its lowest element to its highest, as a C-contiguous array."""
+    if array.flags.c_contiguous:
+        return array
+    if array.flags.f_contiguous:
+        return array.T
+    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
+    return as_strided(lowest, (layout_of(array).bounds()[1] + 1,), (array.itemsize,))
+
+
+def packed(array: HostArray) -> HostArray:
+    """An addressable copy without gaps, whose axes lie in memory in the same order."""
+    return array.astype(array.dtype.newbyteorder("="), order="K")

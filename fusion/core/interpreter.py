@@ -1,0 +1,85 @@
+"""Evaluates a graph with NumPy. This defines the contents of 8-bit tables, and folds constants."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fusion.core.dtypes import HostArray, from_bits
+from fusion.core.graph import Node, ancestors
+from fusion.core.host import strided
+
+_WITHOUT_SCIPY: dict[str, Callable[[float], float]] = {
+    "erf": math.erf,
+    "erfc": math.erfc,
+    "ndtr": lambda x: 0.5 * math.erfc(-x * math.sqrt(0.5)),
+    "expit": lambda x: 1 / (1 + math.exp(-x)) if x >= 0 else math.exp(x) / (1 + math.exp(x)),
+}
+
+
+def interpret(node: Node, given: Mapping[Node, HostArray] | None = None) -> HostArray:
+    """The flat value of `node`. `given` values stand in for their nodes, and every other buffer is a host array."""
+    values = dict(given or {})
+    with np.errstate(all="ignore"):
+        for each in ancestors([node], stop=values):
+            value = _evaluate(each, [values[arg] for arg in each.args])
+            values[each] = np.asarray(value).astype(each.dtype, copy=False).reshape(-1)
+    return values[node]
+
+
+def _whole(values: HostArray, size: int) -> HostArray:
+    return values if values.size == size else np.repeat(values, size)
+
+
+def _evaluate(node: Node, args: list[HostArray]) -> Any:
+    match node.op:
+        case "buffer":
+            return node.attribute.memory
+        case "empty":
+            return np.zeros(node.size, node.dtype)
+        case "scalar":
+            return np.frombuffer(node.attribute, node.dtype, 1)
+        case "constant":
+            return from_bits(node.attribute, node.dtype)
+        case "iota":
+            return np.arange(node.size)
+        case "view":
+            return strided(_whole(args[0], node.args[0].size), node.attribute).copy()
+        case "update":
+            result = _whole(args[0], node.size).copy()
+            strided(result, node.attribute)[...] = args[1].reshape(node.attribute.shape if args[1].size > 1 else ())
+            return result
+        case "reduce":
+            reducer, reduced = node.attribute
+            rows = [_whole(arg, node.size * math.prod(reduced)).reshape(node.size, -1) for arg in args]
+            result = getattr(np, reducer)(rows[0], axis=1)
+            return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
+        case "gather":
+            addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
+            return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
+        case "lookup":
+            return _whole(args[0], node.args[0].size)[args[1]]
+        case "guard":
+            if args[1].any():
+                error, message = node.attribute
+                raise error(message.format(args[1][args[1] != 0][0]))
+            return args[0]
+        case "copy" | "cast":
+            return args[0]
+        case "bitcast":
+            return args[0].view(node.dtype)
+        case "where":
+            return np.where(*args)
+        case name if name in _WITHOUT_SCIPY:
+            return _special(name, args[0])
+    # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.
+    return getattr(np, node.op)(*(arg[0] if arg.size == 1 else arg for arg in args))
+
+
+def _special(name: str, x: HostArray) -> Any:
+    try:
+        from scipy import special
+    except ImportError:
+        return [_WITHOUT_SCIPY[name](value) for value in x.tolist()]
+    return getattr(special, name)(x)

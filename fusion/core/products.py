@@ -1,0 +1,61 @@
+"""Matrix products and convolutions, as a launch carries them.
+
+A launch with a `product` has loop 0 alone, and its extents are the product's `shape` as it is: no axis is dropped,
+merged or moved. Its one `product` instruction gives the finished sum at the current position, and the rest of the
+kernel is the epilogue.
+
+op          left                 right                              shape
+matmul      (*batch, m, k)       (*batch, k, n)                     (*batch, m, n)
+conv        (n, h, w, c)         (out, kh, kw, c / groups)          (n, oh, ow, out)
+depthwise   (n, h, w, c)         (kh, kw, c * multiplier)           (n, oh, ow, c * multiplier)
+
+Both operands are float16 or both float32, with float32 sums; or both float64 (matmul only); or each is int8 or uint8,
+with exact int32 sums. No extent is 0. Batch axes are already broadcast, with strides of 0. The operands of a matmul
+have any strides; those of a convolution are C-contiguous, at any offset. Neither overlaps what the launch writes.
+
+With 8-bit operands the sum is that of `(left - left_zero) * (right - right_zero)`, and padding adds nothing to it.
+The `product` instruction then has two arguments: the zero points, int32 values that are known at run time.
+`left_zero` is one number. `right_zero` varies along the last axis at most, and is the constant 0 for symmetric
+weights.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from fusion.core.dtypes import DType, Shape
+from fusion.core.layout import Layout
+
+
+class Window(NamedTuple):
+    """How a convolution moves over (height, width). `padding` is (top, left); the shape implies the other sides."""
+
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+
+class Operand(NamedTuple):
+    """Elements of a buffer. In the graph, `buffer` is not yet known and is -1."""
+
+    buffer: int
+    dtype: DType
+    layout: Layout
+
+
+class Product(NamedTuple):
+    """With `packed`, the buffer of `right` holds what the back end's `Packing` made of the one that it describes."""
+
+    op: str
+    shape: Shape
+    left: Operand
+    right: Operand
+    window: Window = Window()
+    packed: bool = False
+
+
+class Packing(NamedTuple):
+    """Rearranges the right operand's memory into new memory, ahead of time. Equal keys rearrange alike."""
+
+    key: Hashable
+    pack: Callable[[Any], Any]

@@ -1,0 +1,1 @@
+"""Quantized data, and the pass that turns work on small domains into tables."""
