@@ -10,6 +10,7 @@ import numpy as np
 from fusion.core.backend import DeviceInfo, Memory, Runner
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.kernel import Launch
+from fusion.core.products import Packing
 from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.layout import choose_layout
@@ -61,6 +62,12 @@ class CpuBackend:
         per_result = iterations // launch.iterations(0)
         limits = (iterations // (items * _LEAST_PART), per_result // _LEAST_PART_PER_RESULT, launch.extents[1][0])
         return max(1, min(_ENOUGH_ITEMS // items, *limits))
+
+    def packing(self, launch: Launch, /) -> Packing | None:
+        return None
+
+    def library(self, launch: Launch, /) -> str | None:
+        return None
 
     def source(self, launch: Launch, /) -> str:
         return str(_build(specialise(launch, choose_layout(launch, host_target()), host_target()).variant))
