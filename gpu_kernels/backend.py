@@ -11,6 +11,7 @@ from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
+from fusion.core.products import Packing
 from fusion.gpu_kernels import layout
 from fusion.gpu_kernels.driver import Guard, pyopencl
 from fusion.gpu_kernels.generate import generate
@@ -73,6 +74,12 @@ class OpenCLBackend:
 
     def reduction_parts(self, launch: Launch, /) -> int:
         return layout.reduction_parts(launch, self.group_size)
+
+    def packing(self, launch: Launch, /) -> Packing | None:
+        return None
+
+    def library(self, launch: Launch, /) -> str | None:
+        return None
 
     def source(self, launch: Launch, /) -> str:
         return generate(launch, self.group_size).source
