@@ -1,0 +1,223 @@
+"""The quantized array type."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.operands import as_array, holds_array, is_foreign
+from fusion._array.trace import active
+from fusion.core.backend import DeviceInfo
+from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
+from fusion.quant.parameters import QParams, checked, rearranged
+
+
+def _on_real_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from fusion._quantization import on_real_values
+
+    return on_real_values(function)(*args, **kwargs)
+
+
+def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "QArray", *others: Any) -> Any:
+        if any(getattr(type(other), "__array_ufunc__", True) is None for other in others):
+            return NotImplemented
+        return _on_real_values(function, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(function), _operator(function, reflected=True)
+
+
+def _real_method(name: str) -> Callable[..., Any]:
+    def of_array(array: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(array, name)(*args, **kwargs)
+
+    def method(self: "QArray", *args: Any, **kwargs: Any) -> Any:
+        return _on_real_values(of_array, self, *args, **kwargs)
+
+    of_array.__name__ = method.__name__ = name
+    method.__doc__ = f"As `numpy.ndarray.{name}`, of the real values."
+    return method
+
+
+def _moving_method(name: str) -> Callable[..., "QArray"]:
+    def method(self: "QArray", *args: Any, **kwargs: Any) -> "QArray":
+        return self._moved(operator.methodcaller(name, *args, **kwargs))
+
+    method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`. The result is a `QArray` of the same codes."
+    return method
+
+
+def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(np.asarray(self), *args)
+
+
+class QArray:
+    """Integer codes with their `QParams`. In any expression it stands for its real values, in float32.
+
+    It is immutable, and keeps a copy of `codes`: on the host for a NumPy array, and on its device for an `Array`.
+    Indexing, reshaping and transposing move the codes, and give a `QArray`.
+    """
+
+    __slots__ = ("_codes", "_params")
+    __module__ = "fusion"
+    _codes: Any
+    _params: QParams
+
+    def __init__(self, codes: Any, params: QParams) -> None:
+        checked(params)
+        if type(codes) is QArray or (is_foreign(codes) and np.ma.is_masked(codes)):
+            raise TypeError(f"codes must be a plain array of integers, not a {type(codes).__name__}")
+        own = as_array(codes).copy("K") if holds_array(codes) else _host_codes(codes, params.dtype)
+        if own.dtype != params.dtype:
+            raise ValueError(f"the codes have dtype {own.dtype}, but the parameters are for {params.dtype}")
+        params.channel_shape(own.shape)
+        self._codes, self._params = own, params
+
+    @property
+    def codes(self) -> Any:
+        """The integers, read-only."""
+        codes = self._codes
+        if isinstance(codes, Array):
+            return codes._view(codes._layout, writeable=False)
+        view = np.asarray(codes).view()
+        view.flags.writeable = False
+        return view
+
+    @property
+    def params(self) -> QParams:
+        return self._params
+
+    @property
+    def shape(self) -> Shape:
+        return self._codes.shape  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self._codes.size)
+
+    @property
+    def dtype(self) -> DType:
+        """That of the real values. The codes have `params.dtype`."""
+        return FLOAT32
+
+    @property
+    def device(self) -> str:
+        return self._codes.device if isinstance(self._codes, Array) else "cpu"
+
+    def to_device(self, device: str | DeviceInfo, /) -> "QArray":
+        """The same values, with the codes in an `Array` on that device."""
+        from fusion._array.transfer import asarray
+
+        return holding(asarray(self._codes, device=device), self._params)
+
+    def _moved(self, move: Callable[[Any], Any]) -> "QArray":
+        """Rearrange the codes, and follow the channels by rearranging their numbers in the same way."""
+        codes, params = move(self._codes), self._params
+        if params.axis is not None:
+            numbers = np.arange(len(params.scale), dtype=np.int32).reshape(params.channel_shape(self.shape))
+            params = rearranged(params, np.asarray(move(np.broadcast_to(numbers, self.shape))))
+        return holding(codes, params)
+
+    def __getitem__(self, index: Any) -> "QArray":
+        traced = active.get() is not None and holds_array(index)  # which NumPy's own indexing would miss
+        source = holding(as_array(self._codes), self._params) if traced else self
+        return source._moved(operator.itemgetter(index))
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __iter__(self) -> Iterator["QArray"]:
+        return (self[position] for position in range(len(self)))
+
+    @property
+    def T(self) -> "QArray":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "QArray":
+        return self.swapaxes(-1, -2)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        from fusion._quantization import dequantize
+
+        if copy is False:
+            raise ValueError("a QArray cannot become a NumPy array without a copy")
+        return np.asarray(dequantize(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        written = (*kwargs.get("out", ()), *inputs[: method == "at"])
+        if any(type(each) is QArray for each in written):
+            raise TypeError("a QArray is immutable: to quantize a result, use to= or quantize()")
+        return _on_real_values(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _on_real_values(function, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return QArray, (self._codes, self._params)
+
+    def __repr__(self) -> str:
+        codes = np.array2string(np.asarray(self._codes), separator=", ", prefix="QArray(")
+        device = f", device={self.device!r}" if _is_resident(self._codes) else ""
+        return f"QArray({codes}, {self._params!r}{device})"
+
+    __hash__ = None  # type: ignore[assignment]
+    __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
+    item, tolist = _reading(np.ndarray.item), _reading(np.ndarray.tolist)
+
+    __neg__, __pos__, __abs__ = _operator(operator.neg), _operator(operator.pos), _operator(operator.abs)
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __divmod__, __rdivmod__ = _both_ways(divmod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __matmul__, __rmatmul__ = _both_ways(np.matmul)
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+
+    reshape, ravel, flatten = _moving_method("reshape"), _moving_method("ravel"), _moving_method("flatten")
+    transpose, swapaxes, squeeze = _moving_method("transpose"), _moving_method("swapaxes"), _moving_method("squeeze")
+    copy = _moving_method("copy")
+
+    all, any = _real_method("all"), _real_method("any")
+    argmax, argmin = _real_method("argmax"), _real_method("argmin")
+    max, min = _real_method("max"), _real_method("min")
+    mean, std, var = _real_method("mean"), _real_method("std"), _real_method("var")
+    prod, sum = _real_method("prod"), _real_method("sum")
+    astype, clip, round = _real_method("astype"), _real_method("clip"), _real_method("round")
+
+
+def holding(codes: Any, params: QParams) -> QArray:
+    """A `QArray` over codes that fit the parameters, and that nobody will change."""
+    array = object.__new__(QArray)
+    array._codes, array._params = codes, params
+    return array
+
+
+def _is_resident(codes: Any) -> bool:
+    return isinstance(codes, Array) and codes._role is Role.ARRAY
+
+
+def _host_codes(codes: Any, dtype: DType) -> HostArray:
+    """A copy. Python's integers have no dtype of their own, and take that of the parameters."""
+    values = np.array(codes)
+    if hasattr(codes, "dtype") or (values.size and values.dtype.kind not in "iu"):
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    converted = values.astype(dtype)
+    if (converted != values).any():
+        raise ValueError(f"the code {values[converted != values][0]} is out of the range of {dtype}")
+    return converted
