@@ -10,6 +10,7 @@ from fusion._array.array import Array
 from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused, active
 from fusion._devices import choose
+from fusion._jit.entry import LIVE, STALE
 from fusion._jit.function import Jitted
 from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import leaves_of
@@ -35,7 +36,6 @@ class Operator(Jitted[..., Any]):
         record.__name__ = record.__qualname__ = name
         record.__module__ = "fusion"
         super().__init__(record, None, fastmath=False, strict=False)
-        self._in_numpy = in_numpy
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self
@@ -47,6 +47,9 @@ class Operator(Jitted[..., Any]):
         return self._function.__name__
 
     def __call__(self, /, *args: Any, device: str | DeviceInfo | None = None, **kwargs: Any) -> Any:
+        outcome = self._recent(args, kwargs, device)
+        if outcome is not STALE and outcome is not LIVE:
+            return outcome
         if active.get() is not None:
             return self._function(*args, **kwargs)
         homes = [each._storage.placement for each in leaves_of((args, kwargs)) if isinstance(each, Array)]

@@ -61,7 +61,7 @@ def as_array(value: Any) -> Array:
     if holds_array(value):
         from fusion._ops.joining import stack
 
-        return stack([as_array(item) for item in value])  # type: ignore[no-any-return]
+        return stack([as_array(item) for item in value])
     return from_host(np.asarray(value))
 
 
@@ -79,7 +79,9 @@ def from_host(values: HostArray) -> Array:
 def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
     """An array over an addressable host array's own memory."""
     memory = host.span(values)
-    storage = Storage(graph.buffer(Buffer(memory), memory.shape, memory.dtype), placement, current_recording())
+    storage = Storage(
+        graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype), placement, current_recording()
+    )
     return Array(storage, host.layout_of(values), role, values.flags.writeable)
 
 

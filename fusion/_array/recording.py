@@ -12,6 +12,7 @@ from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
 from fusion._devices import Placement
 from fusion._plan.dispatch import Work, dispatch, memory_on
+from fusion._plan.packing import packed
 from fusion.core import graph
 from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray
@@ -119,7 +120,9 @@ class Recording:
             trace.work.append(work)
             return self._interpret(storages)
         plan = work.plan
-        buffers = plan.prepare([memory_on(node, work.home) for node in work.inputs])
+        inputs = [memory_on(node, work.home) for node in work.inputs]
+        weights = [packed(work.inputs[n].attribute, work.home, how, inputs[n]) for n, how in plan.packings]
+        buffers = plan.prepare(inputs, weights)
         try:
             plan.runner(work.scalars, *buffers)
         except KeyboardInterrupt:
@@ -131,7 +134,7 @@ class Recording:
     def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
         plan = work.plan
         counters.launches += len(plan.steps)
-        fault = plan.fault(buffers[-1]) if plan.faults else None
+        fault = plan.fault(buffers[plan.fault_buffer]) if plan.faults else None
         for storage, result in zip(storages, plan.results, strict=True):
             node, held = storage.node, Buffer(buffers[result], work.home)
             if fault is not None and node.flags & GUARDED:
@@ -178,7 +181,7 @@ class Recording:
             if not storage.exposed:
                 self.release(storage)
                 memory = self.host_memories([storage])[storage]
-                storage.node = graph.buffer(Buffer(memory), memory.shape, memory.dtype)
+                storage.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
                 storage.pinned = storage.exposed = True
             return self.host_memories([storage])[storage]
 

@@ -74,7 +74,7 @@ def _converted(source: Array, dtype: Any, device: str | DeviceInfo | None, copy:
         converted = to_device(converted, device)
     if copy is False and converted is not source:
         raise ValueError("the Array cannot be converted without a copy")
-    return source.copy("K") if copy and converted is source else converted  # type: ignore[no-any-return]
+    return source.copy("K") if copy and converted is source else converted
 
 
 def to_device(source: Array, device: str | DeviceInfo) -> Array:

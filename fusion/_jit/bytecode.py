@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -56,7 +57,7 @@ def _uses(code: CodeType, identity: int) -> dict[int, str]:
         if each.opname.startswith("CALL") and each.positions and each.positions.col_offset is not None:
             calls[each.positions.lineno, each.positions.col_offset] = each.offset
     uses = {}
-    for each, following in zip(instructions, instructions[1:], strict=False):
+    for each, following in itertools.pairwise(instructions):
         where = each.positions
         if following.opname in _ATTRIBUTE_LOADS:
             uses[each.offset] = "attribute"

@@ -8,7 +8,7 @@ from fusion._array.trace import Fallback
 from fusion._plan.dispatch import Work
 from fusion._plan.memory import Step
 from fusion.core.backend import Backend
-from fusion.core.kernel import Launch
+from fusion.core.kernel import READS, Instruction, Launch
 
 _UNREMARKABLE = ("constant", "scalar", "load", "store", "bitcast")
 
@@ -42,11 +42,13 @@ class KernelReport:
     def operations(self) -> tuple[str, ...]:
         """The primitives that it computes, in order."""
         instructions = self._step.launch.kernel.instructions
-        return tuple(i.attribute[0] if i.op == "reduce" else i.op for i in instructions if i.op not in _UNREMARKABLE)
+        return tuple(_name(each) for each in instructions if each.op not in _UNREMARKABLE)
 
     @property
     def bytes_read(self) -> int:
-        return _bytes(self._step.launch, ("load", "gather", "lookup"))
+        product = self._step.launch.product
+        operands = () if product is None else (product.left, product.right)
+        return _bytes(self._step.launch, READS) + sum(each.layout.size * each.dtype.itemsize for each in operands)
 
     @property
     def bytes_written(self) -> int:
@@ -60,6 +62,11 @@ class KernelReport:
         return f"{self.kind} on {self.device} over {extents}: {operations}\n     {traffic}; ends because {self.reason}"
 
     __repr__ = __str__
+
+
+def _name(instruction: Instruction) -> str:
+    op, _, _, attribute, _ = instruction
+    return str(attribute[0] if op == "reduce" else attribute if op == "product" else op)
 
 
 def _bytes(launch: Launch, ops: tuple[str, ...]) -> int:

@@ -15,9 +15,10 @@ from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, NotReplayable, Trace, active
 from fusion._devices import Placement, checked_name, choose, default_name
+from fusion._jit.entry import LIVE, STALE, Replay
 from fusion._jit.explanation import Explanation, reports
 from fusion._jit.live import LiveCall
-from fusion._jit.replay import ALIASED, STALE, Replay, Writer
+from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import Spec, flatten, leaves_of, map_tree
 from fusion._jit.tape import Built, Leaf, Returned, Tape
@@ -42,6 +43,7 @@ class Jitted(Generic[P, R]):
         self._fastmath = fastmath
         self._strict = strict
         self._replays: dict[Hashable, list[Replay]] = {}
+        self._recent: Replay = _declining
 
     @property
     def _traceable(self) -> Any:
@@ -55,43 +57,42 @@ class Jitted(Generic[P, R]):
         return f"<jit {self._function!r}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._call(args, kwargs, self._device)  # type: ignore[no-any-return]
+        outcome = self._recent(args, kwargs, self._device)
+        if outcome is STALE or outcome is LIVE:
+            outcome = self._call(args, kwargs, self._device)
+        return outcome  # type: ignore[no-any-return]
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        """A call that the most recent replay did not serve."""
         if (trace := active.get()) is not None:
             return trace.adapt(self._function)(*args, **kwargs)
         leaves: list[Any] = []
-        key = (
-            device or default_name(),
-            *[flatten(arg, leaves) for arg in args],
-            flatten(kwargs, leaves) if kwargs else None,
-        )
-        outcome = STALE
+        key = device or default_name(), len(args), *[flatten(each, leaves) for each in _given(args, kwargs)]
         for replay in self._replays.get(key, ()):
-            if (outcome := replay(*leaves)) is not STALE:
+            if (outcome := replay(args, kwargs, device)) is not STALE:
                 break
-        if outcome is STALE:
-            outcome = self._record_and_run(key, args, kwargs, leaves, device)
-        if outcome is ALIASED:
+        else:
+            replay = self._new_replay(key, args, kwargs, leaves, device)
+            outcome = replay(args, kwargs, device)
+        if outcome is STALE or outcome is LIVE:
             return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
+        self._recent = replay
         return outcome
 
-    def _record_and_run(self, key: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Any:
+    def _new_replay(self, key: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Replay:
         if any(type(leaf) is Spec for leaf in leaves):
             raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
         tape = Tape()
         trace = self._trace(tape, leaves, device)
-        if self._record(trace, tape, args, kwargs, leaves):
-            replay = Writer(tape, len(leaves)).replay()
-        elif trace.obstacle is not None:
-            replay = _always_live
-        else:
-            return ALIASED  # it raised; running it live raises the error with all the effects that come before it
-        self._replays[key] = [replay, *self._replays.pop(key, ())][:_MOST_REPLAYS]
-        for oldest in list(self._replays)[:-_MOST_SIGNATURES]:
-            self._replays.pop(oldest, None)
-        outcome = replay(*leaves)
-        return ALIASED if outcome is STALE else outcome
+        recorded = self._record(trace, tape, args, kwargs, leaves)
+        replay = Writer(tape, args, kwargs, device).function() if recorded else _declining
+        # Without an obstacle the function raised. Running it live raises again, with the effects that come before.
+        if recorded or trace.obstacle is not None:
+            self._replays[key] = [replay, *self._replays.pop(key, ())][:_MOST_REPLAYS]
+            if len(self._replays) > _MOST_SIGNATURES:
+                for oldest in list(self._replays)[: _MOST_SIGNATURES // 4]:
+                    self._replays.pop(oldest, None)
+        return replay
 
     def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
         homes = [leaf._storage.placement for leaf in leaves if isinstance(leaf, Array) and leaf._role is Role.ARRAY]
@@ -141,7 +142,7 @@ class Jitted(Generic[P, R]):
         name = getattr(self, "__name__", repr(self._function))
         formal_args, formal_kwargs = map_tree(_formal, (tuple(args), kwargs))
         leaves: list[Any] = []
-        for value in (*formal_args, *([formal_kwargs] if kwargs else [])):
+        for value in _given(formal_args, formal_kwargs):
             flatten(value, leaves)
         tape = Tape()
         attempt = self._trace(tape, leaves, device)
@@ -159,7 +160,7 @@ class Jitted(Generic[P, R]):
         for part in getattr(self, "__qualname__", "<").split("."):
             found = getattr(found, part, None)
         if found is self and self.__module__ != "__main__":
-            return self.__qualname__  # type: ignore[attr-defined]
+            return self.__qualname__
         return Jitted, (self._function, self._device, self._fastmath, self._strict)
 
 
@@ -184,8 +185,13 @@ class _Bound:
         return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
 
 
-def _always_live(*leaves: Any) -> Any:
-    return ALIASED
+def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*args, kwargs) if kwargs else args
+
+
+def _declining(args: Any, kwargs: Any, device: Any) -> Any:
+    """The replay of a call that must run live."""
+    return LIVE
 
 
 def _formal(value: Any) -> Any:

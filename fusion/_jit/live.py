@@ -20,7 +20,7 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.fallback import call_unknown, exposed
 from fusion._array.operands import PLAIN_ARRAYS, over_host
-from fusion._array.registry import IMPLEMENTATIONS, name_of
+from fusion._array.registry import name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, Trace, active
 from fusion._jit import purity
@@ -33,6 +33,7 @@ from fusion._jit.namespaces import (
     cell_value,
     copy_function,
     is_installed,
+    is_numpy_callable,
     package_of,
     type_of,
 )
@@ -168,7 +169,7 @@ class LiveCall:
             return type_of
         if isinstance(value, np.ufunc) or package_of(value) == "fusion" or hasattr(kind, "_traceable"):
             return value
-        if purity.is_numpy_function(value) or (kind.__hash__ and value in IMPLEMENTATIONS):
+        if is_numpy_callable(value):
             return functools.partial(call_numpy, value)
         if id(value) in purity.PURE_PYTHON or (
             package_of(value) == "builtins" and value not in (memoryview, bytes, bytearray)

@@ -7,14 +7,16 @@ globals of its own catches them, without patching NumPy for anybody else.
 import builtins
 import sys
 import sysconfig
+from collections.abc import Hashable
 from types import CellType, FunctionType, ModuleType
 from typing import Any, Protocol
 
 from fusion._array.array import Array
 from fusion._array.fallback import fall_back, map_leaves
 from fusion._array.operands import holds_array
-from fusion._array.registry import call
+from fusion._array.registry import IMPLEMENTATIONS, call
 from fusion._jit.bytecode import use_of_load
+from fusion._jit.purity import is_numpy_function
 from fusion._ops.creation import CREATORS
 
 MISSING: Any = type("Missing", (), {})()
@@ -107,6 +109,13 @@ def is_installed(value: Any) -> bool:
 def type_of(*args: Any) -> Any:
     """`type`, which answers for a stand-in as for what it stands for."""
     return args[0].__class__ if len(args) == 1 and isinstance(args[0], Array) else type(*args)
+
+
+def is_numpy_callable(value: Any) -> bool:
+    """Whether calls of this go through `call_numpy`."""
+    return is_numpy_function(value) or (
+        isinstance(value, Hashable) and package_of(value) == "numpy" and value in IMPLEMENTATIONS
+    )
 
 
 def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from fusion._jit.namespaces import MISSING
 from fusion._jit.signature import container_of
@@ -27,6 +27,10 @@ class Inside:
 
 def inside(proxy: Any) -> Inside:
     return object.__getattribute__(proxy, "inside")  # type: ignore[no-any-return]
+
+
+def _kind(state: Inside) -> Any:
+    return type(state.target)
 
 
 def _class_attribute(kind: type, name: str) -> Any:
@@ -70,7 +74,7 @@ class Object:
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = inside(self)
-        kind = type(state.target)
+        kind = _kind(state)
         simple = kind.__setattr__ is object.__setattr__ and not isinstance(_class_attribute(kind, name), property)
         # `state.weights -= step` writes back the array that it read, which changes nothing.
         if simple and state.writeable:
@@ -93,16 +97,16 @@ class Object:
 
 def _special(proxy: Object, name: str, /, *args: Any, **kwargs: Any) -> Any:
     state = inside(proxy)
-    kind = type(state.target)
+    kind = _kind(state)
     declared = _class_attribute(kind, name)
-    if isinstance(state.target, tuple) and declared is getattr(tuple, name, None) and name in _OF_TUPLES:
+    if name in _OF_TUPLES and declared is getattr(tuple, name):
         return declared(state.target, *args)
     if isinstance(declared, types.FunctionType):
         return state.sandbox.read(_class_attribute, kind, name)(proxy, *args, **kwargs)
     if name in ("__eq__", "__ne__") and kind.__eq__ is object.__eq__ and declared is getattr(object, name):
         return getattr(object, name)(proxy, *args)
     if name == "__bool__" and declared is MISSING:
-        return not hasattr(kind, "__len__") or len(proxy) > 0  # type: ignore[arg-type]
+        return not hasattr(kind, "__len__") or _special(proxy, "__len__") > 0
     if name == "__hash__" and declared is object.__hash__:
         return id(proxy)
     return state.sandbox.give_up(f"{kind.__name__}.{name} cannot be guarded")
@@ -110,7 +114,10 @@ def _special(proxy: Object, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 _OF_TUPLES = ("__len__", "__iter__", "__getitem__")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
-_SPECIAL = "eq ne lt le gt ge hash bool len iter next getitem setitem contains repr str format int float index neg abs enter exit copy"
+_SPECIAL = (
+    "eq ne lt le gt ge hash bool len iter next getitem setitem contains "
+    "repr str format int float index neg abs enter exit copy"
+)
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -121,13 +128,13 @@ for _name in (*_SPECIAL.split(), *(prefix + name for name in _OPERATORS for pref
     setattr(Object, f"__{_name}__", _forward(f"__{_name}__"))
 
 
-def _construct(kind: type, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Object:
+def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Object:
     """Records may be made, as long as none of the user's code runs to make them."""
     if container_of(kind) is None or not _is_plain_record(kind):
         sandbox.give_up(f"{kind.__name__}() may have side effects")
-    if issubclass(kind, tuple):
+    if hasattr(kind, "_field_defaults"):
         given = inspect.signature(kind).bind(*args, **kwargs).arguments
-        omitted = {name: value for name, value in kind._field_defaults.items() if name not in given}  # type: ignore[attr-defined]
+        omitted = {name: value for name, value in kind._field_defaults.items() if name not in given}
     else:
         given = inspect.signature(kind).bind(*args, **kwargs).arguments
         omitted = {f.name: f.default for f in dataclasses.fields(kind) if f.name not in given}
@@ -136,10 +143,15 @@ def _construct(kind: type, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]
 
 
 def _is_plain_record(kind: Any) -> bool:
-    generated = kind.__new__ if issubclass(kind, tuple) else kind.__init__
-    if type(kind) is not type or not getattr(generated, "__code__", None) or generated.__code__.co_filename[0] != "<":
+    named_tuple = hasattr(kind, "_fields")
+    generated = kind.__new__ if named_tuple else kind.__init__
+    if (
+        kind.__class__ is not type
+        or not getattr(generated, "__code__", None)
+        or generated.__code__.co_filename[0] != "<"
+    ):
         return False
-    if issubclass(kind, tuple):
+    if named_tuple:
         return kind.__init__ is tuple.__init__
     fields = dataclasses.fields(kind)
     own_setter = "__setattr__" in vars(kind) and not kind.__dataclass_params__.frozen

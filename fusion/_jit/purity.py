@@ -46,8 +46,9 @@ _PYTHON = [
 # NumPy's functions that make arrays from numbers. Those that take arrays are known by their hook.
 _NUMPY = _members(
     np,
-    "eye identity indices tri fromfunction hamming hanning blackman bartlett kaiser tril_indices triu_indices diag_indices",
+    "eye identity indices tri fromfunction tril_indices triu_indices diag_indices",
 )
+_NUMPY += _members(np, "hamming hanning blackman bartlett kaiser")
 _NUMPY += _members(np.fft, "fftfreq rfftfreq")
 _WITH_EFFECTS = _members(np, "save savetxt savez savez_compressed array2string array_repr array_str")
 

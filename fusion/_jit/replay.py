@@ -1,10 +1,6 @@
-"""Turns a tape into straight-line Python, so that a warm call costs little more than its kernels.
-
-The text holds only names that are made up here; every value, the user's included, is passed in the namespace.
-"""
+"""Turns a tape into straight-line Python, so that a warm call costs little more than its kernels."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,19 +8,19 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._jit.entry import LIVE, Entry
 from fusion._jit.signature import flatten
 from fusion._jit.tape import Built, Leaf, Returned, Step, Tape
 from fusion._plan.dispatch import memory_on, move
+from fusion._plan.packing import packed
 from fusion._plan.plan import Plan
 from fusion.core import graph, host
 from fusion.core.counters import counters
+from fusion.core.dtypes import BOOL
 from fusion.core.graph import Buffer
 from fusion.core.layout import contiguous
 
-STALE: Any = object()  # a guard failed
-ALIASED: Any = object()  # arguments overlap in a way that the tape did not allow for
-
-Replay = Callable[..., Any]
+_FRESH = Buffer(None, shared=True)  # stands for memory that nothing is known about
 
 
 def _host_memory(leaf: Any) -> Any:
@@ -50,38 +46,12 @@ def _read_only(array: Any) -> Any:
     return array
 
 
-class Source:
-    """Lines of a function, and the values that they name."""
+class Writer(Entry):
+    """Writes a replay."""
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"__builtins__": {}, "__name__": __name__}
-        self._names: dict[int, str] = {}
-
-    def name(self, value: Any) -> str:
-        if id(value) not in self._names:
-            self._names[id(value)] = f"k{len(self._names)}"
-            self.namespace[self._names[id(value)]] = value
-        return self._names[id(value)]
-
-    def call(self, function: Any, *args: str) -> str:
-        return f"{self.name(function)}({', '.join(args)})"
-
-    def names(self, *values: Any) -> list[str]:
-        return [self.name(value) for value in values]
-
-    def function(self, parameters: str, lines: list[str]) -> Replay:
-        exec(f"def replay({parameters}):\n" + "".join(f"    {line}\n" for line in lines), self.namespace)
-        return self.namespace.pop("replay")  # type: ignore[no-any-return]
-
-
-class Writer(Source):
-    """The body of a replay, in which `x0`, `x1`, ... are the leaves of the arguments."""
-
-    def __init__(self, tape: Tape, argument_leaves: int) -> None:
-        super().__init__()
+    def __init__(self, tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> None:
+        super().__init__(args, kwargs, device)
         self.tape = tape
-        self.argument_leaves = argument_leaves
         self.inputs = {each.slot: each for each in tape.inputs}
         self.returned: dict[Returned, str] = {}
         self.storages: dict[int, str] = {}
@@ -96,22 +66,13 @@ class Writer(Source):
             self.lines += [f"del s{slot}" for slot in sorted(dead)]
         self.lines.append(f"return {self.result(tape.result)}")
 
-    def replay(self) -> Replay:
-        return self.function(", ".join(f"x{n}" for n in range(self.argument_leaves)), self.lines)
-
     def check_guards(self) -> None:
-        captured = [f"x{n}" for n in range(self.argument_leaves, len(self.tape.leaves))]
-        if captured:
-            self.lines.append("more = []")
-        for getter, args, key, same, has_leaves in self.tape.guards:
+        for getter, args, key, same, leaves in self.tape.guards:
             value = self.call(getter, *self.names(*args))
-            if has_leaves:
-                changed = f"{self.call(flatten, value, 'more')} != {self.name(key)}"
+            if leaves:
+                self.require_like(value, self.tape.leaves[self.leaves], key, leaves)
             else:
-                changed = f"{value} is not {self.name(same)} and {self.call(flatten, value, '[]')} != {self.name(key)}"
-            self.lines.append(f"if {changed}: return {self.name(STALE)}")
-        if captured:
-            self.lines.append(f"{', '.join(captured)}, = more")
+                self.require(f"{value} is {self.name(same)} or {self.call(flatten, value, '[]')} == {self.name(key)}")
 
     def check_aliasing(self) -> None:
         clashes = []
@@ -123,7 +84,7 @@ class Writer(Source):
             mutable = [n for n in range(count) if type(self.tape.leaves[n]) is not tuple]
             identities = ", ".join(self.call(id, f"x{n}") for n in mutable)
             clashes.append(f"{self.call(len, '{' + identities + '}')} < {len(mutable)}")
-        self.lines += [f"if {clash}: return {self.name(ALIASED)}" for clash in clashes]
+        self.lines += [f"if {clash}: return {self.name(LIVE)}" for clash in clashes]
 
     def load_inputs(self) -> None:
         used = {slot for step in self.tape.steps for slot in step.inputs}
@@ -147,10 +108,11 @@ class Writer(Source):
     def run(self, step: Step) -> None:
         plan, home = step.work.plan, step.work.home
         runner = plan.runner
-        buffers = []
+        buffers: list[str] = []
         for each in step.inputs:
             text = self.moved(each, home) if type(each) is int else self.name(memory_on(each, home))
             buffers.append(text if text.isidentifier() else self.assign(f"t{len(buffers)}", text))
+        plan.backend.allocate((), BOOL)  # after which the CPU's is a native function
         allocate = plan.backend.allocate
         slots = dict(zip(plan.results, step.outputs, strict=True))
         for allocation in plan.allocations:
@@ -158,18 +120,22 @@ class Writer(Source):
             buffers.append(self.assign(name, self.call(allocate, *self.names(*allocation))))
         if plan.faults:
             buffers.append(self.assign(f"t{len(buffers)}", self.call(plan.no_faults)))
+        for n, packing in plan.packings:
+            source = step.inputs[n]
+            held = self.name(source.attribute if type(source) is not int else _FRESH)
+            if source in self.inputs and self.inputs[source].form == "array":
+                held = f"x{self.inputs[source].leaf}._storage.node.attribute"
+            buffers.append(
+                self.assign(f"t{len(buffers)}", self.call(packed, held, *self.names(home, packing), buffers[n]))
+            )
         self.lines.append(self.call(runner, self.name(step.work.scalars), *buffers))
         self.lines.append(f"{self.name(counters)}.launches += {len(plan.steps)}")
         for buffer in plan.written:
             self.write_back(slots[buffer], buffers[buffer], home)
         if plan.faults:
-            self.lines.append(self.call(_raise_fault, self.name(plan), buffers[-1]))
+            self.lines.append(self.call(_raise_fault, self.name(plan), buffers[plan.fault_buffer]))
         if step is not self.tape.steps[-1]:
             self.lines += [f"del {name}" for name in buffers if name[0] == "t"]
-
-    def assign(self, name: str, text: str) -> str:
-        self.lines.append(f"{name} = {text}")
-        return name
 
     def write_back(self, slot: int, buffer: str, home: Any) -> None:
         """After an update in place of one of a plan's inputs."""
@@ -179,6 +145,8 @@ class Writer(Source):
         if buffer != f"s{slot}":
             self.lines.append(self.call(home.download, buffer, f"s{slot}"))
         leaf, _, form, layout = self.inputs[slot]
+        if form == "array":
+            self.lines.append(f"x{leaf}._storage.node.attribute.packed = None")
         if form == "packed":
             self.lines.append(f"x{leaf}[...] = {self.call(host.strided, f's{slot}', self.name(layout))}")
 

@@ -24,7 +24,16 @@ from fusion._array.registry import IMPLEMENTATIONS, name_of
 from fusion._array.trace import Fallback, Trace
 from fusion._jit import objects, purity
 from fusion._jit.bytecode import facts, is_importing
-from fusion._jit.namespaces import MISSING, Module, call_numpy, cell_value, copy_function, package_of, type_of
+from fusion._jit.namespaces import (
+    MISSING,
+    Module,
+    call_numpy,
+    cell_value,
+    copy_function,
+    is_numpy_callable,
+    package_of,
+    type_of,
+)
 from fusion._jit.objects import Inside, Object
 from fusion._jit.signature import CONTAINERS, IMMUTABLE, Spec, container_of, flatten
 from fusion._jit.tape import Guard, Tape
@@ -58,7 +67,7 @@ class Sandbox:
             value = getter(*args)
             leaves: list[Any] = []
             self.tape.guards.append(
-                Guard(getter, args, flatten(value, leaves), MISSING if leaves else value, bool(leaves))
+                Guard(getter, args, flatten(value, leaves), MISSING if leaves else value, len(leaves))
             )
             self._read[key] = self.admit_tree(value, self.tape.add_leaves(leaves)[::-1])
         return self._read[key]
@@ -109,7 +118,7 @@ class Sandbox:
             return Module(value, self)
         if isinstance(value, np.ufunc) and purity.is_numpy_function(value):
             return value  # its hook misses nothing
-        if purity.is_numpy_function(value) or (callable(value) and kind.__hash__ and value in IMPLEMENTATIONS):
+        if is_numpy_callable(value):
             return functools.partial(call_numpy, value)
         if hasattr(kind, "_traceable"):
             return value if value._traceable is None else self.admit(value._traceable)
@@ -171,7 +180,7 @@ class Sandbox:
 
     def _converting(self, value: Any, use: str = "value") -> Any:
         """`np.float32` stays a type, but where it is called it must see the stand-in."""
-        if use == "call" and isinstance(value, type) and type(value) is not Object and value in IMPLEMENTATIONS:
+        if use == "call" and type(value) is type and value in IMPLEMENTATIONS:
             return functools.partial(call_numpy, value)
         if use == "call" and value is np.ndarray:
             self.give_up("numpy.ndarray is called")

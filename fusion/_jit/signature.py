@@ -1,9 +1,8 @@
 """What a trace may depend on in a value, as a key; the arrays in it are gathered on the side."""
 
 import dataclasses
-import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,14 +59,13 @@ _DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*
 CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT}
 
 
-@functools.lru_cache(maxsize=512)
-def container_of(kind: type) -> Container | None:
+def container_of(kind: Any) -> Container | None:
     if kind in CONTAINERS or kind in IMMUTABLE:
         return CONTAINERS.get(kind)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _NAMED_TUPLE
-    plain = kind is not Spec and kind.__new__ is object.__new__
-    return _DATACLASS if plain and dataclasses.is_dataclass(kind) else None
+    plain = hasattr(kind, "__dataclass_fields__") and kind is not Spec and kind.__new__ is object.__new__
+    return _DATACLASS if plain else None
 
 
 class Identity:
@@ -85,7 +83,7 @@ class Identity:
         return type(other) is Identity and other.value is self.value
 
 
-def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
+def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
     """The key of a value. Its arrays and containers are added to `leaves`, each container before what it holds."""
     kind = type(value)
     if kind in PLAIN_ARRAYS:
@@ -116,7 +114,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Hashable:
     return Identity(value)
 
 
-def array_key(array: Array) -> Hashable:
+def array_key(array: Array) -> Any:
     storage = array._storage
     if storage.node.op != "buffer":
         storage.recording.evaluate([storage])

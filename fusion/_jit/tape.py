@@ -23,13 +23,13 @@ _MOST_STEPS = 20_000  # the plans are shared, so a step is some hundred bytes
 
 
 class Guard(NamedTuple):
-    """`flatten(getter(*args))` must be `key`. It surely is if the value `is same`; otherwise it may have leaves."""
+    """`flatten(getter(*args))` must be `key`. It surely is if the value `is same`; `leaves` counts those in it."""
 
     getter: Callable[..., Any]
     args: tuple[Any, ...]
     key: Hashable
     same: Any
-    has_leaves: bool
+    leaves: int
 
 
 class Input(NamedTuple):

@@ -31,6 +31,7 @@ class Estimate:
     footprint: int
     run: int = 0
     across: bool = False  # that reduction runs across memory, as a sum over axis 0 does
+    product: bool = False  # the work is the epilogue of a matmul or a convolution
 
 
 def own_cost(entry: Entry) -> int:
@@ -40,31 +41,32 @@ def own_cost(entry: Entry) -> int:
 def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     estimates: list[Estimate] = []
     for entry in program.entries:
-        args = [Estimate(1, program.entries[a].size) if a in stored else estimates[a] for a in sorted(set(entry.args))]
-        cost = sum(arg.cost for arg in args)
-        footprint = max((arg.footprint for arg in args), default=1)
-        reducing = max(args, key=lambda arg: arg.run, default=Estimate(0, 0))
-        if entry.op in ("buffer", "empty", "update"):
-            estimates.append(Estimate(1, entry.size))
-        elif not args:
-            estimates.append(Estimate(0, 1))
-        elif entry.op == "view" and entry.size > program.entries[entry.args[0]].size:
-            estimates.append(Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint))  # more would be stored
-        elif entry.op == "view":
-            estimates.append(Estimate(cost, footprint, reducing.run, reducing.across))
-        elif entry.op == "reduce":
-            run = math.prod(entry.attribute[1])
-            source = program.entries[entry.args[0]]
-            across = source.op == "view" and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
-            estimates.append(Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across))
-        elif entry.size > 1 and any(program.entries[arg].size == 1 for arg in entry.args):
-            varying = [estimates[a] for a in set(entry.args) if program.entries[a].size > 1 and a not in stored]
-            reducing = max(varying, key=lambda arg: arg.run, default=Estimate(0, 0))
-            cost = sum(arg.cost for arg in varying) + own_cost(entry)
-            estimates.append(Estimate(min(_HUGE, cost), footprint, reducing.run, reducing.across))
-        else:
-            estimates.append(Estimate(min(_HUGE, cost + own_cost(entry)), footprint, reducing.run, reducing.across))
+        args = {n: Estimate(1, program.entries[n].size) if n in stored else estimates[n] for n in entry.args}
+        if entry.size > 1 and entry.op != "view":
+            # A single value is computed outside the loop, or stored.
+            args = {n: arg for n, arg in args.items() if program.entries[n].size > 1}
+        estimates.append(_estimate(entry, program.entries, list(args.values())))
     return estimates
+
+
+def _estimate(entry: Entry, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
+    if entry.op in ("buffer", "empty", "update"):
+        return Estimate(1, entry.size)
+    if entry.op == "product":
+        return Estimate(_HUGE, entry.size, product=True)
+    if not args:
+        return Estimate(0, 1)
+    cost, footprint = sum(arg.cost for arg in args), max(arg.footprint for arg in args)
+    source = entries[entry.args[0]]
+    if entry.op == "view" and entry.size > source.size:
+        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint)  # more would be stored
+    if entry.op == "reduce":
+        run = math.prod(entry.attribute[1])
+        across = source.op == "view" and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
+        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across)
+    reducing = max(args, key=lambda arg: arg.run)
+    cost = min(_HUGE, cost + (0 if entry.op == "view" else own_cost(entry)))
+    return Estimate(cost, footprint, reducing.run, reducing.across, any(arg.product for arg in args))
 
 
 def cheap_to_repeat(node: Estimate) -> bool:

@@ -43,6 +43,7 @@ class Group:
     operands: set[tuple[int, Map | None]] = field(default_factory=set)  # what it reads if nothing more joins
     scalars: set[int] = field(default_factory=set)
     cost: int = 0
+    product: int | None = None
     split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
 
     def has_room(self, share: float = 1) -> bool:

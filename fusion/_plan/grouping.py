@@ -17,31 +17,34 @@ from fusion.core.layout import Layout, are_disjoint
 
 _IN_MEMORY = ("buffer", "empty", "update")
 _FREE = ("scalar", "constant", "iota")
-# Operations whose first operand must lie in memory, and the reason that `explain` gives for it.
+# Operations whose first operands must lie in memory: how many, and the reason that `explain` gives for it.
 _NEEDS_MEMORY = {
-    "update": "part of the value is overwritten next",
-    "gather": "the value is indexed by an array",
-    "lookup": "the value is a table",
+    "update": (1, "part of the value is overwritten next"),
+    "gather": (1, "the value is indexed by an array"),
+    "lookup": (1, "the value is a table"),
+    "product": (2, "the value is an operand of a matmul or a convolution"),
 }
 
 Place = tuple[Group, Map]
 
 
-def group_nodes(program: Program) -> list[Group]:
-    """The kernels of a program, in the order in which they run."""
-    grouping = _Grouping(program)
+def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
+    """The kernels of a program, in the order in which they run. Products that are `alone` get no epilogue."""
+    grouping = _Grouping(program, alone)
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
 
 
 class _Grouping:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, alone: dict[int, str]) -> None:
         self.entries = program.entries
-        self.must_store = {
-            entry.args[0]: _NEEDS_MEMORY[entry.op] for entry in self.entries if entry.op in _NEEDS_MEMORY
-        }
-        self.must_store.update(dict.fromkeys(program.outputs, "the value is a result"))
+        self.alone = alone
+        self.must_store: dict[int, str] = {}
+        for entry in self.entries:
+            count, reason = _NEEDS_MEMORY.get(entry.op, (0, ""))
+            self.must_store.update(dict.fromkeys(entry.args[:count], reason))
+        self.must_store |= dict.fromkeys(program.outputs, "the value is a result") | alone
         self.estimates = costs.estimate(program, set(self.must_store))
         self.uses: defaultdict[int, list[Use]] = defaultdict(list)
         self.groups: list[Group] = []
@@ -118,6 +121,10 @@ class _Grouping:
         if entry.op == "view" or (entry.op == "gather" and space.through(entry.attribute, map) is None):
             return "strides cannot express a reshape of the value"
         map = space.current(map)
+        if estimate.run and group.product is not None:
+            return "a reduction cannot be the epilogue of a matmul or a convolution"
+        if estimate.product and not estimate.run and (reason := self.refusal_of_product(node, group, map)):
+            return reason
         idle = space.idle_axes(map)
         if idle and len(space.loops) == 1 and space.count(idle) == estimate.run:
             across = idle[-1] != space.loops[0][-1]
@@ -129,6 +136,16 @@ class _Grouping:
         if repeated and map.terms and not costs.cheap_to_repeat(estimate):
             return "the value is costly and is broadcast"
         return self.refusal_to_reduce(node, group, map, wanting) if entry.op == "reduce" else None
+
+    def refusal_of_product(self, node: int, group: Group, map: Map) -> str | None:
+        """For a product, or a step of its epilogue."""
+        if node in self.alone:
+            return self.alone[node]
+        if group.product is not None or len(group.space.loops) > 1:
+            return "the next kernel has a reduction, a matmul or a convolution of its own"
+        if not group.space.visits_once(map, self.entries[node].size):
+            return "part of the value is used, or it is broadcast"
+        return None
 
     def refusal_to_reduce(self, node: int, group: Group, map: Map, wanting: list[Use]) -> str | None:
         space, estimate = group.space, self.estimates[node]
@@ -162,12 +179,15 @@ class _Grouping:
             value.loop = self.loop_for(entry, space, space.loop_of(map))
             group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
             map, reduced = space.within_runs(map, value.loop), True
+        elif entry.op == "product":
+            group.product = node
+            self.newest = {shape: other for shape, other in self.newest.items() if other is not group}
         elif entry.op in ("view", "gather"):
             value.address = space.through(entry.attribute, map)
             assert value.address is not None
             map = value.address if entry.op == "view" else map
         for position, arg in enumerate(entry.args):
-            whole = position == 0 and entry.op in _NEEDS_MEMORY
+            whole = position < _NEEDS_MEMORY.get(entry.op, (0, ""))[0]
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
         self.add_value(group, value, wanting)
 
@@ -193,7 +213,7 @@ class _Grouping:
             wanting = places.pop(place)
         else:
             wanting = []
-            group = self.newest.get(entry.shape)
+            group = None if self.estimates[node].product else self.newest.get(entry.shape)
             if (
                 group is None
                 or group.number <= max(barrier, first)
@@ -223,7 +243,7 @@ class _Grouping:
             # Pieces of one array, as in `stack`, can be written side by side if nobody reads in between.
             together = not uses and all(are_disjoint(layout, other) for other in written)
             barrier = max(barrier, successor.number - together)
-        group = self.newest.get(layout.shape)
+        group = None if self.estimates[entry.args[1]].product else self.newest.get(layout.shape)
         address = None
         if group is not None and group.number > barrier and group.has_room(0.75):
             address = group.space.through(layout, group.space.identity)

@@ -6,9 +6,10 @@ from fusion._plan.assembler import Assembler
 from fusion._plan.group import Group, Use, Value
 from fusion._plan.program import Entry
 from fusion._plan.space import Map, Space
-from fusion.core.dtypes import INT64, DType
+from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout
+from fusion.core.products import Product
 
 
 class Placement(Protocol):
@@ -22,6 +23,10 @@ class Placement(Protocol):
 
     def fault(self, node: int) -> tuple[int, Map]:
         """Where a guard reports."""
+
+
+class UnfitEpilogue(Exception):
+    """Some operand of a product's epilogue does not step evenly along the product's axes."""
 
 
 def lower(group: Group, entries: tuple[Entry, ...], placement: Placement) -> Launch:
@@ -46,6 +51,7 @@ class _Lowering:
         self.assembler = Assembler()
         self.accesses: list[tuple[int, Map]] = []
         self.scalars: list[int] = []
+        self.product: tuple[Product, Map] | None = None
         self.results: dict[Value | None, int] = {}
 
     def launch(self) -> Launch:
@@ -57,6 +63,10 @@ class _Lowering:
             stored.append(map)
             self.access("store", self.entries[node].dtype, (self.results[use.value],), buffer, map)
         kernel = Kernel(self.assembler.finish(), tuple(self.space.parents))
+        if self.product is not None:
+            description, map = self.product
+            accesses = _along_product(self.space, self.accesses, description.shape, map)
+            return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
         return Launch(kernel, *_arrange(self.space, self.accesses, stored), tuple(self.scalars))
 
     def access(self, op: str, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
@@ -85,6 +95,12 @@ class _Lowering:
             case "gather" | "lookup":
                 source = self.placement.read(entry.args[0], None)
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
+            case "product":
+                left, right = (self.placement.read(arg, None) for arg in entry.args[:2])
+                product: Product = entry.attribute
+                operands = {"left": product.left._replace(buffer=left), "right": product.right._replace(buffer=right)}
+                self.product = product._replace(**operands), value.map  # type: ignore[arg-type]
+                return self.assembler.add("product", entry.dtype, args, product.op)
             case "guard":
                 self.access("check", INT64, args[1:], *self.placement.fault(value.node))
                 return args[0]
@@ -92,6 +108,28 @@ class _Lowering:
                 attribute = (entry.attribute[0], value.loop)
                 return self.assembler.add("reduce", entry.dtype, args, attribute, self.space.parents[value.loop])
         return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
+
+
+def _along_product(space: Space, accesses: list[tuple[int, Map]], shape: Shape, map: Map) -> tuple[Access, ...]:
+    """The accesses in terms of a product's own axes, given the map to its elements."""
+    units = [Layout(shape, tuple(int(n == axis) for n in range(len(shape)))) for axis in range(len(shape))]
+    for unit in units:
+        space.through(unit, map)  # cuts any axis that spans two of the product's
+    positions = [space.through(unit, map) for unit in units]
+    if any(position is None or position.offset for position in positions):
+        raise UnfitEpilogue
+    along = [dict(position.terms) for position in positions if position]
+    arranged = []
+    for buffer, address in accesses:
+        own = dict(space.current(address).terms)
+        strides = tuple(own.get(min(steps, key=steps.__getitem__), 0) if steps else 0 for steps in along)
+        for axis in space.loops[0]:
+            if own.get(axis, 0) != sum(
+                stride * steps.get(axis, 0) for stride, steps in zip(strides, along, strict=True)
+            ):
+                raise UnfitEpilogue
+        arranged.append(Access(buffer, address.offset, (strides,)))
+    return tuple(arranged)
 
 
 def _arrange(

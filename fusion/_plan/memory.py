@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from fusion._plan.group import Group
-from fusion._plan.lowering import copying, lower
+from fusion._plan.lowering import UnfitEpilogue, copying, lower
 from fusion._plan.program import Program
 from fusion._plan.space import Map
 from fusion.core.dtypes import DType, Shape
@@ -18,10 +18,11 @@ FAULTS = -2  # stands for the buffer of faults until the buffers are counted
 
 
 class Step(NamedTuple):
-    """A launch, and why its results go to memory."""
+    """A launch, why its results go to memory, and the product node in it."""
 
     launch: Launch
     reason: str
+    product: int | None = None
 
 
 class Buffers:
@@ -35,7 +36,9 @@ class Buffers:
         self.owner: list[int] = []  # the node whose memory each node lies in
         for node, entry in enumerate(self.entries):
             self.owner.append(self.owner[entry.args[0]] if entry.op == "update" else node)
-        self._homes = {node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == "buffer"}
+        self._homes: dict[int, int] = {
+            node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == "buffer"
+        }
 
     def allocate(self, shape: Shape, dtype: DType) -> int:
         self.allocations.append((shape, dtype))
@@ -48,12 +51,21 @@ class Buffers:
         return self._homes[node]
 
 
-def lower_groups(groups: list[Group], buffers: Buffers) -> list[Step]:
-    """The launches of the groups, with the copies that updates in place call for."""
+def lower_groups(groups: list[Group], buffers: Buffers, alone: dict[int, str]) -> list[Step]:
+    """The launches of the groups, with the copies that updates in place call for.
+
+    A product whose epilogue turns out not to fit is added to `alone`, and the steps are then incomplete.
+    """
     placement = _Placement(buffers, groups)
     for group in groups:
         placement.begin(group)
-        placement.steps[group].insert(0, Step(lower(group, buffers.entries, placement), group.reason))
+        try:
+            launch = lower(group, buffers.entries, placement)
+        except UnfitEpilogue:
+            assert group.product is not None and group.product not in alone
+            alone[group.product] = "strides cannot express the operands of the next step along the product's axes"
+        else:
+            placement.steps[group].insert(0, Step(launch, group.reason, group.product))
     return [step for group in groups for step in (*placement.before[group], *placement.steps[group])]
 
 
@@ -108,8 +120,8 @@ class _Placement:
 
 
 def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -> tuple[list[Step], list[int]]:
-    """Renumber the buffers, so that one that is no longer needed serves again. Faults go to the very last."""
-    last_use = {access.buffer: n for n, step in enumerate(steps) for access in step.launch.accesses}
+    """Renumber the buffers, so that one that is no longer needed serves again. Faults come after them."""
+    last_use = {buffer: n for n, step in enumerate(steps) for buffer in _buffers_of(step.launch)}
     wanted, buffers.allocations = buffers.allocations, []
     numbers = {buffer: buffer for buffer in range(-1, buffers.inputs)}
     for buffer in results:
@@ -118,7 +130,7 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
     free: defaultdict[int, list[int]] = defaultdict(list)
     in_use: dict[int, int] = {}
     for n, step in enumerate(steps):
-        used = [access.buffer for access in step.launch.accesses if access.buffer != FAULTS]
+        used = [buffer for buffer in _buffers_of(step.launch) if buffer != FAULTS]
         for buffer in used:
             if buffer not in numbers:
                 shape, dtype = wanted[buffer - buffers.inputs]
@@ -128,8 +140,18 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
             if last_use[buffer] == n and buffer in in_use:
                 free[in_use.pop(buffer)].append(numbers[buffer])
     numbers[FAULTS] = buffers.inputs + len(buffers.allocations)
-    renumbered = []
-    for launch, reason in steps:
-        accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
-        renumbered.append(Step(dataclasses.replace(launch, accesses=accesses), reason))
+    renumbered = [step._replace(launch=_renumber(step.launch, numbers)) for step in steps]
     return renumbered, [numbers[buffer] for buffer in results]
+
+
+def _buffers_of(launch: Launch) -> list[int]:
+    operands = () if launch.product is None else (launch.product.left, launch.product.right)
+    return [each.buffer for each in (*launch.accesses, *operands)]
+
+
+def _renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
+    accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
+    if (product := launch.product) is not None:
+        left, right = (each._replace(buffer=numbers[each.buffer]) for each in (product.left, product.right))
+        product = product._replace(left=left, right=right)
+    return dataclasses.replace(launch, accesses=accesses, product=product)

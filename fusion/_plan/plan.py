@@ -1,5 +1,6 @@
 """A program made ready for one device."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -11,45 +12,76 @@ from fusion._plan.program import Program
 from fusion._plan.splitting import can_split, split
 from fusion.core.backend import Backend, Memory, Runner
 from fusion.core.dtypes import INT64
+from fusion.core.products import Packing
 
 
 class Plan:
-    """Launches over the program's input buffers, followed by `allocations`. Compiled when first run.
+    """Launches over these buffers: the program's inputs, `allocations`, one for `faults` if there are any, and one for
+    each of `packings` (an input, and how to rearrange it). Compiled when first run.
 
     `results` are the buffers of the program's outputs, and `written` the inputs that it updates in place.
     """
 
     def __init__(self, program: Program, backend: Backend) -> None:
         self.backend = backend
-        buffers = Buffers(program)
-        steps: list[Step] = []
-        for step in lower_groups(group_nodes(program), buffers):
-            parts = backend.reduction_parts(step.launch) if can_split(step.launch) else 1
-            if parts > 1 and step.launch.extents[1][0] > 1:
-                first, second = split(step.launch, parts, buffers.allocate)
-                steps += [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
-            else:
-                steps.append(step)
-        self.steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
+        buffers, lowered = self._lower(program)
+        steps = [part for step in lowered for part in self._in_parts(step, buffers)]
+        steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
         self.allocations = buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[tuple[type[Exception], str]] = [program.entries[n].attribute for n in buffers.guards]
+        self.fault_buffer = buffers.inputs + len(self.allocations)
+        self.packings: list[tuple[int, Packing]] = []
+        updated = {buffers.owner[n] for n, entry in enumerate(program.entries) if entry.op == "update"}
+        steady = {
+            entry.attribute for n, entry in enumerate(program.entries) if entry.op == "buffer" and n not in updated
+        }
+        self.steps = [self._with_packing(step, steady) for step in steps]
+
+    def _lower(self, program: Program) -> tuple[Buffers, list[Step]]:
+        alone: dict[int, str] = {}
+        while True:
+            buffers, known = Buffers(program), len(alone)
+            steps = lower_groups(group_nodes(program, alone), buffers, alone)
+            for step in steps:
+                if step.product is not None and (library := self.backend.library(step.launch)):
+                    alone.setdefault(step.product, f"{library} computes the product")
+            if len(alone) == known:
+                return buffers, steps
+
+    def _in_parts(self, step: Step, buffers: Buffers) -> list[Step]:
+        parts = self.backend.reduction_parts(step.launch) if can_split(step.launch) else 1
+        if parts == 1 or step.launch.extents[1][0] == 1:
+            return [step]
+        first, second = split(step.launch, parts, buffers.allocate)
+        return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
+
+    def _with_packing(self, step: Step, steady: set[int]) -> Step:
+        product = step.launch.product
+        if product is None or product.right.buffer not in steady or not (how := self.backend.packing(step.launch)):
+            return step
+        wanted, known = (product.right.buffer, how.key), [(buffer, each.key) for buffer, each in self.packings]
+        if wanted not in known:
+            self.packings.append((product.right.buffer, how))
+        buffer = self.fault_buffer + bool(self.faults) + [*known, wanted].index(wanted)
+        product = product._replace(right=product.right._replace(buffer=buffer), packed=True)
+        return step._replace(launch=dataclasses.replace(step.launch, product=product))
 
     @functools.cached_property
     def runner(self) -> Runner:
         return self.backend.bind([step.launch for step in self.steps]) if self.steps else lambda scalars, *buffers: None
 
-    def prepare(self, inputs: Sequence[Memory]) -> list[Memory]:
+    def prepare(self, inputs: Sequence[Memory], packed: Sequence[Memory] = ()) -> list[Memory]:
         """Compile, and gather the buffers for one run."""
         self.runner  # noqa: B018
-        buffers = [*inputs, *[self.backend.allocate(shape, dtype) for shape, dtype in self.allocations]]
-        return [*buffers, self.no_faults()] if self.faults else buffers
+        allocated = [self.backend.allocate(shape, dtype) for shape, dtype in self.allocations]
+        return [*inputs, *allocated, *([self.no_faults()] if self.faults else ()), *packed]
 
     def no_faults(self) -> Memory:
         return self.backend.upload(np.zeros(len(self.faults), INT64))
 
     def fault(self, memory: Memory) -> Exception | None:
-        """The error that a guard reported in the last buffer of a run."""
+        """The error that a guard reported in that buffer of a run."""
         reported = np.empty(len(self.faults), INT64)
         self.backend.download(memory, reported)
         pairs = zip(reported.tolist(), self.faults, strict=True)

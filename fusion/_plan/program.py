@@ -30,7 +30,7 @@ class Program(NamedTuple):
 def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], bytes]:
     """The program that computes `outputs`, the buffer nodes that it reads, and its block of scalars."""
     positions: dict[Node, int] = {}
-    entries = []
+    entries: list[Entry] = []
     buffers: list[Node] = []
     scalars: list[bytes] = []
     for node in ancestors(outputs):

@@ -41,6 +41,9 @@ class Backend(Protocol):
 
     info: DeviceInfo
 
+    def __hash__(self) -> int:
+        """Back ends are told apart by identity."""
+
     def allocate(self, shape: Shape, dtype: DType, /) -> Memory:
         """Uninitialised memory. The shape may hold zeros."""
 

@@ -45,7 +45,8 @@ class Buffer:
     """Memory on `backend`, or a host array if that is None. While a call is traced, `slot` stands for it.
 
     `constant` contents never change, and are known when the work is recorded; `copies` are those on devices. A
-    table that a kernel fills has no memory until `fill` has been called.
+    table that a kernel fills has no memory until `fill` has been called. `shared` memory may be changed by others,
+    so no `packed` forms of it are kept.
     """
 
     memory: Memory
@@ -53,6 +54,8 @@ class Buffer:
     slot: int | None = None
     constant: bool = False
     copies: dict[Backend, Memory] | None = None
+    shared: bool = False
+    packed: dict[Any, Memory] | None = None
     fill: Callable[[], Memory] | None = None
 
 

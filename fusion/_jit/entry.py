@@ -1,0 +1,112 @@
+"""The head of a replay: generated Python that checks the arguments, and names their leaves `x0`, `x1`, ...
+
+The text holds only names that are made up here; every value, the user's included, is passed in the namespace.
+"""
+
+import functools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.trace import active
+from fusion._devices import default_name
+from fusion._jit.signature import ALIGNED_AND_WRITEABLE, IMMUTABLE, flatten
+
+# What a replay returns instead of a result, before it has done anything.
+STALE: Any = object()  # the arguments or a guarded value differ
+LIVE: Any = object()  # this call must run live, as when arguments that are written overlap
+
+Replay = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> CodeType:
+    """Replays that differ only in sizes and scalars have the same text."""
+    return compile(text, "<fusion replay>", "exec")
+
+
+class Entry:
+    """The checks say what equal keys from `flatten` would, spelled out for the usual arguments: 0.15 µs an array."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> None:
+        self.lines: list[str] = []
+        self.leaves = 0
+        self._namespace: dict[str, Any] = {"__builtins__": {}, "__name__": __name__}
+        self._names: dict[int, str] = {}
+        self.require(f"{self.call(len, 'args')} == {len(args)} and {self.call(active.get)} is None")
+        self.require(f"device == {self.name(device)}")
+        if device is None:
+            self.require(f"{self.call(default_name)} == {self.name(default_name())}")
+        if args:
+            self.lines.append("".join(f"a{n}, " for n in range(len(args))) + "= args")
+        for text, value in [*((f"a{n}", arg) for n, arg in enumerate(args)), *([("kwargs", kwargs)] if kwargs else [])]:
+            leaves: list[Any] = []
+            self.require_like(text, value, flatten(value, leaves), len(leaves))
+        if not kwargs:
+            self.require("not kwargs")
+
+    def name(self, value: Any) -> str:
+        if id(value) not in self._names:
+            self._names[id(value)] = f"k{len(self._names)}"
+            self._namespace[self._names[id(value)]] = value
+        return self._names[id(value)]
+
+    def names(self, *values: Any) -> list[str]:
+        return [self.name(value) for value in values]
+
+    def call(self, function: Any, *args: str) -> str:
+        return f"{self.name(function)}({', '.join(args)})"
+
+    def assign(self, name: str, text: str) -> str:
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def require(self, *conditions: str) -> None:
+        self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(STALE)}")
+
+    def require_like(self, text: str, value: Any, key: Any, leaves: int) -> None:
+        """Check that the expression has the key of `value`, and name its leaves."""
+        kind = type(value)
+        if kind is np.ndarray:
+            self._require_ndarray(self.assign(f"x{self.leaves}", text), *key)
+        elif kind is Array:
+            self._require_array(self.assign(f"x{self.leaves}", text), value)
+        elif kind in IMMUTABLE or (kind is float and value and value == value):
+            self.require(f"{self.call(type, text)} is {self.name(kind)}", f"{text} == {self.name(value)}")
+        else:
+            self.assign("found", "[]")
+            self.require(f"{self.call(flatten, text, 'found')} == {self.name(key)}")
+            if leaves:
+                self.assign("".join(f"x{self.leaves + n}, " for n in range(leaves)), "found")
+        self.leaves += leaves
+
+    def _require_ndarray(self, x: str, shape: Any, strides: Any, dtype: Any, flags: int) -> None:
+        self.require(
+            f"{self.call(type, x)} is {self.name(np.ndarray)}",
+            f"{x}.shape == {self.name(shape)}",
+            f"{x}.strides == {self.name(strides)}",
+            f"({x}.dtype is {self.name(dtype)} or {x}.dtype == {self.name(dtype)})",
+            f"{x}.flags.num & {ALIGNED_AND_WRITEABLE} == {flags}",
+        )
+
+    def _require_array(self, x: str, like: Array) -> None:
+        node = like._storage.node
+        self.require(
+            f"{self.call(type, x)} is {self.name(Array)}",
+            f"(node := {x}._storage.node).op == 'buffer'",
+            f"{x}._layout == {self.name(like._layout)}",
+            f"node.size == {self.name(node.size)}",
+            f"(node.dtype is {self.name(node.dtype)} or node.dtype == {self.name(node.dtype)})",
+            f"node.attribute.backend is {self.name(node.attribute.backend)}",
+            f"{x}._storage.placement == {self.name(like._storage.placement)}",
+            f"{x}._role is {self.name(Role.ARRAY)}",
+            f"{x}._writeable is {like._writeable}",
+        )
+
+    def function(self) -> Replay:
+        body = "".join(f"    {line}\n" for line in self.lines)
+        exec(_compiled(f"def replay(args, kwargs, device):\n{body}"), self._namespace)
+        return self._namespace.pop("replay")  # type: ignore[no-any-return]
