@@ -3,23 +3,22 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fusion.core.backend import DeviceInfo, Memory, Runner
-from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
 from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
+from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
+from fusion.cpu_kernels.products.plan import Plan, Weights, pack_stage, weights_of
+from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
-from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
-
-if TYPE_CHECKING:
-    from llvmlite import ir
+from fusion.cpu_kernels.variant import specialise
 
 __all__ = ["CpuBackend", "get_num_threads", "set_num_threads"]
 
@@ -28,9 +27,6 @@ _ENOUGH_ITEMS = 64
 _LEAST_PART = 1 << 15
 # A part's results are written, read again by another core and combined, which costs as much as several of its rows.
 _LEAST_PART_PER_RESULT = 64
-# What one core moves from its outer caches, and how long a typical vector instruction takes.
-_BYTES_PER_CYCLE = 24
-_CYCLES_PER_INSTRUCTION = 0.7
 
 
 class CpuBackend:
@@ -64,42 +60,57 @@ class CpuBackend:
         return max(1, min(_ENOUGH_ITEMS // items, *limits))
 
     def packing(self, launch: Launch, /) -> Packing | None:
-        return None
+        weights = weights_of(launch, host_target())
+        return None if weights is None else Packing(weights, functools.partial(self._pack, weights))
 
     def library(self, launch: Launch, /) -> str | None:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        return str(_build(specialise(launch, choose_layout(launch, host_target()), host_target()).variant))
+        stages, _ = _stages(launch, _buffer_count([launch]))
+        variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
+        return "\n".join(str(build(variant, host_target())) for variant in variants)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        buffers = max((access.buffer for launch in launches for access in launch.accesses), default=-1) + 1
+        buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for cell in launch.scalars), default=-1) + 1
-        return runtime.make_runner([make_task(launch) for launch in launches], buffers, cells)
+        planned = [_stages(launch, buffers) for launch in launches]
+        tasks = [stage.task(_address) for stages, _ in planned for stage in stages]
+        return runtime.make_runner(tasks, buffers, cells, max((scratch for _, scratch in planned), default=0))
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""
 
+    def _pack(self, weights: Weights, source: Memory) -> Memory:
+        block = self.allocate((weights.size + CACHE_LINE,), UINT8)
+        packed = block[-block.ctypes.data % CACHE_LINE :][: weights.size]
+        runtime.make_runner([pack_stage(weights, 0, 1, 0).task(_address)], 2, 0)(b"", source, packed)
+        return packed
+
 
 def make_task(launch: Launch) -> runtime.Task:
-    """The launch's kernel, compiled if it is new, with its sizes."""
-    layout = choose_layout(launch, host_target())
-    variant, parameters, items = specialise(launch, layout, host_target())
-    moved = bytes_moved(launch, "load") + bytes_moved(launch, "store")
-    cycles = layout.cost * _CYCLES_PER_INSTRUCTION + moved / _BYTES_PER_CYCLE
-    return runtime.Task(_address(variant), parameters, items, cycles)
+    """The kernel of a launch without a product, compiled if it is new, with its sizes."""
+    return ordinary_stage(launch, host_target()).task(_address)
+
+
+def _buffer_count(launches: Sequence[Launch]) -> int:
+    numbers = [access.buffer for launch in launches for access in launch.accesses]
+    products = [launch.product for launch in launches if launch.product is not None]
+    numbers += [operand.buffer for product in products for operand in (product.left, product.right)]
+    return max(numbers, default=-1) + 1
+
+
+def _stages(launch: Launch, scratch: int) -> tuple[list[Stage], int]:
+    """With the bytes that they need in the buffer numbered `scratch`."""
+    if launch.product is None:
+        return [ordinary_stage(launch, host_target())], 0
+    plan = Plan(launch, host_target(), scratch)
+    return plan.stages, plan.scratch_bytes
 
 
 @functools.cache
-def _address(variant: Variant) -> int:
-    return compiler.load(repr(variant), lambda: _build(variant), ["kernel"])[0]
-
-
-def _build(variant: Variant) -> "ir.Module":
-    # A process that finds its kernels in the cache does not pay for importing the generator.
-    from fusion.cpu_kernels.skeletons import build_kernel
-
-    return build_kernel(variant, host_target())
+def _address(variant: AnyVariant) -> int:
+    return compiler.load(repr(variant), lambda: build(variant, host_target()), ["kernel"])[0]
 
 
 def _vendor() -> str:

@@ -3,6 +3,7 @@
 A kernel is a function `kernel(parameters, buffers, scalars, begin, end)`. `parameters` points to its task's words,
 `buffers` to the data addresses of the runner's arrays, and `scalars` to the scalar block. It does the items from
 `begin` up to `end`, which is never none, and any cut of its items into ranges must give the same result.
+After the addresses of the arrays comes that of the call's own scratch memory, if the runner asks for any.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ from llvmlite import ir
 from fusion.core.backend import Runner
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.cpu_kernels import allocator, compiler, pool
-from fusion.cpu_kernels.code import BYTE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
+from fusion.cpu_kernels.code import BYTE, CACHE_LINE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
 from fusion.cpu_kernels.target import Target, host_target
 
 # A launch on the pool took 0.6 µs more than a call, and two threads began to win at about 3 µs of work.
@@ -31,7 +32,7 @@ _COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS = 50_000, 4096
 _CYCLES_WITH_LOCK = 24_000
 
 # A program is a bytes object of words: a header, and then each task followed by its parameters.
-_POOL, _BUFFER_COUNT, _SCALAR_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(6)
+_POOL, _BUFFER_COUNT, _SCALAR_BYTES, _SCRATCH_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(7)
 _KERNEL, _ITEMS, _GRAIN, _THREADS, _PARAMETER_COUNT, _TASK_WORDS = range(6)
 
 # Where CPython and NumPy keep things in an object, in bytes.
@@ -40,7 +41,15 @@ _TYPE_OFFSET = _OBJECT_HEAD - WORD_BYTES
 _BYTES_OFFSET = bytes.__basicsize__ - 1
 _METH_FASTCALL = 0x80
 
-_PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_SetString", "PyType_IsSubtype")
+_PYTHON_FUNCTIONS = (
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyErr_SetString",
+    "PyType_IsSubtype",
+    "PyErr_NoMemory",
+    "PyMem_RawMalloc",
+    "PyMem_RawFree",
+)
 _PYTHON_OBJECTS = {
     "fusion_none": None,
     "fusion_bytes": bytes,
@@ -71,10 +80,10 @@ class _Method(ctypes.Structure):
     )
 
 
-def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int) -> Runner:
+def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scratch_bytes: int = 0) -> Runner:
     """A builtin that runs the tasks in order, given at least this many buffers and scalar cells."""
     unlocks = sum(task.cycles for task in tasks) > _CYCLES_WITH_LOCK
-    words = [pool.pool_address(), buffer_count, scalar_cells * WORD_BYTES, unlocks, len(tasks)]
+    words = [pool.pool_address(), buffer_count, scalar_cells * WORD_BYTES, scratch_bytes, unlocks, len(tasks)]
     for task in tasks:
         fine = min(int(task.cycles / _FINE_CHUNK_CYCLES), _MOST_FINE_CHUNKS)
         coarse = min(int(task.cycles / _COARSE_CHUNK_CYCLES), _MOST_COARSE_CHUNKS)
@@ -166,7 +175,7 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
     code = Code(module, "run", WORD, [WORD, POINTER, WORD])
     own, arguments, count = code.arguments
     program = own + _BYTES_OFFSET
-    pool_address, buffer_count, scalar_bytes, unlocks, task_count = (
+    pool_address, buffer_count, scalar_bytes, scratch_bytes, unlocks, task_count = (
         code.cell(program, field).get() for field in range(_HEADER_WORDS)
     )
     _require(code, count > buffer_count, "a runner was given too few buffers")
@@ -178,6 +187,13 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         array = code.cell(arguments, number + 1).get()
         _require_instance(code, array, "fusion_ndarray", "a runner's buffers must be ndarrays")
         code.cell(buffers, number).set(code.cell(array + _OBJECT_HEAD).get())
+
+    scratch = code.variable(0)
+    with code.when(scratch_bytes > 0):
+        scratch.set(code.call("PyMem_RawMalloc", WORD, scratch_bytes + CACHE_LINE))
+        with code.when(scratch.get().equals(0), likely=False):
+            code.finish(code.call("PyErr_NoMemory", WORD))
+        code.cell(buffers, buffer_count).set(scratch.get() + CACHE_LINE & -CACHE_LINE)
 
     thread_state = code.variable(0)
     with code.when(unlocks.differs(0)):
@@ -193,6 +209,8 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         cursor.set(parameters + length * WORD_BYTES)
     with code.when(unlocks.differs(0)):
         code.call("PyEval_RestoreThread", VOID, thread_state.get())
+    with code.when(scratch_bytes > 0):
+        code.call("PyMem_RawFree", VOID, scratch.get())
     none = _python_object(code, "fusion_none")
     code.call("Py_IncRef", VOID, none)
     code.finish(none)

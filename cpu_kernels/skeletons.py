@@ -40,20 +40,20 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
 @contextmanager
 def _rows(values: Values) -> Iterator[tuple[list[Word], Word, Word]]:
     """A loop over the call's items, a row at a time: the positions of loop 0's outer axes, and a range of its last."""
-    code = values.code
+    code, (begin, end) = values.code, values.words
     *outer, last = values.variant.loops[0].axes
     sizes = values.variant.item_extents
     if not outer:
-        yield [], values.begin * sizes[last], (values.end * sizes[last]).at_most(values.extent(last))
+        yield [], begin * sizes[last], (end * sizes[last]).at_most(values.extent(last))
         return
     counts = [values.extent(axis).divided_up(size) for axis, size in enumerate(sizes)]
     digits = [code.variable(0) for _ in sizes]
-    with code.when(values.begin > 0):
-        rest = values.begin
+    with code.when(begin > 0):
+        rest = begin
         for digit, count in zip(digits[::-1], counts[::-1], strict=True):
             digit.set(rest % count)
             rest //= count
-    left = code.variable(values.end - values.begin)
+    left = code.variable(end - begin)
     with code.forever() as finished:
         first = digits[last].get()
         taken = left.get().at_most(counts[last] - first)

@@ -27,13 +27,16 @@ _VALUE, _RECIPROCAL = range(2)
 
 
 class Values:
-    """The function `kernel` of a module, with the values that are known at the point where it is being written."""
+    """The function `kernel` of a module, with the values that are known at the point where it is being written.
 
-    def __init__(self, module: ir.Module, variant: Variant, target: Target) -> None:
+    Its last arguments are `words`, of which a task has two: the range of its items.
+    """
+
+    def __init__(self, module: ir.Module, variant: Variant, target: Target, words: int = 2) -> None:
         self.variant = variant
         self.instructions = variant.kernel.instructions
-        self.code = code = Code(module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
-        self._parameters, buffers, self._scalars, self.begin, self.end = code.arguments
+        self.code = code = Code(module, "kernel", VOID, [POINTER, POINTER, POINTER, *[WORD] * words])
+        self._parameters, buffers, self._scalars, *self.words = code.arguments
         self.emitter = Emitter(code.builder, target)
         self.memory = Memory(code, self.emitter)
         self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
@@ -171,6 +174,8 @@ class Values:
             axes = {axis for arg in step.args for axis in varies[arg]}
             if step.op in ACCESSES:
                 axes.update(axis for axis, stride in enumerate(variant.strides[step.attribute]) if stride != 0)
+            elif step.op == "product":
+                axes.update(range(variant.axis_count))
             elif step.op == "reduce":
                 loop = variant.loops[step.attribute[1]]
                 axes -= {*loop.axes, loop.short}

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusion.core.kernel import READS, Kernel, Launch
@@ -119,11 +120,22 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
     variant = variant._replace(kept=_kept(launch, variant))
     long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
     streams = _streams(launch)
-    words = [streams, streams and long_rows, launch.last_extent or 0, *extents]
+    items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
+    return Specialised(variant, task_words(launch, extents, strides, streams, streams and long_rows), items)
+
+
+def task_words(
+    launch: Launch,
+    extents: Sequence[int],
+    strides: Sequence[Sequence[int]],
+    streams: bool = False,
+    aligns: bool = False,
+) -> tuple[int, ...]:
+    """The parameters of a kernel whose axes have these extents, and whose accesses have these strides."""
+    words = [streams, aligns, launch.last_extent or 0, *extents]
     for access, row in zip(launch.accesses, strides, strict=True):
         words += [max(access.buffer, 0), access.offset, *row]
-    items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
-    return Specialised(variant, (*words, *launch.scalars), items)
+    return (*words, *launch.scalars)
 
 
 def bytes_moved(launch: Launch, op: str) -> int:

@@ -1,0 +1,98 @@
+"""What the product kernels share: their words, their tables of axes, the call of the epilogue, and multiplication."""
+
+from collections.abc import Iterator
+
+from llvmlite import ir
+
+from fusion.core.dtypes import INT32, UINT8, DType
+from fusion.cpu_kernels.code import POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
+from fusion.cpu_kernels.memory import Memory
+from fusion.cpu_kernels.products.variants import EPILOGUE_ADDRESS, EPILOGUE_WORDS, has_vnni
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
+
+
+class Frame:
+    """The function `kernel` of a new module, as `runtime` describes it."""
+
+    def __init__(self, target: Target) -> None:
+        self.module = ir.Module()
+        self.code = Code(self.module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
+        self.parameters, self._buffers, self._scalars, self.begin, self.end = self.code.arguments
+        self.emitter = Emitter(self.code.builder, target)
+        self.memory = Memory(self.code, self.emitter)
+
+    def words(self, first: int, count: int) -> Iterator[Word]:
+        return (self.code.cell(self.parameters, first + n).get() for n in range(count))
+
+    def buffer(self, number: Word, offset: Operand) -> Value:
+        """The address `offset` bytes into a buffer."""
+        start = self.code.builder.load(self.code.cell(self._buffers, number).pointer, typ=POINTER)
+        return self.code.advance(start, offset)
+
+    def pair(self, table: Operand, n: Operand) -> tuple[Word, Word]:
+        """Entry `n` of the table of pairs that begins at this word."""
+        first = self.code.word(n) * 2 + table
+        return self.code.cell(self.parameters, first).get(), self.code.cell(self.parameters, first + 1).get()
+
+    def offset(self, table: Operand, axes: Word, position: Word) -> Word:
+        """Where a flat position lies, by a table of (extent, stride) that begins with the innermost axis."""
+        rest, total = self.code.variable(position), self.code.variable(0)
+        with self.code.loop(0, axes) as axis:
+            extent, stride = self.pair(table, axis)
+            total.set(total.get() + rest.get() % extent * stride)
+            rest.set(rest.get() // extent)
+        return total.get()
+
+    def finish_block(self, block: Value, pitch: Operand, row: Word, rows: Word, column: Word, columns: Word) -> None:
+        """Run the epilogue on a block of sums."""
+        code = self.code
+        address, start = (code.cell(self.parameters, word).get() for word in (EPILOGUE_ADDRESS, EPILOGUE_WORDS))
+        words = code.advance(self.parameters, start * WORD_BYTES)
+        place = code.address(block), pitch, row, rows, column, columns
+        code.call(address, VOID, words, self._buffers, self._scalars, *place)
+
+
+class Sum:
+    """A vector variable, which starts at zero and is kept in a register."""
+
+    def __init__(self, memory: Memory, dtype: DType, lanes: int) -> None:
+        self._memory, self._dtype, self._lanes = memory, dtype, lanes
+        self._place = memory.code.local(vector_type(dtype, lanes))
+        self.set(memory.emitter.constant(0, dtype, lanes))
+
+    def get(self) -> Vector:
+        return self._memory.read(self._place, self._dtype, self._lanes)
+
+    def set(self, value: Vector) -> None:
+        self._memory.write(self._place, value)
+
+    def add_products(self, left: Vector, right: Vector, multiplied: DType) -> None:
+        """A lane of integers holds several terms: two int16, or four uint8 on the left and four int8 on the right."""
+        total = self.get()
+        if self._dtype != INT32:
+            self.set(left.multiply_add(right, total))
+        elif has_vnni(total.emitter.target) and (total.lanes == 16 or _has_narrow_vnni(total.emitter.target)):
+            name = f"llvm.x86.avx512.{'vpdpbusd' if multiplied == UINT8 else 'vpdpwssd'}.{32 * total.lanes}"
+            value = total.emitter.intrinsic(name, total.value.type, [total.value, left.value, right.value])
+            self.set(Vector(total.emitter, value, INT32))
+        else:
+            self.set(total + _sum_of_pairs(left, right))
+
+
+def _has_narrow_vnni(target: Target) -> bool:
+    return target.has("avx512vl") or target.has("avxvnni")
+
+
+def _sum_of_pairs(left: Vector, right: Vector) -> Vector:
+    emitter, target = left.emitter, left.emitter.target
+    if not target.is_x86:
+        return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+    lanes = min(left.lanes, 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4)
+    name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
+
+    def multiply(*pieces: Vector) -> Vector:
+        halves = [emitter.builder.bitcast(piece.value, ir.VectorType(ir.IntType(16), 2 * lanes)) for piece in pieces]
+        return Vector(emitter, emitter.intrinsic(f"llvm.x86.{name}", vector_type(INT32, lanes), halves), INT32)
+
+    return emitter.in_pieces(lanes, multiply, left, right)

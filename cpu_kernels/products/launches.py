@@ -1,0 +1,206 @@
+"""The parts of a product that are ordinary launches: zero points, copies of the left operand, and thin products."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fusion.core.dtypes import INT32, DType, Shape, to_bits
+from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
+from fusion.core.layout import Layout, contiguous
+from fusion.core.products import Operand, Product
+from fusion.cpu_kernels.products.variants import code_shift, sum_dtype
+
+Strides = tuple[int, ...]
+
+
+def product_position(kernel: Kernel) -> int:
+    return next(n for n, step in enumerate(kernel.instructions) if step.op == "product")
+
+
+def merge_axes(extents: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[Strides]]:
+    """The same positions in the same order on as few axes as all the strides allow, but at least one."""
+    sizes: list[int] = []
+    kept: list[int] = []
+    for axis, extent in enumerate(extents):
+        if extent > 1 and kept and all(row[kept[-1]] == row[axis] * extent for row in strides):
+            sizes[-1], kept[-1] = sizes[-1] * extent, axis
+        elif extent > 1:
+            sizes.append(extent)
+            kept.append(axis)
+    if not kept:
+        return (1,), [row[-1:] or (0,) for row in strides]
+    return tuple(sizes), [tuple(row[axis] for axis in kept) for row in strides]
+
+
+def window_shape(product: Product) -> Shape:
+    shape = product.right.layout.shape
+    return shape[1:3] if product.op == "conv" else shape[:2]
+
+
+def padded_shape(product: Product) -> Shape:
+    """The part of the padded images that the windows of a convolution cover."""
+    images, _, _, channels = product.left.layout.shape
+    axes = zip(product.shape[1:3], window_shape(product), product.window.stride, product.window.dilation, strict=True)
+    height, width = ((count - 1) * stride + (taps - 1) * dilation + 1 for count, taps, stride, dilation in axes)
+    return images, height, width, channels
+
+
+def is_padded(product: Product) -> bool:
+    if product.op == "matmul":
+        return False
+    sizes = zip(padded_shape(product), product.left.layout.shape, strict=True)
+    return any(product.window.padding) or any(covered > extent for covered, extent in sizes)
+
+
+class _Writer:
+    """Puts a launch together, from new instructions and from those of a launch with a product."""
+
+    def __init__(self, source: Launch) -> None:
+        self.source = source
+        self.instructions: list[Instruction] = []
+        self.accesses: list[Access] = []
+
+    def add(self, op: str, dtype: DType, *args: int, attribute: Any = None, loop: int = 0) -> int:
+        self.instructions.append(Instruction(op, dtype, args, attribute, loop))
+        return len(self.instructions) - 1
+
+    def access(self, buffer: int, offset: int, *strides: Strides) -> int:
+        self.accesses.append(Access(buffer, offset, strides))
+        return len(self.accesses) - 1
+
+    def cast(self, value: int, dtype: DType) -> int:
+        step = self.instructions[value]
+        return value if step.dtype == dtype else self.add("cast", dtype, value, loop=step.loop)
+
+    def convert(self, value: int, source: DType, dtype: DType) -> int:
+        """A code or a float of type `source`, as the type that is multiplied."""
+        value = self.cast(value, dtype)
+        if code_shift(source, dtype):
+            sign = self.add("constant", dtype, attribute=to_bits(128, dtype))
+            return self.add("bitwise_xor", dtype, value, sign)
+        return value
+
+    def zero_point(self, side: int, strides: Strides) -> int:
+        """A zero point, in a launch where a step along each axis is this many steps along the product's last."""
+        steps = self.source.kernel.instructions
+        copies: dict[int, int] = {}
+
+        def copy(n: int) -> int:
+            if n not in copies:
+                step, attribute = steps[n], steps[n].attribute
+                args = [copy(arg) for arg in step.args]
+                if step.op in ACCESSES:
+                    buffer, offset, (own,) = self.source.accesses[attribute]
+                    attribute = self.access(buffer, offset, tuple(own[-1] * stride for stride in strides))
+                copies[n] = self.add(step.op, step.dtype, *args, attribute=attribute)
+            return copies[n]
+
+        return copy(steps[product_position(self.source.kernel)].args[side])
+
+    def store(self, value: int, buffer: int, layout: Layout) -> Launch:
+        access = self.access(buffer, layout.offset, layout.strides)
+        self.add("store", self.instructions[value].dtype, value, attribute=access)
+        return Launch(Kernel(tuple(self.instructions)), (layout.shape,), tuple(self.accesses), self.source.scalars)
+
+
+def store_zero_point(launch: Launch, side: int, count: int, buffer: int, offset: int) -> Launch:
+    """Writes the left (0) or the right (1) zero point of the first `count` columns."""
+    writer = _Writer(launch)
+    return writer.store(writer.zero_point(side, (1,)), buffer, Layout((count,), (1,), offset))
+
+
+def _copy(launch: Launch, source: Operand, to: Operand) -> Launch:
+    writer = _Writer(launch)
+    access = writer.access(source.buffer, source.layout.offset, source.layout.strides)
+    value = writer.convert(writer.add("load", source.dtype, attribute=access), source.dtype, to.dtype)
+    return writer.store(value, to.buffer, to.layout)
+
+
+def distinct_shape(layout: Layout) -> Shape:
+    """The shape of a matrix operand, with 1 for each batch axis that is broadcast."""
+    batch = zip(layout.shape[:-2], layout.strides[:-2], strict=True)
+    return (*(extent if stride else 1 for extent, stride in batch), *layout.shape[-2:])
+
+
+def copy_matrices(launch: Launch, left: Operand, dtype: DType, buffer: int, offset: int) -> tuple[Operand, Launch]:
+    """A C-contiguous copy of the left operand of a matmul, and the launch that makes it."""
+    shape = distinct_shape(left.layout)
+    strides = tuple(stride * (extent > 1) for extent, stride in zip(shape, contiguous(shape).strides, strict=True))
+    extents, (reading, writing) = merge_axes(shape, [left.layout.strides, strides])
+    source = left._replace(layout=Layout(extents, reading, left.layout.offset))
+    copy = _copy(launch, source, Operand(buffer, dtype, Layout(extents, writing, offset)))
+    return Operand(buffer, dtype, Layout(left.layout.shape, strides, offset)), copy
+
+
+def pad_images(launch: Launch, product: Product, to: Operand) -> Iterator[Launch]:
+    """Fills `to`, which has the `padded_shape`. Each launch has three axes, of which the last is dense."""
+    images, height, width, channels = to.layout.shape
+    source = product.left
+    top, left = min(product.window.padding[0], height), min(product.window.padding[1], width)
+    bottom, right = min(top + source.layout.shape[1], height), min(left + source.layout.shape[2], width)
+
+    def part(y: int, y_end: int, x: int, x_end: int) -> Layout:
+        shape, strides = (images, y_end - y, (x_end - x) * channels), (*to.layout.strides[:2], 1)
+        return Layout(shape, strides, to.layout.offset + (y * width + x) * channels)
+
+    if (inside := part(top, bottom, left, right)).size:
+        strides = (*contiguous(source.layout.shape).strides[:2], 1)
+        reading = source._replace(layout=Layout(inside.shape, strides, source.layout.offset))
+        yield _copy(launch, reading, to._replace(layout=inside))
+    for edges in ((0, top, 0, width), (bottom, height, 0, width), (top, bottom, 0, left), (top, bottom, right, width)):
+        if (border := part(*edges)).size:
+            writer = _Writer(launch)
+            if source.dtype.kind == "f":
+                value = writer.add("constant", to.dtype, attribute=to_bits(0, to.dtype))
+            else:
+                value = writer.convert(writer.zero_point(0, (0, 0, 0)), source.dtype, to.dtype)
+            yield writer.store(value, to.buffer, border)
+
+
+def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
+    """The launch with a loop in place of its product. `left` needs no padding."""
+    extents, left_strides, right_strides = _loops(product, left.layout)
+    columns = extents[0][len(product.shape) - 1 :]
+    column_steps = contiguous(columns).strides
+    writer, copies = _Writer(launch), dict[int, int]()
+
+    def factor(operand: Operand, strides: Sequence[Strides], zero_point: Sequence[int]) -> int:
+        access = writer.access(operand.buffer, operand.layout.offset, *strides)
+        value = writer.cast(writer.add("load", operand.dtype, attribute=access, loop=1), sum_dtype(operand.dtype))
+        return writer.add("subtract", INT32, value, *zero_point, loop=1) if zero_point else value
+
+    for n, step in enumerate(launch.kernel.instructions):
+        args, attribute = [copies[arg] for arg in step.args], step.attribute
+        if step.op == "product":
+            factors = factor(left, left_strides, args[:1]), factor(product.right, right_strides, args[1:])
+            term = writer.add("multiply", step.dtype, *factors, loop=1)
+            copies[n] = writer.add("reduce", step.dtype, term, attribute=("sum", 1))
+            continue
+        if step.op in ACCESSES:
+            buffer, offset, (own,) = launch.accesses[attribute]
+            split = (*own[:-1], *(own[-1] * size for size in column_steps))
+            attribute = writer.access(buffer, offset, split, (0,) * len(extents[1]))
+        copies[n] = writer.add(step.op, step.dtype, *args, attribute=attribute)
+    outer, inner = (merge_axes(extents[loop], [each.strides[loop] for each in writer.accesses]) for loop in (0, 1))
+    accesses = (each._replace(strides=(outer[1][n], inner[1][n])) for n, each in enumerate(writer.accesses))
+    return Launch(Kernel(tuple(writer.instructions), (-1, 0)), (outer[0], inner[0]), tuple(accesses), launch.scalars)
+
+
+def _loops(product: Product, left: Layout) -> tuple[tuple[Shape, Shape], Sequence[Strides], Sequence[Strides]]:
+    """The extents of the two loops, and each operand's strides in them. A convolution's last axis becomes two."""
+    right = product.right.layout
+    if product.op == "matmul":
+        left_strides = (*left.strides[:-1], 0), left.strides[-1:]
+        right_strides = (*right.strides[:-2], 0, right.strides[-1]), right.strides[-2:-1]
+        return (product.shape, left.shape[-1:]), left_strides, right_strides
+    image, line, pixel, _ = contiguous(left.shape).strides
+    (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
+    groups = groups if product.op == "conv" else left.shape[-1]
+    depth, columns, taps = left.shape[-1] // groups, product.shape[-1] // groups, window_shape(product)
+    if product.op == "conv":
+        column, terms = math.prod(right.shape[1:]), contiguous(right.shape).strides[1:]
+    else:
+        column, terms = 1, contiguous(right.shape).strides
+    extents = (*product.shape[:-1], groups, columns), (*taps, depth)
+    moves = (image, line * stride_y, pixel * stride_x, depth, 0), (line * dilation_y, pixel * dilation_x, 1)
+    return extents, moves, ((0, 0, 0, columns * column, column), terms)

@@ -1,0 +1,374 @@
+"""Chooses the stages that run a launch with a product. Nothing here compiles."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fusion.core.dtypes import INT32, DType, Shape
+from fusion.core.kernel import Launch
+from fusion.core.layout import contiguous
+from fusion.core.products import Operand, Product
+from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
+from fusion.cpu_kernels.products import launches, variants
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel
+from fusion.cpu_kernels.stages import Stage, dense_stage, ordinary_stage
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.variant import MOST_LANES, Loop, Variant, task_words
+
+# A product with no more columns than this would leave most lanes of a tile empty, and runs as a reduction.
+_THIN_COLUMNS = {"matmul": 4, "conv": 2}
+# With no more rows than this, packing the right operand on each call costs more than tiles save.
+_THIN_ROWS = 2
+_LEAST_DEPTHWISE_LANES = 4
+_WIDEST_UNROLLED_WINDOW = 7
+# The part of a panel that all tiles of a block read before they go on.
+_CHUNK_BYTES = 64 << 10
+# A left operand this small stays in each core's cache while the core works through panels of its own.
+_CACHED_BYTES = 512 << 10
+_ITEMS_PER_CORE = 8
+_DEPTHWISE_BLOCK_BYTES = 8 << 10
+# x86 has registers for the addresses of this many rows.
+_TALLEST_TILE = 8
+
+Axes = list[tuple[int, int]]
+
+
+class Weights(NamedTuple):
+    """All that the packed form of a right operand depends on.
+
+    `groups` are the (extent, stride) of the axes that lead to each matrix. A matrix has `runs` runs of `run` terms,
+    each of which the left operand holds side by side.
+    """
+
+    panel: Panel
+    dtype: DType
+    offset: int
+    groups: tuple[tuple[int, int], ...]
+    columns: int
+    column_stride: int
+    term_stride: int
+    runs: int
+    run: int
+
+    @property
+    def run_steps(self) -> int:
+        return -(-self.run // self.panel.arithmetic.depth)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // self.panel.width)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.panel.size(self.runs * self.run_steps)
+
+    @property
+    def size(self) -> int:
+        return math.prod(extent for extent, _ in self.groups) * self.panels * self.panel_bytes
+
+
+def weights_of(launch: Launch, target: Target) -> Weights | None:
+    """None for a product that is not worth tiles even if its right operand is packed already."""
+    product = _product(launch)
+    layout, columns = product.right.layout, product.shape[-1] // product.window.groups
+    if product.op == "depthwise" or columns <= _THIN_COLUMNS[product.op]:
+        return None
+    panel = _choose_panel(launch, columns, target)
+    if product.op == "matmul":
+        groups = tuple(zip(launches.distinct_shape(layout)[:-2], layout.strides[:-2], strict=True))
+        groups = tuple(axis for axis in groups if axis[0] > 1)
+        strides, terms = (layout.strides[-1], layout.strides[-2]), (1, layout.shape[-2])
+    else:
+        _, height, width, depth = layout.shape
+        strides = height * width * depth, 1
+        groups = ((product.window.groups, columns * strides[0]),)
+        side_by_side = product.window.groups == 1 and product.window.dilation[1] == 1
+        terms = (height, width * depth) if side_by_side else (height * width, depth)
+    return Weights(panel, product.right.dtype, layout.offset, groups, columns, *strides, *terms)
+
+
+def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> Stage:
+    dense = "columns" if weights.column_stride == 1 else "terms" if weights.term_stride == 1 else "neither"
+    words = variants.PackWords(
+        source_buffer=source,
+        source_offset=weights.offset,
+        buffer=buffer,
+        byte_offset=byte_offset,
+        columns=weights.columns,
+        column_stride=weights.column_stride,
+        term_stride=weights.term_stride,
+        runs=weights.runs,
+        run=weights.run,
+        panel_bytes=weights.panel_bytes,
+        group_axes=len(weights.groups),
+    )
+    variant = variants.PackVariant(weights.panel, weights.dtype, dense)
+    return Stage(variant, (*words, *_table(weights.groups)), weights.size // weights.panel_bytes, weights.size / 8)
+
+
+class Plan:
+    """The stages of a launch, and the bytes that they need in the buffer numbered `scratch`."""
+
+    def __init__(self, launch: Launch, target: Target, scratch: int) -> None:
+        self._launch, self._target, self._scratch = launch, target, scratch
+        self._product = product = _product(launch)
+        self.stages: list[Stage] = []
+        self.scratch_bytes = 0
+        weights = weights_of(launch, target)
+        if weights is not None and (product.packed or not self._has_few_rows(weights)):
+            self._tiles(weights)
+        elif product.op == "depthwise" and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
+            self._depthwise()
+        else:
+            left = self._padded(product.left.dtype) if launches.is_padded(product) else product.left
+            self.stages.append(ordinary_stage(launches.as_reduction(launch, product, left), target))
+
+    def _has_few_rows(self, weights: Weights) -> bool:
+        matrices = math.prod(extent for extent, _ in weights.groups)
+        return math.prod(self._product.shape) <= _THIN_ROWS * matrices * weights.columns
+
+    def _reserve(self, size: int) -> int:
+        """Room in the scratch buffer, after which a panel's width may still be read."""
+        start = self.scratch_bytes
+        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE + MOST_LANES * INT32.itemsize
+        return start
+
+    def _padded(self, dtype: DType) -> Operand:
+        layout = contiguous(launches.padded_shape(self._product))
+        offset = self._reserve(layout.size * dtype.itemsize) // dtype.itemsize
+        padded = Operand(self._scratch, dtype, layout._replace(offset=offset))
+        self.stages += [
+            dense_stage(each, self._target) for each in launches.pad_images(self._launch, self._product, padded)
+        ]
+        return padded
+
+    def _zero_points(self, with_right: bool) -> int:
+        """Where the left zero point is put, with the right one of each column after it."""
+        if self._product.left.dtype.kind == "f":
+            return 0
+        counts = (1, self._product.shape[-1]) if with_right else (1,)
+        start = self._reserve(sum(counts) * INT32.itemsize)
+        for side, count in enumerate(counts):
+            store = launches.store_zero_point(self._launch, side, count, self._scratch, start // INT32.itemsize + side)
+            self.stages.append(dense_stage(store, self._target))
+        return start
+
+    def _tiled_left(self, weights: Weights) -> Operand:
+        """The left operand as tiles read it: of the multiplied type, padded, and with whole steps side by side."""
+        left, arithmetic = self._product.left, weights.panel.arithmetic
+        is_ready = left.dtype == arithmetic.left and weights.run % arithmetic.depth == 0
+        if self._product.op == "conv":
+            return left if is_ready and not launches.is_padded(self._product) else self._padded(arithmetic.left)
+        if is_ready and (left.layout.strides[-1] == 1 or weights.run == 1):
+            return left
+        size = arithmetic.left.itemsize
+        offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * size) // size
+        left, copy = launches.copy_matrices(self._launch, left, arithmetic.left, self._scratch, offset)
+        self.stages.append(ordinary_stage(copy, self._target))
+        return left
+
+    def _tiles(self, weights: Weights) -> None:
+        product, panel, right = self._product, weights.panel, (self._product.right.buffer, 0)
+        if not product.packed:
+            right = self._scratch, self._reserve(weights.size)
+            self.stages.append(pack_stage(weights, product.right.buffer, *right))
+        left = self._tiled_left(weights)
+        walk = (
+            _walk_matrices(product, left, weights) if product.op == "matmul" else _walk_images(product, left, weights)
+        )
+        rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
+        height = _tile_height(panel, self._target)
+        block_rows = _block_rows(rows, groups * weights.panels, panel, height)
+        segments, per_chunk = _segments(walk.runs, weights)
+        left_bytes = rows * weights.run * left.dtype.itemsize
+        words = variants.TileWords(
+            left.buffer,
+            left.layout.offset * left.dtype.itemsize,
+            *right,
+            self._scratch,
+            self._zero_points(panel.sums_rows),
+            rows=rows,
+            columns=weights.columns,
+            terms=weights.runs * weights.run,
+            block_rows=block_rows,
+            panels_outermost=int(left_bytes < min(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
+            panel_bytes=weights.panel_bytes,
+            rows_per_group=rows if product.op == "matmul" else 0,
+            columns_per_group=0 if product.op == "matmul" else weights.columns,
+            row_axes=len(walk.rows),
+            group_axes=len(walk.left_groups),
+            segments=len(segments),
+            segments_per_chunk=per_chunk,
+        )
+        tables = (
+            *_table(walk.rows),
+            *_table(walk.left_groups),
+            *_table(walk.right_groups),
+            *itertools.chain(*segments),
+        )
+        left_shift = variants.code_shift(product.left.dtype, panel.arithmetic.left)
+        right_shift = variants.code_shift(product.right.dtype, panel.arithmetic.right)
+        items = groups * weights.panels * -(-rows // block_rows)
+        cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * panel.registers
+        self._finish(variants.TileVariant(panel, height, left_shift, right_shift), (*words, *tables), items, cycles)
+
+    def _depthwise(self) -> None:
+        product = self._product
+        left, right, window = product.left, product.right, product.window
+        images, result_height, result_width, channels = product.shape
+        size, taps = variants.sum_dtype(left.dtype).itemsize, launches.window_shape(product)
+        lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
+        unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
+        unrolled = (taps[1], window.stride[1]) if unrolls else None
+        variant = variants.DepthwiseVariant(left.dtype, right.dtype, lanes, unrolled, _has_right_zero(self._launch))
+        room = _DEPTHWISE_BLOCK_BYTES // size
+        block_channels = _even_part(channels, room // STRIP, lanes)
+        block_pixels = _even_part(result_width, room // block_channels, STRIP)
+        words = variants.DepthwiseWords(
+            left.buffer,
+            left.layout.offset * left.dtype.itemsize,
+            right.buffer,
+            right.layout.offset * right.dtype.itemsize,
+            self._scratch,
+            self._zero_points(variant.has_right_zero),
+            *left.layout.shape[1:],
+            result_height,
+            result_width,
+            *taps,
+            *window.stride,
+            *window.padding,
+            *window.dilation,
+            block_pixels,
+            block_channels,
+        )
+        items = images * result_height * -(-result_width // block_pixels) * -(-channels // block_channels)
+        self._finish(variant, tuple(words), items, math.prod(product.shape) * math.prod(taps) / lanes)
+
+    def _finish(
+        self,
+        variant: variants.TileVariant | variants.DepthwiseVariant,
+        words: tuple[int, ...],
+        items: int,
+        cycles: float,
+    ) -> None:
+        epilogue, epilogue_words = _epilogue(self._launch)
+        lanes = register_lanes(self._launch.kernel, self._target)
+        cost = sum(operation_cost(step.op, lanes) for step in self._launch.kernel.instructions)
+        cycles += cost * math.prod(self._product.shape) / lanes
+        parameters = (variants.OWN_WORDS + len(words), *words, *epilogue_words)
+        self.stages.append(Stage(variant, parameters, items, cycles, epilogue))
+
+
+class _Walk(NamedTuple):
+    """How tiles find things, in bytes. `runs` are the offsets of a row's runs from its start."""
+
+    rows: Axes
+    left_groups: Axes
+    right_groups: Axes
+    runs: list[int]
+
+
+def _walk_matrices(product: Product, left: Operand, weights: Weights) -> _Walk:
+    """Batch axes next to the rows count as rows if they share one right matrix."""
+    distinct = launches.distinct_shape(product.right.layout)[:-2]
+    split = max((axis + 1 for axis, extent in enumerate(distinct) if extent > 1), default=0)
+    strides = tuple(stride * left.dtype.itemsize for stride in left.layout.strides[:-1])
+    matrix = weights.panels * weights.panel_bytes
+    steps = zip(distinct, contiguous(distinct).strides, strict=True)
+    packed = [matrix * stride * (extent > 1) for extent, stride in steps]
+    left_groups, right_groups = (list(zip(product.shape[:split], each, strict=False)) for each in (strides, packed))
+    return _Walk(_merged(product.shape[split:-1], strides[split:]), left_groups, right_groups, [0])
+
+
+def _walk_images(product: Product, left: Operand, weights: Weights) -> _Walk:
+    image, line, pixel, channel = (stride * left.dtype.itemsize for stride in contiguous(left.layout.shape).strides)
+    (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
+    _, height, _, depth = product.right.layout.shape
+    taps = itertools.product(range(height), range(weights.runs // height))
+    return _Walk(
+        _merged(product.shape[:-1], (image, line * stride_y, pixel * stride_x)),
+        [(groups, depth * channel)],
+        [(groups, weights.panels * weights.panel_bytes)],
+        [y * dilation_y * line + x * dilation_x * pixel for y, x in taps],
+    )
+
+
+def _merged(extents: Shape, strides: tuple[int, ...]) -> Axes:
+    extents, (strides,) = launches.merge_axes(extents, [strides])
+    return list(zip(extents, strides, strict=True))
+
+
+def _table(axes: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+    return tuple(itertools.chain(*reversed(list(axes))))
+
+
+def _segments(runs: list[int], weights: Weights) -> tuple[Axes, int]:
+    """The runs cut to fit a chunk, as (offset, steps), and how many of them make a chunk."""
+    most, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
+    steps = _even_part(weights.run_steps, most, CACHE_LINE // size)
+    starts = range(0, weights.run_steps, steps)
+    segments = [(run + start * size, min(steps, weights.run_steps - start)) for run in runs for start in starts]
+    return segments, _even_part(len(segments), most // segments[0][1], 1)
+
+
+def _even_part(total: int, most: int, unit: int) -> int:
+    """The size, a multiple of `unit` and at most `most`, that cuts `total` into few parts of nearly equal size."""
+    units = -(-total // unit)
+    parts = -(-units // (most // unit))
+    return -(-units // parts) * unit
+
+
+def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
+    """As many as fit, while all cores have work. A row's sum is the same in any block."""
+    blocks = -(-_ITEMS_PER_CORE * (os.cpu_count() or 1) // panels)
+    fitting = min(BLOCK_BYTES // panel.row_bytes, MOST_BLOCK_ROWS)
+    return _even_part(rows, min(fitting, max(-(-rows // blocks), 10 * height)), height)
+
+
+def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
+    dtype = _product(launch).right.dtype
+    arithmetic = variants.choose_arithmetic(dtype, target)
+    sums_rows = _has_right_zero(launch) or variants.code_shift(dtype, arithmetic.right) != 0
+    lanes = target.vector_bytes // arithmetic.total.itemsize
+    widest = (4 if _registers(target) == 32 else 2) // (1 + sums_rows)
+    # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
+    vectors = min(range(widest, 0, -1), key=lambda count: -(-columns // (count * lanes)) * (count + 1 / 3))
+    return Panel(arithmetic, lanes, vectors, sums_rows)
+
+
+def _registers(target: Target) -> int:
+    return 32 if target.has("avx512f") or target.is_arm else 16
+
+
+def _tile_height(panel: Panel, target: Target) -> int:
+    """Beside the sums there are a step of the panel, a term, and a product that waits to be added."""
+    return min((_registers(target) - panel.registers - 2) // panel.registers, _TALLEST_TILE)
+
+
+def _product(launch: Launch) -> Product:
+    assert launch.product is not None
+    return launch.product
+
+
+def _has_right_zero(launch: Launch) -> bool:
+    steps = launch.kernel.instructions
+    zero_points = steps[launches.product_position(launch.kernel)].args
+    return any(steps[n].op != "constant" or steps[n].attribute != 0 for n in zero_points[1:])
+
+
+def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:
+    steps = [
+        step._replace(args=(), attribute=None) if step.op == "product" else step for step in launch.kernel.instructions
+    ]
+    (*outer, columns), own = launch.extents[0], [access.strides[0] for access in launch.accesses]
+    extents, rows = launches.merge_axes(tuple(outer), [each[:-1] for each in own])
+    strides = [(*row, each[-1]) for row, each in zip(rows, own, strict=True)]
+    classes = tuple(
+        (*(None if stride else 0 for stride in row), last if -1 <= last <= SHORT else None) for *row, last in strides
+    )
+    loop = Loop(tuple(range(len(extents) + 1)), None, 1, True)
+    variant = Variant(launch.kernel._replace(instructions=tuple(steps)), (loop,), classes)
+    return variants.Epilogue(variant), task_words(launch, (*extents, columns), strides)

@@ -1,0 +1,148 @@
+"""Writes the register-tiled kernel of matrix products and convolutions.
+
+An item is a block of rows by one panel. A row of the left operand is wherever a table says, and its terms are
+segments at fixed offsets from there, so a convolution reads its image in place. The sum is taken a chunk of segments
+at a time, which every tile of the block reads while it is in the cache.
+"""
+
+from llvmlite import ir
+
+from fusion.core.dtypes import INT32
+from fusion.cpu_kernels.code import INT, VOID, WORD_BYTES, Cell, Value, Word
+from fusion.cpu_kernels.memory import pick
+from fusion.cpu_kernels.products.frame import Frame, Sum
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, OWN_WORDS, TileVariant, TileWords
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.vector import Vector
+
+_INTO_L2 = 2
+
+
+def build_tiles(variant: TileVariant, target: Target) -> ir.Module:
+    frame = Frame(target)
+    tiles = _Tiles(frame, variant)
+    with frame.code.loop(frame.begin, frame.end) as item:
+        tiles.write(item)
+    frame.code.finish()
+    return frame.module
+
+
+class _Tiles:
+    def __init__(self, frame: Frame, variant: TileVariant) -> None:
+        self.frame, self.code, self.memory = frame, frame.code, frame.memory
+        self.variant, self.panel, self.total = variant, variant.panel, variant.panel.arithmetic.total
+        self.words = words = TileWords(*frame.words(OWN_WORDS, len(TileWords._fields)))
+        self.row_table = self.code.word(OWN_WORDS + len(words))
+        self.left_table = self.row_table + words.row_axes * 2
+        self.right_table = self.left_table + words.group_axes * 2
+        self.segment_table = self.right_table + words.group_axes * 2
+        self.block = self.code.scratch(BLOCK_BYTES)
+        self.row_offsets = self.code.scratch(MOST_BLOCK_ROWS * WORD_BYTES)
+        self.initial_row = self.code.scratch(self.panel.row_bytes)
+        self.right_zeros = self.code.scratch(self.panel.row_bytes)
+
+    def write(self, item: Word) -> None:
+        frame, code, words, panel = self.frame, self.code, self.words, self.panel
+        blocks, panels = words.rows.divided_up(words.block_rows), words.columns.divided_up(panel.width)
+        group, within = item // (blocks * panels), item % (blocks * panels)
+        panels_outermost = words.panels_outermost.differs(0)
+        inner = code.select(panels_outermost, blocks, panels)
+        row = code.select(panels_outermost, within % inner, within // inner) * words.block_rows
+        number = code.select(panels_outermost, within // inner, within % inner)
+        rows = (words.rows - row).at_most(words.block_rows)
+        columns = (words.columns - number * panel.width).at_most(panel.width)
+        column = group * words.columns_per_group + number * panel.width
+
+        left_offset = words.left_offset + frame.offset(self.left_table, words.group_axes, group)
+        right_offset = words.right_offset + frame.offset(self.right_table, words.group_axes, group)
+        left = frame.buffer(words.left_buffer, left_offset)
+        right = frame.buffer(words.right_buffer, right_offset + number * words.panel_bytes)
+        self._locate_rows(row, rows)
+        self._start_sums(right, column)
+        self._sum_block(left, right, rows)
+        frame.finish_block(self.block, panel.width, group * words.rows_per_group + row, rows, column, columns)
+
+    def _locate_rows(self, first: Word, rows: Word) -> None:
+        code = self.code
+        extent, stride = self.frame.pair(self.row_table, 0)
+        progress = code.variable(0)
+        with code.forever() as finished:
+            done = progress.get()
+            offset = self.frame.offset(self.row_table, self.words.row_axes, first + done)
+            count = (rows - done).at_most(extent - (first + done) % extent)
+            with code.loop(0, count) as row:
+                code.cell(self.row_offsets, done + row).set(offset + row * stride)
+            progress.set(done + count)
+            code.leave(finished, done + count >= rows)
+
+    def _start_sums(self, right: Value, column: Word) -> None:
+        """The sum of `(a - p) * (b - q)` is that of `a * b`, less `q * sum(a)`, less `p * (sum(b) - terms * q)`."""
+        code, memory, words, panel, lanes = self.code, self.memory, self.words, self.panel, self.panel.lanes
+        for start in range(0, panel.width, lanes):
+            initial = memory.emitter.constant(0, self.total, lanes)
+            if self.total == INT32:
+                zeros = self.frame.buffer(words.zeros_buffer, words.zeros_offset)
+                column_sums = code.advance(right, words.panel_bytes - panel.row_bytes)
+                sums = memory.read(memory.at(column_sums, start, INT32), INT32, lanes)
+                if panel.sums_rows:
+                    zero = memory.read(memory.at(zeros, column + (1 + start), INT32), INT32, lanes)
+                    zero += self.variant.right_shift
+                    memory.write(memory.at(self.right_zeros, start, INT32), zero)
+                    sums -= zero * memory.emitter.splat(code.builder.trunc(words.terms.value, INT), INT32, lanes)
+                initial -= (self._broadcast(zeros) + self.variant.left_shift) * sums
+            memory.write(memory.at(self.initial_row, start, self.total), initial)
+
+    def _sum_block(self, left: Value, right: Value, rows: Word) -> None:
+        code, words, height = self.code, self.words, self.variant.height
+        # Each step asks for its share of the next chunk, so that weights from memory arrive while this one is used.
+        share = code.word(self.panel.step_bytes).divided_up(rows.divided_up(height))
+        chunk_start = code.variable(code.address(right))
+        with code.loop(0, words.segments, words.segments_per_chunk) as first:
+            last = (first + words.segments_per_chunk).at_most(words.segments)
+            chunk = chunk_start.get()
+            with code.loop(first, last) as segment:
+                steps = self.frame.pair(self.segment_table, segment)[1]
+                chunk_start.set(chunk_start.get() + steps * self.panel.step_bytes)
+            ahead, top = code.variable(chunk_start.get()), code.variable(0)
+            for size in (height, *(size for size in (4, 2, 1) if size < height)):
+                with code.loop(top.get(), rows - (size - 1), size) as row:
+                    self._store(self._sum_tile(left, chunk, row, size, first, last, ahead, share), row, first)
+                    top.set(row + size)
+
+    def _sum_tile(
+        self, left: Value, chunk: Word, top: Word, height: int, first: Word, last: Word, ahead: Cell, share: Word
+    ) -> list[list[Sum]]:
+        code, memory, panel, total = self.code, self.memory, self.panel, self.total
+        sums = [[Sum(memory, total, panel.lanes) for _ in range(panel.registers)] for _ in range(height)]
+        starts = [code.advance(left, code.cell(self.row_offsets, top + row).get()) for row in range(height)]
+        cursor = code.variable(chunk)
+        with code.loop(first, last) as segment:
+            offset, steps = self.frame.pair(self.segment_table, segment)
+            with code.loop(offset, offset + steps * total.itemsize, total.itemsize) as position:
+                step = code.pointer(cursor.get())
+                places = [memory.at(step, n * panel.lanes, total) for n in range(panel.registers)]
+                weights = [memory.read(place, total, panel.lanes) for place in places]
+                code.call("llvm.prefetch.p0", VOID, code.pointer(ahead.get()), INT(0), INT(_INTO_L2), INT(1))
+                for start, row in zip(starts, sums, strict=True):
+                    term = self._broadcast(code.advance(start, position))
+                    for weight, each in zip(weights, row, strict=True):
+                        each.add_products(term, weight, panel.arithmetic.left)
+                cursor.set(cursor.get() + panel.step_bytes)
+                ahead.set(ahead.get() + share)
+        return sums
+
+    def _store(self, sums: list[list[Sum]], top: Word, first_segment: Word) -> None:
+        code, memory, panel, total = self.code, self.memory, self.panel, self.total
+        is_first = first_segment.equals(0)
+        for number, row in enumerate(sums):
+            place = code.advance(self.block, (top + number) * panel.row_bytes)
+            earlier = code.builder.select(is_first, self.initial_row, place)
+            for vector, each in enumerate(row[: panel.vectors]):
+                start = vector * panel.lanes
+                value = each.get() + memory.read(memory.at(earlier, start, total), total, panel.lanes)
+                if panel.sums_rows:
+                    value -= row[-1].get() * memory.read(memory.at(self.right_zeros, start, total), total, panel.lanes)
+                memory.write(memory.at(place, start, total), value)
+
+    def _broadcast(self, place: Value) -> Vector:
+        return pick([self.memory.read(place, self.total, 1)], [0] * self.panel.lanes)

@@ -1,0 +1,189 @@
+"""What the code of each product kernel depends on, and the words that it is given at run time.
+
+A kernel with an epilogue finds two words before its own: the epilogue's address, and where the epilogue's words are.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.variant import Variant
+
+Number = TypeVar("Number")
+
+EPILOGUE_ADDRESS, EPILOGUE_WORDS, OWN_WORDS = range(3)
+# The sums that wait for the epilogue. With the operands that stream past them, they must fit a 32 KiB cache.
+BLOCK_BYTES = 24 << 10
+MOST_BLOCK_ROWS = 192
+# The pixels whose sums a depthwise kernel holds in registers: enough to hide the latency of two FMA units.
+STRIP = 8
+
+
+class Arithmetic(NamedTuple):
+    """The types that are multiplied and summed. Each lane of a sum takes `depth` neighbouring terms at a time."""
+
+    left: DType
+    right: DType
+    total: DType
+
+    @property
+    def depth(self) -> int:
+        return self.total.itemsize // self.left.itemsize
+
+
+def sum_dtype(operand: DType) -> DType:
+    return INT32 if operand.kind != "f" else FLOAT32 if operand == FLOAT16 else operand
+
+
+def has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni" if target.has("avx512f") else "avxvnni")
+
+
+def choose_arithmetic(operand: DType, target: Target) -> Arithmetic:
+    """Without VNNI, bytes are widened first, since the instruction that multiplies them saturates in 16 bits."""
+    total = sum_dtype(operand)
+    if total != INT32:
+        return Arithmetic(total, total, total)
+    return Arithmetic(UINT8, INT8, INT32) if has_vnni(target) else Arithmetic(INT16, INT16, INT32)
+
+
+def code_shift(source: DType, multiplied: DType) -> int:
+    """What is added to a code, and so to its zero point, to bring it into the range of the type that is multiplied."""
+    return {(INT8, UINT8): 128, (UINT8, INT8): -128}.get((source, multiplied), 0)
+
+
+class Panel(NamedTuple):
+    """Some columns of the right operand, packed in the order that they are read.
+
+    Each step along the sum is `vectors` registers. If `sums_rows`, a register of ones follows, which yields the sum
+    of the left operand's row for the right zero point to multiply. A panel of integers ends with its column sums.
+    """
+
+    arithmetic: Arithmetic
+    lanes: int
+    vectors: int
+    sums_rows: bool
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.arithmetic.total.itemsize
+
+    @property
+    def registers(self) -> int:
+        return self.vectors + self.sums_rows
+
+    @property
+    def step_bytes(self) -> int:
+        return self.registers * self.lanes * self.arithmetic.total.itemsize
+
+    def size(self, steps: int) -> int:
+        return steps * self.step_bytes + (self.row_bytes if self.arithmetic.total == INT32 else 0)
+
+
+class Epilogue(NamedTuple):
+    """A function of (parameters, buffers, scalars, block, pitch, first row, rows, first column, columns).
+
+    Columns lie along the launch's last axis, and rows count through all the others. `pitch` is in elements.
+    """
+
+    variant: Variant
+
+
+class PackVariant(NamedTuple):
+    """`dense` is the axis of the source whose stride is 1: "columns", "terms" or "neither"."""
+
+    panel: Panel
+    source: DType
+    dense: str
+
+
+class PackWords(NamedTuple, Generic[Number]):
+    """Followed by the table of `group_axes` (extent, stride) pairs. The terms of a column are `runs` runs of `run`."""
+
+    source_buffer: Number
+    source_offset: Number
+    buffer: Number
+    byte_offset: Number
+    columns: Number
+    column_stride: Number
+    term_stride: Number
+    runs: Number
+    run: Number
+    panel_bytes: Number
+    group_axes: Number
+
+
+class TileVariant(NamedTuple):
+    """`height` rows of a panel are summed in registers. The shifts are those of `code_shift`."""
+
+    panel: Panel
+    height: int
+    left_shift: int
+    right_shift: int
+
+
+class TileWords(NamedTuple, Generic[Number]):
+    """Followed by tables of pairs; offsets and strides are in bytes.
+
+    They are: (extent, stride) of the left operand's row axes; the same of its group axes; the same of the packed
+    operand's group axes; and (left offset, steps) of each segment of the sum. Axes are listed innermost first.
+    """
+
+    left_buffer: Number
+    left_offset: Number
+    right_buffer: Number
+    right_offset: Number
+    zeros_buffer: Number
+    zeros_offset: Number
+    rows: Number
+    columns: Number
+    terms: Number
+    block_rows: Number
+    panels_outermost: Number
+    panel_bytes: Number
+    rows_per_group: Number
+    columns_per_group: Number
+    row_axes: Number
+    group_axes: Number
+    segments: Number
+    segments_per_chunk: Number
+
+
+class DepthwiseVariant(NamedTuple):
+    """With `unrolled`, the (width, stride) of an undilated window are fixed, and neighbours share their loads."""
+
+    left: DType
+    right: DType
+    lanes: int
+    unrolled: tuple[int, int] | None
+    has_right_zero: bool
+
+
+class DepthwiseWords(NamedTuple, Generic[Number]):
+    """Offsets are in bytes. An item is `block_pixels` of one row of the result, in `block_channels` channels."""
+
+    left_buffer: Number
+    left_offset: Number
+    right_buffer: Number
+    right_offset: Number
+    zeros_buffer: Number
+    zeros_offset: Number
+    height: Number
+    width: Number
+    channels: Number
+    result_height: Number
+    result_width: Number
+    window_height: Number
+    window_width: Number
+    stride_y: Number
+    stride_x: Number
+    top: Number
+    left: Number
+    dilation_y: Number
+    dilation_x: Number
+    block_pixels: Number
+    block_channels: Number

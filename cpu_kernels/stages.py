@@ -1,0 +1,68 @@
+"""A stage is one job of the pool before it is compiled. An ordinary launch is one stage, and a product a few."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from fusion.core.kernel import Launch
+from fusion.cpu_kernels.layout import Arrangement, Layout, choose_layout
+from fusion.cpu_kernels.products.variants import DepthwiseVariant, Epilogue, PackVariant, TileVariant
+from fusion.cpu_kernels.runtime import Task
+from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
+
+if TYPE_CHECKING:
+    from llvmlite import ir
+
+AnyVariant: TypeAlias = Variant | Epilogue | PackVariant | TileVariant | DepthwiseVariant
+
+# What one core moves from its outer caches, and how long a typical vector instruction takes.
+_BYTES_PER_CYCLE = 24
+_CYCLES_PER_INSTRUCTION = 0.7
+
+
+class Stage(NamedTuple):
+    """The address of the `epilogue`, if there is one, goes before the parameters."""
+
+    variant: AnyVariant
+    parameters: tuple[int, ...]
+    items: int
+    cycles: float
+    epilogue: Epilogue | None = None
+
+    def task(self, address_of: Callable[[AnyVariant], int]) -> Task:
+        called = () if self.epilogue is None else (address_of(self.epilogue),)
+        return Task(address_of(self.variant), (*called, *self.parameters), self.items, self.cycles)
+
+
+def ordinary_stage(launch: Launch, target: Target) -> Stage:
+    """A launch without a product, in its best layout."""
+    return _stage(launch, choose_layout(launch, target), target)
+
+
+def dense_stage(launch: Launch, target: Target) -> Stage:
+    """A map with lanes along its last axis however short that is, so that all sizes share one variant."""
+    return _stage(launch, Layout(0, {0: Arrangement(tuple(range(len(launch.extents[0]))), None, True)}), target)
+
+
+def build(variant: AnyVariant, target: Target) -> "ir.Module":
+    """The module of the variant's function `kernel`."""
+    # A process that finds its kernels in the cache does not pay for importing the generators.
+    from fusion.cpu_kernels import skeletons
+    from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
+
+    match variant:
+        case Epilogue():
+            return epilogue.build_epilogue(variant, target)
+        case PackVariant():
+            return panels.build_packer(variant, target)
+        case TileVariant():
+            return tiles.build_tiles(variant, target)
+        case DepthwiseVariant():
+            return depthwise.build_depthwise(variant, target)
+    return skeletons.build_kernel(variant, target)
+
+
+def _stage(launch: Launch, layout: Layout, target: Target) -> Stage:
+    moved = bytes_moved(launch, "load") + bytes_moved(launch, "store")
+    cycles = layout.cost * _CYCLES_PER_INSTRUCTION + moved / _BYTES_PER_CYCLE
+    return Stage(*specialise(launch, layout, target), cycles)

@@ -1,0 +1,230 @@
+"""Products against NumPy, for each kind of processor, with unreadable pages beside every buffer."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+from fusion.core.counters import counters
+from fusion.core.layout import Layout
+from fusion.core.products import Operand, Product, Window
+from fusion.cpu_kernels import compiler, runtime, stages
+from fusion.cpu_kernels.backend import CpuBackend
+from fusion.cpu_kernels.products.plan import Plan, pack_stage, weights_of
+from fusion.cpu_kernels.products.variants import sum_dtype
+from tests.opencl_launches import Builder, assert_same
+from tests.test_cpu_skeletons import HOST, TARGETS, guarded
+
+PREFIXES = (f"test_product_{n}_" for n in itertools.count())
+CASES = [("host", types) for types in ("ff", "ee", "bb", "BB")]
+CASES += [("avx2", "ff"), ("avx2", "Bb"), ("generic", "ee"), ("generic", "bB")]
+
+
+@functools.cache
+def address_of(target, variant):
+    prefix = next(PREFIXES)
+    object_code = compiler.compile_module(stages.build(variant, target), target, prefix)
+    return compiler.link(object_code, [prefix + "kernel"])[0] if target.triple == HOST.triple else 0
+
+
+def runnable(name):
+    if not TARGETS[name].features <= HOST.features:
+        pytest.skip(f"this processor cannot run {name} code")
+    return TARGETS[name]
+
+
+def run_stages(target, planned, scalars, buffers, cycles):
+    tasks = [stage._replace(cycles=cycles).task(functools.partial(address_of, target)) for stage in planned]
+    runtime.make_runner(tasks, len(buffers), len(scalars) // 8)(scalars, *buffers)
+
+
+def run(target, build, launch):
+    """Runs twice: whole, and packed beforehand in many chunks at other addresses. Gives the buffers of both runs."""
+    for other in (False, True):
+        buffers = [guarded(array, other) for array in build.arrays]
+        if other and (weights := weights_of(launch, target)):
+            buffers.append(guarded(np.full(weights.size, 0xFF, np.uint8), True))
+            run_stages(target, [pack_stage(weights, launch.product.right.buffer, len(buffers) - 1, 0)], b"", buffers, 0)
+            right = launch.product.right._replace(buffer=len(buffers) - 1)
+            launch = dataclasses.replace(launch, product=launch.product._replace(right=right, packed=True))
+        plan = Plan(launch, target, len(buffers))
+        buffers.append(guarded(np.full(plan.scratch_bytes + 64, 0xFF, np.uint8), other))
+        run_stages(target, plan.stages, b"".join(build.cells), buffers, 1e6 * other)
+        yield buffers
+
+
+def operand(build, view):
+    base = view.base if isinstance(view.base, np.ndarray) else view
+    build.arrays.append(base)
+    strides = tuple(stride // view.itemsize for stride in view.strides)
+    offset = (view.ctypes.data - base.ctypes.data) // view.itemsize
+    return Operand(len(build.arrays) - 1, view.dtype, Layout(view.shape, strides, offset))
+
+
+def numbers(rng, shape, dtype):
+    """All the codes of an integer type, or small whole numbers, whose sums are exact in any order."""
+    low, high = (-9, 9) if np.dtype(dtype).kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return rng.integers(low, high, shape, endpoint=True).astype(dtype)
+
+
+def convolve(op, images, weights, window, shape):
+    (top, left), (stride_y, stride_x), (dilation_y, dilation_x) = window.padding, window.stride, window.dilation
+    padded = np.pad(images, ((0, 0), (top, 40), (left, 40), (0, 0)))
+    result = np.zeros(shape)
+    for y, x in np.ndindex(weights.shape[1:3] if op == "conv" else weights.shape[:2]):
+        pixels = padded[:, y * dilation_y :: stride_y, x * dilation_x :: stride_x][:, : shape[1], : shape[2]]
+        if op == "depthwise":
+            result += np.repeat(pixels, shape[3] // images.shape[3], axis=3) * weights[y, x]
+        else:
+            groups = zip(np.split(pixels, window.groups, 3), np.split(weights[:, y, x], window.groups), strict=True)
+            result += np.concatenate([part @ taps.T for part, taps in groups], axis=3)
+    return result
+
+
+def begin(rng, op, left, right, shape, window=None):
+    """A builder, its product's description and instruction, and the expected sums."""
+    build, window = Builder(shape), window or Window()
+    product = Product(op, shape, operand(build, left), operand(build, right), window)
+    zero_points, factors = [], [left.astype(float), right.astype(float)]
+    if left.dtype.kind != "f":
+        left_zero = np.int32(numbers(rng, (), left.dtype))
+        factors[0] -= left_zero
+        zero_points = [build.scalar(left_zero), build.constant(0, np.int32)]
+        if right.dtype == np.uint8:
+            right_zero = numbers(rng, shape[-1], right.dtype)
+            factors[1] -= right_zero.reshape(-1, 1, 1, 1) if op == "conv" else right_zero
+            zero_points[1] = build.op("cast", build.load(right_zero), dtype=np.int32)
+    expected = factors[0] @ factors[1] if op == "matmul" else convolve(op, *factors, window, shape)
+    total = build.emit("product", sum_dtype(left.dtype), zero_points, op)
+    return build, product, total, expected.astype(sum_dtype(left.dtype)) + 0
+
+
+def finish(build, product):
+    return dataclasses.replace(build.launch(), product=product)
+
+
+def check(target, rng, op, left, right, shape, window=None):
+    build, product, total, expected = begin(rng, op, left, right, shape, window)
+    build.result(total)
+    for buffers in run(target, build, finish(build, product)):
+        np.testing.assert_array_equal(buffers[len(build.arrays) - 1], expected, str(product), strict=True)
+
+
+def check_convolution(target, rng, types, op, images, taps, out, window):
+    axes = zip(images[1:3], taps, window.stride, window.padding, window.dilation, strict=True)
+    sizes = [max(1, (size + 2 * pad - (tap - 1) * gap - 1) // step + 1) for size, tap, step, pad, gap in axes]
+    weights = (out, *taps, images[3] // window.groups) if op == "conv" else (*taps, out)
+    left, right = numbers(rng, images, types[0]), numbers(rng, weights, types[1])
+    check(target, rng, op, left, right, (images[0], *sizes, out), window)
+
+
+def random_window(rng, groups=1):
+    stride, padding, dilation = (tuple(rng.choice(each, 2).tolist()) for each in ([1, 1, 2, 3], [0, 1, 4], [1, 1, 2]))
+    return Window(stride, padding, dilation, groups)
+
+
+@pytest.mark.parametrize(("name", "types"), [*CASES, ("host", "dd")])
+def test_matmul(name, types):
+    target, rng = runnable(name), np.random.default_rng(1)
+    for m, k, n in [(1, 1, 61), (7, 5, 64), (205, 33, 127), (11, 1301, 50), (1, 70, 120), (33, 50, 1)]:
+        check(target, rng, "matmul", numbers(rng, (m, k), types[0]), numbers(rng, (k, n), types[1]), (m, n))
+    left, right = numbers(rng, (140, 19), types[0]).T, numbers(rng, (119, 140), types[1]).T
+    check(target, rng, "matmul", left, right, (19, 119))
+    left, right = numbers(rng, (9, 24), types[0])[::-1, 3:15], numbers(rng, (24, 183), types[1])[::-2, ::3]
+    check(target, rng, "matmul", left, right, (9, 61))
+
+
+@pytest.mark.parametrize("types", ["ff", "bb"])
+def test_batches_and_their_broadcasts(types):
+    rng = np.random.default_rng(2)
+    for first, second in itertools.product([(2, 3), (1, 3), (2, 1), (1, 1)], repeat=2):
+        left = np.broadcast_to(numbers(rng, (*first, 7, 10), types[0]), (2, 3, 7, 10))
+        right = np.broadcast_to(numbers(rng, (*second, 10, 20), types[1]), (2, 3, 10, 20))
+        check(HOST, rng, "matmul", left, right, (2, 3, 7, 20))
+
+
+@pytest.mark.parametrize(("name", "types"), CASES)
+def test_convolutions(name, types):
+    target, rng = runnable(name), np.random.default_rng(3)
+    check_convolution(target, rng, types, "conv", (1, 23, 20, 3), (7, 7), 64, Window((2, 2), (3, 3)))
+    check_convolution(target, rng, types, "conv", (1, 5, 5, 400), (3, 3), 64, Window((1, 1), (1, 1)))
+    check_convolution(target, rng, types, "conv", (2, 9, 30, 10), (2, 3), 4, Window((1, 2), (1, 1), (2, 1), 2))
+    for _ in range(25):
+        groups, depth, columns = (int(rng.choice(each)) for each in ([1, 1, 3], [1, 3, 8, 21], [7, 16, 61]))
+        images, taps = (2, *rng.integers(1, 14, 2).tolist(), groups * depth), rng.integers(1, 4, 2).tolist()
+        check_convolution(target, rng, types, "conv", images, taps, groups * columns, random_window(rng, groups))
+
+
+@pytest.mark.parametrize(("name", "types"), CASES)
+def test_depthwise(name, types):
+    target, rng = runnable(name), np.random.default_rng(4)
+    for channels, multiplier in [(3, 1), (17, 2), (9, 1), (530, 1)]:
+        images, window = (2, 6, 21, channels), Window((1, 1), (1, 1))
+        check_convolution(target, rng, types, "depthwise", images, (3, 3), channels * multiplier, window)
+    for _ in range(20):
+        images, taps = (2, *rng.integers(1, 30, 2).tolist(), int(rng.integers(16, 70))), (int(rng.integers(1, 5)), 3)
+        check_convolution(target, rng, types, "depthwise", images, taps, images[3], random_window(rng))
+
+
+@pytest.mark.parametrize("name", ["host", "avx2", "generic"])
+def test_products_of_extreme_codes_do_not_saturate(name):
+    for code in (127, -128):
+        left, right = np.full((8, 300), 255, np.uint8), np.full((300, 64), code, np.int8)
+        check(runnable(name), np.random.default_rng(5), "matmul", left, right, (8, 64))
+
+
+@pytest.mark.parametrize(("op", "out"), [("conv", 83), ("conv", 2), ("depthwise", 19), ("depthwise", 38)])
+def test_epilogue_with_broadcasts_a_table_and_several_stores(op, out):
+    rng, shape = np.random.default_rng(6), (2, 9, 11, out)
+    left, right = numbers(rng, (2, 9, 11, 19), "f"), numbers(rng, (out, 3, 3, 19) if op == "conv" else (3, 3, out), "f")
+    build, product, total, expected = begin(rng, op, left, right, shape, Window(padding=(1, 1)))
+    updated, table = numbers(rng, shape, "f"), numbers(rng, 256, "f")
+    for view in (numbers(rng, out, "f"), numbers(rng, (9, 1, 1), "f"), numbers(rng, shape[::-1], "f").T, updated):
+        total, expected = build.op("add", total, build.load(view)), expected + view
+    build.store(updated, total)
+    code = build.op("cast", build.op("minimum", build.op("maximum", total, 0.0), 255.0), dtype=np.uint8)
+    build.store(np.zeros((2, out, 9, 11), "f").transpose(0, 2, 3, 1), build.pick("lookup", table, code))
+    for buffers in run(HOST, build, finish(build, product)):
+        *_, first, _, second = buffers[: len(build.arrays)]
+        assert_same(first, expected)
+        assert_same(second.transpose(0, 2, 3, 1), table[expected.clip(0, 255).astype(int)])
+
+
+def test_bits_do_not_depend_on_threads_or_on_packing():
+    rng = np.random.default_rng(7)
+    left, right = rng.standard_normal((300, 700), "f"), rng.standard_normal((700, 130), "f")
+    build, product, total, expected = begin(rng, "matmul", left, right, (300, 130))
+    build.result(total)
+    first, second = (buffers[2] for buffers in run(HOST, build, finish(build, product)))
+    assert_same(first, second)
+    np.testing.assert_allclose(first, expected, atol=2e-4)
+
+
+def test_the_back_end_packs_and_new_sizes_compile_nothing():
+    rng, backend, compiles = np.random.default_rng(8), CpuBackend(), set()
+    for m, k, n in [(9, 8, 64), (100, 333, 128), (17, 5, 250)]:
+        left, right = numbers(rng, (m, k), "f"), numbers(rng, (k, n), "f")
+        build, product, total, expected = begin(rng, "matmul", left, right, (m, n))
+        result = build.result(total)
+        packed = backend.packing(finish(build, product)).pack(right)
+        for weights, described in ((right, product), (packed, product._replace(packed=True))):
+            result[...] = 0
+            backend.bind([finish(build, described)])(b"", left, weights, result)
+            np.testing.assert_array_equal(result, expected)
+        compiles.add(counters.compiles + counters.cache_loads)
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("types", ["ee", "bB"])
+@pytest.mark.parametrize("op", ["conv", "depthwise"])
+def test_kernels_compile_for_aarch64(op, types):
+    rng, target = np.random.default_rng(9), TARGETS["aarch64"]
+    left = numbers(rng, (1, 8, 8, 16), types[0])
+    right = numbers(rng, (16, 3, 3, 16) if op == "conv" else (3, 3, 16), types[1])
+    build, product, total, _ = begin(rng, op, left, right, left.shape, Window(padding=(1, 1)))
+    build.result(total)
+    last = Plan(finish(build, product), target, 9).stages[-1]
+    assert "mla" in compiler.assembly(stages.build(last.variant, target), target)
+    assert "str" in compiler.assembly(stages.build(last.epilogue, target), target)
