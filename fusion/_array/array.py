@@ -338,4 +338,5 @@ class Array:
     conj, conjugate = _method("conj"), _method("conjugate")
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
+    diagonal, trace = _method("diagonal"), _method("trace")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")

@@ -39,8 +39,8 @@ class Recording:
     def track(self, storage: Storage) -> None:
         with self.lock:
             self._pending.add(storage)
-            self._tracked += 1
             depth = storage.node.depth
+            self._tracked += depth >= _HELD_ARRAYS
             if depth > _DEPTH:
                 self._cut(storage)
             elif depth >= _HELD_ARRAYS and self._tracked % _HELD_INTERVAL == 0 and self._holds_much(storage.node):
@@ -85,6 +85,9 @@ class Recording:
                 if wanted := {storage for storage in together if storage.node.op != "buffer"}:
                     ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
                     self._run(ordered, dispatch([storage.node for storage in ordered], together[0].placement))
+                    for storage in ordered:
+                        if storage in wanted and storage.node.op != "buffer":
+                            interpret(storage.node.args[0])  # raises the error that it met
 
     def _with_companions(self, wanted: set[Storage]) -> set[Storage]:
         """Add what must run now, as it reads memory that is about to change, and what should, as it would be computed
@@ -99,7 +102,7 @@ class Recording:
                 for node in nodes:
                     node.computed = bool(node.args) and node.op != "view"
                 return wanted
-            wanted |= more
+            wanted = wanted | more
 
     def _readers(self, buffers: set[Node]) -> list[Storage]:
         if not buffers:
@@ -134,22 +137,18 @@ class Recording:
     def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
         plan = work.plan
         counters.launches += len(plan.steps)
-        fault = plan.fault(buffers[plan.fault_buffer]) if plan.faults else None
-        for storage, result in zip(storages, plan.results, strict=True):
+        errors = plan.errors(buffers[plan.fault_buffer]) if plan.faults else [None] * len(storages)
+        for storage, result, fault in zip(storages, plan.results, errors, strict=True):
             node, held = storage.node, Buffer(buffers[result], work.home)
-            if fault is not None and node.flags & GUARDED:
-                # What it read may be gone by now, so it becomes a value that only raises the error again.
-                message = str(fault).replace("{", "{{").replace("}", "}}")
-                failing = graph.guard(graph.constant(0, node.dtype), graph.constant(1, INT64), type(fault), message)
-                storage.node = graph.filled(failing, node.shape)
+            if fault is not None:
+                storage.node = _failing(node, fault)
+                self._pending.discard(storage)
                 continue
             if storage.pinned:
                 held = work.inputs[result].attribute
                 if work.home is not None:
                     work.home.download(buffers[result], held.memory)
             self._finish(storage, held)
-        if fault is not None:
-            raise fault
 
     def _interpret(self, storages: list[Storage]) -> None:
         values = [whole_value(storage.node) for storage in storages]
@@ -192,6 +191,14 @@ def whole_value(node: Node) -> HostArray:
     result = np.empty(node.shape, node.dtype)
     result.reshape(-1)[:] = interpret(node, given)
     return result
+
+
+def _failing(node: Node, error: Exception) -> Node:
+    """A value that only raises the error again, since what the node read may be gone by now."""
+    message = str(error).replace("{", "{{").replace("}", "}}")
+    return graph.filled(
+        graph.guard(graph.constant(0, node.dtype), graph.constant(1, INT64), type(error), message), node.shape
+    )
 
 
 def _is_expansion(node: Node) -> bool:

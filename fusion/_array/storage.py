@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from fusion._array.trace import active
 from fusion._devices import Placement
 from fusion.core import graph
 from fusion.core.dtypes import HostArray
@@ -21,6 +22,7 @@ class Storage:
     pinned     the caller holds this memory too, so writes must reach it
     entangled  another storage may overlap it
     exposed    code that we do not see holds it, and may write to it at any time
+    sealed     a copy stands for a view of it, or it is that copy, so a write cannot be recorded for replay
     origin     the caller's array, if there is one, and a weak reference to its stand-in
     """
 
@@ -34,6 +36,7 @@ class Storage:
         "pinned",
         "placement",
         "recording",
+        "sealed",
         "thread",
     )
 
@@ -41,7 +44,7 @@ class Storage:
         self.node = node
         self.placement = placement
         self.recording = recording
-        self.pinned = self.entangled = self.exposed = self._reread = False
+        self.pinned = self.entangled = self.exposed = self.sealed = self._reread = False
         self.origin: tuple[HostArray, Callable[[], object]] | None = None
         if node.op != "buffer":
             self.thread = threading.get_ident()
@@ -74,6 +77,8 @@ class Storage:
 
     def write(self, layout: Layout, value: Node) -> None:
         """`value` holds the layout's elements in C order, or one element for all."""
+        if self.sealed and (trace := active.get()) is not None and trace.symbolic:
+            trace.give_up("a view at a computed position is written to")
         recording = self.recording
         with recording.lock:
             if self.entangled or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):

@@ -34,6 +34,7 @@ from fusion._jit.namespaces import (
     copy_function,
     is_installed,
     is_numpy_callable,
+    is_ufunc_or_method,
     package_of,
     type_of,
 )
@@ -54,6 +55,7 @@ class LiveCall:
         self._arguments: list[tuple[HostArray, Storage]] = []
         self._stand_ins: dict[int, Any] = {}
         self._copies: list[tuple[Any, Any, Any]] = []  # the caller's container, our copy, and what that held at first
+        self._originals: dict[int, Any] = {}  # by the id of the copy
         self._functions: dict[FunctionType, FunctionType] = {}
         self._reachable: list[Any] = [function]
 
@@ -102,6 +104,7 @@ class LiveCall:
             return value
         copy = container.build(type(value), container.labels(value), entered)
         self._copies.append((value, copy, (container.labels(value), items)))
+        self._originals[id(copy)] = value
         return copy
 
     def _trace_array(self, value: HostArray) -> Any:
@@ -134,17 +137,26 @@ class LiveCall:
         self.trace.recording.evaluate(storages)
         Walk(_real, _ESCAPE_BUDGET, lambda: not stand_ins)(roots)
 
-    def _restored(self, value: Any) -> Any:
-        return next((original for original, copy, _ in self._copies if copy is value), value)
+    def _restored(self, value: Any, depth: int = 0) -> Any:
+        """The value with the caller's own containers in the place of our copies."""
+        if id(value) in self._originals:
+            return self._originals[id(value)]
+        container = container_of(type(value))
+        if container is None or not self._originals or depth > _DEEPEST:
+            return value
+        items = container.items(value)
+        restored = [self._restored(item, depth + 1) for item in items]
+        same = all(map(operator.is_, restored, items))
+        return value if same else container.build(type(value), container.labels(value), restored)
 
     def _clean_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._stand_ins.clear()
         copies = [copy for _, copy, _ in self._copies]
         self._settle(copies, everything=False)
-        originals = {id(copy): original for original, copy, _ in self._copies}
         for (original, _, before), copy in zip(self._copies, copies, strict=True):
-            _write_back(original, copy, before, originals)
+            _write_back(original, copy, before, self._restored)
         self._copies.clear()
+        self._originals.clear()
         if self.trace.stand_ins:
             self._settle([[*self._functions], kwargs, args, self.function], everything=True)
         for stand_in in list(self.trace.stand_ins.values()):
@@ -167,7 +179,7 @@ class LiveCall:
         kind = type(value)
         if value is type:
             return type_of
-        if isinstance(value, np.ufunc) or package_of(value) == "fusion" or hasattr(kind, "_traceable"):
+        if is_ufunc_or_method(value) or package_of(value) == "fusion" or hasattr(kind, "_traceable"):
             return value
         if is_numpy_callable(value):
             return functools.partial(call_numpy, value)
@@ -229,11 +241,11 @@ def _real(value: Any) -> Any:
     return exposed(value) if isinstance(value, Array) and value._role is not Role.ARRAY else value
 
 
-def _write_back(original: Any, copy: Any, before: Any, originals: dict[int, Any]) -> None:
+def _write_back(original: Any, copy: Any, before: Any, restored: Callable[[Any], Any]) -> None:
     """Repeat in the caller's container what the function did to our copy of it."""
     container = container_of(type(original))
     assert container is not None
-    labels, items = container.labels(copy), [originals.get(id(item), item) for item in container.items(copy)]
+    labels, items = container.labels(copy), [restored(item) for item in container.items(copy)]
     if isinstance(original, tuple) or (labels == before[0] and all(map(operator.is_, items, before[1]))):
         return
     if type(original) is list:

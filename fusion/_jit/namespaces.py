@@ -8,8 +8,10 @@ import builtins
 import sys
 import sysconfig
 from collections.abc import Hashable
-from types import CellType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, ModuleType
 from typing import Any, Protocol
+
+import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.fallback import fall_back, map_leaves
@@ -109,6 +111,10 @@ def is_installed(value: Any) -> bool:
 def type_of(*args: Any) -> Any:
     """`type`, which answers for a stand-in as for what it stands for."""
     return args[0].__class__ if len(args) == 1 and isinstance(args[0], Array) else type(*args)
+
+
+def is_ufunc_or_method(value: Any) -> bool:
+    return isinstance(value.__self__ if type(value) is BuiltinMethodType else value, np.ufunc)
 
 
 def is_numpy_callable(value: Any) -> bool:

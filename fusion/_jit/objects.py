@@ -1,10 +1,11 @@
 """Stand-ins for the user's objects and classes in a sandbox: every read is guarded, and a write ends the attempt."""
 
 import dataclasses
+import enum
 import inspect
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from fusion._jit.namespaces import MISSING
 from fusion._jit.signature import container_of
@@ -48,6 +49,8 @@ class Object:
         target, sandbox, kind = state.target, state.sandbox, type(state.target)
         if name == "__class__":
             return kind
+        if isinstance(target, enum.Enum) and name in ("name", "value"):
+            return sandbox.read(getattr, target, name)
         declared = _class_attribute(kind, name)
         own = getattr(target, "__dict__", {})
         if isinstance(declared, property) or (name not in own and isinstance(declared, types.FunctionType)):
@@ -59,7 +62,12 @@ class Object:
             declared = _class_attribute(target, name)
         plain = name in own and not isinstance(target, type)
         plain = plain or not hasattr(type(declared), "__get__") or isinstance(declared, _HARMLESS_DESCRIPTORS)
-        plain = plain or (isinstance(target, tuple) and name in target._fields) or name == "__name__"  # type: ignore[attr-defined]
+        plain = (
+            plain
+            or (isinstance(target, tuple) and name in target._fields)
+            or name == "__name__"
+            or isinstance(declared, enum.Enum)
+        )  # type: ignore[attr-defined]
         hooked = isinstance(kind.__getattribute__, types.FunctionType) or (
             declared is MISSING and name not in own and hasattr(kind, "__getattr__")
         )
@@ -142,14 +150,14 @@ def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any])
     return Object(Inside(kind(*args, **kwargs), sandbox, private=True, writeable=True))
 
 
+def _has_metaclass(kind: type) -> bool:
+    return type(kind) is not type
+
+
 def _is_plain_record(kind: Any) -> bool:
     named_tuple = hasattr(kind, "_fields")
     generated = kind.__new__ if named_tuple else kind.__init__
-    if (
-        kind.__class__ is not type
-        or not getattr(generated, "__code__", None)
-        or generated.__code__.co_filename[0] != "<"
-    ):
+    if _has_metaclass(kind) or not getattr(generated, "__code__", None) or generated.__code__.co_filename[0] != "<":
         return False
     if named_tuple:
         return kind.__init__ is tuple.__init__

@@ -36,8 +36,9 @@ def _overlap(first: Any, second: Any) -> bool:
 
 
 def _raise_fault(plan: Plan, memory: Any) -> None:
-    if (fault := plan.fault(memory)) is not None:
-        raise fault
+    for error in plan.errors(memory):
+        if error is not None:
+            raise error
 
 
 def _read_only(array: Any) -> Any:

@@ -31,6 +31,7 @@ from fusion._jit.namespaces import (
     cell_value,
     copy_function,
     is_numpy_callable,
+    is_ufunc_or_method,
     package_of,
     type_of,
 )
@@ -116,7 +117,7 @@ class Sandbox:
         kind = type(value)
         if kind is ModuleType:
             return Module(value, self)
-        if isinstance(value, np.ufunc) and purity.is_numpy_function(value):
+        if is_ufunc_or_method(value) and purity.is_numpy_function(getattr(value, "__self__", value)):
             return value  # its hook misses nothing
         if is_numpy_callable(value):
             return functools.partial(call_numpy, value)

@@ -29,7 +29,7 @@ class Plan:
         steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
         self.allocations = buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
-        self.faults: list[tuple[type[Exception], str]] = [program.entries[n].attribute for n in buffers.guards]
+        self.faults = [_fault(program, guard) for guard in buffers.guards]
         self.fault_buffer = buffers.inputs + len(self.allocations)
         self.packings: list[tuple[int, Packing]] = []
         updated = {buffers.owner[n] for n, entry in enumerate(program.entries) if entry.op == "update"}
@@ -80,12 +80,25 @@ class Plan:
     def no_faults(self) -> Memory:
         return self.backend.upload(np.zeros(len(self.faults), INT64))
 
-    def fault(self, memory: Memory) -> Exception | None:
-        """The error that a guard reported in that buffer of a run."""
+    def errors(self, memory: Memory) -> list[Exception | None]:
+        """For each output, the error that one of its guards reported in the fault buffer of a run."""
         reported = np.empty(len(self.faults), INT64)
         self.backend.download(memory, reported)
-        pairs = zip(reported.tolist(), self.faults, strict=True)
-        return next((error(message.format(value)) for value, (error, message) in pairs if value), None)
+        errors: list[Exception | None] = [None] * len(self.results)
+        for value, (error, message, outputs) in zip(reported.tolist(), self.faults, strict=True):
+            for output in outputs if value else ():
+                errors[output] = errors[output] or error(message.format(value))
+        return errors
+
+
+def _fault(program: Program, guard: int) -> tuple[type[Exception], str, list[int]]:
+    """A guard's error and message, and the outputs that depend on it."""
+    spoiled = {guard}
+    for n in range(guard, len(program.entries)):
+        if not spoiled.isdisjoint(program.entries[n].args):
+            spoiled.add(n)
+    error, message = program.entries[guard].attribute
+    return error, message, [n for n, output in enumerate(program.outputs) if output in spoiled]
 
 
 @functools.lru_cache(maxsize=512)
