@@ -23,8 +23,9 @@ def _floating(dtype: DType) -> DType:
 
 
 def _on_floats(definition: Callable[..., Node], x: Any, *parameters: Any) -> Any:
-    operands = [as_array(x), *map(operand, parameters)]
-    return elementwise(in_float32(definition), operands, [_floating(common_dtype(*operands))] * len(operands))
+    array, others = as_array(x), [operand(each) for each in parameters]
+    dtype = common_dtype(_floating(array.dtype), *others)
+    return elementwise(in_float32(definition), [array, *others], [dtype] * (1 + len(others)))
 
 
 def _times(x: Node, factor: Node) -> Node:
@@ -95,12 +96,12 @@ def _hard_sigmoid(x: Node) -> Node:
 
 
 def hard_sigmoid(x: Any) -> Any:
-    """`relu6(x + 3) / 6`."""
+    """`relu6(x + 3) / 6`. Within 2 ULP."""
     return _on_floats(_hard_sigmoid, x)
 
 
 def hard_swish(x: Any) -> Any:
-    """`x * hard_sigmoid(x)`."""
+    """`x * hard_sigmoid(x)`. Within 3 ULP."""
     return _on_floats(lambda x: _times(x, _hard_sigmoid(x)), x)
 
 
@@ -113,8 +114,8 @@ def _gelu_tanh(x: Node) -> Node:
 def gelu(x: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation.
 
-    The exact form is within 5 ULP while that function is a normal number. The approximation is within 6 ULP of its
-    formula for `x > -1`; below that the rounding of the cubic adds up to `3 * abs(x)**3 / 10` ULP.
+    The exact form is within 5 ULP (17 on OpenCL) while that function is a normal number. The approximation is within
+    6 ULP of its formula; for negative `x` the rounding of the cubic adds up to `0.3 * abs(x)**3` ULP.
     """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
@@ -122,12 +123,12 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def rsqrt(x: Any) -> Any:
-    """`1 / sqrt(x)`."""
+    """`1 / sqrt(x)`. Within 2 ULP."""
     return _on_floats(lambda x: apply("divide", 1, apply("sqrt", x)), x)
 
 
 def erf(x: Any) -> Any:
-    """The error function. Within 4 ULP."""
+    """The error function. Within 4 ULP, or 16 on OpenCL."""
     return _on_floats(lambda x: apply("erf", x), x)
 
 
@@ -203,8 +204,8 @@ def log_softmax(x: Any, axis: Any = -1) -> Any:
 def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + eps) * gain + bias` over the last axis.
 
-    The variance is that of the centred values, so it does not cancel. The error is a few ULP of
-    `max(abs(x)) / sqrt(variance + eps)`, before the gain.
+    The variance is that of the centred values, so it does not cancel. The error is within 8 ULP of the larger
+    of 1 and `max(abs(x)) / sqrt(variance + eps)`, before the gain.
     """
     array, final = _widened(x)
     if not array.shape:

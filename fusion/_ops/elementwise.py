@@ -54,9 +54,9 @@ def _relaxed(definition: Definition) -> Definition:
 
 
 def _scalar_power(exponent: Any, dtype: DType) -> Definition | None:
-    """The exponents for which NumPy does not call `pow`, and the two for which we need not."""
+    """The exponents for which NumPy does not call `pow`, and the two for which two multiplications do."""
     if dtype.kind != "f":
-        if exponent < 0:
+        if np.asarray(exponent, dtype) < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")
         return (lambda x: x * x) if exponent == 2 else None
     if exponent == 0.5 and dtype == FLOAT16:  # where NumPy keeps pow's answers for -0.0 and -inf
@@ -65,6 +65,15 @@ def _scalar_power(exponent: Any, dtype: DType) -> Definition | None:
         return lambda x: graph.apply("power", x, exponent)
     exact = {-1: "reciprocal", 0.5: "sqrt", 1: "positive", 2: "square"}
     return (lambda x: graph.constant(1, dtype)) if exponent == 0 else UFUNCS.get(exact.get(exponent, ""))
+
+
+def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
+    """NumPy takes the same short cuts for a 0-d exponent, whose value we do not know until the kernel runs."""
+    value = graph.apply("power", x, exponent)
+    for known in (-1, 0.5, 1, 2):
+        if short_cut := _scalar_power(known, x.dtype):
+            value = graph.where(equal(exponent, known), short_cut(x), value)
+    return value
 
 
 def _beyond_range(inputs: list[Any], dtypes: tuple[DType, ...]) -> bool:
@@ -84,7 +93,7 @@ def apply_ufunc(
     order: str = "K",
     subok: bool = True,
 ) -> Any:
-    if not ufunc.nin <= len(args) <= ufunc.nargs or order not in ("K", "C"):
+    if not ufunc.nin <= len(args) <= ufunc.nargs or order not in ("K", "C", "F", "A"):
         raise Unfused(f"numpy.{ufunc.__name__} has no kernel for these arguments")
     outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     outs += (None,) * (ufunc.nout - len(outs))
@@ -92,7 +101,7 @@ def apply_ufunc(
         plain = dtype is None and where is True and len(outs) == 1
         if plain and (selected := on_selections(ufunc, apply_ufunc, args[: ufunc.nin], outs[0])) is not None:
             return selected
-    inputs = [operand(value) for value in args[: ufunc.nin]]
+    inputs = [operand(value) for value in args[: ufunc.nin]] if ufunc.nin > 1 else [as_array(args[0])]
     kinds = (*map(kind_of, inputs), *(None if each is None else destination(each).dtype for each in outs))
     dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
     name = ufunc.__name__
@@ -100,18 +109,23 @@ def apply_ufunc(
     if name == "power" and (type(args[1]) in PYTHON_NUMBERS or issubclass(type(args[1]), np.generic)):
         if special := _scalar_power(args[1], dtypes[0]):
             definition, inputs = special, inputs[:1]
+    elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
+        definition = _power_of_one_exponent
     elif name in _COMPARISONS and _beyond_range(inputs, dtypes):
         answer = ufunc(*(np.zeros((), x.dtype) if isinstance(x, Array) else x for x in inputs))
-        definition, inputs = lambda x: graph.constant(answer, BOOL), [x for x in inputs if isinstance(x, Array)]
+        definition, inputs = lambda *_: graph.constant(answer, BOOL), [x for x in inputs if isinstance(x, Array)]
     if (trace := active.get()) is not None and trace.relaxed:
         definition = _relaxed(definition)
-    if where is not True and name == "power" and dtypes[0].kind == "i":
-        raise Unfused("an integer power with where= has no kernel")
+    mask = None if where is True else as_mask(where)
+    if mask is not None and name == "power" and dtypes[0].kind == "i" and isinstance(inputs[-1], Array):
+        # A negative exponent is no error where it is masked out.
+        inputs[-1] = elementwise(graph.where, [mask, inputs[-1], 0], [BOOL, dtypes[1], dtypes[1]])
     outcome = elementwise(definition, inputs, dtypes[: len(inputs)])
     if where is True and order == "K" and outs[0] is None and len(outs) == 1:
         return outcome
     results = outcome if type(outcome) is tuple else (outcome,)
-    mask = None if where is True else as_mask(where)
+    if order == "A":
+        order = "F" if all(x.flags.f_contiguous for x in inputs if isinstance(x, Array)) else "C"
     # The mask may be one of the outputs, which is about to change.
     mask = copy_of(mask) if mask is not None and len(outs) > 1 else mask
     delivered = tuple(_deliver(value, target, mask, order) for value, target in zip(results, outs, strict=True))
@@ -128,9 +142,10 @@ def as_mask(where: Any) -> Array:
 def _deliver(value: Array, out: Any, mask: Array | None, order: str) -> Any:
     shape = value.shape if mask is None else broadcast_shapes(value.shape, mask.shape)
     if out is None:
-        if shape != value.shape:
-            return copy_of(np.broadcast_to(value, shape))  # type: ignore[arg-type]
-        return copy_of(value, scalar=True) if order == "C" else value
+        if shape == value.shape and order == "K":
+            return value
+        axes = tuple(reversed(range(len(shape)))) if order == "F" else None
+        return copy_of(as_array(np.broadcast_to(value, shape)), order=axes, scalar=True)
     if broadcast_shapes(shape, out.shape) != out.shape:
         raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
     assign(out, value, mask)

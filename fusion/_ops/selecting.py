@@ -84,12 +84,12 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
         return apply_ufunc(np.positive, array, out=out)
     if decimals == 0:
         return apply_ufunc(np.rint, array, out=out)
-    if out is not None and (not isinstance(out, Array) or out.dtype != array.dtype):
-        raise Unfused("numpy.round has no kernel for this out=")
     scale = functools.reduce(operator.mul, [10.0] * min(abs(decimals), 400))  # as NumPy does: not always 10.0**n
     there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
-    rounded = apply_ufunc(back, apply_ufunc(np.rint, apply_ufunc(there, array, scale)), scale)
-    return apply_ufunc(np.positive, rounded.astype(array.dtype, copy=False), out=out)
+    # Each step is rounded to the dtype of `out`, as in NumPy.
+    whole = apply_ufunc(np.rint, apply_ufunc(there, array, scale, out=out, order="A"), out=out)
+    rounded = apply_ufunc(back, whole, scale, out=out)
+    return rounded.astype(array.dtype, copy=False) if out is None else out
 
 
 @implements(np.fix)

@@ -110,9 +110,9 @@ def reciprocal(x: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    value = apply("power", x, y)
-    if x.dtype.kind != "i" or y.op == "scalar":
-        return value
+    if x.dtype.kind != "i" or (y.op == "scalar" and np.frombuffer(y.attribute, y.dtype)[0] >= 0):
+        return apply("power", x, y)
+    value = apply("power", x, maximum(y, 0))  # NumPy may fill a table of this over every exponent
     return guard(value, minimum(y, 0), ValueError, "Integers to negative integer powers are not allowed.")
 
 
