@@ -4,60 +4,75 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusion.core import graph
-from fusion.core.dtypes import unsigned_like
+from fusion.core.backend import DeviceInfo
 from fusion.core.graph import NARROW, Node
 from fusion.core.layout import Layout
 from fusion.core.primitives import PRIMITIVES
+from fusion.quant.pair_pass import use_pair_tables
+from fusion.quant.tables import as_position, every_value, host_table, rebuilt
 
 # The least cost, in vector instructions, that a look-up replaces: by the width of the codes, then of the entries.
 _BREAK_EVEN = {1: {1: 6, 2: 10, 4: 12, 8: 12}, 2: {1: 20, 2: 20, 4: 30, 8: 30}}
+# On a GPU a table of 65,536 entries is read from global memory. On an H200 that only ties with a direct float16 gelu,
+# which costs 44.
+_WIDE_BREAK_EVEN_ON_GPU = 50
 # Filling 65,536 entries costs as much as computing that many elements.
 _PAYS_FOR_WIDE_TABLE = 1 << 18
 
-Tabulate = Callable[[Node, Node], Node]
+_INTERPRETED = {"scalar", "constant", "iota", "view", "lookup", *PRIMITIVES}
+
+Fill = Callable[[Node], Node]
 
 
 class _Chain(NamedTuple):
-    """A value that is a function of `source`, or of scalars alone if that is None."""
+    """A value that is a function of `source`, or of scalars alone if that is None.
+
+    `waist` is the last 8-bit value before it, if it depends on the source only through that one.
+    """
 
     source: Node | None
-    cost: int = 0
-    transcendental: bool = False
+    waist: Node | None = None
 
 
-def use_tables(outputs: Sequence[Node], tabulate: Tabulate) -> list[Node]:
-    """Equal outputs that use tables. `tabulate(node, source)` gives the table of a node over all of a source."""
+def use_tables(outputs: Sequence[Node], device: DeviceInfo, fill: Fill) -> list[Node]:
+    """Equal outputs that use tables.
+
+    NumPy defines a table on 8-bit codes. One on 16-bit codes comes from `fill(entries)`, which must run the kernel
+    that the table replaces, so that the bits do not depend on the size of the array.
+    """
     if not any(output.flags & NARROW for output in outputs):
         return list(outputs)
-    rewrite = _Rewrite(tabulate)
+    outputs = use_pair_tables(outputs)
+    rewrite = _Rewrite(device, fill)
     for node in graph.ancestors(outputs):
         rewrite.visit(node)
     return [rewrite.finished(output) for output in outputs]
 
 
-def substituted(node: Node, source: Node, replacement: Node) -> Node:
-    """The chain that leads from `source` to `node`, applied to `replacement`."""
+def _substituted(node: Node, source: Node, replacement: Node) -> dict[Node, Node]:
+    """Each node of the chain that leads from `source` to `node`, applied to `replacement`."""
     copies = {source: replacement}
     for each in graph.ancestors([node], stop=[source]):
         args = tuple(copies[arg] for arg in each.args)
         varies = any(copy is not arg for copy, arg in zip(args, each.args, strict=True))
         copies[each] = Node(each.op, args, replacement.shape, each.dtype, each.attribute) if varies else each
-    return copies[node]
+    return copies
 
 
 class _Rewrite:
-    def __init__(self, tabulate: Tabulate) -> None:
-        self.tabulate = tabulate
+    def __init__(self, device: DeviceInfo, fill: Fill) -> None:
+        self.device = device
+        self.fill = fill
         self.copies: dict[Node, Node] = {}  # each node with tables beneath it, while its own chain may still grow
         self.chains: dict[Node, _Chain] = {}  # keyed by those copies
-        self.lookups: dict[Node, Node] = {}
+        self.results: dict[Node, Node] = {}  # for those copies, what users outside the chain get
         self.views: dict[tuple[Node, Layout], Node] = {}
 
     def visit(self, node: Node) -> None:
         if node.op in ("scalar", "constant"):
             self.copies[node], self.chains[node] = node, _Chain(None)
         elif not (self.extend(node) or self.move_view(node)):
-            copy = self.copies[node] = self.rebuilt(node, [self.finished(arg) for arg in node.args])
+            copy = self.copies[node] = rebuilt(node, [self.finished(arg) for arg in node.args])
             self.start(copy)
 
     def start(self, node: Node) -> None:
@@ -65,20 +80,25 @@ class _Rewrite:
             self.chains[node] = _Chain(node)
 
     def extend(self, node: Node) -> bool:
-        """Add a primitive to the chain of its operands, if they share one."""
-        chains = [self.chains.get(self.copies[arg]) for arg in dict.fromkeys(node.args)]
+        """Add a primitive, or a look-up in a known table, to the chain of its operands, if they share one."""
+        if node.op in PRIMITIVES:
+            tables, operands = [], node.args
+        elif node.op == "lookup" and _is_known(table := self.finished(node.args[0])):
+            tables, operands = [table], node.args[1:]
+        else:
+            return False
+        chains = [self.chains.get(self.copies[arg]) for arg in operands]
         known = [chain for chain in chains if chain is not None]
         sources = {chain.source for chain in known} - {None}
-        if node.op not in PRIMITIVES or len(known) < len(chains) or len(sources) > 1:
+        if len(known) < len(chains) or len(sources) > 1:
             return False
         source = sources.pop() if sources else None
-        if node.size != (source.size if source else 1):
+        if node.size != (source.size if source else 1) or (tables and source is None):
             return False
-        primitive = PRIMITIVES[node.op]
-        cost = primitive.cost + sum(chain.cost for chain in known) if source else 0
-        transcendental = (primitive.transcendental and node.dtype.kind == "f") or any(c.transcendental for c in known)
-        copy = self.copies[node] = self.rebuilt(node, [self.copies[arg] for arg in node.args])
-        self.chains[copy] = _Chain(source, min(cost, 1000), transcendental)
+        varying = [(self.copies[arg], chain) for arg, chain in zip(operands, known, strict=True) if chain.source]
+        waists = {each if _is_byte(each) else chain.waist for each, chain in varying}
+        copy = self.copies[node] = rebuilt(node, [*tables, *(self.copies[arg] for arg in operands)])
+        self.chains[copy] = _Chain(source, waists.pop() if len(waists) == 1 else None)
         if source and source.dtype.itemsize > node.dtype.itemsize and node.dtype.kind != "b":
             # What follows an 8-bit value is a table over that value, whatever the size of the array.
             self.copies[node] = self.finished(node)
@@ -97,29 +117,59 @@ class _Rewrite:
         if key not in self.views:
             self.views[key] = graph.view(*key)
             self.start(self.views[key])
-        self.copies[node] = substituted(viewed, chain.source, self.views[key])
-        self.chains[self.copies[node]] = chain._replace(source=self.views[key])
+        moved = _substituted(viewed, chain.source, self.views[key])
+        self.copies[node] = moved[viewed]
+        self.chains[moved[viewed]] = _Chain(self.views[key], chain.waist and moved[chain.waist])
         return True
-
-    def rebuilt(self, node: Node, args: list[Node]) -> Node:
-        if all(new is old for new, old in zip(args, node.args, strict=True)):
-            return node
-        return Node(node.op, tuple(args), node.shape, node.dtype, node.attribute)
 
     def finished(self, node: Node) -> Node:
         """The node for a user outside its chain: a look-up, if that is called for."""
         copy = self.copies[node]
         chain = self.chains.get(copy)
-        if chain is None or chain.source is None or not _wants_table(chain, chain.source, copy):
+        if chain is None or chain.source is None or chain.source is copy:
             return copy
-        if copy not in self.lookups:
-            codes = graph.bitcast(chain.source, unsigned_like(chain.source.dtype))
-            self.lookups[copy] = Node("lookup", (self.tabulate(copy, chain.source), codes), copy.shape, copy.dtype)
-        return self.lookups[copy]
+        return self.result(copy, chain.source, chain.waist)
+
+    def result(self, node: Node, source: Node, waist: Node | None) -> Node:
+        if node in self.results:
+            return self.results[node]
+        if not self.wants_table(node, source):
+            result = node
+        elif waist is not None and node.dtype.itemsize > 1 and not self.wants_table(node, waist):
+            # Bytes are looked up several times faster than wide entries, and what is left is cheap.
+            result = _substituted(node, waist, self.result(waist, source, None))[node]
+        else:
+            entries = _substituted(node, source, every_value(source.dtype))[node]
+            table = host_table(entries) if source.dtype.itemsize == 1 else self.fill(entries)
+            result = Node("lookup", (table, as_position(source)), node.shape, node.dtype)
+        self.results[node] = result
+        return result
+
+    def wants_table(self, node: Node, source: Node) -> bool:
+        wide = source.dtype.itemsize == 2
+        if wide and node.size < _PAYS_FOR_WIDE_TABLE:
+            return False
+        break_even = _BREAK_EVEN[source.dtype.itemsize][node.dtype.itemsize]
+        varying, cost, looks_up = {source}, 0, False
+        for each in graph.ancestors([node], stop=[source]):
+            if not wide and each.op in PRIMITIVES and PRIMITIVES[each.op].transcendental and each.dtype.kind == "f":
+                return True
+            if not varying.isdisjoint(each.args):
+                varying.add(each)
+                cost += break_even if each.op == "lookup" else PRIMITIVES[each.op].cost
+                looks_up |= each.op == "lookup"
+        if looks_up:
+            return cost > break_even  # whatever is done beside one look-up can be done to its table
+        return cost >= (_WIDE_BREAK_EVEN_ON_GPU if wide and self.device.type == "gpu" else break_even)
 
 
-def _wants_table(chain: _Chain, source: Node, node: Node) -> bool:
-    costly = chain.cost >= _BREAK_EVEN[source.dtype.itemsize][node.dtype.itemsize]
-    if source.dtype.itemsize == 1:
-        return costly or chain.transcendental
-    return costly and node.size >= _PAYS_FOR_WIDE_TABLE
+def _is_byte(node: Node) -> bool:
+    return node.dtype.itemsize == 1 and node.dtype.kind != "b"
+
+
+def _is_known(table: Node) -> bool:
+    """Whether NumPy can work out the entries now."""
+    return not table.flags & graph.VARIABLE and all(
+        each.op in _INTERPRETED or (each.op == "buffer" and each.attribute.fill is None)
+        for each in graph.ancestors([table])
+    )

@@ -4,20 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from fusion._devices import Placement, cpu
 from fusion._plan.plan import Plan, plan_for
-from fusion._plan.program import Program, linearise
+from fusion._plan.program import linearise
 from fusion.core import graph
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import FLOAT64, DType, HostArray, Shape, unsigned_like
+from fusion.core.dtypes import FLOAT64, DType, Shape
 from fusion.core.graph import Buffer, Node
-from fusion.core.interpreter import interpret
-from fusion.quant.table_pass import substituted, use_tables
-
-_MOST_TABLES = 128  # at most 64 MB, if all have 65,536 float64 entries
-_tables: dict[tuple[Program, bytes, Backend | None], Node] = {}
+from fusion.quant.table_pass import use_tables
+from fusion.quant.tables import table_of
 
 
 class Work(NamedTuple):
@@ -33,10 +28,10 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
     """Nothing is compiled or run yet."""
     if placement.backend.info.lacks and any(node.dtype == FLOAT64 for node in graph.ancestors(outputs)):
         # Tables are filled on the host, so they may take the float64 work away.
-        tabled = use_tables(outputs, functools.partial(_tabulate, cpu()))
+        tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
-    program, inputs, scalars = linearise(use_tables(outputs, functools.partial(_tabulate, placement.backend)))
+    program, inputs, scalars = linearise(_with_tables(outputs, placement.backend))
     return Work(plan_for(program, placement.backend), scalars, inputs, placement.home)
 
 
@@ -65,30 +60,20 @@ def memory_on(node: Node, home: Backend | None) -> Memory:
     return held.copies[home]
 
 
-@functools.cache
-def _every_value(dtype: DType) -> HostArray:
-    return np.arange(1 << 8 * dtype.itemsize, dtype=unsigned_like(dtype)).view(dtype)
+def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:
+    def fill(entries: Node) -> Node:
+        return table_of(entries, backend, lambda: _filled_by_kernel(entries, backend))
+
+    return use_tables(outputs, backend.info, fill)
 
 
-def _tabulate(backend: Backend, node: Node, source: Node) -> Node:
-    """NumPy defines a table on 8-bit codes. One on 16-bit codes is filled by the kernel that it replaces."""
-    entries = substituted(node, source, graph.known(_every_value(source.dtype)))
+def _filled_by_kernel(entries: Node, backend: Backend) -> Buffer:
+    """A table whose kernel runs when it is first needed."""
     program, inputs, scalars = linearise([entries])
-    key = program, scalars, None if source.dtype.itemsize == 1 else backend
-    table = _tables.pop(key, None)
-    if table is None and key[2] is None:
-        table = graph.known(np.ascontiguousarray(interpret(entries)))
-    elif table is None:
-        if any(entry.dtype == FLOAT64 for entry in program.entries) and "float64" in backend.info.lacks:
-            backend = cpu()
-        work = Work(plan_for(program, backend), scalars, inputs, Placement(backend, named=True).home)
-        held = Buffer(None, work.home, constant=True, fill=functools.partial(_fill, work))
-        table = graph.buffer(held, entries.shape, entries.dtype)
-    _tables[key] = table
-    for oldest in list(_tables)[:-_MOST_TABLES]:
-        _tables.pop(oldest, None)
-    # A new node each time, so that its place in the program does not depend on when the table was made.
-    return graph.buffer(table.attribute, table.shape, table.dtype)
+    if any(entry.dtype == FLOAT64 for entry in program.entries) and "float64" in backend.info.lacks:
+        backend = cpu()
+    work = Work(plan_for(program, backend), scalars, inputs, Placement(backend, named=True).home)
+    return Buffer(None, work.home, constant=True, fill=functools.partial(_fill, work))
 
 
 def _fill(work: Work) -> Memory:
