@@ -30,9 +30,11 @@ _FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS = 6_000, 64
 _COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS = 50_000, 4096
 # Shorter work keeps the interpreter lock: another Python thread that took it might keep it for milliseconds.
 _CYCLES_WITH_LOCK = 24_000
+# From here on scratch memory comes in huge pages, and is kept. Less would push the blocks of results out of the list.
+_LARGE_SCRATCH = 4 << 20
 
 # A program is a bytes object of words: a header, and then each task followed by its parameters.
-_POOL, _BUFFER_COUNT, _SCALAR_BYTES, _SCRATCH_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(7)
+_POOL, _ALLOCATOR, _BUFFER_COUNT, _SCALAR_BYTES, _SCRATCH_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(8)
 _KERNEL, _ITEMS, _GRAIN, _THREADS, _PARAMETER_COUNT, _TASK_WORDS = range(6)
 
 # Where CPython and NumPy keep things in an object, in bytes.
@@ -83,7 +85,8 @@ class _Method(ctypes.Structure):
 def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scratch_bytes: int = 0) -> Runner:
     """A builtin that runs the tasks in order, given at least this many buffers and scalar cells."""
     unlocks = sum(task.cycles for task in tasks) > _CYCLES_WITH_LOCK
-    words = [pool.pool_address(), buffer_count, scalar_cells * WORD_BYTES, scratch_bytes, unlocks, len(tasks)]
+    words = [pool.pool_address(), _allocator(), buffer_count, scalar_cells * WORD_BYTES]
+    words += [scratch_bytes, unlocks, len(tasks)]
     for task in tasks:
         fine = min(int(task.cycles / _FINE_CHUNK_CYCLES), _MOST_FINE_CHUNKS)
         coarse = min(int(task.cycles / _COARSE_CHUNK_CYCLES), _MOST_COARSE_CHUNKS)
@@ -97,11 +100,13 @@ def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scr
 @functools.cache
 def allocate_builtin() -> Callable[[Shape, DType], HostArray]:
     """A builtin like `np.empty`, for a tuple and a dtype."""
-    addresses = _addresses()
-    allocate: Callable[[Shape, DType], HostArray] = _builtin(
-        "allocate", [allocator.new_allocator(tuple(addresses[name] for name in allocator.HOOKS))]
-    )
+    allocate: Callable[[Shape, DType], HostArray] = _builtin("allocate", [_allocator()])
     return allocate
+
+
+@functools.cache
+def _allocator() -> int:
+    return allocator.new_allocator(tuple(_addresses()[name] for name in allocator.HOOKS))
 
 
 def build_runtime(target: Target) -> ir.Module:
@@ -171,11 +176,33 @@ def _define_allocate(module: ir.Module) -> None:
     code.finish(code.call("new_array", WORD, code.cell(own + _BYTES_OFFSET).get(), shape, dtype))
 
 
+def _take_scratch(code: Code, blocks: Word, size: Word) -> Word:
+    """Room for `size` bytes after the next cache line begins. The function fails if there is none."""
+    scratch = code.variable(0)
+    with code.when(size > 0):
+        with code.builder.if_else(size >= _LARGE_SCRATCH) as (large, small):
+            with large:
+                scratch.set(code.call("block_malloc", WORD, blocks, size + CACHE_LINE))
+            with small:
+                scratch.set(code.call("PyMem_RawMalloc", WORD, size + CACHE_LINE))
+        with code.when(scratch.get().equals(0), likely=False):
+            code.finish(code.call("PyErr_NoMemory", WORD))
+    return scratch.get()
+
+
+def _return_scratch(code: Code, blocks: Word, size: Word, scratch: Word) -> None:
+    with code.when(size > 0), code.builder.if_else(size >= _LARGE_SCRATCH) as (large, small):
+        with large:
+            code.call("block_free", VOID, blocks, scratch, 0)
+        with small:
+            code.call("PyMem_RawFree", VOID, scratch)
+
+
 def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
     code = Code(module, "run", WORD, [WORD, POINTER, WORD])
     own, arguments, count = code.arguments
     program = own + _BYTES_OFFSET
-    pool_address, buffer_count, scalar_bytes, scratch_bytes, unlocks, task_count = (
+    pool_address, blocks, buffer_count, scalar_bytes, scratch_bytes, unlocks, task_count = (
         code.cell(program, field).get() for field in range(_HEADER_WORDS)
     )
     _require(code, count > buffer_count, "a runner was given too few buffers")
@@ -188,12 +215,8 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         _require_instance(code, array, "fusion_ndarray", "a runner's buffers must be ndarrays")
         code.cell(buffers, number).set(code.cell(array + _OBJECT_HEAD).get())
 
-    scratch = code.variable(0)
-    with code.when(scratch_bytes > 0):
-        scratch.set(code.call("PyMem_RawMalloc", WORD, scratch_bytes + CACHE_LINE))
-        with code.when(scratch.get().equals(0), likely=False):
-            code.finish(code.call("PyErr_NoMemory", WORD))
-        code.cell(buffers, buffer_count).set(scratch.get() + CACHE_LINE & -CACHE_LINE)
+    scratch = _take_scratch(code, blocks, scratch_bytes)
+    code.cell(buffers, buffer_count).set(scratch + CACHE_LINE & -CACHE_LINE)
 
     thread_state = code.variable(0)
     with code.when(unlocks.differs(0)):
@@ -209,8 +232,7 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         cursor.set(parameters + length * WORD_BYTES)
     with code.when(unlocks.differs(0)):
         code.call("PyEval_RestoreThread", VOID, thread_state.get())
-    with code.when(scratch_bytes > 0):
-        code.call("PyMem_RawFree", VOID, scratch.get())
+    _return_scratch(code, blocks, scratch_bytes, scratch)
     none = _python_object(code, "fusion_none")
     code.call("Py_IncRef", VOID, none)
     code.finish(none)

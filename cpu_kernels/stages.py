@@ -47,8 +47,8 @@ def dense_stage(launch: Launch, target: Target) -> Stage:
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
-    from fusion.cpu_kernels import skeletons
     from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
+    from fusion.cpu_kernels.skeletons import build_kernel
 
     match variant:
         case Epilogue():
@@ -59,7 +59,7 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
             return tiles.build_tiles(variant, target)
         case DepthwiseVariant():
             return depthwise.build_depthwise(variant, target)
-    return skeletons.build_kernel(variant, target)
+    return build_kernel(variant, target)
 
 
 def _stage(launch: Launch, layout: Layout, target: Target) -> Stage:

@@ -1,5 +1,7 @@
 """Writes the kernel of depthwise convolutions with a multiplier of 1. Channels lie along the lanes."""
 
+from collections.abc import Iterator
+
 from llvmlite import ir
 
 from fusion.core.dtypes import INT16, INT32
@@ -77,24 +79,25 @@ class _Depthwise:
                 if variant.unrolled is None:
                     with code.loop(0, words.window_width) as tap:
                         weight, x = self._weight(first_tap + tap, channel), left + tap * words.dilation_x
-                        for number, each in enumerate(sums):
-                            each.add_products(self._pixel(line, x, words.stride_x * number), weight, INT16)
+                        for each, pixel in zip(sums, self._pixels(line, x, words.stride_x, STRIP), strict=True):
+                            each.add_products(pixel, weight, INT16)
                 else:
                     width, stride = variant.unrolled
                     weights = [self._weight(first_tap + tap, channel) for tap in range(width)]
-                    for column in range((STRIP - 1) * stride + width):
-                        pixel = self._pixel(line, left, column)
+                    for column, pixel in enumerate(self._pixels(line, left, 1, (STRIP - 1) * stride + width)):
                         for number, each in enumerate(sums):
                             if 0 <= column - number * stride < width:
                                 each.add_products(pixel, weights[column - number * stride], INT16)
         return sums
 
-    def _pixel(self, line: Value, first: Word, distance: Operand) -> Vector:
-        dtype, x = self.variant.left, first + distance
-        place = self.memory.at(line, x * self.words.channels, dtype)
-        place = self.code.builder.select(_is_within(x, self.words.width), place, self.padding)
-        value = cast(self.memory.read(place, dtype, self.lanes), self.total)
-        return value - self.left_zero if self.total == INT32 else value
+    def _pixels(self, line: Value, first: Word, step: Operand, count: int) -> Iterator[Vector]:
+        dtype, channels = self.variant.left, self.words.channels
+        offset, stride, end = first * channels, channels * step, channels * self.words.width
+        for _ in range(count):
+            place = self.code.builder.select(_is_within(offset, end), self.memory.at(line, offset, dtype), self.padding)
+            value = cast(self.memory.read(place, dtype, self.lanes), self.total)
+            yield value - self.left_zero if self.total == INT32 else value
+            offset += stride
 
     def _weight(self, tap: Word, channel: Word) -> Vector:
         """An integer is the first of a pair of int16 whose second is 0, so the pixel's high half adds nothing."""

@@ -22,9 +22,12 @@ from fusion.cpu_kernels.variant import MOST_LANES, Loop, Variant, task_words
 _THIN_COLUMNS = {"matmul": 4, "conv": 2}
 # With no more rows than this, packing the right operand on each call costs more than tiles save.
 _THIN_ROWS = 2
-_LEAST_DEPTHWISE_LANES = 4
+# Reading a 1024 x 1024 right operand in place was 3 times as fast as packing it for 4 rows, and level for 256.
+_MOST_ROWS_IN_PLACE = 256
+# Reading a transposed left operand in place was 1.3 times as fast as copying it for 2 panels, and level for 4.
+_FEW_PANELS = 2
 _WIDEST_UNROLLED_WINDOW = 7
-# The part of a panel that all tiles of a block read before they go on.
+# The part of a panel that all tiles of a block read before they go on. 16 KiB was 4% slower, and 256 no faster.
 _CHUNK_BYTES = 64 << 10
 # A left operand this small stays in each core's cache while the core works through panels of its own.
 _CACHED_BYTES = 512 << 10
@@ -118,7 +121,7 @@ class Plan:
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         weights = weights_of(launch, target)
-        if weights is not None and (product.packed or not self._has_few_rows(weights)):
+        if weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
         elif product.op == "depthwise" and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
             self._depthwise()
@@ -126,9 +129,9 @@ class Plan:
             left = self._padded(product.left.dtype) if launches.is_padded(product) else product.left
             self.stages.append(ordinary_stage(launches.as_reduction(launch, product, left), target))
 
-    def _has_few_rows(self, weights: Weights) -> bool:
+    def _rows_per_matrix(self, weights: Weights) -> int:
         matrices = math.prod(extent for extent, _ in weights.groups)
-        return math.prod(self._product.shape) <= _THIN_ROWS * matrices * weights.columns
+        return math.prod(self._product.shape) // (matrices * weights.columns)
 
     def _reserve(self, size: int) -> int:
         """Room in the scratch buffer, after which a panel's width may still be read."""
@@ -162,7 +165,7 @@ class Plan:
         is_ready = left.dtype == arithmetic.left and weights.run % arithmetic.depth == 0
         if self._product.op == "conv":
             return left if is_ready and not launches.is_padded(self._product) else self._padded(arithmetic.left)
-        if is_ready and (left.layout.strides[-1] == 1 or weights.run == 1):
+        if is_ready and (left.layout.strides[-1] == 1 or (arithmetic.depth == 1 and weights.panels <= _FEW_PANELS)):
             return left
         size = arithmetic.left.itemsize
         offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * size) // size
@@ -170,32 +173,55 @@ class Plan:
         self.stages.append(ordinary_stage(copy, self._target))
         return left
 
+    def _tiled_right(self, weights: Weights) -> "_Panels":
+        right, panel = self._product.right, weights.panel
+        size = right.dtype.itemsize
+        if not self._product.packed and self._reads_in_place(weights):
+            groups = [stride * size for _, stride in weights.groups]
+            last = weights.columns - panel.width
+            return _Panels(
+                right.buffer, weights.offset * size, groups, panel.row_bytes, last, weights.term_stride * size
+            )
+        buffer, offset = right.buffer, 0
+        if not self._product.packed:
+            buffer, offset = self._scratch, self._reserve(weights.size)
+            self.stages.append(pack_stage(weights, right.buffer, buffer, offset))
+        matrices = contiguous(tuple(extent for extent, _ in weights.groups)).strides
+        groups = [stride * weights.panels * weights.panel_bytes for stride in matrices]
+        return _Panels(buffer, offset, groups, weights.panel_bytes, weights.columns, panel.step_bytes)
+
+    def _reads_in_place(self, weights: Weights) -> bool:
+        """Whether the rows of a matrix can serve as the steps of its panels, and are not read often enough to pack."""
+        if weights.dtype != weights.panel.arithmetic.total or self._product.op != "matmul":
+            return False
+        is_cheaper = self._rows_per_matrix(weights) <= _MOST_ROWS_IN_PLACE
+        return weights.column_stride == 1 and weights.columns >= weights.panel.width and is_cheaper
+
     def _tiles(self, weights: Weights) -> None:
-        product, panel, right = self._product, weights.panel, (self._product.right.buffer, 0)
-        if not product.packed:
-            right = self._scratch, self._reserve(weights.size)
-            self.stages.append(pack_stage(weights, product.right.buffer, *right))
-        left = self._tiled_left(weights)
-        walk = (
-            _walk_matrices(product, left, weights) if product.op == "matmul" else _walk_images(product, left, weights)
-        )
+        product, panel = self._product, weights.panel
+        right, left = self._tiled_right(weights), self._tiled_left(weights)
+        walk = (_walk_matrices if product.op == "matmul" else _walk_images)(product, left, weights, right)
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
         height = _tile_height(panel, self._target)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
-        segments, per_chunk = _segments(walk.runs, weights)
+        segments, per_chunk = _segments(walk, weights)
         left_bytes = rows * weights.run * left.dtype.itemsize
         words = variants.TileWords(
             left.buffer,
             left.layout.offset * left.dtype.itemsize,
-            *right,
+            right.buffer,
+            right.offset,
             self._scratch,
             self._zero_points(panel.sums_rows),
             rows=rows,
             columns=weights.columns,
             terms=weights.runs * weights.run,
             block_rows=block_rows,
-            panels_outermost=int(left_bytes < min(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
-            panel_bytes=weights.panel_bytes,
+            panels_outermost=int(left_bytes <= min(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
+            panel_stride=right.stride,
+            last_panel=right.last,
+            left_step=walk.step,
+            right_step=right.step,
             rows_per_group=rows if product.op == "matmul" else 0,
             columns_per_group=0 if product.op == "matmul" else weights.columns,
             row_axes=len(walk.rows),
@@ -262,6 +288,17 @@ class Plan:
         self.stages.append(Stage(variant, parameters, items, cycles, epilogue))
 
 
+class _Panels(NamedTuple):
+    """Where tiles find the right operand, in bytes. `groups` are the strides of the axes of `Weights.groups`."""
+
+    buffer: int
+    offset: int
+    groups: list[int]
+    stride: int
+    last: int
+    step: int
+
+
 class _Walk(NamedTuple):
     """How tiles find things, in bytes. `runs` are the offsets of a row's runs from its start."""
 
@@ -269,21 +306,22 @@ class _Walk(NamedTuple):
     left_groups: Axes
     right_groups: Axes
     runs: list[int]
+    step: int
 
 
-def _walk_matrices(product: Product, left: Operand, weights: Weights) -> _Walk:
+def _walk_matrices(product: Product, left: Operand, weights: Weights, right: _Panels) -> _Walk:
     """Batch axes next to the rows count as rows if they share one right matrix."""
     distinct = launches.distinct_shape(product.right.layout)[:-2]
     split = max((axis + 1 for axis, extent in enumerate(distinct) if extent > 1), default=0)
     strides = tuple(stride * left.dtype.itemsize for stride in left.layout.strides[:-1])
-    matrix = weights.panels * weights.panel_bytes
-    steps = zip(distinct, contiguous(distinct).strides, strict=True)
-    packed = [matrix * stride * (extent > 1) for extent, stride in steps]
-    left_groups, right_groups = (list(zip(product.shape[:split], each, strict=False)) for each in (strides, packed))
-    return _Walk(_merged(product.shape[split:-1], strides[split:]), left_groups, right_groups, [0])
+    moving = iter(right.groups)
+    matrices = [next(moving) if extent > 1 else 0 for extent in distinct]
+    step = left.layout.strides[-1] * weights.panel.arithmetic.total.itemsize
+    left_groups, right_groups = (list(zip(product.shape[:split], each, strict=False)) for each in (strides, matrices))
+    return _Walk(_merged(product.shape[split:-1], strides[split:]), left_groups, right_groups, [0], step)
 
 
-def _walk_images(product: Product, left: Operand, weights: Weights) -> _Walk:
+def _walk_images(product: Product, left: Operand, weights: Weights, right: _Panels) -> _Walk:
     image, line, pixel, channel = (stride * left.dtype.itemsize for stride in contiguous(left.layout.shape).strides)
     (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
     _, height, _, depth = product.right.layout.shape
@@ -291,8 +329,9 @@ def _walk_images(product: Product, left: Operand, weights: Weights) -> _Walk:
     return _Walk(
         _merged(product.shape[:-1], (image, line * stride_y, pixel * stride_x)),
         [(groups, depth * channel)],
-        [(groups, weights.panels * weights.panel_bytes)],
+        [(groups, right.groups[0])],
         [y * dilation_y * line + x * dilation_x * pixel for y, x in taps],
+        weights.panel.arithmetic.total.itemsize,
     )
 
 
@@ -305,12 +344,14 @@ def _table(axes: Iterable[tuple[int, int]]) -> tuple[int, ...]:
     return tuple(itertools.chain(*reversed(list(axes))))
 
 
-def _segments(runs: list[int], weights: Weights) -> tuple[Axes, int]:
+def _segments(walk: _Walk, weights: Weights) -> tuple[Axes, int]:
     """The runs cut to fit a chunk, as (offset, steps), and how many of them make a chunk."""
     most, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
     steps = _even_part(weights.run_steps, most, CACHE_LINE // size)
     starts = range(0, weights.run_steps, steps)
-    segments = [(run + start * size, min(steps, weights.run_steps - start)) for run in runs for start in starts]
+    segments = [
+        (run + start * walk.step, min(steps, weights.run_steps - start)) for run in walk.runs for start in starts
+    ]
     return segments, _even_part(len(segments), most // segments[0][1], 1)
 
 
@@ -323,9 +364,10 @@ def _even_part(total: int, most: int, unit: int) -> int:
 
 def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
     """As many as fit, while all cores have work. A row's sum is the same in any block."""
-    blocks = -(-_ITEMS_PER_CORE * (os.cpu_count() or 1) // panels)
+    cores = os.cpu_count() or 1
+    wanted, needed = (-(-rows // -(-items // panels)) for items in (_ITEMS_PER_CORE * cores, cores))
     fitting = min(BLOCK_BYTES // panel.row_bytes, MOST_BLOCK_ROWS)
-    return _even_part(rows, min(fitting, max(-(-rows // blocks), 10 * height)), height)
+    return _even_part(rows, min(fitting, max(wanted, min(needed, 10 * height) + height - 1)), height)
 
 
 def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:

@@ -8,7 +8,7 @@ at a time, which every tile of the block reads while it is in the cache.
 from llvmlite import ir
 
 from fusion.core.dtypes import INT32
-from fusion.cpu_kernels.code import INT, VOID, WORD_BYTES, Cell, Value, Word
+from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD_BYTES, Value, Word
 from fusion.cpu_kernels.memory import pick
 from fusion.cpu_kernels.products.frame import Frame, Sum
 from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, OWN_WORDS, TileVariant, TileWords
@@ -56,11 +56,14 @@ class _Tiles:
         left_offset = words.left_offset + frame.offset(self.left_table, words.group_axes, group)
         right_offset = words.right_offset + frame.offset(self.right_table, words.group_axes, group)
         left = frame.buffer(words.left_buffer, left_offset)
-        right = frame.buffer(words.right_buffer, right_offset + number * words.panel_bytes)
+        overlap = number * panel.width - (number * panel.width).at_most(words.last_panel)
+        right_offset += number * words.panel_stride - overlap * self.total.itemsize
+        right = frame.buffer(words.right_buffer, right_offset)
         self._locate_rows(row, rows)
         self._start_sums(right, column)
         self._sum_block(left, right, rows)
-        frame.finish_block(self.block, panel.width, group * words.rows_per_group + row, rows, column, columns)
+        block = self.memory.at(self.block, overlap, self.total)
+        frame.finish_block(block, panel.width, group * words.rows_per_group + row, rows, column, columns)
 
     def _locate_rows(self, first: Word, rows: Word) -> None:
         code = self.code
@@ -82,7 +85,7 @@ class _Tiles:
             initial = memory.emitter.constant(0, self.total, lanes)
             if self.total == INT32:
                 zeros = self.frame.buffer(words.zeros_buffer, words.zeros_offset)
-                column_sums = code.advance(right, words.panel_bytes - panel.row_bytes)
+                column_sums = code.advance(right, words.panel_stride - panel.row_bytes)
                 sums = memory.read(memory.at(column_sums, start, INT32), INT32, lanes)
                 if panel.sums_rows:
                     zero = memory.read(memory.at(zeros, column + (1 + start), INT32), INT32, lanes)
@@ -94,23 +97,23 @@ class _Tiles:
 
     def _sum_block(self, left: Value, right: Value, rows: Word) -> None:
         code, words, height = self.code, self.words, self.variant.height
-        # Each step asks for its share of the next chunk, so that weights from memory arrive while this one is used.
-        share = code.word(self.panel.step_bytes).divided_up(rows.divided_up(height))
         chunk_start = code.variable(code.address(right))
         with code.loop(0, words.segments, words.segments_per_chunk) as first:
             last = (first + words.segments_per_chunk).at_most(words.segments)
             chunk = chunk_start.get()
             with code.loop(first, last) as segment:
                 steps = self.frame.pair(self.segment_table, segment)[1]
-                chunk_start.set(chunk_start.get() + steps * self.panel.step_bytes)
-            ahead, top = code.variable(chunk_start.get()), code.variable(0)
+                chunk_start.set(chunk_start.get() + steps * words.right_step)
+            top = code.variable(0)
             for size in (height, *(size for size in (4, 2, 1) if size < height)):
                 with code.loop(top.get(), rows - (size - 1), size) as row:
-                    self._store(self._sum_tile(left, chunk, row, size, first, last, ahead, share), row, first)
+                    # Each tile asks for one line of every step of the next chunk, which arrives while this is used.
+                    ahead = chunk_start.get() - chunk + row // height * CACHE_LINE % self.panel.step_bytes
+                    self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first)
                     top.set(row + size)
 
     def _sum_tile(
-        self, left: Value, chunk: Word, top: Word, height: int, first: Word, last: Word, ahead: Cell, share: Word
+        self, left: Value, chunk: Word, top: Word, height: int, first: Word, last: Word, ahead: Word
     ) -> list[list[Sum]]:
         code, memory, panel, total = self.code, self.memory, self.panel, self.total
         sums = [[Sum(memory, total, panel.lanes) for _ in range(panel.registers)] for _ in range(height)]
@@ -118,17 +121,19 @@ class _Tiles:
         cursor = code.variable(chunk)
         with code.loop(first, last) as segment:
             offset, steps = self.frame.pair(self.segment_table, segment)
-            with code.loop(offset, offset + steps * total.itemsize, total.itemsize) as position:
+            along = code.variable(offset)
+            with code.loop(0, steps):
+                position = along.get()
                 step = code.pointer(cursor.get())
                 places = [memory.at(step, n * panel.lanes, total) for n in range(panel.registers)]
                 weights = [memory.read(place, total, panel.lanes) for place in places]
-                code.call("llvm.prefetch.p0", VOID, code.pointer(ahead.get()), INT(0), INT(_INTO_L2), INT(1))
+                code.call("llvm.prefetch.p0", VOID, code.advance(step, ahead), INT(0), INT(_INTO_L2), INT(1))
                 for start, row in zip(starts, sums, strict=True):
                     term = self._broadcast(code.advance(start, position))
                     for weight, each in zip(weights, row, strict=True):
                         each.add_products(term, weight, panel.arithmetic.left)
-                cursor.set(cursor.get() + panel.step_bytes)
-                ahead.set(ahead.get() + share)
+                cursor.set(cursor.get() + self.words.right_step)
+                along.set(position + self.words.left_step)
         return sums
 
     def _store(self, sums: list[list[Sum]], top: Word, first_segment: Word) -> None:

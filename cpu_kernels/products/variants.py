@@ -129,8 +129,10 @@ class TileVariant(NamedTuple):
 class TileWords(NamedTuple, Generic[Number]):
     """Followed by tables of pairs; offsets and strides are in bytes.
 
-    They are: (extent, stride) of the left operand's row axes; the same of its group axes; the same of the packed
+    They are: (extent, stride) of the left operand's row axes; the same of its group axes; the same of the right
     operand's group axes; and (left offset, steps) of each segment of the sum. Axes are listed innermost first.
+
+    A panel that would begin after column `last_panel` begins there, so that a matrix is not read beyond its edge.
     """
 
     left_buffer: Number
@@ -144,7 +146,10 @@ class TileWords(NamedTuple, Generic[Number]):
     terms: Number
     block_rows: Number
     panels_outermost: Number
-    panel_bytes: Number
+    panel_stride: Number
+    last_panel: Number
+    left_step: Number
+    right_step: Number
     rows_per_group: Number
     columns_per_group: Number
     row_axes: Number
