@@ -9,6 +9,7 @@ import numpy as np
 from fusion.core.dtypes import HostArray, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
+from fusion.core.reference_products import sums
 
 _WITHOUT_SCIPY: dict[str, Callable[[float], float]] = {
     "erf": math.erf,
@@ -60,6 +61,9 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
         case "lookup":
             return _whole(args[0], node.args[0].size)[args[1]]
+        case "product":
+            left, right = (_whole(args[n], node.args[n].size) for n in (0, 1))
+            return sums(node.attribute, left, right, args[2:])
         case "guard":
             if args[1].any():
                 error, message = node.attribute

@@ -1,0 +1,47 @@
+"""Quantized operands taken apart, for the operators that work on the codes rather than on the real values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.operands import as_array
+from fusion._array.qarray import QArray
+from fusion.core.dtypes import FLOAT32, INT32, HostArray
+
+
+def is_quantized(value: Any) -> bool:
+    return type(value) is QArray
+
+
+@dataclass(frozen=True, slots=True)
+class Coded:
+    """`scale` (float32) and `zero` (int32) have no axis, or one that runs along the channels."""
+
+    codes: Array
+    scale: HostArray
+    zero: HostArray
+
+    def steps(self, codes: Any) -> Any:
+        """Codes, with the channels last, as int32 multiples of the scale."""
+        wide = codes.astype(INT32)
+        return wide - self.zero if self.zero.any() else wide
+
+    def real(self, steps: Any) -> Any:
+        return steps.astype(FLOAT32, copy=False) * self.scale
+
+
+def coded(value: Any, channel_axis: int | None) -> Coded | None:
+    """The parts of a `QArray` whose parameters vary along `channel_axis` at most; None for anything else."""
+    if not is_quantized(value):
+        return None
+    params, rank = value.params, len(value.shape)
+    if params.axis is not None and (channel_axis is None or (params.axis - channel_axis) % rank):
+        return None
+    return Coded(as_array(value.codes), np.asarray(params.scale, FLOAT32), np.asarray(params.zero_point, INT32))
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Without recording the real values of a `QArray`."""
+    return tuple(value.shape) if is_quantized(value) else np.shape(value)

@@ -1,0 +1,121 @@
+"""Convolutions of NHWC images."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.operands import as_array, copy_of
+from fusion._ops.coded import shape_of
+from fusion._ops.elementwise import kind_of, operand
+from fusion._ops.products import Factors, counts_steps, factors, product
+from fusion._ops.reductions import reduce
+from fusion._ops.windows import Sweep, check_images, sweeps, windows
+from fusion.core.dtypes import FLOAT16, FLOAT32
+from fusion.core.products import Window
+
+
+def conv2d(
+    x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Any:
+    """The convolution of images `x` (n, h, w, c) with filters `w` (out, kh, kw, c / groups), which are not flipped.
+
+    `padding` is an int, `(h, w)`, `((top, bottom), (left, right))`, "same" or "valid", and stands for real zeros.
+    float16 is summed in float32. Two 8-bit `QArray`s are summed exactly in int32; `bias` is then real, or an int32
+    array in units of `x.scale * w.scale`.
+    """
+    images, filters = shape_of(x), shape_of(w)
+    call = f"conv2d of x {images} and w {filters}"
+    check_images(images, call)
+    if len(filters) != 4:
+        raise ValueError(f"{call}: w must have the four axes (out, height, width, channels / groups)")
+    if isinstance(groups, bool) or not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"{call}: groups must be a positive integer, not {groups!r}")
+    if filters[3] * groups != images[3]:
+        raise ValueError(f"{call}: x has {images[3]} channels, but w takes {filters[3]} in each of {groups} group(s)")
+    if filters[0] % groups:
+        raise ValueError(f"{call}: {filters[0]} output channels do not divide into {groups} groups")
+    moves = sweeps(images, filters[1:3], stride, padding, dilation, call)
+    _check_bias(bias, filters[0], call)
+    operands = factors(x, w, 0, math.prod(filters[1:]))
+    if groups > 1 and filters[3] == 1:
+        by_tap = operands.right[..., 0].transpose(1, 2, 0)
+        sums = _sums("depthwise", dataclasses.replace(operands, right=by_tap), moves, filters[0])
+    else:
+        sums = _sums("conv", operands, moves, filters[0], int(groups))
+    return _finished(sums, operands, bias, x, w)
+
+
+def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Any:
+    """Each channel of `x` (n, h, w, c) convolved with its own filters in `w` (kh, kw, c * m).
+
+    Output channel `i * m + j` reads input channel `i`. Otherwise as `conv2d`.
+    """
+    images, filters = shape_of(x), shape_of(w)
+    call = f"depthwise_conv2d of x {images} and w {filters}"
+    check_images(images, call)
+    if len(filters) != 3:
+        raise ValueError(f"{call}: w must have the three axes (height, width, channels * multiplier)")
+    if filters[2] % images[3] if images[3] else filters[2]:
+        raise ValueError(f"{call}: the {filters[2]} filters are not a multiple of the {images[3]} channels")
+    moves = sweeps(images, filters[:2], stride, padding, dilation, call)
+    _check_bias(bias, filters[2], call)
+    operands = factors(x, w, 2, filters[0] * filters[1])
+    return _finished(_sums("depthwise", operands, moves, filters[2]), operands, bias, x, w)
+
+
+def _check_bias(bias: Any, channels: int, call: str) -> None:
+    if bias is not None and shape_of(bias) not in ((), (1,), (channels,)):
+        raise ValueError(f"{call}: bias must have the shape ({channels},), not {shape_of(bias)}")
+
+
+def _in_c_order(array: Array) -> Array:
+    return array if array.flags.c_contiguous else copy_of(array)
+
+
+def _sums(op: str, operands: Factors, moves: tuple[Sweep, Sweep], channels: int, groups: int = 1) -> Array:
+    down, across = moves
+    left, right = operands.left, operands.right
+    if not operands.quantized and left.dtype not in (FLOAT16, FLOAT32) and left.size and right.size:
+        if op == "depthwise":
+            right, groups = right.transpose(2, 0, 1)[..., None], left.shape[3]
+        return _by_reduction(left, right, down, across, groups)
+    window = Window(
+        (down.stride, across.stride), (down.before, across.before), (down.dilation, across.dilation), groups
+    )
+    dense = dataclasses.replace(operands, left=_in_c_order(left), right=_in_c_order(right))
+    return product(op, dense, (left.shape[0], down.count, across.count, channels), window)
+
+
+def _by_reduction(images: Array, filters: Array, down: Sweep, across: Sweep, groups: int) -> Array:
+    """For the dtypes that have no product kernel: float64, and plain integers, which wrap as in NumPy."""
+    if down.meets_padding or across.meets_padding:
+        images = as_array(np.pad(images, ((0, 0), (down.before, down.after), (across.before, across.after), (0, 0))))
+    seen = windows(images, down, across)
+    channels, height, width, depth = filters.shape
+    grouped = seen.reshape(*seen.shape[:3], groups, 1, depth, height, width)
+    terms = grouped * filters.transpose(0, 3, 1, 2).reshape(groups, channels // groups, depth, height, width)
+    return _in_c_order(reduce("sum", terms, (5, 6, 7)).reshape(*seen.shape[:3], channels))
+
+
+def _finished(sums: Any, operands: Factors, bias: Any, x: Any, w: Any) -> Any:
+    """Scaled, biased, and only then rounded to float16."""
+    if bias is None:
+        return operands.scaled(sums).astype(operands.dtype, copy=False)
+    bias = operand(bias)
+    if counts_steps(bias, x, w):
+        if operands.quantized:
+            return operands.scaled(sums + bias)
+        return sums + bias.astype(FLOAT32) * _unit(x, w)
+    dtype = np.add.resolve_dtypes((operands.dtype, kind_of(bias), None))[2]
+    return (operands.scaled(sums) + bias).astype(dtype, copy=False)
+
+
+def _unit(x: Any, w: Any) -> Any:
+    """The real value of one step of an int32 bias."""
+    channel_axis = 0 if len(w.shape) == 4 else 2
+    if x.params.axis is not None or (w.params.axis is not None and w.params.axis % len(w.shape) != channel_axis):
+        raise ValueError("an int32 bias needs one scale for x, and one for w or for each of its output channels")
+    return np.asarray(x.params.scale, FLOAT32) * np.asarray(w.params.scale, FLOAT32)

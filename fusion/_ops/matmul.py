@@ -1,0 +1,143 @@
+"""Matrix products, with NumPy's shapes and dtypes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fusion._array.array import Array
+from fusion._array.operands import as_array, copy_of, supported
+from fusion._array.registry import implements
+from fusion._array.trace import Unfused
+from fusion._array.writing import assign, destination
+from fusion._ops.coded import is_quantized, shape_of
+from fusion._ops.elementwise import apply_ufunc
+from fusion._ops.products import Factors, factors, product
+from fusion._ops.reductions import reduce
+from fusion._ops.views import broadcast_to
+from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
+from fusion.core.layout import reshaped
+
+
+def _operand(value: Any) -> Any:
+    return value if is_quantized(value) else as_array(value)
+
+
+def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
+    """By a reduction, into which the work before it fuses too. float16 is not rounded on the way."""
+    dtype = FLOAT32 if left.dtype == FLOAT16 else left.dtype
+    terms = apply_ufunc(np.multiply, left, right, dtype=dtype)
+    return reduce("sum", terms, (axis % terms.ndim,))
+
+
+def _stacked(operands: Factors, batch: Shape) -> Any:
+    """The sums (*batch, m, n) of operands with two axes or more."""
+    left, right = operands.left, operands.right
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    # A product kernel reuses each element of `left` across the columns, so one column leaves it nothing to gain.
+    if not operands.quantized and (left.dtype.kind != "f" or n == 1):
+        sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
+        return sums if sums.flags.c_contiguous else copy_of(sums)
+    rows = math.prod(batch) * m
+    if math.prod(right.shape[:-2]) == 1 and left.size and (folded := reshaped(left._layout, (rows, k))) is not None:
+        tall = dataclasses.replace(operands, left=left._view(folded), right=right.reshape(k, n))
+        return product("matmul", tall, (rows, n)).reshape(*batch, m, n)
+    left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, k, n))
+    return product("matmul", dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
+
+
+def _multiplied(x1: Any, x2: Any, name: str) -> Any:
+    """`x1 @ x2` for arrays and `QArray`s."""
+    first, second = shape_of(x1), shape_of(x2)
+    call = f"{name} of shapes {first} and {second}"
+    if not first or not second:
+        raise ValueError(f"{call}: an operand does not have enough dimensions")
+    depth = second[-2 if len(second) > 1 else 0]
+    if first[-1] != depth:
+        raise ValueError(f"{call}: mismatch in the core dimension, {first[-1]} and {depth} are not aligned")
+    try:
+        batch = np.broadcast_shapes(first[:-2], second[:-2])
+    except ValueError:
+        raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
+    operands = factors(x1, x2, -1 if len(second) > 1 else None, depth)
+    left = operands.left[None] if len(first) == 1 else operands.left
+    right = operands.right[:, None] if len(second) == 1 else operands.right
+    sums = _stacked(dataclasses.replace(operands, left=left, right=right), batch)
+    value = operands.scaled(sums).astype(operands.dtype, copy=False)
+    shape = (*batch, *first[-2:-1], *(second[-1:] if len(second) > 1 else ()))
+    return value.reshape(shape) if shape else copy_of(value.reshape(()), scalar=True)
+
+
+def _into(out: Any, value: Any, casting: Any) -> Any:
+    out = out[0] if type(out) is tuple else out
+    if out is None:
+        return value
+    if destination(out).shape != value.shape or not np.can_cast(value.dtype, out.dtype, casting):
+        raise Unfused("a matrix product has no kernel for an out= of this shape or dtype")
+    assign(out, value)
+    return out
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    x1, x2 = _operand(x1), _operand(x2)
+    if dtype is not None:
+        x1, x2 = (as_array(each).astype(supported(dtype), casting=casting, copy=False) for each in (x1, x2))
+    elif casting in ("no", "equiv") and as_array(x1).dtype != as_array(x2).dtype:
+        raise Unfused("a matrix product has no kernel for this casting=")
+    return _into(out, _multiplied(x1, x2, "matmul"), casting)
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    a, b = _operand(a), _operand(b)
+    if out is not None and not destination(out).flags.c_contiguous:
+        raise Unfused("numpy.dot has no kernel for an out= that is not C-contiguous")
+    if not a.shape or not b.shape:
+        value = apply_ufunc(np.multiply, a, b)
+    elif len(a.shape) > 1 and len(b.shape) > 2:
+        value = tensordot(a, b, (-1, -2))
+    else:
+        value = _multiplied(a, b, "dot")
+    return _into(out, value, "no")
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any, /) -> Any:
+    a, b = as_array(a), as_array(b)
+    if not a.shape or not b.shape:
+        return apply_ufunc(np.multiply, a, b)
+    return _multiplied(a, b.T, "inner") if b.ndim <= 2 else tensordot(a, b, (-1, -1))
+
+
+@implements(np.vdot)
+def vdot(a: Any, b: Any, /) -> Any:
+    return _multiplied(as_array(a).reshape(-1), as_array(b).reshape(-1), "vdot")
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
+    x1, x2 = (np.moveaxis(as_array(each), axis, -1) for each in (x1, x2))
+    if x1.shape[-1] != x2.shape[-1]:
+        raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
+    operands = factors(x1, x2, None, x1.shape[-1])
+    sums = _sum_of_products(operands.left, operands.right, axis=-1)
+    return _into(out, sums.astype(operands.dtype, copy=False), "same_kind")
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = as_array(a), as_array(b)
+    chosen = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    summed_a, summed_b = (normalize_axis_tuple(own, each.ndim) for own, each in zip(chosen, (a, b), strict=True))
+    if [a.shape[axis] for axis in summed_a] != [b.shape[axis] for axis in summed_b]:
+        raise ValueError(f"shape-mismatch for sum over axes {summed_a} of {a.shape} and {summed_b} of {b.shape}")
+    kept_a = [axis for axis in range(a.ndim) if axis not in summed_a]
+    kept_b = [axis for axis in range(b.ndim) if axis not in summed_b]
+    rows, columns = [a.shape[axis] for axis in kept_a], [b.shape[axis] for axis in kept_b]
+    depth = math.prod(a.shape[axis] for axis in summed_a)
+    left = a.transpose([*kept_a, *summed_a]).reshape(math.prod(rows), depth)
+    right = b.transpose([*summed_b, *kept_b]).reshape(depth, math.prod(columns))
+    return _multiplied(left, right, "tensordot").reshape((*rows, *columns))

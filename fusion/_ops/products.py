@@ -1,0 +1,80 @@
+"""What matmul and the convolutions share: the product node, and the choice between integer and real sums."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.operands import as_array, read, result
+from fusion._ops.coded import Coded, coded, is_quantized
+from fusion.core import graph
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, HostArray, Shape
+from fusion.core.graph import Node
+from fusion.core.layout import contiguous
+from fusion.core.products import Operand, Product, Window
+
+_MOST_EXACT_TERMS = (2**31 - 1) // 255**2  # beyond this an int32 sum could wrap
+
+
+@dataclass(frozen=True, slots=True)
+class Factors:
+    """The operands of a product, of one dtype; or, with `quantized`, the 8-bit codes of two `QArray`s."""
+
+    left: Array
+    right: Array
+    quantized: tuple[Coded, Coded] | None = None
+
+    @property
+    def sum_dtype(self) -> DType:
+        return INT32 if self.quantized else FLOAT32 if self.left.dtype == FLOAT16 else self.left.dtype
+
+    @property
+    def dtype(self) -> DType:
+        """That of the result."""
+        return FLOAT32 if self.quantized else self.left.dtype
+
+    def scaled(self, sums: Array) -> Any:
+        """The real values of sums whose last axis runs along the channels."""
+        if self.quantized is None:
+            return sums
+        return sums.astype(FLOAT32) * (self.quantized[0].scale * self.quantized[1].scale)
+
+
+def factors(left: Any, right: Any, channel_axis: int | None, terms: int) -> Factors:
+    """`channel_axis` is the axis of `right` that survives in the result, and `terms` the length of each sum."""
+    first, second = coded(left, None), coded(right, channel_axis)
+    if first and second and first.codes.itemsize == second.codes.itemsize == 1 and terms <= _MOST_EXACT_TERMS:
+        return Factors(first.codes, second.codes, (first, second))
+    left, right = as_array(left), as_array(right)
+    dtype = np.promote_types(left.dtype, right.dtype)
+    return Factors(left.astype(dtype, copy=False), right.astype(dtype, copy=False))
+
+
+def _zero_point(values: HostArray, shape: Shape) -> Node:
+    distinct = np.unique(values)
+    if distinct.size == 1:
+        return graph.scalar(distinct[0], INT32)
+    return read(as_array(values), shape)
+
+
+def product(op: str, operands: Factors, shape: Shape, window: Window = Window()) -> Array:  # noqa: B008
+    """The sums, in `operands.sum_dtype`. The operands have the shapes that `Product` describes."""
+    left, right = operands.left, operands.right
+    if left.size == 0 or right.size == 0:
+        node = graph.filled(graph.constant(0, operands.sum_dtype), shape)
+        return result(node, contiguous(shape), [left, right])
+    zero_points: tuple[Node, ...] = ()
+    if operands.quantized:
+        left_zero, right_zero = (each.zero for each in operands.quantized)
+        of_weights = _zero_point(right_zero, shape) if right_zero.any() else graph.constant(0, INT32)
+        zero_points = _zero_point(left_zero, shape), of_weights
+    described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
+    description = Product(op, shape, next(described), next(described), window)
+    node = graph.product(description, left._storage.whole(), right._storage.whole(), zero_points)
+    return result(node, contiguous(shape), [left, right])
+
+
+def counts_steps(bias: Any, left: Any, right: Any) -> bool:
+    """Whether a bias is in units of the product of the two scales, rather than real."""
+    return is_quantized(left) and is_quantized(right) and getattr(bias, "dtype", None) == INT32

@@ -1,0 +1,188 @@
+import numpy as np
+import pytest
+
+import fusion as fx
+from tests import window_references as reference
+from tests.window_references import assert_close, interpreted, random_qarray, real
+
+SAME = ((1, 1), (1, 1))
+
+
+def random_case(rng, name, channels=(1, 2, 3, 5, 8, 17, 33)):
+    """The shapes of x and w, and the attributes."""
+    size, stride, dilation = (
+        tuple(rng.choice(each, 2).tolist()) for each in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2])
+    )
+    padding = tuple(map(tuple, rng.integers(0, 4, (2, 2)).tolist()))
+    least = [max((k - 1) * d + 1 - sum(pad), 1) for k, d, pad in zip(size, dilation, padding, strict=True)]
+    batch = (int(rng.integers(1, 4)), *(each + int(rng.choice([0, 1, 4, 11])) for each in least))
+    attributes = {"stride": stride, "padding": padding, "dilation": dilation}
+    inputs, outputs, factor = *rng.choice(channels, 2).tolist(), int(rng.choice([1, 1, 2, 3]))
+    if name == "depthwise_conv2d":
+        return (*batch, inputs), (*size, inputs * factor), attributes
+    return (*batch, inputs * factor), (outputs * factor, *size, inputs), {**attributes, "groups": factor}
+
+
+def check_real(rng, name, dtype, run, **options):
+    images, filters, attributes = random_case(rng, name, **options)
+    x, w = (rng.standard_normal(shape).astype(dtype) for shape in (images, filters))
+    x = np.asfortranarray(x) if rng.random() < 0.2 else x
+    bias = rng.standard_normal(filters[0 if name == "conv2d" else 2]).astype(dtype)
+    expected = getattr(reference, name)(x, w, **attributes) + bias
+    bound = getattr(reference, name)(abs(x), abs(w), **attributes) + abs(bias)
+    assert_close(run(getattr(fx, name)(fx.asarray(x), w, bias, **attributes)), expected, dtype, bound)
+
+
+def check_quantized(rng, name, run, **options):
+    images, filters, attributes = random_case(rng, name, **options)
+    axis, dtypes = 0 if name == "conv2d" else 2, rng.choice(["int8", "uint8"], 2)
+    x = random_qarray(rng, images, dtypes[0])
+    w = random_qarray(rng, filters, dtypes[1], axis if rng.random() < 0.7 else None, symmetric=rng.random() < 0.5)
+    bias = rng.integers(-9999, 9999, filters[axis], np.int32)
+    expected = getattr(reference, name)(real(x), real(w), **attributes) + bias * (x.params.scale * w.params.scale)
+    actual = run(getattr(fx, name)(x.to_device(fx.asarray(0).device), w, bias, **attributes))
+    np.testing.assert_array_equal(actual, expected.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
+def test_definitions(name):
+    rng = np.random.default_rng(0)
+    with fx.use_device("cpu"):
+        for _ in range(40):
+            for dtype in ("float16", "float32", "float64"):
+                check_real(rng, name, dtype, interpreted, channels=(1, 2, 3))
+            check_quantized(rng, name, interpreted, channels=(1, 2, 3))
+
+
+@pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 5), ("float16", 2), ("float64", 1)])
+def test_random_convolutions(device, name, dtype, count):
+    rng = np.random.default_rng(count)
+    for _ in range(count):
+        check_real(rng, name, dtype, np.asarray)
+
+
+@pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
+def test_quantized_sums_are_exact_and_padding_is_real_zero(device, name):
+    rng = np.random.default_rng(7)
+    for _ in range(4):
+        check_quantized(rng, name, np.asarray)
+
+
+def test_the_reference_is_pytorchs_convolution():
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(1)
+    x, w = rng.standard_normal((2, 9, 8, 6)), rng.standard_normal((4, 3, 2, 3))
+    tensors = (torch.tensor(each).permute(0, 3, 1, 2) for each in (x, w))
+    theirs = torch.nn.functional.conv2d(*tensors, None, (2, 1), (1, 2), (1, 2), 2).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(reference.conv2d(x, w, (2, 1), ((1, 1), (2, 2)), (1, 2), 2), theirs.numpy())
+
+
+@pytest.mark.parametrize(
+    ("given", "stride", "meant"),
+    [
+        (2, 1, ((2, 2), (2, 2))),
+        ((1, 0), 1, ((1, 1), (0, 0))),
+        ("valid", 1, ((0, 0), (0, 0))),
+        ("same", 1, ((1, 1), (1, 2))),
+        ("same", 2, ((0, 1), (1, 2))),
+    ],
+)
+def test_ways_to_give_padding(given, stride, meant):
+    rng = np.random.default_rng(2)
+    x, w = rng.integers(-9, 9, (1, 6, 7, 2)), rng.integers(-9, 9, (3, 3, 4, 2))
+    actual = interpreted(fx.conv2d(fx.asarray(x, device="cpu"), w, stride=stride, padding=given))
+    np.testing.assert_array_equal(actual, reference.conv2d(x, w, (stride, stride), meant).astype(int), strict=True)
+
+
+@fx.jit(strict=True)
+def block(x, w, bias, to=None):
+    return fx.clamp(fx.conv2d(x, w, bias, padding=1) + x, 0, 60, to=to)
+
+
+def test_conv_bias_residual_and_clamp_are_one_kernel(device):
+    rng = np.random.default_rng(3)
+    x, w, bias = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((2, 9, 7, 20), (20, 3, 3, 20), 20))
+    assert [kernel.kind for kernel in block.explain(x, w, bias).kernels] == ["conv"]
+    launches = fx.stats().launches
+    np.testing.assert_array_equal(block(x, w, bias), (reference.conv2d(x, w, padding=SAME) + bias + x).clip(0, 60))
+    assert fx.stats().launches == launches + 1
+
+
+def test_requantization_is_in_the_kernel(device):
+    rng = np.random.default_rng(4)
+    x, w = random_qarray(rng, (1, 6, 5, 12), "uint8"), random_qarray(rng, (12, 3, 3, 12), "int8", 0, symmetric=True)
+    bias, to = rng.integers(-9, 9, 12).astype(np.float32), fx.QParams(0.25, -128)
+    assert [kernel.kind for kernel in block.explain(x, w, bias, to).kernels] == ["conv"]
+    exact = (reference.conv2d(real(x), real(w), padding=SAME) + bias + real(x)).clip(0, 60)
+    expected = np.rint(exact / 0.25) - 128
+    assert len(np.unique(expected)) > 20
+    np.testing.assert_array_equal(block(x, w, bias, to).codes, expected)
+
+
+def test_mixed_operands_stand_for_their_real_values():
+    rng = np.random.default_rng(5)
+    x, w = random_qarray(rng, (1, 4, 4, 2), "int16").to_device("cpu"), random_qarray(rng, (3, 2, 2, 2), "int8", 0)
+    bias, expected = np.int32([500, -7, 0]), reference.conv2d(real(x), real(w))
+    bound = reference.conv2d(abs(real(x)), abs(real(w)))
+    assert_close(interpreted(fx.conv2d(x, real(w).astype(np.float32))), expected, np.float32, bound)
+    assert_close(
+        interpreted(fx.conv2d(x, w, bias)), expected + bias * x.params.scale * w.params.scale, np.float32, bound
+    )
+
+
+def test_a_write_to_packed_weights_is_seen(device):
+    x, bias = np.ones((2, 9, 7, 20), np.float32), np.zeros(20, np.float32)
+    for w in (np.zeros((20, 3, 3, 20), np.float32), fx.asarray(np.zeros((20, 3, 3, 20), np.float32))):
+        assert (np.asarray(block(x, w, bias)) == 1).all()
+        w[:, 1, 1, :5] = 2
+        assert (np.asarray(block(x, w, bias)) == 11).all()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_weights_are_packed_once(quantized):
+    x, w = np.ones((2, 9, 7, 20), np.float32), fx.asarray(np.ones((20, 3, 3, 20), np.float32), device="cpu")
+    if quantized:
+        x, w = fx.quantize(x, fx.QParams(1)), fx.quantize(w, fx.QParams(1))
+    held, seen = (w.codes if quantized else w)._storage, []
+    for _ in range(3):
+        np.asarray(block(x, w, np.zeros(20, np.float32)))
+        seen += held.node.attribute.packed.values()
+    assert len(seen) == 3 and seen[0] is seen[1] is seen[2]
+
+
+def test_empty_operands(device):
+    x, w, bias = np.ones((2, 4, 4, 3), np.float32), np.ones((5, 3, 3, 3), np.float32), np.arange(5, dtype=np.float32)
+    assert fx.conv2d(x[:0], w, bias).shape == (0, 2, 2, 5)
+    assert fx.conv2d(x, w[:0]).shape == (2, 2, 2, 0)
+    np.testing.assert_array_equal(fx.conv2d(x[..., :0], w[..., :0], bias), np.broadcast_to(bias, (2, 2, 2, 5)))
+
+
+@pytest.mark.parametrize(
+    ("op", "images", "filters", "attributes", "cause"),
+    [
+        (fx.conv2d, (5, 5, 3), (4, 3, 3, 3), {}, "four axes"),
+        (fx.conv2d, (1, 5, 5, 3), (3, 3, 3), {}, "four axes"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 2), {}, "3 channels"),
+        (fx.conv2d, (1, 5, 5, 4), (3, 3, 3, 2), {"groups": 2}, "do not divide"),
+        (fx.conv2d, (1, 5, 5, 4), (4, 3, 3, 4), {"groups": 0}, "groups"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"stride": 0}, "stride"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"stride": 1.5}, "stride"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"dilation": 3}, "spans 7"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 0, 3, 3), {}, "size"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"padding": -1}, "padding"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"padding": (1, 1, 1, 1)}, "padding"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"padding": "full"}, "padding"),
+        (fx.conv2d, (1, 5, 5, 3), (4, 3, 3, 3), {"bias": np.ones(3)}, "bias"),
+        (fx.depthwise_conv2d, (1, 5, 5, 3), (3, 3, 4), {}, "multiple"),
+        (fx.depthwise_conv2d, (1, 5, 5, 3), (1, 3, 3, 3), {}, "three axes"),
+        (fx.depthwise_conv2d, (1, 2, 5, 3), (3, 3, 3), {}, "height is 2"),
+    ],
+)
+def test_impossible_convolutions_show_the_shapes(op, images, filters, attributes, cause):
+    with pytest.raises(ValueError, match=cause) as called:
+        op(np.ones(images, np.float32), np.ones(filters, np.float32), **attributes)
+    with pytest.raises(ValueError) as validated:
+        fx.validate(op, fx.Spec(images, "float32"), fx.Spec(filters, "float32"), **attributes)
+    assert str(called.value) == str(validated.value)
+    assert str(images) in str(called.value) and str(filters) in str(called.value)
