@@ -58,11 +58,13 @@ class Addresses:
             if len(lanes) == 1:
                 loaded.append((lanes, self.read(lanes[0], f"*{pointer}")))
             else:
-                wide = self._wide_type(len(lanes))
+                wide = wide_type(self.dtype, len(lanes))
                 value = either(self.scope.exists(lanes[0]), f"*(__global {wide} *){pointer}", f"({wide})(0)")
                 loaded.append((lanes, self.source.let(wide, value, "wide")))
         return lambda: {
-            lane: name if len(lanes) == 1 else self.source.let(c_type(self.dtype), self._extract(name, n, len(lanes)))
+            lane: name
+            if len(lanes) == 1
+            else self.source.let(c_type(self.dtype), extract(name, n, self.dtype, len(lanes)))
             for lanes, name in loaded
             for n, lane in enumerate(lanes)
         }
@@ -74,8 +76,10 @@ class Addresses:
             if len(lanes) == 1:
                 source.line(singly[0])
                 continue
-            packed = self._pack([value(lane) for lane in lanes])
-            source.line(when(exists(lanes[-1]), f"*(__global {self._wide_type(len(lanes))} *){pointer} = {packed};"))
+            packed = pack([value(lane) for lane in lanes], self.dtype)
+            source.line(
+                when(exists(lanes[-1]), f"*(__global {wide_type(self.dtype, len(lanes))} *){pointer} = {packed};")
+            )
             if exists(lanes[-1]) != exists(lanes[0]):
                 with source.block("else"):
                     for statement in singly[:-1]:
@@ -122,24 +126,31 @@ class Addresses:
                 pieces.append((pointer, [lane for _, lane in members[n : n + width]]))
         return pieces
 
-    # Narrow elements travel in 32-bit words: drivers move vectors of them piece by piece.
 
-    def _wide_type(self, width: int) -> str:
-        if self.dtype.itemsize >= _WORD_BYTES:
-            return f"{c_type(self.dtype)}{width}"
-        return {2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}[width * self.dtype.itemsize]
+def wide_type(dtype: DType, width: int) -> str:
+    """The type that moves `width` neighbours. Narrow ones go in words: drivers move their vectors piece by piece."""
+    if width == 1:
+        return c_type(dtype)
+    if dtype.itemsize >= _WORD_BYTES:
+        return f"{c_type(dtype)}{width}"
+    return {2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}[width * dtype.itemsize]
 
-    def _extract(self, wide: str, n: int, width: int) -> str:
-        itemsize = self.dtype.itemsize
-        if itemsize >= _WORD_BYTES:
-            return f"{wide}.s{n}"
-        word, byte = divmod(n * itemsize, _WORD_BYTES)
-        return from_word(f"{wide}{f'.s{word}' if width * itemsize > _WORD_BYTES else ''} >> {8 * byte}", self.dtype)
 
-    def _pack(self, values: list[str]) -> str:
-        itemsize, words = self.dtype.itemsize, values
-        if itemsize < _WORD_BYTES:
-            each, unsigned = _WORD_BYTES // itemsize, "uchar" if itemsize == 1 else "ushort"
-            shifted = [f"(uint)({unsigned}){value} << {8 * itemsize * (n % each)}" for n, value in enumerate(values)]
-            words = [" | ".join(shifted[n : n + each]) for n in range(0, len(values), each)]
-        return f"({self._wide_type(len(values))})({', '.join(words)})"
+def extract(wide: str, n: int, dtype: DType, width: int) -> str:
+    """Element n of a variable of `wide_type`."""
+    if width == 1:
+        return wide
+    if dtype.itemsize >= _WORD_BYTES:
+        return f"{wide}.s{n}"
+    word, byte = divmod(n * dtype.itemsize, _WORD_BYTES)
+    return from_word(f"{wide}{f'.s{word}' if width * dtype.itemsize > _WORD_BYTES else ''} >> {8 * byte}", dtype)
+
+
+def pack(values: list[str], dtype: DType) -> str:
+    """Neighbours as one value of `wide_type`."""
+    itemsize, words = dtype.itemsize, values
+    if itemsize < _WORD_BYTES:
+        each, unsigned = _WORD_BYTES // itemsize, "uchar" if itemsize == 1 else "ushort"
+        shifted = [f"(uint)({unsigned}){value} << {8 * itemsize * (n % each)}" for n, value in enumerate(values)]
+        words = [" | ".join(shifted[n : n + each]) for n in range(0, len(values), each)]
+    return f"({wide_type(dtype, len(values))})({', '.join(words)})"

@@ -16,6 +16,9 @@ from fusion.gpu_kernels import layout
 from fusion.gpu_kernels.driver import Guard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
+from fusion.gpu_kernels.products import generate_product
+from fusion.gpu_kernels.products.tilings import Limits
+from fusion.gpu_kernels.programs import has_tensor_cores
 from fusion.gpu_kernels.runner import Runner, Step
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.source import Call
@@ -25,6 +28,8 @@ Skeleton: TypeAlias = Callable[[int], Call]
 
 # Groups of 128 are within 1% of this on an H200, and long rows need the larger.
 _GROUP_SIZE = 256
+# A driver may keep a little local memory for itself.
+_DRIVER_LOCAL_BYTES = 64
 # The share of a device's memory that may lie idle in the pool. A CPU device shares its memory with everything else.
 _IDLE_SHARE = {"gpu": 1 / 4, "accelerator": 1 / 4, "cpu": 1 / 16}
 
@@ -38,6 +43,8 @@ class OpenCLBackend:
         self.pool = Pool(int(info.memory * _IDLE_SHARE[info.type]))
         allowed = min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
         self.group_size: int = 1 << (allowed.bit_length() - 1)
+        local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
+        self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
         self._device = device
         self._guard = Guard(self)
         self._session: Session | None = None
@@ -82,10 +89,10 @@ class OpenCLBackend:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        return generate(launch, self.group_size).source
+        return self._skeleton(launch)(self.group_size).source
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        return self.bind_skeletons([partial(generate, launch) for launch in launches])
+        return self.bind_skeletons([self._skeleton(launch) for launch in launches])
 
     def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> Runner:
         with self._guard.lock:
@@ -97,6 +104,9 @@ class OpenCLBackend:
             with self._guard.lock:
                 self._session.attempt("finish its work", self._session.queue.finish)
                 self.pool.trim(self.pool.idle_limit)
+
+    def _skeleton(self, launch: Launch) -> Skeleton:
+        return partial(generate, launch) if launch.product is None else partial(generate_product, launch, self.limits)
 
     def _step(self, session: Session, skeleton: Skeleton) -> Step:
         group_size = self.group_size

@@ -105,7 +105,7 @@ def choose_layout(launch: Launch, group_size: int) -> Layout:
             return serial
         layout = _row_layout(launch, serial, main, group_size)
         return replace(layout, group_size=min(group_size, _ROW_GROUP) if layout.team <= _ROW_GROUP else group_size)
-    vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, _most_lanes(launch) // _FOLD_LANES))
+    vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, most_lanes(launch) // _FOLD_LANES))
     serial = replace(serial, tiles=((Tile(column, vector),), *serial.tiles[1:]), order=_to_end(order, column))
     return serial if is_short else _column_layout(launch, serial, main, group_size)
 
@@ -123,7 +123,7 @@ def reduction_parts(launch: Launch, group_size: int) -> int:
     work = max(launch.iterations(loop) for loop in range(len(launch.extents)))
     parts = min(wanted // totals, work // (totals * _ELEMENTS_PER_TOTAL), launch.extents[1][0])
     # A second launch costs more than two or three parts save.
-    return _floor_power(parts) if parts >= 4 else 1
+    return floor_power(parts) if parts >= 4 else 1
 
 
 def is_aligned(launch: Launch, access: Access, width: int, within: set[tuple[int, int]]) -> bool:
@@ -138,20 +138,20 @@ def is_aligned(launch: Launch, access: Access, width: int, within: set[tuple[int
 def _map_layout(launch: Launch, group_size: int) -> Layout:
     extents, streams = launch.extents[0], _streams(launch, range(1))
     order = tuple(range(len(extents)))
-    last, most = order[-1], _most_lanes(launch)
+    last, most = order[-1], most_lanes(launch)
     dense = [axis for axis in reversed(order) if any(s.access.strides[0][axis] == 1 for s in streams)]
     widest = min(most, VECTOR_BYTES // max((s.itemsize for s in streams), default=4))
 
     short = next((axis for axis in dense if extents[axis] <= min(_SHORT_AXIS, most)), None)
     if short is not None and len(order) > 1:
         order = (short, *(axis for axis in order if axis != short))
-        pixels = _pixel_tile(streams, short, order[-1], min(widest, _floor_power(most // extents[short])))
+        pixels = _pixel_tile(streams, short, order[-1], min(widest, floor_power(most // extents[short])))
         return Layout(((Tile(short, extents[short], whole=True), pixels),), order, group_size)
 
     across = next((axis for axis in dense if axis != last), None)
     if across is not None:
         # A transpose: each item turns a square over in its registers, and a group covers whole lines both ways.
-        side = min(max(widest, 4), 8, _floor_power(math.isqrt(most)))
+        side = min(max(widest, 4), 8, floor_power(math.isqrt(most)))
         along = Tile(last, min(side, _vector(launch, streams, 0, last)))
         width = min(_BLOCK_WIDTHS[along.vector == 1], group_size)
         return Layout(
@@ -168,14 +168,14 @@ def _pixel_tile(streams: list[_Stream], channel_axis: int, axis: int, lanes: int
     if not interleaved:
         return Tile(axis, lanes)
     # Wide stores that lie pixels apart each fill part of a sector: 138 us for 2**24 RGB pixels, against 103.
-    vector = min(lanes, _floor_power(4 // max(interleaved)))
+    vector = min(lanes, floor_power(4 // max(interleaved)))
     return Tile(axis, vector) if vector > 1 else Tile(axis, repeat=min(2, lanes))
 
 
 def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int) -> tuple[Tile, ...]:
     last = len(launch.extents[0]) - 1
     loaded = sum({s.access.buffer: s.itemsize for s in streams if not s.stores}.values()) or _LOADED_BYTES
-    repeat = min(_floor_power(_LOADED_BYTES // (vector * loaded)), _MOST_REPEATS, _most_lanes(launch) // vector)
+    repeat = min(floor_power(_LOADED_BYTES // (vector * loaded)), _MOST_REPEATS, most_lanes(launch) // vector)
     if last == 0 or launch.extents[0][last] >= _LONG_AXIS:
         return (Tile(last, vector, repeat),)
     return Tile(last - 1, repeat=repeat), Tile(last, vector)
@@ -183,7 +183,7 @@ def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int) -> tuple
 
 def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int) -> tuple[Tile, ...]:
     """Some loads go element by element, but the stores may still be wide."""
-    last, most = len(launch.extents[0]) - 1, _most_lanes(launch)
+    last, most = len(launch.extents[0]) - 1, most_lanes(launch)
     vector = min(widest, _UNALIGNED_LANES)
     for access in (s.access for s in streams if s.stores):
         while vector > 1 and not (access.strides[0][last] == 1 and is_aligned(launch, access, vector, {(0, last)})):
@@ -203,7 +203,7 @@ def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> L
             tiles[loop] = () if _children(launch, loop) else (_row_tile(launch, loop, lanes),)
         return replace(serial, tiles=tuple(tiles), sharing="rows")
 
-    most = _most_lanes(launch)
+    most = most_lanes(launch)
     lanes = min(_ROW_LANES, most)
     kept = worth_keeping(launch.kernel, loads=True)
     is_flat = len(shared) == len(launch.extents) - 1 and all(len(launch.extents[loop]) == 1 for loop in shared)
@@ -234,7 +234,7 @@ def _column_layout(launch: Launch, serial: Layout, main: int, group_size: int) -
     count = across * launch.iterations(0) // launch.extents[0][tile.axis]
     # Narrower strips give more groups, which matters more than whole lines while the device is mostly idle.
     gap = min(_WIDE_STRIP if count >= _BUSY_ITEMS // 64 else _NARROW_STRIP, _ceiling_power(across), group_size)
-    team = min(group_size // gap, _floor_power(math.prod(launch.extents[main]) // (2 * _FOLD_LANES)))
+    team = min(group_size // gap, floor_power(math.prod(launch.extents[main]) // (2 * _FOLD_LANES)))
     tiles = list(serial.tiles)
     for loop in _children(launch, 0):
         tiles[loop] = tuple(tile for tile in tiles[loop] if not tile.whole)  # the members divide these loops
@@ -255,7 +255,7 @@ def _column_axis(launch: Launch, streams: list[_Stream], main: int) -> int | Non
 def _fold_tiles(launch: Launch, loop: int) -> tuple[Tile, ...]:
     """The tiles of a loop that an item walks by itself."""
     extents = launch.extents[loop]
-    if _children(launch, loop) or _most_lanes(launch) < _FOLD_LANES:
+    if _children(launch, loop) or most_lanes(launch) < _FOLD_LANES:
         return ()
     last = len(extents) - 1
     if extents[last] <= _SHORT_AXIS and not (loop == 1 and launch.last_extent is not None):
@@ -285,11 +285,11 @@ def _vector(launch: Launch, streams: list[_Stream], loop: int, axis: int) -> int
     return width if all(is_aligned(launch, s.access, width, {(loop, axis)}) for s in dense) else 1
 
 
-def _most_lanes(launch: Launch) -> int:
+def most_lanes(launch: Launch) -> int:
     """How many copies of the kernel's body an item may hold."""
     ops = [instruction.op for instruction in launch.kernel.instructions if instruction.op != "constant"]
     cost = sum(PRIMITIVES[op].cost if op in PRIMITIVES else _ACCESS_COST for op in ops)
-    return _floor_power(_UNROLLED_COST // cost)
+    return floor_power(_UNROLLED_COST // cost)
 
 
 def _children(launch: Launch, loop: int) -> list[int]:
@@ -300,7 +300,7 @@ def _to_end(order: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*(other for other in order if other != axis), axis)
 
 
-def _floor_power(n: int) -> int:
+def floor_power(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
 

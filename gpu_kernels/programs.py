@@ -11,6 +11,16 @@ from fusion.gpu_kernels.source import KERNEL_NAME
 
 # The first NVIDIA generation in which every card has fast float16 arithmetic.
 _HALF_FROM = 7
+# The first whose tensor cores take the fragments of products/tiled.cl.
+_MMA_FROM = 8
+
+
+def has_tensor_cores(device: Any) -> bool:
+    return _nvidia_generation(device) >= _MMA_FROM
+
+
+def _nvidia_generation(device: Any) -> int:
+    return device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
 
 
 @dataclass(slots=True)
@@ -32,8 +42,10 @@ class Programs:
         self.options = "-cl-std=CL1.2 -w"
         if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        if "cl_nv_device_attribute_query" in device.extensions and device.compute_capability_major_nv >= _HALF_FROM:
+        if _nvidia_generation(device) >= _HALF_FROM:
             self.options += " -DHAS_PTX_HALF"
+        if has_tensor_cores(device):
+            self.options += " -DHAS_PTX_MMA"
         self._identity = (device.platform.version, device.name, device.version, device.driver_version, self.options)
         self._built: dict[str, Program] = {}
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,8 +54,9 @@ def wrapping_type(dtype: DType) -> str:
 
 
 @functools.cache
-def _helper_templates() -> dict[str, string.Template]:
-    _, *parts = re.split(r"^//# (\w+)\n", Path(__file__).with_name("helpers.cl").read_text(), flags=re.MULTILINE)
+def sections(file: str) -> dict[str, string.Template]:
+    """The parts of a .cl file of this package, each of which starts with a line `//# name`."""
+    _, *parts = re.split(r"^//# (\w+)\n", (Path(__file__).parent / file).read_text(), flags=re.MULTILINE)
     return {name: string.Template(text) for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
@@ -74,6 +75,11 @@ class Source:
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
+
+    def paste(self, template: string.Template, fields: Mapping[str, object]) -> None:
+        """Write a section of a .cl file into the body."""
+        for text in template.substitute(fields).strip().splitlines():
+            self.line(text)
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
@@ -109,16 +115,21 @@ class Source:
         function = f"{name}_{c_type(dtype)}"
         if function not in self._helpers:
             fields = {"T": c_type(dtype), "U": wrapping_type(dtype), "f": "f" if dtype == FLOAT32 else ""}
-            self._helpers[function] = _helper_templates()[name].substitute(fields).strip()
+            self._helpers[function] = sections("helpers.cl")[name].substitute(fields).strip()
         return function
 
-    def divide(self, numerator: str, name: str, divisor: int) -> tuple[str, str]:
-        """Variables for a quotient and its remainder, by a multiplication: GPUs have no integer divider."""
+    def divisor(self, name: str, divisor: int) -> str:
+        """The sizes `name`, `name_multiplier` and `name_shift`. Returns the last two, for the helper `quotient`."""
         bits = 8 * self.offset_dtype.itemsize
         shift = (divisor - 1).bit_length()
         multiplier = (((1 << shift) - divisor) << bits) // divisor + 1
         multiplier -= (multiplier >> (bits - 1)) << bits
-        arguments = f"{numerator}, {self.size(f'{name}_multiplier', multiplier)}, {self.size(f'{name}_shift', shift)}"
+        self.size(name, divisor)
+        return f"{self.size(f'{name}_multiplier', multiplier)}, {self.size(f'{name}_shift', shift)}"
+
+    def divide(self, numerator: str, name: str, divisor: int) -> tuple[str, str]:
+        """Variables for a quotient and its remainder, by a multiplication: GPUs have no integer divider."""
+        arguments = f"{numerator}, {self.divisor(name, divisor)}"
         quotient = self.let("offset", f"{self.helper('quotient', self.offset_dtype)}({arguments})", "rest")
         return quotient, self.let("offset", f"{numerator} - {quotient} * {self.size(name, divisor)}", "cell")
 

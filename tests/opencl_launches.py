@@ -7,7 +7,9 @@ import pytest
 
 from fusion.core.dtypes import to_bits
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
+from fusion.core.layout import Layout
 from fusion.core.primitives import PRIMITIVES
+from fusion.core.products import Operand, Product, Window
 from fusion.gpu_kernels.devices import MISSING_DRIVER_HELP, opencl_backends
 
 
@@ -35,6 +37,7 @@ class Builder:
         self.last_extent = last_extent
         self.instructions, self.accesses, self.arrays, self.cells = [], [], [], []
         self.written = set()
+        self.product = None
 
     def emit(self, op, dtype, args=(), attribute=None, loop=0):
         loop = max([loop] + [self.instructions[arg].loop for arg in args if op != "reduce"])
@@ -57,19 +60,23 @@ class Builder:
         self.cells.append(value.tobytes().ljust(8, b"\xff"))
         return self.emit("scalar", value.dtype, attribute=len(self.cells) - 1)
 
-    def access(self, view, loop):
+    def locate(self, view):
+        """The buffer that holds a view, and its offset there."""
         base = view.base if isinstance(view.base, np.ndarray) else view
         if not any(base is array for array in self.arrays):
             assert base.flags.c_contiguous
             self.arrays.append(base)
+        buffer = next(n for n, array in enumerate(self.arrays) if array is base)
+        return buffer, (view.ctypes.data - base.ctypes.data) // view.itemsize
+
+    def access(self, view, loop):
         chain = [loop]
         while chain[0]:
             chain.insert(0, self.parents[chain[0]])
         spread = np.broadcast_to(view, sum((self.extents[n] for n in chain), ()))
         steps = iter(stride // view.itemsize for stride in spread.strides)
         strides = tuple(tuple(next(steps) if n in chain else 0 for _ in axes) for n, axes in enumerate(self.extents))
-        buffer = next(n for n, array in enumerate(self.arrays) if array is base)
-        self.accesses.append(Access(buffer, (view.ctypes.data - base.ctypes.data) // view.itemsize, strides))
+        self.accesses.append(Access(*self.locate(view), strides))
         return len(self.accesses) - 1
 
     def load(self, view, loop=0):
@@ -86,6 +93,17 @@ class Builder:
     def reduce(self, reducer, loop, *args):
         return self.emit("reduce", self.dtype(args[-1]), args, (reducer, loop), self.parents[loop])
 
+    def multiply(self, op, left, right, window=None, zero_points=()):
+        """The product of two views."""
+        operands = []
+        for view in (left, right):
+            buffer, offset = self.locate(view)
+            strides = tuple(stride // view.itemsize for stride in view.strides)
+            operands.append(Operand(buffer, view.dtype, Layout(view.shape, strides, offset)))
+        self.product = Product(op, self.extents[0], *operands, window or Window())
+        dtype = np.int32 if zero_points else np.promote_types(left.dtype, np.float32)
+        return self.emit("product", dtype, zero_points, op)
+
     def store(self, view, value, loop=0, op="store"):
         self.emit(op, view.dtype, [value], self.access(view, loop), loop)
         self.written.add(self.accesses[-1].buffer)
@@ -96,7 +114,8 @@ class Builder:
 
     def launch(self):
         kernel = Kernel(tuple(self.instructions), self.parents)
-        return Launch(kernel, self.extents, tuple(self.accesses), tuple(range(len(self.cells))), self.last_extent)
+        cells = tuple(range(len(self.cells)))
+        return Launch(kernel, self.extents, tuple(self.accesses), cells, self.last_extent, self.product)
 
     def run(self):
         """Run on the best device, and bring back every array that was written."""

@@ -1,0 +1,118 @@
+"""Writes what follows a product, and the types and conversions that all its skeletons share."""
+
+from collections.abc import Callable
+
+from fusion.core.dtypes import FLOAT16, FLOAT32, DType
+from fusion.core.kernel import Launch
+from fusion.core.products import Operand, Product
+from fusion.core.schedule import schedule
+from fusion.gpu_kernels.accesses import extract, pack, wide_type
+from fusion.gpu_kernels.generate import needs_wide_offsets
+from fusion.gpu_kernels.lanes import Lane, Scope, Values, lanes_of
+from fusion.gpu_kernels.layout import Layout, Tile
+from fusion.gpu_kernels.render import Renderer
+from fusion.gpu_kernels.source import Source, c_type
+
+# Given a lane's steps down and across, an expression.
+Spelling = Callable[[int, int], str]
+
+
+class Epilogue(Renderer):
+    """The kernel's instructions on a patch of sums, `down` by `across`.
+
+    Integer sums are `uint`, which wraps. A skeleton sums `(left - left_zero) * right`, and, if the weights are
+    `asymmetric`, `left - left_zero` as well: the right zero point is then taken off here, once for each result.
+    """
+
+    def __init__(self, launch: Launch, product: Product, down: Tile, across: Tile) -> None:
+        source = Source(needs_wide_offsets(launch, *_reaches(product)))
+        super().__init__(launch, Layout(((down, across),), (), 1), source)
+        self._axes = down.axis, across.axis
+        self._position, instruction = next((n, i) for n, i in enumerate(self.instructions) if i.op == "product")
+        self._zero_points = instruction.args
+        self._spellings: tuple[Spelling, Spelling]
+        self.asymmetric = is_asymmetric(launch)
+        self.sum_type = "uint" if self._zero_points else c_type(instruction.dtype)
+
+    def begin(self, product: Product) -> None:
+        """Declare `Sum`, `MULTIPLY_ADD`, the pointers `left` and `right`, and `left_zero` if there is one."""
+        source = self.source
+        source.line(f"typedef {self.sum_type} Sum;")
+        source.line(f"#define MULTIPLY_ADD(a, b, c) {'((a) * (b) + (c))' if self._zero_points else 'fma(a, b, c)'}")
+        source.line("const uint item = get_local_id(0);")
+        for name, operand in (("left", product.left), ("right", product.right)):
+            pointer = f"__global const {c_type(operand.dtype)} *"
+            start = source.size(f"{name}_offset", operand.layout.offset)
+            source.line(f"{pointer}{name} = ({pointer}){source.buffer(operand.buffer)} + {start};")
+        if self._zero_points:
+            needed = {self._zero_points[0]}
+            for n in reversed(range(self._position)):
+                if n in needed:
+                    needed.update(self.instructions[n].args)
+            self.body(Scope({}, {}, {}), sorted(needed))
+            source.line(f"const int left_zero = {self.value(self._zero_points[0], frozenset())};")
+
+    def piece_fields(self, name: str, operand: Operand, width: int) -> dict[str, object]:
+        """How to handle `width` neighbours of an operand: `Piece` is their type, `padding` a piece that stands for
+        zeros, `elements` those of a variable `piece`, and `terms` the same as factors of the sum."""
+        dtype = operand.dtype
+        is_shifted = name == "left" and bool(self._zero_points)
+        elements = [extract("piece", n, dtype, width) for n in range(width)]
+        return {
+            "name": name,
+            "width": width,
+            "Piece": wide_type(dtype, width),
+            "padding": pack(["left_zero"] * width, dtype) if is_shifted else f"({wide_type(dtype, width)})(0)",
+            "elements": ", ".join(elements),
+            "terms": ", ".join(self._widened(e, dtype) + (" - left_zero" if is_shifted else "") for e in elements),
+        }
+
+    def finish(self, scope: Scope, sums: Spelling, left_sums: Spelling) -> None:
+        """Write the instructions, for the patch that starts at `scope`."""
+        self._spellings = sums, left_sums
+        self.body(scope, schedule(self.launch.kernel))
+
+    def compute(self, scope: Scope, n: int) -> Values:
+        if n != self._position:
+            return super().compute(scope, n)
+        type_name = c_type(self.instructions[n].dtype)
+        return {lane: self.source.let(type_name, self._sum(lane)) for lane in lanes_of(self.directions[n])}
+
+    def _sum(self, lane: Lane) -> str:
+        steps = {direction.axis: count for direction, count in lane}
+        total, left_total = (spell(*(steps.get(axis, 0) for axis in self._axes)) for spell in self._spellings)
+        return f"{total} - {left_total} * {self.value(self._zero_points[1], lane)}" if self.asymmetric else total
+
+    def _widened(self, element: str, dtype: DType) -> str:
+        return f"{self.source.helper('widen', FLOAT32)}({element})" if dtype == FLOAT16 else f"(Sum){element}"
+
+
+def is_asymmetric(launch: Launch) -> bool:
+    """Whether the right operand has a zero point that may not be 0."""
+    instructions = launch.kernel.instructions
+    zero_points = next(instruction.args for instruction in instructions if instruction.op == "product")
+    return any((instructions[n].op, instructions[n].attribute) != ("constant", 0) for n in zero_points[1:])
+
+
+def describe_window(source: Source, product: Product) -> None:
+    """Give the kernel the sizes of a convolution's image and window."""
+    _, height, width, channels = product.left.layout.shape
+    for name, value in (("height", height), ("width", width), ("channels", channels)):
+        source.size(name, value)
+    for name in ("stride", "padding", "dilation"):
+        for axis, value in zip("yx", getattr(product.window, name), strict=True):
+            source.size(f"{name}_{axis}", value)
+
+
+def _reaches(product: Product) -> list[int]:
+    """Bounds on the offsets that are computed for the operands, those of padding included."""
+    layouts = product.left.layout, product.right.layout
+    reaches = [abs(n) for layout in layouts for n in (*layout.bounds(), *layout.strides, *layout.shape)]
+    if product.op != "matmul":
+        _, _, width, channels = product.left.layout.shape
+        window, taps = product.window, product.right.layout.shape[-3:-1]
+        sides = zip(product.shape[1:3], window.stride, window.padding, taps, window.dilation, strict=True)
+        # Tiles overhang the last row by a few more.
+        down, across = ((count + 16) * stride + padding + tap * step for count, stride, padding, tap, step in sides)
+        reaches.append(product.left.layout.size + (down * width + across) * channels)
+    return reaches
