@@ -10,7 +10,7 @@ from fusion._array.array import Array, Role
 from fusion._array.operands import as_array, copy_of, elementwise, holds_array, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
-from fusion._array.writing import assign
+from fusion._array.writing import assign, destination
 from fusion._ops.views import as_shape, axis_order, reshape
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, INT64, DType, Shape
@@ -23,6 +23,17 @@ CREATORS = (np.empty, np.zeros, np.ones, np.full, np.arange, np.empty_like, np.z
 def blank(shape: Shape, dtype: DType, order: tuple[int, ...], sources: list[Any]) -> Array:
     """An array that holds nothing yet, with its axes in memory in `order`."""
     return result(graph.empty(tuple(shape[axis] for axis in order), dtype), in_order(shape, order), sources)
+
+
+def into(out: Any, value: Any) -> Any:
+    """Deliver a function's result to its `out=`, if there is one."""
+    if out is None:
+        return value
+    out = out[0] if type(out) is tuple else out
+    if destination(out).shape != value.shape or out.dtype != value.dtype:
+        raise Unfused("there is no kernel for an out= of another shape or dtype than the result's")
+    assign(out, value)
+    return out
 
 
 def _filled(array: Array, value: Any) -> Array:

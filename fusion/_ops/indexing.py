@@ -12,6 +12,7 @@ from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, r
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active, here
 from fusion._array.writing import assign, destination
+from fusion._ops.creation import into
 from fusion._ops.masking import is_single, same_mask, select, unpicked
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
@@ -57,6 +58,11 @@ def _expand(shape: Shape, index: Any) -> tuple[list[Any], bool]:
 
 def _is_mask(item: Any) -> bool:
     return isinstance(item, Array) and item.dtype == BOOL
+
+
+def _is_integer(indices: Array) -> bool:
+    """Whether this stands for an integer such as `argmax` gives, rather than for an array of them."""
+    return not indices.shape and indices._role is not Role.NDARRAY
 
 
 def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, int, int, int]], int]:
@@ -110,6 +116,8 @@ def getitem(array: Array, index: Any) -> Any:
             raise Unfused("the length of x[mask] depends on the data")
         return select(array, items[0])
     layout, arrays, place = _slice(array._layout, items)
+    if arrays and (layout.shape or not as_scalar) and all(_is_integer(indices) for indices, *_ in arrays):
+        return _view_at_computed_position(array, items)
     if arrays:
         return _gather(array, layout, arrays, place, "raise", as_scalar)
     if layout.shape or not as_scalar:
@@ -117,6 +125,17 @@ def getitem(array: Array, index: Any) -> Any:
     if _in_element_loop(array):
         return exposed(array)[tuple(items)]
     return result(graph.filled(array._storage.read(layout), ()), contiguous(()), [array], scalar=True)
+
+
+def _view_at_computed_position(array: Array, items: list[Any]) -> Array:
+    """`x[x[:, 0].argmax()]` is a view, whose start must be known. A copy serves as long as neither is written to."""
+    trace = active.get()
+    if trace is None or not trace.symbolic or array._storage.entangled:
+        numbers = [int(item) if isinstance(item, Array) else item for item in items]
+        return array._view(_slice(array._layout, numbers)[0])
+    copy = _gather(array, *_slice(array._layout, items), "raise", as_scalar=False)
+    array._storage.sealed = copy._storage.sealed = True
+    return copy
 
 
 def _gather(
@@ -128,9 +147,11 @@ def _gather(
         shapes = " ".join(str(indices.shape) for indices, *_ in arrays)
         raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {shapes}") from None
     shape = (*rest.shape[:place], *picked, *rest.shape[place:])
-    if 0 in shape or array.size == 0:
-        raise Unfused("an empty array is indexed by an array")
     sources = [array, *(indices for indices, *_ in arrays)]
+    if array.size == 0 or (0 in shape and 0 not in picked):
+        raise Unfused("an empty array is indexed by an array")
+    if 0 in picked:
+        return result(graph.empty(shape, array.dtype), contiguous(shape), sources)
     source = array._storage.whole()
     before, after = (0,) * place, (0,) * (len(rest.shape) - place)
     spread = Layout(shape, (*before, *contiguous(picked).strides, *after))
@@ -175,15 +196,15 @@ def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None, out: None = None, mode: str = "raise") -> Any:
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
     array, indices = as_array(a), as_array(indices)
-    if out is not None or mode not in ("raise", "wrap", "clip") or indices.dtype.kind not in "biu":
+    if mode not in ("raise", "wrap", "clip") or indices.dtype.kind not in "biu":
         raise Unfused("numpy.take has no kernel for these arguments")
     if axis is None:
         array, axis = array.reshape(-1), 0
     axis = normalize_axis_index(axis, array.ndim)
     items = [indices if n == axis else slice(None) for n in range(array.ndim)]
-    return _gather(array, *_slice(array._layout, items), mode, as_scalar=True)
+    return into(out, _gather(array, *_slice(array._layout, items), mode, as_scalar=True))
 
 
 @implements(np.take_along_axis)
@@ -225,9 +246,9 @@ def as_value(value: Any, target: Array) -> Array:
 def setitem(array: Array, index: Any, value: Any) -> None:
     items, _ = _expand(destination(array).shape, index)
     masks = [n for n, item in enumerate(items) if _is_mask(item)]
-    if len(masks) == 1 and not any(
-        type(item) is int or (isinstance(item, Array) and not _is_mask(item)) for item in items
-    ):
+    # Beside a mask an integer counts as an index array, which moves axes; that cannot matter to a single value.
+    advanced = [item for item in items if isinstance(item, Array) or (type(item) is int and not is_single(value))]
+    if len(masks) == len(advanced) == 1:
         return _assign_masked(array, items, masks[0], value)
     if any(isinstance(item, Array) for item in items):
         raise Unfused("writing at an array of indices has no kernel")
@@ -244,7 +265,7 @@ def setitem(array: Array, index: Any, value: Any) -> None:
 def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> None:
     mask = items[place]
     target = array._view(_slice(array._layout, [*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :]])[0])
-    first = sum(item is not ... for item in items[:place])
+    first = sum(item is not ... and type(item) is not int for item in items[:place])
     trailing = target.shape[first + mask.ndim :]
     if target.shape[first : first + mask.ndim] != mask.shape or not mask.shape:
         raise Unfused("the mask does not fit the array")

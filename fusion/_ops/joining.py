@@ -12,13 +12,17 @@ from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, supported
 from fusion._array.registry import call, implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign
-from fusion._ops.creation import blank, full_like
+from fusion._ops.creation import blank, full_like, into
 from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
 from fusion.core.layout import Layout, memory_order
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+def concatenate(
+    arrays: Any, /, axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Array:
+    if out is not None and dtype is not None:
+        raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
     if axis is None and any(type(each) in PYTHON_NUMBERS for each in arrays):
         raise Unfused("numpy.concatenate has no kernel for Python numbers")
     pieces = [as_array(each) if axis is not None else ravel(each) for each in arrays]
@@ -35,18 +39,18 @@ def concatenate(arrays: Any, /, axis: int | None = 0, *, dtype: Any = None, cast
     for piece in pieces:
         assign(along(target, axis, slice(start, start + piece.shape[axis])), piece)
         start += piece.shape[axis]
-    return target
+    return into(out, target)  # type: ignore[no-any-return]
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
     pieces = [as_array(each) for each in arrays]
     if not pieces:
         raise ValueError("need at least one array to stack")
     if len({piece.shape for piece in pieces}) > 1:
         raise ValueError("all input arrays must have the same shape")
     axis = normalize_axis_index(axis, pieces[0].ndim + 1)
-    return concatenate([along(piece, axis, None) for piece in pieces], axis, dtype=dtype, casting=casting)
+    return concatenate([along(piece, axis, None) for piece in pieces], axis, out, dtype=dtype, casting=casting)
 
 
 def _stacker(function: Callable[..., Any], raise_rank: Callable[[Any], Any], axis: int) -> None:

@@ -1,5 +1,6 @@
 """Reductions over any axes."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from fusion._array.array import Array
 from fusion._array.operands import PYTHON_NUMBERS, as_array, elementwise, read, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
-from fusion._array.writing import assign, destination
+from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
 from fusion._ops.masking import unpicked
 from fusion._ops.selecting import where as choose
@@ -78,16 +79,6 @@ def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Ar
     return result(node, in_order(shape, order), [array], scalar=True)
 
 
-def _into(out: Any, value: Any) -> Any:
-    if out is None:
-        return value
-    out = out[0] if type(out) is tuple else out
-    if destination(out).shape != value.shape or out.dtype != value.dtype:
-        raise Unfused("a reduction has no kernel for an out= of another shape or dtype")
-    assign(out, value)
-    return out
-
-
 def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes, Array | None]:
     """The array, the axes, and the mask of the elements that count. All of `x[mask]` is `x` where the mask holds."""
     selection = unpicked(a) if axis is None and not keepdims and where is True else None
@@ -105,7 +96,7 @@ def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: 
     return apply_ufunc(_COMBINE[reducer], value, start)
 
 
-def _typed(array: Array, dtype: Any) -> Array:
+def typed(array: Array, dtype: Any) -> Array:
     return array.astype(supported(dtype), copy=False)  # type: ignore[no-any-return]
 
 
@@ -129,7 +120,7 @@ def _accumulation(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
         mask = _without_nan(array, mask) if skip_nan else mask
         if dtype is None:
             dtype = {"b": INT64, "i": INT64, "u": UINT64}.get(array.dtype.kind, array.dtype)
-        return _into(out, _fold(reducer, _typed(array, dtype), axes, mask, keepdims, initial))
+        return into(out, _fold(reducer, typed(array, dtype), axes, mask, keepdims, initial))
 
     return accumulate
 
@@ -150,21 +141,21 @@ def _extreme(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
             anything = reduce("max", counted, axes, keepdims)
             value = elementwise(lambda some, x: graph.where(some, x, math.nan), [anything, value], [BOOL, value.dtype])
         if initial is None and mask is not None:
-            value = _unless(~reduce("max", mask, axes), value, message)
-        return _into(out, value)
+            value = unless(~reduce("max", mask, axes), value, ValueError, message)
+        return into(out, value)
 
     return extreme
 
 
-def _unless(fault: Array, value: Array, message: str) -> Any:
-    """The value, or a ValueError if any of `fault` holds."""
-    return elementwise(lambda x, bad: graph.guard(x, bad, ValueError, message), [value, fault], [value.dtype, BOOL])
+def unless(fault: Array, value: Array, error: type[Exception], message: str) -> Any:
+    """The value, or the error if any of `fault` holds."""
+    return elementwise(lambda x, bad: graph.guard(x, bad, error, message), [value, fault], [value.dtype, BOOL])
 
 
 def _truth(reducer: str) -> Callable[..., Any]:
     def truth(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
         array, axes, mask = _source(a, axis, keepdims, where)
-        return _into(out, _fold(reducer, _typed(array, BOOL), axes, mask, keepdims))
+        return into(out, _fold(reducer, typed(array, BOOL), axes, mask, keepdims))
 
     return truth
 
@@ -180,13 +171,13 @@ def _position(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
             value = reduce(reducer, array, axes, keepdims)
         else:
             value = reduce(reducer, choose(counted, array, _identity(reducer[3:], array.dtype)), axes, keepdims)
-            value = _unless(~reduce("max", counted, axes, keepdims), value, "All-NaN slice encountered")
-        return _into(out, value if value.flags.c_contiguous else value.copy())
+            value = unless(~reduce("max", counted, axes, keepdims), value, ValueError, "All-NaN slice encountered")
+        return into(out, value if value.flags.c_contiguous else value.copy())
 
     return position
 
 
-def _averaging_dtypes(array: Array, dtype: Any) -> tuple[DType, DType]:
+def averaging_dtypes(array: Array, dtype: Any) -> tuple[DType, DType]:
     """The dtype to compute a mean or a variance in, and that of the result."""
     final = supported(dtype) if dtype is not None else array.dtype if array.dtype.kind == "f" else FLOAT64
     if final.kind != "f":
@@ -198,7 +189,7 @@ def _average(array: Array, axes: Axes, mask: Array | None, keepdims: bool, less:
     total = _fold("sum", array, axes, mask, keepdims)
     if mask is None:
         return total / max(_count(array, axes) - float(less), 0)
-    count = _typed(reduce("sum", _typed(mask, INT64), axes, keepdims), array.dtype)
+    count = typed(reduce("sum", typed(mask, INT64), axes, keepdims), array.dtype)
     return total / (np.maximum(count - float(less), 0) if less else count)
 
 
@@ -208,8 +199,8 @@ def _mean(skip_nan: bool = False) -> Callable[..., Any]:
     ) -> Any:
         array, axes, mask = _source(a, axis, keepdims, where)
         mask = _without_nan(array, mask) if skip_nan else mask
-        working, final = _averaging_dtypes(array, dtype)
-        return _into(out, _typed(_average(_typed(array, working), axes, mask, keepdims), final))
+        working, final = averaging_dtypes(array, dtype)
+        return into(out, typed(_average(typed(array, working), axes, mask, keepdims), final))
 
     return mean
 
@@ -224,21 +215,24 @@ def _variance(root: bool, skip_nan: bool = False) -> Callable[..., Any]:
         keepdims: bool = False,
         *,
         where: Any = True,
+        mean: Any = None,
         correction: Any = None,
     ) -> Any:
         if correction is not None and ddof != 0:
             raise ValueError("ddof and correction can't be provided simultaneously.")
         array, axes, mask = _source(a, axis, keepdims, where)
         counted = _without_nan(array, mask) if skip_nan else mask
-        working, final = _averaging_dtypes(array, dtype)
-        array = _typed(array, working)
-        deviation = array - _average(array, axes, counted, keepdims=True)
+        working, final = averaging_dtypes(array, dtype)
+        if mean is not None and (as_array(mean).dtype != final or counted is not mask or array is not a):
+            raise Unfused("a variance has no kernel for this mean=")
+        array = typed(array, working)
+        deviation = array - (_average(array, axes, counted, keepdims=True) if mean is None else mean)
         less = ddof if correction is None else correction
         value = _average(deviation * deviation, axes, counted, keepdims, less)
         if counted is not None and counted is not mask and less:
-            enough = reduce("sum", _typed(counted, INT64), axes, keepdims) > math.floor(less)
+            enough = reduce("sum", typed(counted, INT64), axes, keepdims) > math.floor(less)
             value = elementwise(lambda ok, x: graph.where(ok, x, math.nan), [enough, value], [BOOL, working])
-        return _into(out, _typed(np.sqrt(value) if root else value, final))
+        return into(out, typed(apply_ufunc(np.sqrt, value) if root else value, final))
 
     return variance
 
@@ -266,7 +260,13 @@ implements(np.nanstd)(_variance(root=True, skip_nan=True))
 
 
 def _reduce_method(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
-    REDUCE_METHODS[ufunc] = lambda array, axis=0, **kwargs: function(array, axis, **kwargs)
+    def method(array: Any, axis: Any = 0, **kwargs: Any) -> Any:
+        kwargs = {name: value for name, value in kwargs.items() if name != "dtype" or value is not None}
+        if kwargs.get("initial", 0) is None or not kwargs.keys() <= inspect.signature(function).parameters.keys():
+            raise Unfused(f"numpy.{ufunc.__name__}.reduce has no kernel for these arguments")
+        return function(array, axis, **kwargs)
+
+    REDUCE_METHODS[ufunc] = method
 
 
 _reduce_method(np.add, sum)
@@ -280,47 +280,9 @@ _reduce_method(np.logical_and, _truth("min"))
 @implements(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     array, axes, mask = _source(a, axis, keepdims, True)
-    return _fold("sum", _typed(_typed(array, BOOL), INT64), axes, mask, keepdims)
+    return _fold("sum", typed(typed(array, BOOL), INT64), axes, mask, keepdims)
 
 
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     return apply_ufunc(np.subtract, amax(a, axis, keepdims=keepdims), amin(a, axis, keepdims=keepdims), out=out)
-
-
-@implements(np.average)
-def average(a: Any, axis: Any = None, weights: None = None, *, keepdims: bool = False) -> Any:
-    if weights is not None:
-        raise Unfused("numpy.average has no kernel for weights=")
-    return mean(a, axis, keepdims=keepdims)
-
-
-@implements(np.linalg.vector_norm)
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    array = as_array(x)
-    if isinstance(ord, str):
-        raise ValueError(f"Invalid norm order '{ord}' for vectors")
-    working, final = _averaging_dtypes(array, None)
-    axes, array = axes_of(array, axis), _typed(array, working)
-    if ord is None or ord == 2:
-        value = np.sqrt(reduce("sum", array * array, axes, keepdims))
-    elif ord == math.inf:
-        value = amax(abs(array), axes, keepdims=keepdims, initial=0)
-    elif ord == -math.inf:
-        value = amin(abs(array), axes, keepdims=keepdims)
-    elif ord in (0, 1):
-        value = reduce("sum", abs(array) if ord else _typed(array != 0, working), axes, keepdims)
-    else:
-        value = reduce("sum", abs(array) ** float(ord), axes, keepdims) ** (1 / float(ord))
-    return _typed(value, final)
-
-
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    array = as_array(x)
-    rank = len(axes_of(array, axis))
-    if (rank == 2 and ord in (None, "fro", "f")) or (axis is None and ord is None):
-        return vector_norm(array, axis=axis, keepdims=keepdims)
-    if rank != 1:
-        raise Unfused("this matrix norm has no kernel")
-    return vector_norm(array, axis=axis, keepdims=keepdims, ord=ord)

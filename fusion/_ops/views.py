@@ -13,7 +13,7 @@ from fusion._array.operands import as_array, broadcast_shapes, copy_of
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._ops.masking import unpicked
 from fusion.core.dtypes import HostArray, Shape
-from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, reshaped
+from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, memory_order, reshaped
 
 
 def outline(array: Array) -> HostArray:
@@ -77,15 +77,26 @@ def matrix_transpose(x: Any, /) -> Array:
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Array:
     array = as_array(a)
-    numbered = np.empty(tuple(range(array.ndim)))  # each axis is known by its extent, and nothing is allocated
-    return transpose(array, np.moveaxis(numbered, source, destination).shape)
+    return transpose(array, np.moveaxis(_numbered(array), source, destination).shape)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    array = as_array(a)
+    return transpose(array, np.rollaxis(_numbered(array), axis, start).shape)
+
+
+def _numbered(array: Array) -> HostArray:
+    """An empty array of that rank, each of whose axes is known by its extent."""
+    return np.empty(tuple(range(array.ndim)))
 
 
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     array = as_array(a)
     shape = outline(array).reshape(shape, order=order).shape  # type: ignore[call-overload]
-    if array.ndim + len(shape) > 2 and (order == "F" or (order == "A" and array.flags.fortran and not array.flags.c)):
+    letter = (order or "C").upper()
+    if letter == "F" or (letter == "A" and array.flags.f and not array.flags.c):
         return transpose(reshape(transpose(array), shape[::-1], copy=copy))
     layout = None if copy else reshaped(array._layout, shape)
     if layout is None and copy is False:
@@ -98,15 +109,20 @@ def _reshape_method(array: Array, first: Any, *rest: Any, order: str = "C", copy
     return reshape(array, (first, *rest) if rest else first, order, copy=copy)
 
 
+def _in_reading_order(array: Array, order: str | None) -> Array:
+    as_stored = order in ("K", "k")  # unlike a copy's, this order leaves broadcast axes where they are
+    return transpose(array, memory_order([array._layout]) if as_stored else axis_order(array, order or "C"))
+
+
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Array:
-    array = transpose(a, axis_order(as_array(a), order))
+    array = _in_reading_order(as_array(a), order)
     return reshape(array, -1, copy=None if is_contiguous(array._layout) else True)
 
 
 @implements(np.ndarray.flatten)
 def _flatten(array: Array, order: str = "C") -> Array:
-    return reshape(transpose(array, axis_order(array, order)), -1, copy=True)
+    return reshape(_in_reading_order(array, order), -1, copy=True)
 
 
 @implements(np.ndarray.view)
@@ -131,8 +147,8 @@ for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.a
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
-    array = as_array(array)
-    return array._view(broadcast(array._layout, np.broadcast_to(outline(array), shape).shape), writeable=False)  # type: ignore[no-any-return]
+    source = as_array(array)
+    return source._view(broadcast(source._layout, np.broadcast_to(outline(source), shape).shape), writeable=False)
 
 
 @implements(np.broadcast_arrays)
@@ -218,5 +234,5 @@ def _asking_about_form(function: Callable[..., Any]) -> None:
     IMPLEMENTATIONS[function] = lambda *args, **kwargs: function(*map(formal, args), **kwargs)
 
 
-for _function in (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj):
-    _asking_about_form(_function)
+for _question in (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj):
+    _asking_about_form(_question)

@@ -1,0 +1,63 @@
+"""The examples give what their undecorated selves give, wholly in kernels, and run as commands."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusion as fx
+
+FOLDER = Path(__file__).parents[1] / "examples"
+
+# The jitted function, its most kernels, and the relative error that it is allowed.
+EXAMPLES = {
+    "image_preprocessing": ("preprocess", 1, 0),
+    "option_pricing": ("price", 1, 1e-12),
+    "adam_step": ("adam_step", 1, 0),
+    "reaction_diffusion": ("simulate", 22, 0),  # 20 steps, and the copies
+    "vegetation_index": ("vegetation_index", 3, 1e-6),
+}
+
+
+def run(name, monkeypatch, *options):
+    """The example's globals. With options, it is run as a command."""
+    if name == "option_pricing":
+        pytest.importorskip("scipy")
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", [name, *options])
+    return runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__") if options else vars(__import__(name))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_agrees_with_its_undecorated_self(device, name, monkeypatch):
+    function_name, kernels, error = EXAMPLES[name]
+    example = run(name, monkeypatch)
+    outcome = sys.modules["command_line"].outcome
+    plain = example[function_name].__wrapped__
+    fused = fx.jit(plain, strict=True)
+    for seed in range(2):
+        arguments = example["make_arguments"](np.random.default_rng(seed), 75)
+        expected = outcome(plain, arguments)
+        assert len(np.unique(expected[0])) > 50
+        for got, wanted in zip(outcome(fused, arguments), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=error, atol=error * np.nanmax(np.abs(wanted)), strict=True)
+            assert got.flags.c_contiguous
+    explanation = fused.explain(*arguments)
+    assert len(explanation.kernels) <= kernels
+    assert explanation.not_replayed is None
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_as_a_command(device, name, monkeypatch, capsys):
+    run(name, monkeypatch, "--device", device, "--size", "75")
+    output = capsys.readouterr().out
+    assert f" on {fx.asarray([1]).device} " in output
+    assert float(output.split("largest difference from NumPy: ")[1].split()[0]) < 1e-6
+
+
+def test_an_unknown_device_is_a_usage_error(monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run("adam_step", monkeypatch, "--device", "abacus")
+    assert "abacus" in capsys.readouterr().err
