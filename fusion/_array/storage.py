@@ -10,7 +10,7 @@ from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
-from fusion.core.layout import Layout, by_stride, contiguous, covers, merged
+from fusion.core.layout import Layout, are_disjoint, by_stride, contiguous, covers, merged
 
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
@@ -29,6 +29,7 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "_reread",
+        "_stencil",
         "entangled",
         "exposed",
         "node",
@@ -44,7 +45,7 @@ class Storage:
         self.node = node
         self.placement = placement
         self.recording = recording
-        self.pinned = self.entangled = self.exposed = self.sealed = self._reread = False
+        self.pinned = self.entangled = self.exposed = self.sealed = self._reread = self._stencil = False
         self.origin: tuple[HostArray, Callable[[], object]] | None = None
         if node.op != "buffer":
             self.thread = threading.get_ident()
@@ -62,10 +63,13 @@ class Storage:
                 new if old else 0 for new, old in zip(contiguous(distinct).strides, layout.strides, strict=True)
             )
             return graph.view(graph.buffer(Buffer(snapshot), distinct, node.dtype), Layout(layout.shape, strides))
-        value = graph.view(node, layout)
-        if node.op == "update" and value is not node.args[1]:
+        if node.op == "update":
+            # What was just written need not come from memory, unless its neighbours do anyway, as in a stencil.
+            if not self._stencil and merged(node.attribute) == merged(layout):
+                return node.args[1]
             self._reread = True
-        return value
+            self._stencil |= merged(node.attribute) != merged(layout) and not are_disjoint(node.attribute, layout)
+        return graph.view(node, layout)
 
     def whole(self) -> Node:
         """All the elements, for reading at computed addresses."""

@@ -28,7 +28,7 @@ import numpy as np
 
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, HostArray, Shape, to_bits
-from fusion.core.layout import Layout, covers, merged
+from fusion.core.layout import Layout, covers
 from fusion.core.primitives import PRIMITIVES
 from fusion.core.products import Product
 
@@ -218,8 +218,6 @@ def filled(node: Node, shape: Shape) -> Node:
 
 def view(source: Node, layout: Layout) -> Node:
     """Those elements of `source`: the source itself if they are all of it in order, or its only one."""
-    if source.op == "update" and merged(source.attribute) == merged(layout):
-        return source.args[1]
     if source.size == 1 or covers(layout, source.size):
         return source
     return Node("view", (source,), layout.shape, source.dtype, layout)
