@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusion.core.kernel import WRITES, Kernel, Launch
+from fusion.core.kernel import ACCESSES, WRITES, Instruction, Kernel, Launch
 from fusion.core.primitives import PRIMITIVES
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.target import Target
@@ -69,8 +69,11 @@ class _Search:
         self.children = [[n for n, parent in enumerate(parents) if parent == loop] for loop in range(len(parents))]
         self.arithmetic = [0] * len(parents)
         self.moves: list[list[tuple[tuple[tuple[int, ...], ...], int, bool]]] = [[] for _ in parents]
+        self.gathers: list[list[Instruction]] = [[] for _ in parents]
         for step in launch.kernel.instructions:
-            if step.op in ("load", "store"):
+            if step.op == "gather":
+                self.gathers[step.loop].append(step)
+            elif step.op in ("load", "store"):
                 strides = launch.accesses[step.attribute].strides
                 self.moves[step.loop].append((strides, step.dtype.itemsize, step.op in WRITES))
             else:
@@ -83,7 +86,7 @@ class _Search:
         choices = [self.with_lanes(loop, arrangement) for arrangement in self.vector_arrangements(loop)]
         if self.children[loop] or not choices:
             inner = [self.best(child) for child in self.children[loop]]
-            own = self.launch.iterations(loop) * (self.arithmetic[loop] + len(self.moves[loop]))
+            own = self.launch.iterations(loop) * (self.arithmetic[loop] + len(self.moves[loop]) + len(self.gathers[loop]))
             loops = {loop: self.around_lanes(loop)}
             for layout in inner:
                 loops.update(layout.loops)
@@ -130,6 +133,7 @@ class _Search:
             if (short := loops[inner].short) is not None:
                 copies *= self.launch.extents[inner][short]
             moves = sum(self.move_cost(strides[loop][axis], *rest) for strides, *rest in self.moves[inner])
+            moves += sum(self.gather_cost(step, loop, axis) for step in self.gathers[inner])
             cost += self.launch.iterations(inner) * steps * (self.arithmetic[inner] + moves)
             loops.update({child: self.fold(child, copies) for child in self.children[inner]})
             pending += [(child, copies) for child in self.children[inner]]
@@ -154,6 +158,16 @@ class _Search:
         if 1 < extents[last] <= min(SHORT, _MOST_COPIES // copies) and not self.is_fixed(loop, last):
             return Arrangement(tuple(range(last)), last, False)
         return Arrangement(tuple(range(last + 1)), None, False)
+
+    def gather_cost(self, gather: Instruction, loop: int, axis: int) -> float:
+        """With lanes along this axis. A gather whose offset is the same in all of them is a load."""
+        varies: list[bool] = []
+        for step in self.launch.kernel.instructions[: gather.args[0] + 1]:
+            moves = step.op in ACCESSES and self.launch.accesses[step.attribute].strides[loop][axis] != 0
+            varies.append(moves or any(varies[arg] for arg in step.args))
+        if varies[-1]:
+            return operation_cost(gather.op, self.lanes)
+        return self.move_cost(self.launch.accesses[gather.attribute].strides[loop][axis], gather.dtype.itemsize, False)
 
     def move_cost(self, stride: int, itemsize: int, writes: int) -> float:
         if -1 <= stride <= SHORT:

@@ -214,7 +214,8 @@ class Passes:
         for n, step in enumerate(variant.kernel.instructions):
             if not self.values.varies[n].isdisjoint(lane_axes):
                 each = operation_cost(step.op, self.narrow)
-                if step.op in ("load", "store") and step.attribute not in variant.staged:
+                takes_rows = step.op == "gather" and self.values.varies[step.args[0]].isdisjoint(lane_axes)
+                if takes_rows or (step.op in ("load", "store") and step.attribute not in variant.staged):
                     strides = [variant.strides[step.attribute][axis] for axis in lane_axes]
                     each = 4 * self.narrow if None in strides else 1
                 cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from fusion.core.dtypes import from_bits
 from fusion.core.kernel import ACCESSES, WRITES
-from fusion.cpu_kernels.code import BIT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
+from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Memory, Span, pick
 from fusion.cpu_kernels.primitives import emit
@@ -231,6 +231,10 @@ class Values:
                 return memory.load(self.address(n), step.dtype, self._lane_stride(n), span, next(phases, None))
             case "index":
                 return memory.ramp(self._offset(step.attribute), self._lane_stride(n), step.dtype, span.lanes)
+            case "gather" if span.lanes > 1 and self.span(step.args[0]).lanes == 1:
+                offset = self.code.builder.extract_element(self.get(step.args[0], 1).value, INT(0))
+                place = memory.at(self.address(n), self.code.builder.sext(offset, WORD), step.dtype)
+                return memory.load(place, step.dtype, self._lane_stride(n), span)
             case "gather":
                 return memory.gather_along(self.address(n), step.dtype, self._lane_stride(n), args[0], span)
             case "divide" if span.lanes > 1 and span.count is None and divides_integers(self.variant.kernel, n):
