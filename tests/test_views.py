@@ -41,6 +41,7 @@ JOINS = """
     np.pad(v, 2, constant_values=v.max()), np.pad(mask, 1, constant_values=True), np.pad(v, 1, constant_values=np.nan)
     [np.pad(x, (2, 1), mode) for mode in ("edge", "reflect", "symmetric", "wrap")]
     [np.pad(v[:3], (7, 4), mode) for mode in ("reflect", "symmetric", "wrap")], np.pad(v[:1], 2, "reflect")
+    np.pad(image, 1, constant_values=-1), np.pad(x, 1, constant_values=(v[0], v[1]))
     np.roll(x, 3), np.roll(x, -9, 1), np.roll(f, (1, 2), (0, 1)), np.roll(x, (1, 2), 0), np.roll(x, 5, 0)
     np.roll(nothing, 1, 0), np.roll(x, 1, (0, 1))
     np.diff(x), np.diff(n, 2, 0), np.diff(mask), np.diff(image), np.diff(v, prepend=0, append=v[:2]), np.diff(v, 0)
@@ -71,6 +72,7 @@ CREATIONS = """
     np.zeros_like(f), np.ones_like(x, "uint8"), np.full_like(n, 2.7), np.full_like(x, v[:7]), np.zeros_like(x, shape=3)
     np.arange(12) + v, np.arange(1, 2.15, 0.1) * v, np.arange(20, -4, -2, dtype="int16") * v, np.arange(2) + v[:2]
     np.asarray(x), np.asarray(x, "float64"), np.array(f), np.array(v, ndmin=3), np.asarray(f, order="C")
+    np.array([f, f]), np.asarray([ids[0] + 2**60, 0.5], "int64"), np.full(3, v[None, :3])
     np.ascontiguousarray(x), np.ascontiguousarray(f), np.asfortranarray(f), np.ascontiguousarray(x.max())
     np.float32(n), np.float64(x[0, 0]), np.int16(x * 9), np.bool_(n), np.uint8(n)
     x.astype("float16"), x.astype("float32", copy=False), np.astype(mask, "int8"), f.copy(), np.copy(f)
@@ -127,6 +129,10 @@ ERRORS = """
     np.gradient(x[:1])
     np.zeros((-1, 7)) + x
     np.full_like(image, 300)
+    np.array([image[0, 0, 0], 300], "uint8")
+    np.array([v, v], copy=False)
+    np.pad(n, 1, constant_values=np.nan)
+    np.take_along_axis(x, n[:2] % 7, 1)
     x.astype("int32", casting="safe")
     np.asarray(f, order="C", copy=False)
 """

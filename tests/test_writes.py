@@ -20,6 +20,7 @@ PLAIN = """
     before = x * 2; x[0] = 50; before, x * 2
     first = v[0]; v[0] = 9; total = v.max(); kept = total; total += 1; first, v[0] + 0
     x.fill(2); y[1:].fill(v[0]); np.fill_diagonal(f, 0); x
+    row = x[np.array(1)]; row += 1; x
     x[3:3] = 1; nothing += 1; x
 """
 
@@ -43,6 +44,7 @@ MASKED = """
     x[mask] = y[mask]; n[n > 0] *= 2; y[y > 0] = -y[y > 0] * x[y > 0]; x
     x[mask[:, 0]] = v[:7]; y[:, mask[0]] = 1; image[image[..., 0] > 99] = [255, 0, 0]; x
     image[image[..., 0] > 99, 1] = 0; x[2, mask[0]] = 5; cube[1, ..., v[:3] > 0] = 7; image
+    x[x > 0] **= 2; n[mask] = n[mask] ** 3; x
     mask[1:][mask[1:]] = False; holes[np.isnan(holes)] = -1; mask
     np.multiply(x, 2, out=y), np.negative(x, x), np.add(n, 1, out=f, casting="unsafe")
     np.divide(x, n, out=np.zeros_like(x), where=n != 0), np.sqrt(y, out=y, where=y > 0)
@@ -64,6 +66,7 @@ ERRORS = """
     n += 0.5; n
     image += 300; image
     image[0] = 300; image
+    image[0] = [[300, 1, 1]]; image
     n[0] = np.nan; n
     x[0] = v; x
     v[:7] += x; v

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import as_array, copy_of, elementwise, holds_array, result, supported
+from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, elementwise, holds_array, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign, destination
@@ -36,11 +36,28 @@ def into(out: Any, value: Any) -> Any:
     return out
 
 
+def as_value(value: Any, target: Array) -> Array:
+    """What is assigned to `target`, checked to broadcast to it."""
+    if type(value) in PYTHON_NUMBERS or (not isinstance(value, Array) and isinstance(value, np.generic)):
+        cell = np.empty((), target.dtype)
+        cell[()] = value  # raises NumPy's errors for a number that does not fit
+        value = cell
+    elif isinstance(value, list | tuple) and not holds_array(value):
+        value = np.array(value, target.dtype)
+    array = as_array(value)
+    while array.ndim > target.ndim and array.shape[0] == 1:
+        array = array[0, ...]
+    tail = target.shape[target.ndim - array.ndim :]
+    if array.ndim > target.ndim or any(own not in (1, other) for own, other in zip(array.shape, tail, strict=True)):
+        raise ValueError(f"could not broadcast input array from shape {array.shape} into shape {target.shape}")
+    return array
+
+
 def _filled(array: Array, value: Any) -> Array:
     if value is not None:
         if not holds_array(value):
             value = np.full(np.shape(value), value, array.dtype)
-        assign(array, np.broadcast_to(as_array(value), array.shape))  # type: ignore[arg-type]
+        assign(array, as_value(value, array))
     return array
 
 
@@ -105,9 +122,24 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     return result(node, contiguous((count,)), [])
 
 
+def _each_as(value: Any, dtype: DType) -> Any:
+    """The items of nested lists, each converted on its own, without passing through their common type."""
+    if not holds_array(value):
+        return np.array(value, dtype)
+    if type(value) in (list, tuple):
+        return [_each_as(item, dtype) for item in value]
+    return as_array(value).astype(dtype, copy=False)
+
+
 def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, keep_scalar: bool = False) -> Array:
     if not holds_array(value):
         raise Unfused("the data is not traced")
+    if type(value) in (list, tuple):
+        if copy is False:
+            raise ValueError("Unable to avoid copy while creating an array as requested.")
+        # Only a copy that changes the layout is recorded, so the items are computed straight into their places.
+        value = _each_as(value, supported(dtype)) if dtype is not None else value
+        order, copy = "F" if order in ("F", "f") else "C", None
     array = as_array(value)
     dtype = array.dtype if dtype is None else supported(dtype)
     axes, flags = axis_order(array, order), array.flags

@@ -12,7 +12,7 @@ from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, r
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active, here
 from fusion._array.writing import assign, destination
-from fusion._ops.creation import into
+from fusion._ops.creation import as_value, into
 from fusion._ops.masking import is_single, same_mask, select, unpicked
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
@@ -36,7 +36,7 @@ def _item(item: Any) -> Any:
     array = as_array(item)
     if array.dtype.kind not in "biu":
         raise Unfused("this kind of index has no kernel")
-    if not array.shape and array.dtype != BOOL and not array._storage.node.flags & VARIABLE:
+    if _is_integer(array) and array.dtype != BOOL and not array._storage.node.flags & VARIABLE:
         return int(array)
     return array
 
@@ -138,14 +138,18 @@ def _view_at_computed_position(array: Array, items: list[Any]) -> Array:
     return copy
 
 
+def _common_shape(*shapes: Shape) -> Shape:
+    try:
+        return broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " ".join(map(str, shapes))
+        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {listed}") from None
+
+
 def _gather(
     array: Array, rest: Layout, arrays: list[tuple[Array, int, int, int]], place: int, mode: str, as_scalar: bool
 ) -> Array:
-    try:
-        picked = broadcast_shapes(*(indices.shape for indices, *_ in arrays))
-    except ValueError:
-        shapes = " ".join(str(indices.shape) for indices, *_ in arrays)
-        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {shapes}") from None
+    picked = _common_shape(*(indices.shape for indices, *_ in arrays))
     shape = (*rest.shape[:place], *picked, *rest.shape[place:])
     sources = [array, *(indices for indices, *_ in arrays)]
     if array.size == 0 or (0 in shape and 0 not in picked):
@@ -200,9 +204,9 @@ def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: s
     array, indices = as_array(a), as_array(indices)
     if mode not in ("raise", "wrap", "clip") or indices.dtype.kind not in "biu":
         raise Unfused("numpy.take has no kernel for these arguments")
-    if axis is None:
-        array, axis = array.reshape(-1), 0
-    axis = normalize_axis_index(axis, array.ndim)
+    if axis is None or not array.shape:
+        array = array.reshape(-1)
+    axis = normalize_axis_index(axis or 0, array.ndim)
     items = [indices if n == axis else slice(None) for n in range(array.ndim)]
     return into(out, _gather(array, *_slice(array._layout, items), mode, as_scalar=True))
 
@@ -213,7 +217,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if axis is None or indices.ndim != array.ndim or indices.dtype.kind not in "iu":
         raise Unfused("numpy.take_along_axis has no kernel for these arguments")
     axis = normalize_axis_index(axis, array.ndim)
-    shape = broadcast_shapes((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
+    shape = _common_shape((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
     if 0 in shape or array.size == 0:
         raise Unfused("an empty array is indexed by an array")
     own = array._layout
@@ -225,26 +229,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return result(node, contiguous(shape), [array, indices])
 
 
-def as_value(value: Any, target: Array) -> Array:
-    """What is assigned to `target`, checked to broadcast to it."""
-    if type(value) in PYTHON_NUMBERS or (not isinstance(value, Array) and isinstance(value, np.generic)):
-        cell = np.empty((), target.dtype)
-        cell[()] = value  # raises NumPy's errors for a number that does not fit
-        value = cell
-    elif isinstance(value, list | tuple) and not any(isinstance(item, Array | list | tuple) for item in value):
-        value = np.array(value, target.dtype)
-    array = as_array(value)
-    while array.ndim > target.ndim and array.shape[0] == 1:
-        array = array[0, ...]
-    tail = target.shape[target.ndim - array.ndim :]
-    if array.ndim > target.ndim or any(own not in (1, other) for own, other in zip(array.shape, tail, strict=True)):
-        raise ValueError(f"could not broadcast input array from shape {array.shape} into shape {target.shape}")
-    return array
-
-
 @implements(operator.setitem)
 def setitem(array: Array, index: Any, value: Any) -> None:
-    items, _ = _expand(destination(array).shape, index)
+    items, as_scalar = _expand(destination(array).shape, index)
     masks = [n for n, item in enumerate(items) if _is_mask(item)]
     # Beside a mask an integer counts as an index array, which moves axes; that cannot matter to a single value.
     advanced = [item for item in items if isinstance(item, Array) or (type(item) is int and not is_single(value))]
@@ -258,6 +245,8 @@ def setitem(array: Array, index: Any, value: Any) -> None:
             read_value(value, "a loop visits single elements") if isinstance(value, Array) else value
         )
         return None
+    if as_scalar and not layout.shape and not is_single(value) and np.ndim(value):
+        raise Unfused("a sequence is assigned to one element")
     target = array._view(layout)
     return assign(target, as_value(value, target))
 

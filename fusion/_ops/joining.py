@@ -8,13 +8,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, supported
+from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, holds_array, supported
 from fusion._array.registry import call, implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign
 from fusion._ops.creation import blank, full_like, into
 from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
 from fusion.core.layout import Layout, memory_order
+
+_UNSET: Any = object()
 
 
 @implements(np.concatenate)
@@ -76,6 +78,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     array = as_array(a)
     if axis is None:
         return reshape(roll(ravel(array), shift, 0), array.shape)
+    if np.ndim(shift) > 1:
+        raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
     shifts = dict.fromkeys(range(array.ndim), 0)
     for step, each in np.broadcast(np.asarray(shift), normalize_axis_tuple(axis, array.ndim, allow_duplicate=True)):
         shifts[int(each)] += int(step)
@@ -90,39 +94,38 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     return target
 
 
-def _pairs(value: Any, ndim: int) -> list[list[Any]]:
-    return np.broadcast_to(np.asarray(value), (ndim, 2)).tolist()  # type: ignore[no-any-return]
+def _constants(values: Any, ndim: int) -> list[list[Any]]:
+    """The values that `pad` puts before and after each axis."""
+    if holds_array(values):
+        pairs = broadcast_to(values, (ndim, 2))
+        return [[pairs[axis, side, ...] for side in range(2)] for axis in range(ndim)]
+    supported(np.asarray(values).dtype)
+    return [list(pair) for pair in np.broadcast_to(values, (ndim, 2))]
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> Array:
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = _UNSET) -> Array:
     source = as_array(array)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or isinstance(pad_width, dict):
         raise Unfused(f"numpy.pad has no kernel for mode {mode!r}")
-    widths = _pairs(pad_width, source.ndim)
+    widths = np.broadcast_to(np.asarray(pad_width), (source.ndim, 2)).tolist()
     odd = any(type(width) is not int or width < 0 for pair in widths for width in pair)
-    if odd or not source.size or not source.shape or (mode != "constant" and constant_values is not None):
+    if odd or not source.size or not source.shape or (mode != "constant" and constant_values is not _UNSET):
         raise Unfused("numpy.pad has no kernel for these arguments")
+    constants = _constants(0 if constant_values is _UNSET else constant_values, source.ndim)
     shape = tuple(before + extent + after for (before, after), extent in zip(widths, source.shape, strict=True))
     fortran = source.flags.f and not source.flags.c
     target = blank(shape, source.dtype, tuple(range(source.ndim))[:: -1 if fortran else 1], [source])
     inner = [slice(before, before + extent) for (before, _), extent in zip(widths, source.shape, strict=True)]
     target[tuple(inner)] = source
-    single = isinstance(constant_values, Array) and not constant_values.shape
-    values = (
-        [[constant_values] * 2] * source.ndim
-        if single
-        else _pairs(0 if constant_values is None else constant_values, source.ndim)
-    )
     for axis, (before, after) in enumerate(widths):
         band = target[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
         core = along(band, axis, inner[axis])
         margins = along(band, axis, slice(before)), along(band, axis, slice(inner[axis].stop, None))
-        for margin, filling in zip(
-            margins, values[axis] if mode == "constant" else _margins(core, axis, before, after, mode), strict=True
-        ):
+        fillings = constants[axis] if mode == "constant" else _margins(core, axis, before, after, mode)
+        for margin, filling in zip(margins, fillings, strict=True):
             if margin.size:
-                margin[...] = filling if isinstance(filling, Array) else np.asarray(filling)
+                margin[...] = filling
     return target
 
 
@@ -175,7 +178,7 @@ def tile(A: Any, reps: Any) -> Array:
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
     if isinstance(repeats, Array) or not isinstance(repeats, int | np.integer):
         raise Unfused("numpy.repeat has no kernel for counts that vary")
-    array = ravel(a) if axis is None else as_array(a)
+    array = ravel(a) if axis is None or not np.ndim(a) else as_array(a)
     axis = normalize_axis_index(axis or 0, array.ndim)
     before, after, count = array.shape[: axis + 1], array.shape[axis + 1 :], operator.index(repeats)
     copies = copy_of(broadcast_to(along(array, axis + 1, None), (*before, count, *after)))

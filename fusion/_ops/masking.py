@@ -84,14 +84,21 @@ def is_single(value: Any) -> bool:
     return type(value) in PYTHON_NUMBERS or isinstance(value, np.generic)
 
 
+def _cannot_fail(base: Any, exponent: Any) -> bool:
+    """Only integers to a negative integer power are an error."""
+    if any(np.result_type(each).kind == "f" for each in (base, exponent)):
+        return True
+    return not isinstance(exponent, Array) and exponent >= 0
+
+
 def on_selections(ufunc: np.ufunc, apply: Callable[..., Any], inputs: Sequence[Any], out: Any) -> Any:
     """The ufunc on selections by one mask and on single numbers; None for any other operands."""
     selections = [unpicked(value) for value in (*inputs, out) if value is not None and not is_single(value)]
     masks = [each[1] for each in selections if each is not None]
     if not masks or len(masks) < len(selections) or not all(same_mask(masks[0], mask) for mask in masks[1:]):
         return None
-    if ufunc is np.power and not is_single(inputs[1]):
-        return None  # an exponent that was not selected could raise an error
+    if ufunc is np.power and not _cannot_fail(*inputs):
+        return None  # an element that was not selected could raise an error
     wholes = [value if is_single(value) else value.whole for value in inputs]
     if out is None:
         return Selection(apply(ufunc, *wholes), masks[0]) if not all(map(is_single, inputs)) else None

@@ -13,8 +13,7 @@ from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign, destination
 from fusion._ops import reductions
-from fusion._ops.creation import full_like
-from fusion._ops.indexing import as_value
+from fusion._ops.creation import as_value, full_like
 from fusion._ops.masking import is_single
 from fusion._ops.selecting import where
 from fusion._ops.views import flip, outline, swapaxes

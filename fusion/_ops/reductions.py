@@ -28,8 +28,8 @@ _COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.max
 def axes_of(array: Array, axis: Any) -> Axes:
     if axis is None or (not array.shape and type(axis) is int and axis in (0, -1)):
         return tuple(range(array.ndim))
-    if isinstance(axis, list):
-        raise TypeError("'list' object cannot be interpreted as an integer")
+    if isinstance(axis, list | bool):
+        raise TypeError(f"axis must be an integer or a tuple of them, not a {type(axis).__name__}")
     return tuple(sorted(normalize_axis_tuple(axis, array.ndim)))
 
 
@@ -92,6 +92,8 @@ def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: 
     value = reduce(reducer, array, axes, keepdims)
     if initial is None:
         return value
+    if np.ndim(initial):
+        raise ValueError("initial must be a single number")
     start = np.array(initial, array.dtype) if type(initial) in PYTHON_NUMBERS else as_array(initial).astype(array.dtype)
     return apply_ufunc(_COMBINE[reducer], value, start)
 
