@@ -16,7 +16,8 @@ from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
 from fusion.cpu_kernels.products.plan import Plan, Weights, pack_stage, weights_of
-from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
+from fusion.cpu_kernels.short_rows import join_rows
+from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
 from fusion.cpu_kernels.variant import specialise
 
@@ -67,15 +68,17 @@ class CpuBackend:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        stages, _ = _stages(launch, _buffer_count([launch]))
+        if launch.product is None:
+            return str(build(ordinary_stage(launch, host_target()).variant, host_target()))
+        stages = Plan(launch, host_target(), _buffer_count([launch])).stages
         variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for cell in launch.scalars), default=-1) + 1
-        planned = [_stages(launch, buffers) for launch in launches]
-        tasks = [stage.task(_address) for stages, _ in planned for stage in stages]
+        planned = [_tasks(launch, buffers) for launch in launches]
+        tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, max((scratch for _, scratch in planned), default=0))
 
     def synchronize(self) -> None:
@@ -100,12 +103,15 @@ def _buffer_count(launches: Sequence[Launch]) -> int:
     return max(numbers, default=-1) + 1
 
 
-def _stages(launch: Launch, scratch: int) -> tuple[list[Stage], int]:
+def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
     """With the bytes that they need in the buffer numbered `scratch`."""
-    if launch.product is None:
-        return [ordinary_stage(launch, host_target())], 0
-    plan = Plan(launch, host_target(), scratch)
-    return plan.stages, plan.scratch_bytes
+    if launch.product is not None:
+        plan = Plan(launch, host_target(), scratch)
+        return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
+    if joined := join_rows(launch, scratch):
+        tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
+        return tasks, joined.scratch_bytes
+    return [make_task(launch)], 0
 
 
 @functools.cache

@@ -86,7 +86,9 @@ class _Search:
         choices = [self.with_lanes(loop, arrangement) for arrangement in self.vector_arrangements(loop)]
         if self.children[loop] or not choices:
             inner = [self.best(child) for child in self.children[loop]]
-            own = self.launch.iterations(loop) * (self.arithmetic[loop] + len(self.moves[loop]) + len(self.gathers[loop]))
+            own = self.launch.iterations(loop) * (
+                self.arithmetic[loop] + len(self.moves[loop]) + len(self.gathers[loop])
+            )
             loops = {loop: self.around_lanes(loop)}
             for layout in inner:
                 loops.update(layout.loops)

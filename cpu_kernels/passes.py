@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import NamedTuple, TypeAlias
 
 from fusion.core.kernel import WRITES
 from fusion.core.schedule import Pass, Statement
@@ -22,10 +22,20 @@ _UNBLOCKED = 1 << 40
 # registers of a float64 haversine ran 1.4 times as fast as one; four of Black-Scholes were no faster than two.
 _INTERLEAVED_REGISTERS = 4
 _LARGEST_STEP_COST = 800
+# A flat map this light is held up by the branches of each step, so even its bytes take several registers at a time.
+_LIGHT_STEP_COST = 16
 
 # One pass serves every position of the short axis of the loop around it, such as the channels of an image. So an
 # accumulator belongs to a reduction and to such a position, which is 0 where there is no short axis.
 Accumulators: TypeAlias = Mapping[tuple[int, int], Accumulator]
+
+
+class Band(NamedTuple):
+    """Neighbouring rows: a range of positions of the axis outside the lanes'."""
+
+    axis: int
+    top: Word
+    bottom: Word
 
 
 def flatten(statements: Sequence[Statement]) -> Iterator[int]:
@@ -82,8 +92,19 @@ class Passes:
                 self.values.hoist(flatten(body))
             yield
 
-    def steps(self, axis: int, start: Word, stop: Word, write: Callable[[], None], body: Sequence[Statement]) -> None:
-        """Cover a range of an axis with lanes. A first partial step aligns the store among `body`, if that pays."""
+    def steps(
+        self,
+        axis: int,
+        start: Word,
+        stop: Word,
+        write: Callable[[], None],
+        body: Sequence[Statement],
+        band: Band | None = None,
+    ) -> None:
+        """Cover a range of an axis with lanes. A first partial step aligns the store among `body`, if that pays.
+
+        With a `band`, each masked step goes down all its rows, so that short rows share the cost of preparing it.
+        """
         code, values = self.code, self.values
         stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == "store"]
         aligned = next((n for n in stores if values.stride(n, axis) == 1), None)
@@ -92,16 +113,20 @@ class Passes:
             first = cursor.get()
             end = code.variable(stop)
             with code.when(stop - first >= self.wide):
-                head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first)
+                head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first, band)
                 cursor.set(code.select(head.equals(0), first + (stop - first & -self.wide), first))
                 end.set(code.select(head.equals(0), stop, (first + head).at_most(stop)))
-                with code.loop(first, cursor.get(), self.wide) as position, values.at(axis, position, Span(self.wide)):
+                with (
+                    self._down(band, body),
+                    code.loop(first, cursor.get(), self.wide) as position,
+                    values.at(axis, position, Span(self.wide)),
+                ):
                     self._prefetch(body)
                     write()
             rest, limit = cursor.get(), end.get()
             with code.loop(rest, limit, self.narrow) as position:
                 span = Span(self.narrow, (limit - position).at_most(self.narrow))
-                with values.at(axis, position, span):
+                with values.at(axis, position, span), self._down(band, ()):
                     write()
             cursor.set(limit)
             code.leave(finished, limit >= stop)
@@ -128,6 +153,15 @@ class Passes:
                     accumulator.add([values.get(arg, accumulator.lanes) for arg in values.instructions[n].args], active)
         for n in sweep.saves:
             values.memory.write(self._kept_place(n), values.get(n, values.span(n).lanes))
+
+    @contextmanager
+    def _down(self, band: Band | None, hoisted: Sequence[Statement]) -> Iterator[None]:
+        if band is None:
+            yield
+            return
+        with self.code.loop(band.top, band.bottom) as row, self.values.at(band.axis, row):
+            self.values.hoist(flatten(hoisted))
+            yield
 
     def _members(self, sweep: Pass) -> Iterator[int]:
         """Take each position of the short axis of the loop around a pass."""
@@ -200,10 +234,10 @@ class Passes:
         spacing: Operand = 1 if loop.vector else values.span(n).lanes
         return values.memory.at(self._rows[n], position * spacing, step.dtype)
 
-    def _until_aligned(self, store: int, axis: int, position: Word) -> Word:
+    def _until_aligned(self, store: int, axis: int, position: Word, band: Band | None) -> Word:
         """The elements from this position to the store's next cache line; 0 if rows are too short to care."""
         values = self.values
-        with values.at(axis, position):
+        with values.at(axis, position), nullcontext() if band is None else values.at(band.axis, band.top):
             address = self.code.address(values.address(store))
         gap = (self.code.word(0) - address & CACHE_LINE - 1) // values.instructions[store].dtype.itemsize
         return self.code.select(self._aligns, gap, 0)
@@ -222,4 +256,6 @@ class Passes:
         registers = _INTERLEAVED_REGISTERS
         while registers > 1 and registers * cost > _LARGEST_STEP_COST:
             registers //= 2
+        if variant.axis_count == 1 and self.narrow == MOST_LANES and cost <= _LIGHT_STEP_COST:
+            return self.narrow * registers
         return min(self.narrow * registers, MOST_LANES)

@@ -11,7 +11,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -71,6 +71,20 @@ class Task:
     cycles: float
 
 
+class Repetition(NamedTuple):
+    """`size` bytes, to be written `times` times in a row. Offsets are in bytes."""
+
+    source_buffer: int
+    source_offset: int
+    buffer: int
+    offset: int
+    size: int
+    times: int
+
+    def task(self) -> Task:
+        return Task(_addresses()["repeat"], tuple(self), 1, 0)
+
+
 class _Method(ctypes.Structure):
     """CPython's `PyMethodDef`."""
 
@@ -110,12 +124,13 @@ def _allocator() -> int:
 
 
 def build_runtime(target: Target) -> ir.Module:
-    """The module of the pool, the allocator and the two builtins."""
+    """The module of the pool, the allocator, the two builtins and the kernel of a `Repetition`."""
     module = ir.Module()
     for name in _PYTHON_OBJECTS:
         ir.GlobalVariable(module, BYTE, name)
     allocator.define_hooks(module)
     _define_allocate(module)
+    _define_repeat(module)
     _define_run(module, pool.define_dispatch(module, target))
     return module
 
@@ -125,7 +140,7 @@ def _addresses() -> dict[str, int]:
     functions = (*_PYTHON_FUNCTIONS, *pool.PYTHON_FUNCTIONS, *allocator.PYTHON_FUNCTIONS)
     compiler.provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in functions})
     compiler.provide({name: id(value) for name, value in _PYTHON_OBJECTS.items()})
-    names = ("run", "allocate", *allocator.HOOKS)
+    names = ("run", "allocate", "repeat", *allocator.HOOKS)
     key = f"runtime {_OBJECT_HEAD} {_BYTES_OFFSET}"
     return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
 
@@ -174,6 +189,17 @@ def _define_allocate(module: ir.Module) -> None:
     shape, dtype = code.cell(arguments, 0).get(), code.cell(arguments, 1).get()
     _require_instance(code, dtype, "fusion_dtype", message)
     code.finish(code.call("new_array", WORD, code.cell(own + _BYTES_OFFSET).get(), shape, dtype))
+
+
+def _define_repeat(module: ir.Module) -> None:
+    code = Code(module, "repeat", VOID, [WORD] * 5)
+    parameters, buffers = code.arguments[:2]
+    words = (code.cell(parameters, n).get() for n in range(len(Repetition._fields)))
+    source_buffer, source_offset, buffer, offset, size, times = words
+    source, start = code.cell(buffers, source_buffer).get() + source_offset, code.cell(buffers, buffer).get() + offset
+    with code.loop(0, times) as n:
+        code.call("memcpy", WORD, start + n * size, source, size)
+    code.finish()
 
 
 def _take_scratch(code: Code, blocks: Word, size: Word) -> Word:

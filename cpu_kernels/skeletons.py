@@ -8,7 +8,7 @@ from llvmlite import ir
 from fusion.core.kernel import WRITES
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
-from fusion.cpu_kernels.passes import Accumulators, Passes, flatten
+from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import stage
@@ -18,6 +18,8 @@ from fusion.cpu_kernels.variant import MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, 
 # The rows of a tile that are read side by side, between two updates of its accumulators. 4 were as fast, and 16
 # were 20% slower.
 _ROWS_PER_BLOCK = 8
+# Taking short rows together was twice as fast for float32 rows of 5 to 15, and level at 100.
+_LONG_ROW, _SHORT_ROWS_TOGETHER = 256, 32
 
 
 def build_kernel(variant: Variant, target: Target) -> ir.Module:
@@ -28,8 +30,14 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
     passes = Passes(values, body)
     values.hoist(flatten(body))
     skeleton = _transposed_tiles if variant.staged else _column_tiles if variant.tile else _row
-    with _rows(values) as (positions, start, stop):
-        skeleton(passes, body, positions, start, stop)
+    with _bands(values) as (positions, band, start, stop):
+        if band is None:
+            skeleton(passes, body, positions, start, stop)
+        elif len(variant.loops) == 1 and not variant.staged:
+            _map_rows(passes, body, positions, band, start, stop)
+        else:
+            with values.code.loop(band.top, band.bottom) as row:
+                skeleton(passes, body, [*positions, row * variant.item_extents[band.axis]], start, stop)
     if values.streams is not None:
         with values.code.when(values.streams):
             values.code.call("llvm.x86.sse.sfence", VOID)  # streamed stores are not ordered by anything else
@@ -38,13 +46,13 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
 
 
 @contextmanager
-def _rows(values: Values) -> Iterator[tuple[list[Word], Word, Word]]:
-    """A loop over the call's items, a row at a time: the positions of loop 0's outer axes, and a range of its last."""
+def _bands(values: Values) -> Iterator[tuple[list[Word], Band | None, Word, Word]]:
+    """A loop over the call's items: positions of loop 0's outer axes, a band of items, and a range of its last axis."""
     code, (begin, end) = values.code, values.words
     *outer, last = values.variant.loops[0].axes
     sizes = values.variant.item_extents
     if not outer:
-        yield [], begin * sizes[last], (end * sizes[last]).at_most(values.extent(last))
+        yield [], None, begin * sizes[last], (end * sizes[last]).at_most(values.extent(last))
         return
     counts = [values.extent(axis).divided_up(size) for axis, size in enumerate(sizes)]
     digits = [code.variable(0) for _ in sizes]
@@ -61,8 +69,7 @@ def _rows(values: Values) -> Iterator[tuple[list[Word], Word, Word]]:
         # Whole rows that follow one another get a plain loop, in which their addresses are cheap to find.
         positions, top = [digits[axis].get() * sizes[axis] for axis in outer[:-1]], digits[last - 1].get()
         rows = code.select(first.equals(0), (left.get() // taken).at_most(counts[last - 1] - top), 1)
-        with code.loop(top, top + rows) as row:
-            yield [*positions, row * sizes[last - 1]], first * sizes[last], stop
+        yield positions, Band(last - 1, top, top + rows), first * sizes[last], stop
         left.set(left.get() - taken * rows)
         code.leave(finished, left.get().equals(0))
         digits[last].set(0)
@@ -91,6 +98,16 @@ def _row(passes: Passes, body: Sequence[Statement], positions: list[Word], start
         else:
             with values.code.loop(start, stop) as position, values.at(axis, position):
                 passes.run(body, 0)
+
+
+def _map_rows(
+    passes: Passes, body: Sequence[Statement], positions: list[Word], band: Band, start: Word, stop: Word
+) -> None:
+    values, code = passes.values, passes.code
+    height = code.select(stop - start < _LONG_ROW, _SHORT_ROWS_TOGETHER, 1)
+    with _at(values, positions, body), code.loop(band.top, band.bottom, height) as top:
+        rows = Band(band.axis, top, (top + height).at_most(band.bottom))
+        passes.steps(band.axis + 1, start, stop, lambda: passes.run(body, 0), body, rows)
 
 
 def _transposed_tiles(

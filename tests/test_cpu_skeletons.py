@@ -9,8 +9,9 @@ import mmap
 import numpy as np
 import pytest
 
+from fusion.core.counters import counters
 from fusion.cpu_kernels import compiler, runtime
-from fusion.cpu_kernels.backend import make_task
+from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.skeletons import build_kernel
 from fusion.cpu_kernels.target import host_target, parse_target
@@ -116,6 +117,31 @@ def test_steps_and_reversal(run, dtype):
 def test_broadcasts(run):
     for shape in [(9, 256), (7, 531), (33, 12), (33, 7), (50, 3), (2, 3), (5, 6, 8), (5, 60, 2)]:
         check_sum_of_views(run, numbers(*shape), numbers(*shape), numbers(shape[-1]), numbers(*shape[:-1], 1))
+
+
+def test_short_rows_are_joined_without_a_new_kernel():
+    compiles = set()
+    for shape in [(9, 20), (512, 5), (577, 7), (1000, 31)]:
+        x, row = numbers(*shape), numbers(shape[1] + 2, dtype="h")[2:]
+        build = Builder(shape)
+        total = build.op("add", build.load(x), build.op("cast", build.load(row), dtype=np.float32))
+        build.store(x, total)
+        buffers = [guarded(array, True) for array in build.arrays]
+        CpuBackend().bind([build.launch()])(b"", *buffers)
+        assert_same(buffers[0], x + row)
+        compiles.add(counters.compiles + counters.cache_loads)
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("step", [1, -1, 7])
+def test_gathered_rows(run, step):
+    for length in (16, 37, 200):
+        table, rows = numbers(11, (length - 1) * abs(step) + 1), np.array([[10], [0], [3], [10], [5]], np.int32)
+        build = Builder((5, length))
+        offset = build.op("multiply", build.load(rows), build.scalar(np.int32(table.shape[1])))
+        result = build.result(build.emit("gather", table.dtype, [offset], build.access(table[0, ::step], 0)))
+        run(build)
+        assert_same(result, table[rows[:, 0], ::step])
 
 
 def test_stencil(run):
