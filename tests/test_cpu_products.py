@@ -12,14 +12,22 @@ from fusion.core.layout import Layout
 from fusion.core.products import Operand, Product, Window
 from fusion.cpu_kernels import compiler, runtime, stages
 from fusion.cpu_kernels.backend import CpuBackend
-from fusion.cpu_kernels.products.plan import Plan, pack_stage, weights_of
+from fusion.cpu_kernels.products.plan import Plan
 from fusion.cpu_kernels.products.variants import sum_dtype
+from fusion.cpu_kernels.products.weights import pack_stage, weights_of
+from fusion.cpu_kernels.target import parse_target
 from tests.opencl_launches import Builder, assert_same
-from tests.test_cpu_skeletons import HOST, TARGETS, guarded
+from tests.test_cpu_skeletons import HOST, guarded
+from tests.test_cpu_skeletons import TARGETS as COMMON_TARGETS
 
 PREFIXES = (f"test_product_{n}_" for n in itertools.count())
+TARGETS = {
+    **COMMON_TARGETS,
+    "avx512": parse_target(HOST.triple, "skylake-avx512", "+avx512bw,+avx512dq,+avx512vl,+fma,+f16c,-avx512vnni"),
+    "avxvnni": parse_target(HOST.triple, "alderlake", "+avx2,+avxvnni,+fma,+f16c"),
+}
 CASES = [("host", types) for types in ("ff", "ee", "bb", "BB")]
-CASES += [("avx2", "ff"), ("avx2", "Bb"), ("generic", "ee"), ("generic", "bB")]
+CASES += [("avx2", "ff"), ("avx2", "Bb"), ("avx512", "bb"), ("generic", "ee"), ("generic", "bB")]
 
 
 @functools.cache
@@ -192,6 +200,14 @@ def test_epilogue_with_broadcasts_a_table_and_several_stores(op, out):
         assert_same(second.transpose(0, 2, 3, 1), table[expected.clip(0, 255).astype(int)])
 
 
+@pytest.mark.parametrize("op", ["conv", "depthwise"])
+def test_padding_is_a_zero_that_is_multiplied(op):
+    left, right = np.ones((1, 4, 4, 16), "f"), np.ones((16, 3, 3, 16) if op == "conv" else (3, 3, 16), "f")
+    right[..., 0, 0, :] = np.inf
+    with np.errstate(invalid="ignore"):
+        check(HOST, np.random.default_rng(0), op, left, right, left.shape, Window(padding=(1, 1)))
+
+
 def test_bits_do_not_depend_on_threads_or_on_packing():
     rng = np.random.default_rng(7)
     left, right = rng.standard_normal((300, 700), "f"), rng.standard_normal((700, 130), "f")
@@ -217,14 +233,18 @@ def test_the_back_end_packs_and_new_sizes_compile_nothing():
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize("types", ["ee", "bB"])
+@pytest.mark.parametrize(
+    ("name", "types", "instruction"), [("aarch64", "ee", "fmla"), ("aarch64", "bB", "mla"), ("avxvnni", "bb", "vpdp")]
+)
 @pytest.mark.parametrize("op", ["conv", "depthwise"])
-def test_kernels_compile_for_aarch64(op, types):
-    rng, target = np.random.default_rng(9), TARGETS["aarch64"]
+def test_kernels_compile_for_other_processors(op, name, types, instruction):
+    if name == "avxvnni" and not HOST.is_x86:
+        pytest.skip("this is not an x86 processor")
+    rng, target = np.random.default_rng(9), TARGETS[name]
     left = numbers(rng, (1, 8, 8, 16), types[0])
     right = numbers(rng, (16, 3, 3, 16) if op == "conv" else (3, 3, 16), types[1])
     build, product, total, _ = begin(rng, op, left, right, left.shape, Window(padding=(1, 1)))
     build.result(total)
     last = Plan(finish(build, product), target, 9).stages[-1]
-    assert "mla" in compiler.assembly(stages.build(last.variant, target), target)
-    assert "str" in compiler.assembly(stages.build(last.epilogue, target), target)
+    assert instruction in compiler.assembly(stages.build(last.variant, target), target)
+    assert compiler.compile_module(stages.build(last.epilogue, target), target)

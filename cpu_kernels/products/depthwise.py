@@ -73,26 +73,26 @@ class _Depthwise:
         sums = [Sum(memory, self.total, self.lanes) for _ in range(STRIP)]
         with code.loop(0, words.window_height) as window_row:
             y = top + window_row * words.dilation_y
-            with code.when(_is_within(y, words.height)):
-                line = memory.at(image, y * words.width * words.channels + channel, variant.left)
-                first_tap = window_row * words.window_width
-                if variant.unrolled is None:
-                    with code.loop(0, words.window_width) as tap:
-                        weight, x = self._weight(first_tap + tap, channel), left + tap * words.dilation_x
-                        for each, pixel in zip(sums, self._pixels(line, x, words.stride_x, STRIP), strict=True):
-                            each.add_products(pixel, weight, INT16)
-                else:
-                    width, stride = variant.unrolled
-                    weights = [self._weight(first_tap + tap, channel) for tap in range(width)]
-                    for column, pixel in enumerate(self._pixels(line, left, 1, (STRIP - 1) * stride + width)):
-                        for number, each in enumerate(sums):
-                            if 0 <= column - number * stride < width:
-                                each.add_products(pixel, weights[column - number * stride], INT16)
+            width = code.select(_is_within(y, words.height), words.width, 0)
+            line = memory.at(image, y * words.width * words.channels + channel, variant.left)
+            first_tap = window_row * words.window_width
+            if variant.unrolled is None:
+                with code.loop(0, words.window_width) as tap:
+                    weight, x = self._weight(first_tap + tap, channel), left + tap * words.dilation_x
+                    for each, pixel in zip(sums, self._pixels(line, width, x, words.stride_x, STRIP), strict=True):
+                        each.add_products(pixel, weight, INT16)
+            else:
+                taps, stride = variant.unrolled
+                weights = [self._weight(first_tap + tap, channel) for tap in range(taps)]
+                for column, pixel in enumerate(self._pixels(line, width, left, 1, (STRIP - 1) * stride + taps)):
+                    for number, each in enumerate(sums):
+                        if 0 <= column - number * stride < taps:
+                            each.add_products(pixel, weights[column - number * stride], INT16)
         return sums
 
-    def _pixels(self, line: Value, first: Word, step: Operand, count: int) -> Iterator[Vector]:
+    def _pixels(self, line: Value, width: Word, first: Word, step: Operand, count: int) -> Iterator[Vector]:
         dtype, channels = self.variant.left, self.words.channels
-        offset, stride, end = first * channels, channels * step, channels * self.words.width
+        offset, stride, end = first * channels, channels * step, channels * width
         for _ in range(count):
             place = self.code.builder.select(_is_within(offset, end), self.memory.at(line, offset, dtype), self.padding)
             value = cast(self.memory.read(place, dtype, self.lanes), self.total)

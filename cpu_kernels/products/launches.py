@@ -32,9 +32,9 @@ def merge_axes(extents: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[
     return tuple(sizes), [tuple(row[axis] for axis in kept) for row in strides]
 
 
-def window_shape(product: Product) -> Shape:
+def window_shape(product: Product) -> tuple[int, int]:
     shape = product.right.layout.shape
-    return shape[1:3] if product.op == "conv" else shape[:2]
+    return (shape[1], shape[2]) if product.op == "conv" else (shape[0], shape[1])
 
 
 def padded_shape(product: Product) -> Shape:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from fusion.core.dtypes import INT32, DType, Shape
@@ -14,102 +13,36 @@ from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, variants
 from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel
+from fusion.cpu_kernels.products.weights import (
+    Weights,
+    axis_table,
+    has_right_zero,
+    pack_stage,
+    product_of,
+    tile_height,
+    weights_of,
+)
 from fusion.cpu_kernels.stages import Stage, dense_stage, ordinary_stage
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import MOST_LANES, Loop, Variant, task_words
 
-# A product with no more columns than this would leave most lanes of a tile empty, and runs as a reduction.
-_THIN_COLUMNS = {"matmul": 4, "conv": 2}
 # With no more rows than this, packing the right operand on each call costs more than tiles save.
 _THIN_ROWS = 2
 # Reading a 1024 x 1024 right operand in place was 3 times as fast as packing it for 4 rows, and level for 256.
 _MOST_ROWS_IN_PLACE = 256
 # Reading a transposed left operand in place was 1.3 times as fast as copying it for 2 panels, and level for 4.
 _FEW_PANELS = 2
+# Wider windows share one kernel, which loads a pixel for each product.
 _WIDEST_UNROLLED_WINDOW = 7
 # The part of a panel that all tiles of a block read before they go on. 16 KiB was 4% slower, and 256 no faster.
 _CHUNK_BYTES = 64 << 10
 # A left operand this small stays in each core's cache while the core works through panels of its own.
 _CACHED_BYTES = 512 << 10
+# Enough that the last item to finish keeps the other cores waiting for little.
 _ITEMS_PER_CORE = 8
+# A depthwise block shares the first-level cache with a window's rows of the image.
 _DEPTHWISE_BLOCK_BYTES = 8 << 10
-# x86 has registers for the addresses of this many rows.
-_TALLEST_TILE = 8
-
 Axes = list[tuple[int, int]]
-
-
-class Weights(NamedTuple):
-    """All that the packed form of a right operand depends on.
-
-    `groups` are the (extent, stride) of the axes that lead to each matrix. A matrix has `runs` runs of `run` terms,
-    each of which the left operand holds side by side.
-    """
-
-    panel: Panel
-    dtype: DType
-    offset: int
-    groups: tuple[tuple[int, int], ...]
-    columns: int
-    column_stride: int
-    term_stride: int
-    runs: int
-    run: int
-
-    @property
-    def run_steps(self) -> int:
-        return -(-self.run // self.panel.arithmetic.depth)
-
-    @property
-    def panels(self) -> int:
-        return -(-self.columns // self.panel.width)
-
-    @property
-    def panel_bytes(self) -> int:
-        return self.panel.size(self.runs * self.run_steps)
-
-    @property
-    def size(self) -> int:
-        return math.prod(extent for extent, _ in self.groups) * self.panels * self.panel_bytes
-
-
-def weights_of(launch: Launch, target: Target) -> Weights | None:
-    """None for a product that is not worth tiles even if its right operand is packed already."""
-    product = _product(launch)
-    layout, columns = product.right.layout, product.shape[-1] // product.window.groups
-    if product.op == "depthwise" or columns <= _THIN_COLUMNS[product.op]:
-        return None
-    panel = _choose_panel(launch, columns, target)
-    if product.op == "matmul":
-        groups = tuple(zip(launches.distinct_shape(layout)[:-2], layout.strides[:-2], strict=True))
-        groups = tuple(axis for axis in groups if axis[0] > 1)
-        strides, terms = (layout.strides[-1], layout.strides[-2]), (1, layout.shape[-2])
-    else:
-        _, height, width, depth = layout.shape
-        strides = height * width * depth, 1
-        groups = ((product.window.groups, columns * strides[0]),)
-        side_by_side = product.window.groups == 1 and product.window.dilation[1] == 1
-        terms = (height, width * depth) if side_by_side else (height * width, depth)
-    return Weights(panel, product.right.dtype, layout.offset, groups, columns, *strides, *terms)
-
-
-def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> Stage:
-    dense = "columns" if weights.column_stride == 1 else "terms" if weights.term_stride == 1 else "neither"
-    words = variants.PackWords(
-        source_buffer=source,
-        source_offset=weights.offset,
-        buffer=buffer,
-        byte_offset=byte_offset,
-        columns=weights.columns,
-        column_stride=weights.column_stride,
-        term_stride=weights.term_stride,
-        runs=weights.runs,
-        run=weights.run,
-        panel_bytes=weights.panel_bytes,
-        group_axes=len(weights.groups),
-    )
-    variant = variants.PackVariant(weights.panel, weights.dtype, dense)
-    return Stage(variant, (*words, *_table(weights.groups)), weights.size // weights.panel_bytes, weights.size / 8)
 
 
 class Plan:
@@ -117,7 +50,7 @@ class Plan:
 
     def __init__(self, launch: Launch, target: Target, scratch: int) -> None:
         self._launch, self._target, self._scratch = launch, target, scratch
-        self._product = product = _product(launch)
+        self._product = product = product_of(launch)
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         weights = weights_of(launch, target)
@@ -202,7 +135,7 @@ class Plan:
         right, left = self._tiled_right(weights), self._tiled_left(weights)
         walk = (_walk_matrices if product.op == "matmul" else _walk_images)(product, left, weights, right)
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
-        height = _tile_height(panel, self._target)
+        height = tile_height(panel, self._target)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
         segments, per_chunk = _segments(walk, weights)
         left_bytes = rows * weights.run * left.dtype.itemsize
@@ -230,9 +163,9 @@ class Plan:
             segments_per_chunk=per_chunk,
         )
         tables = (
-            *_table(walk.rows),
-            *_table(walk.left_groups),
-            *_table(walk.right_groups),
+            *axis_table(walk.rows),
+            *axis_table(walk.left_groups),
+            *axis_table(walk.right_groups),
             *itertools.chain(*segments),
         )
         left_shift = variants.code_shift(product.left.dtype, panel.arithmetic.left)
@@ -245,11 +178,12 @@ class Plan:
         product = self._product
         left, right, window = product.left, product.right, product.window
         images, result_height, result_width, channels = product.shape
+        _, height, width, _ = left.layout.shape
         size, taps = variants.sum_dtype(left.dtype).itemsize, launches.window_shape(product)
         lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
         unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
         unrolled = (taps[1], window.stride[1]) if unrolls else None
-        variant = variants.DepthwiseVariant(left.dtype, right.dtype, lanes, unrolled, _has_right_zero(self._launch))
+        variant = variants.DepthwiseVariant(left.dtype, right.dtype, lanes, unrolled, has_right_zero(self._launch))
         room = _DEPTHWISE_BLOCK_BYTES // size
         block_channels = _even_part(channels, room // STRIP, lanes)
         block_pixels = _even_part(result_width, room // block_channels, STRIP)
@@ -260,7 +194,9 @@ class Plan:
             right.layout.offset * right.dtype.itemsize,
             self._scratch,
             self._zero_points(variant.has_right_zero),
-            *left.layout.shape[1:],
+            height,
+            width,
+            channels,
             result_height,
             result_width,
             *taps,
@@ -340,10 +276,6 @@ def _merged(extents: Shape, strides: tuple[int, ...]) -> Axes:
     return list(zip(extents, strides, strict=True))
 
 
-def _table(axes: Iterable[tuple[int, int]]) -> tuple[int, ...]:
-    return tuple(itertools.chain(*reversed(list(axes))))
-
-
 def _segments(walk: _Walk, weights: Weights) -> tuple[Axes, int]:
     """The runs cut to fit a chunk, as (offset, steps), and how many of them make a chunk."""
     most, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
@@ -368,37 +300,6 @@ def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
     wanted, needed = (-(-rows // -(-items // panels)) for items in (_ITEMS_PER_CORE * cores, cores))
     fitting = min(BLOCK_BYTES // panel.row_bytes, MOST_BLOCK_ROWS)
     return _even_part(rows, min(fitting, max(wanted, min(needed, 10 * height) + height - 1)), height)
-
-
-def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
-    dtype = _product(launch).right.dtype
-    arithmetic = variants.choose_arithmetic(dtype, target)
-    sums_rows = _has_right_zero(launch) or variants.code_shift(dtype, arithmetic.right) != 0
-    lanes = target.vector_bytes // arithmetic.total.itemsize
-    widest = (4 if _registers(target) == 32 else 2) // (1 + sums_rows)
-    # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
-    vectors = min(range(widest, 0, -1), key=lambda count: -(-columns // (count * lanes)) * (count + 1 / 3))
-    return Panel(arithmetic, lanes, vectors, sums_rows)
-
-
-def _registers(target: Target) -> int:
-    return 32 if target.has("avx512f") or target.is_arm else 16
-
-
-def _tile_height(panel: Panel, target: Target) -> int:
-    """Beside the sums there are a step of the panel, a term, and a product that waits to be added."""
-    return min((_registers(target) - panel.registers - 2) // panel.registers, _TALLEST_TILE)
-
-
-def _product(launch: Launch) -> Product:
-    assert launch.product is not None
-    return launch.product
-
-
-def _has_right_zero(launch: Launch) -> bool:
-    steps = launch.kernel.instructions
-    zero_points = steps[launches.product_position(launch.kernel)].args
-    return any(steps[n].op != "constant" or steps[n].attribute != 0 for n in zero_points[1:])
 
 
 def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:

@@ -36,7 +36,7 @@ class _Tiles:
         self.left_table = self.row_table + words.row_axes * 2
         self.right_table = self.left_table + words.group_axes * 2
         self.segment_table = self.right_table + words.group_axes * 2
-        self.block = self.code.scratch(BLOCK_BYTES)
+        self.block = self.code.scratch(BLOCK_BYTES + CACHE_LINE)  # the epilogue reads whole registers
         self.row_offsets = self.code.scratch(MOST_BLOCK_ROWS * WORD_BYTES)
         self.initial_row = self.code.scratch(self.panel.row_bytes)
         self.right_zeros = self.code.scratch(self.panel.row_bytes)
