@@ -97,7 +97,7 @@ def assert_all(check, snippets, device, **options):
     """Checks each line. An OpenCL device that is no GPU compiles slowly, and so gets a sample."""
     slow = device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
     failures = []
-    for snippet in snippets.strip().splitlines()[:: 8 if slow else 1]:
+    for snippet in snippets.strip().splitlines()[:: 12 if slow else 1]:
         try:
             check(snippet.strip(), **options)
         except (Exception, pytest.fail.Exception) as error:

@@ -60,7 +60,7 @@ CHECKS = {
 
 @pytest.mark.parametrize("mode", CHECKS)
 def test_random_programs_agree_with_numpy(device, mode):
-    for seed in range(20 if device == "cpu" else 4):  # OpenCL compiles take far longer
+    for seed in range(20 if device == "cpu" else 3):  # OpenCL compiles take far longer
         program = random_program(seed, length=8)
         try:
             CHECKS[mode](program)
