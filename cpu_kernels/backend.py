@@ -89,7 +89,7 @@ class CpuBackend:
     def _pack(self, weights: Weights, source: Memory) -> Memory:
         block = self.allocate((weights.size + CACHE_LINE,), UINT8)
         packed = block[-block.ctypes.data % CACHE_LINE :][: weights.size]
-        runtime.make_runner([pack_stage(weights, 0, 1, 0).task(_address)], 2, 0)(b"", source, packed)
+        _packer(weights)(b"", source, packed)
         return packed
 
 
@@ -114,6 +114,11 @@ def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
         tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
         return tasks, joined.scratch_bytes
     return [make_task(launch)], 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(weights: Weights) -> Runner:
+    return runtime.make_runner([pack_stage(weights, 0, 1, 0).task(_address)], 2, 0)
 
 
 @functools.cache
