@@ -112,6 +112,9 @@ def choose(device: str | DeviceInfo | None, operands: list[Placement]) -> Placem
         return functools.reduce(Placement.joined, operands) if operands else resolve(device or default_name())
     placement = resolve(device)
     for operand in operands:
+        if operand.backend.info is placement.backend.info:  # the same device, perhaps in the user's own context
+            placement = operand._replace(named=True)
+    for operand in operands:
         placement.require(operand)
     return placement
 

@@ -7,7 +7,7 @@ import math
 import pickle
 import threading
 import types
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -374,3 +374,18 @@ def test_misuse_of_jit_is_named():
         importable(fx.Spec(3, "float32"))
     with pytest.raises(TypeError, match="missing 1 required"):
         importable()
+
+
+class ScaledLayer(Layer):
+    def activate(self, x):
+        return np.ndarray.flatten(super().activate(x)) * 2
+
+
+def test_super_ordered_dicts_and_sets(monkeypatch):
+    layer, weights, enabled = ScaledLayer(), OrderedDict(shift=X[0].copy()), {"shift"}
+    changes = [
+        lambda: weights["shift"].fill(3),
+        lambda: monkeypatch.setattr(Layer, "activate", lambda self, x: -x),
+        enabled.clear,
+    ]
+    assert_follows(lambda x: layer(x + weights["shift"] * ("shift" in enabled)), X, changes=changes)

@@ -13,11 +13,13 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.trace import active
 from fusion._devices import default_name
-from fusion._jit.signature import ALIGNED_AND_WRITEABLE, IMMUTABLE, flatten
+from fusion._jit.signature import ALIGNED_AND_WRITEABLE, IMMUTABLE, Container, container_of, flatten
 
 # What a replay returns instead of a result, before it has done anything.
 STALE: Any = object()  # the arguments or a guarded value differ
 LIVE: Any = object()  # this call must run live, as when arguments that are written overlap
+
+_MOST_SPELLED_OUT = 64  # items of one container
 
 Replay = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 
@@ -42,10 +44,11 @@ class Entry:
             self.require(f"{self.call(default_name)} == {self.name(default_name())}")
         if args:
             self.lines.append("".join(f"a{n}, " for n in range(len(args))) + "= args")
-        for text, value in [*((f"a{n}", arg) for n, arg in enumerate(args)), *([("kwargs", kwargs)] if kwargs else [])]:
-            leaves: list[Any] = []
-            self.require_like(text, value, flatten(value, leaves), len(leaves))
-        if not kwargs:
+        for n, arg in enumerate(args):
+            self._require_value(f"a{n}", arg)
+        if kwargs:
+            self._require_value("kwargs", kwargs)
+        else:
             self.require("not kwargs")
 
     def name(self, value: Any) -> str:
@@ -69,19 +72,42 @@ class Entry:
 
     def require_like(self, text: str, value: Any, key: Any, leaves: int) -> None:
         """Check that the expression has the key of `value`, and name its leaves."""
-        kind = type(value)
+        kind, leaf = type(value), f"x{self.leaves}"
+        container = container_of(kind)
         if kind is np.ndarray:
-            self._require_ndarray(self.assign(f"x{self.leaves}", text), *key)
+            self._require_ndarray(self.assign(leaf, text), *key)
         elif kind is Array:
-            self._require_array(self.assign(f"x{self.leaves}", text), value)
+            self._require_array(self.assign(leaf, text), value)
         elif kind in IMMUTABLE or (kind is float and value and value == value):
-            self.require(f"{self.call(type, text)} is {self.name(kind)}", f"{text} == {self.name(value)}")
+            same = f"{text} is {self.name(value)}"
+            self.require(f"({same} or {self.call(type, text)} is {self.name(kind)} and {text} == {self.name(value)})")
+        elif container is not None and len(key) <= _MOST_SPELLED_OUT and container.labels(value) == key[1]:
+            self._require_container(self.assign(leaf, text), value, container)
+            return
         else:
             self.assign("found", "[]")
             self.require(f"{self.call(flatten, text, 'found')} == {self.name(key)}")
             if leaves:
                 self.assign("".join(f"x{self.leaves + n}, " for n in range(leaves)), "found")
         self.leaves += leaves
+
+    def _require_value(self, text: str, value: Any) -> None:
+        leaves: list[Any] = []
+        self.require_like(text, value, flatten(value, leaves), len(leaves))
+
+    def _require_container(self, x: str, like: Any, container: Container) -> None:
+        self.leaves += 1
+        labels = self.name(container.labels(like))
+        self.require(
+            f"{self.call(type, x)} is {self.name(type(like))}",
+            f"((labels := {self.call(container.labels, x)}) is {labels} or labels == {labels})",
+        )
+        items = {f"{x}_{n}": item for n, item in enumerate(container.items(like))}
+        if items:
+            unpacked = x if isinstance(like, tuple | list) else f"{x}.values()" if isinstance(like, dict) else None
+            self.assign("".join(f"{name}, " for name in items), unpacked or self.call(container.items, x))
+        for name, item in items.items():
+            self._require_value(name, item)
 
     def _require_ndarray(self, x: str, shape: Any, strides: Any, dtype: Any, flags: int) -> None:
         self.require(

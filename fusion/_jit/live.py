@@ -29,6 +29,7 @@ from fusion._jit.escapes import Walk
 from fusion._jit.namespaces import (
     MISSING,
     Module,
+    NdarrayMethods,
     call_numpy,
     cell_value,
     copy_function,
@@ -171,6 +172,8 @@ class LiveCall:
             return value
         if type(value) in PLAIN_ARRAYS:
             return self._notice(value)
+        if use == "attribute" and value is np.ndarray:
+            return NdarrayMethods()
         if use == "attribute" and isinstance(value, ModuleType):
             return Module(value, self)
         return self._callee(value) if use == "call" and callable(value) else value
@@ -250,7 +253,7 @@ def _write_back(original: Any, copy: Any, before: Any, restored: Callable[[Any],
         return
     if type(original) is list:
         original[:] = items
-    elif type(original) is dict:
+    elif isinstance(original, dict):
         original.clear()
         original.update(zip(labels, items, strict=True))
     else:

@@ -8,7 +8,7 @@ import builtins
 import sys
 import sysconfig
 from collections.abc import Hashable
-from types import BuiltinMethodType, CellType, FunctionType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -72,6 +72,18 @@ class Module:
 
 def _inside(proxy: Module) -> tuple[ModuleType, Observer]:
     return object.__getattribute__(proxy, "module"), object.__getattribute__(proxy, "observer")
+
+
+class NdarrayMethods:
+    """Stands for `np.ndarray` in `np.ndarray.flatten(x)`, which would refuse a stand-in."""
+
+    def __getattribute__(self, name: str) -> Any:
+        method = getattr(np.ndarray, name)
+        if type(method) is not MethodDescriptorType:
+            return method
+        return lambda x, *args, **kwargs: (
+            getattr(x, name)(*args, **kwargs) if isinstance(x, Array) else method(x, *args, **kwargs)
+        )
 
 
 def real_globals(function: FunctionType) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -134,6 +135,29 @@ def _forward(name: str) -> Callable[..., Any]:
 
 for _name in (*_SPECIAL.split(), *(prefix + name for name in _OPERATORS for prefix in ("", "r"))):
     setattr(Object, f"__{_name}__", _forward(f"__{_name}__"))
+
+
+class Super:
+    """`super()` in a method whose `self` is a stand-in."""
+
+    def __init__(self, *explicit: Any) -> None:
+        if explicit:
+            inside(explicit[-1]).sandbox.give_up("super() is given arguments")
+        frame = sys._getframe(1)
+        self.bound = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+
+    def __getattribute__(self, name: str) -> Any:
+        owner, proxy = object.__getattribute__(self, "bound")
+        state = inside(proxy)
+        method = state.sandbox.read(_inherited, owner, type(state.target), name)
+        if type(method) is not types.FunctionType:
+            state.sandbox.give_up(f"super().{name} cannot be guarded")
+        return types.MethodType(method, proxy)
+
+
+def _inherited(owner: type, kind: type, name: str) -> Any:
+    later = kind.__mro__[kind.__mro__.index(owner) + 1 :]
+    return next((vars(base)[name] for base in later if name in vars(base)), MISSING)
 
 
 def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Object:

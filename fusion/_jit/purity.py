@@ -2,6 +2,7 @@
 
 import builtins
 import cmath
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -33,6 +34,7 @@ _PYTHON = [
         if callable(value) and name[0] != "_"
     ),
     *(getattr(operator, name) for name in operator.__all__),
+    collections.OrderedDict,
     functools.partial,
     functools.reduce,
     contextlib.nullcontext,
@@ -73,8 +75,6 @@ def is_constant(value: Any) -> bool:
             or (issubclass(value, np.generic) and value.__module__ == "numpy")
             or value.__module__ in ("numbers", "collections.abc")
         )
-    if type(value) is frozenset:
-        return all(type(item) in (int, float, str) for item in value)
     return type(value) in (float, complex, slice, np.finfo, np.iinfo) or isinstance(
         value, np.number | np.bool_ | np.dtype
     )

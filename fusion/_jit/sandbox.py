@@ -27,6 +27,7 @@ from fusion._jit.bytecode import facts, is_importing
 from fusion._jit.namespaces import (
     MISSING,
     Module,
+    NdarrayMethods,
     call_numpy,
     cell_value,
     copy_function,
@@ -36,7 +37,7 @@ from fusion._jit.namespaces import (
     type_of,
 )
 from fusion._jit.objects import Inside, Object
-from fusion._jit.signature import CONTAINERS, IMMUTABLE, Spec, container_of, flatten
+from fusion._jit.signature import CONTAINERS, IMMUTABLE, Spec, container_of, flatten, is_plain_set
 from fusion._jit.tape import Guard, Tape
 
 _NEVER_COPIED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
@@ -85,11 +86,15 @@ class Sandbox:
             self.give_up("a container is nested too deeply")
         position = leaves.pop()
         labels = container.labels(value)
-        if kind is dict and not all(type(label) in IMMUTABLE or purity.is_constant(label) for label in labels):
+        if isinstance(value, dict) and not all(
+            type(label) in IMMUTABLE or purity.is_constant(label) for label in labels
+        ):
             self.give_up("a dict has keys that cannot be guarded")
         copy = container.build(kind, labels, [self.admit_tree(item, leaves) for item in container.items(value)])
-        if kind in (list, dict):
-            self.watch(lambda: [*copy, *copy.values()] if kind is dict else [*copy], f"a {kind.__name__} is changed")
+        if isinstance(value, list | dict):
+            self.watch(
+                lambda: [*copy, *copy.values()] if isinstance(copy, dict) else [*copy], f"a {kind.__name__} is changed"
+            )
         stand_in = copy if kind in CONTAINERS else Object(Inside(copy, self, private=True))
         self.tape.containers[id(stand_in)] = stand_in, position
         return stand_in
@@ -123,6 +128,12 @@ class Sandbox:
             return functools.partial(call_numpy, value)
         if hasattr(kind, "_traceable"):
             return value if value._traceable is None else self.admit(value._traceable)
+        if is_plain_set(value):
+            twin = value.copy()
+            self.watch(lambda: [*twin], "a set is changed")
+            return twin
+        if value is super:
+            return objects.Super
         if value is type:
             return self._type_of
         if value is dataclasses.replace:
@@ -166,7 +177,9 @@ class Sandbox:
         copy = copy_function(function, self, cells)
         self._admitted[id(function)] = function, copy  # before its cells, which may lead back to it
         for name, cell, real in zip(function.__code__.co_freevars, cells, function.__closure__ or (), strict=True):
-            if name != "__class__" and (value := self.read(cell_value, real)) is not MISSING:
+            if name == "__class__":
+                cell.cell_contents = cell_value(real)  # for `super()`
+            elif (value := self.read(cell_value, real)) is not MISSING:
                 cell.cell_contents = value
         if function.__defaults__:
             copy.__defaults__ = self.read(getattr, function, "__defaults__")
@@ -183,6 +196,8 @@ class Sandbox:
         """`np.float32` stays a type, but where it is called it must see the stand-in."""
         if use == "call" and type(value) is type and value in IMPLEMENTATIONS:
             return functools.partial(call_numpy, value)
+        if use == "attribute" and value is np.ndarray:
+            return NdarrayMethods()
         if use == "call" and value is np.ndarray:
             self.give_up("numpy.ndarray is called")
         return value

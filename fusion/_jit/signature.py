@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ _DICT = Container(tuple, lambda value: [*value.values()], lambda kind, keys, ite
 _DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*_attributes(value).values()], _instance)
 
 # Further types that hold arrays, such as `QArray`.
-CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT}
+CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT, OrderedDict: _DICT}
 
 
 def container_of(kind: Any) -> Container | None:
@@ -108,10 +109,16 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         return kind, Identity(value.__func__), Identity(value.__self__)
     if kind in (slice, complex):
         return kind, repr(value)
+    if is_plain_set(value):
+        return kind, *[(type(item), item) for item in value]
     if kind is Spec:
         leaves.append(value)
         return kind, value
     return Identity(value)
+
+
+def is_plain_set(value: Any) -> bool:
+    return type(value) in (set, frozenset) and all(type(item) in IMMUTABLE for item in value)
 
 
 def array_key(array: Array) -> Any:
