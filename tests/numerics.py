@@ -54,10 +54,10 @@ def samples(*dtypes, count=1001, seed=0):
     return [np.concatenate([grid.ravel(), random_values(grid.dtype, count, rng)]) for grid in grids]
 
 
-def together(functions, *args, **options):
+def together(functions, *args):
     """The result of each function, from one strict call, so that they share kernels."""
     functions = tuple(functions)
-    return fx.jit(lambda *args: [function(*args) for function in functions], strict=True, **options)(*args)
+    return fx.jit(lambda *args: [function(*args) for function in functions], strict=True)(*args)
 
 
 def outcome(function, *args, **kwargs):

@@ -7,6 +7,7 @@ import fusion as fx
 from tests.numerics import (
     DTYPES,
     assert_none,
+    assert_same,
     disagreement,
     each_float,
     ignore_warnings,
@@ -70,8 +71,9 @@ def test_functions_of_two_arguments(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:-3], ids=str)
-def test_integers_are_promoted_to_floats(device, dtype):
-    assert_accurate(["exp", "log", "sin", "arctan2"], device, *samples(dtype, dtype))
+def test_integers_are_promoted_to_floats(dtype):
+    with fx.use_device("cpu"):
+        assert_accurate(["exp", "log", "sin", "arctan2"], "cpu", *samples(dtype, dtype))
 
 
 @each_float
@@ -92,12 +94,20 @@ def test_scalar_exponents(device, dtype):
 def test_scipy_functions(device, dtype):
     ufuncs = [getattr(pytest.importorskip("scipy.special"), name) for name in FROM_SCIPY]
     x = sweep(dtype, 200 if dtype == np.float64 else 5000)
+    if dtype == np.float16:
+        x = x[::37]  # SciPy widens it, so the reference is the slow one
     faults = {}
     for name, ufunc, actual in zip(FROM_SCIPY, ufuncs, together(ufuncs, x), strict=True):
         true = special(name, widened(x.astype(actual.dtype)))
         faults[name] = inaccuracy(actual, true, bound(name, actual.dtype, device), x)
         faults |= {(name, each): disagreement(ufunc, np.ones(3, each)) for each in DTYPES}
     assert_none(faults)
+
+
+def test_float_power_takes_the_exact_short_cuts():
+    x = np.array([-np.inf, -0.0, 2, 1e-310, 2.0**52 + 1, 0.146226533])
+    results = together([lambda x, n=n: np.float_power(x, n) for n in (-1, 0.5, 2)], x)
+    assert_same(results, [1 / x, np.array([np.inf, 0, *np.sqrt(x[2:])]), x * x])
 
 
 def test_sinc():

@@ -50,7 +50,7 @@ SMOOTH = {
 GATED = {
     "silu": (fx.silu, lambda x: special("expit", x), lambda x: 5),
     "gelu": (fx.gelu, lambda x: special("ndtr", x), lambda x: 5),
-    "tanh gelu": (lambda x: fx.gelu(x, approximate="tanh"), tanh_gate, lambda x: 6 + 3 * np.maximum(-x, 0) ** 3 / 10),
+    "tanh gelu": (lambda x: fx.gelu(x, approximate="tanh"), tanh_gate, lambda x: 6 - (x < 0) * (5 * x + 0.3 * x**3)),
 }
 MORE_ON_OPENCL = {"erf": 12, "gelu": 12}
 

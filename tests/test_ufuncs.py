@@ -53,6 +53,11 @@ FUNCTIONS = {
     "isin": lambda x, y: np.isin(x, [1, 3, -2]),
     **{f"power {n}": lambda x, y, n=n: x**n for n in (-1, 0, 0.5, 1, 2)},
 }
+THROUGH_FLOATS = {
+    *("fabs", "sqrt", "heaviside", "rint", "modf", "frexp", "ldexp", "copysign", "nextafter", "spacing", "signbit"),
+    *("deg2rad", "rad2deg", "radians", "degrees", "round to tens", "isclose", "isclose loosely", "power 0.5"),
+    *("isposinf", "isneginf", "clip below"),
+}
 
 
 def on_pair(ufunc):
@@ -70,7 +75,11 @@ def test_exact_operators(device, dtype):
     cases = {name: on_pair(getattr(np, name)) for name in EXACT} | FUNCTIONS
     if dtype.kind != "f":
         cases["power"] = lambda x, y: x ** (y if dtype.kind != "i" else np.maximum(y, 0))
-    assert_as_numpy(cases, *samples(dtype, dtype), any_zero=EITHER_ZERO)
+    x, y = samples(dtype, dtype)
+    if device != "cpu" and dtype.kind != "f":
+        # These are a cast and then a float operator, each tested by itself; and OpenCL compiles slowly.
+        cases = {name: function for name, function in cases.items() if name not in THROUGH_FLOATS}
+    assert_as_numpy(cases, x, y, any_zero=EITHER_ZERO)
 
 
 def test_exact_operators_on_every_float16(device):
@@ -153,7 +162,7 @@ def test_layouts(device, dtype):
         return np.where(x < y, x * y, x + y)
 
     # OpenCL's loads depend only on the width, and each layout is a kernel to compile.
-    if device != "cpu" and dtype not in (np.uint8, np.float16, np.float32):
+    if device != "cpu" and dtype not in (np.uint8, np.float32):
         pairs = {name: pairs[name] for name in ("contiguous", "big-endian", "unaligned", "field", "empty")}
     jitted = fx.jit(function, strict=True)
     assert_none({name: difference(jitted(*pair), function(*pair)) for name, pair in pairs.items()})

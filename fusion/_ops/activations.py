@@ -115,7 +115,7 @@ def gelu(x: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation.
 
     The exact form is within 5 ULP (17 on OpenCL) while that function is a normal number. The approximation is within
-    6 ULP of its formula; for negative `x` the rounding of the cubic adds up to `0.3 * abs(x)**3` ULP.
+    6 ULP of its formula; for negative `x` the rounding of the cubic adds up to `5 * abs(x) + 0.3 * abs(x)**3`.
     """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")

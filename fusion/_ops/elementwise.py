@@ -53,13 +53,13 @@ def _relaxed(definition: Definition) -> Definition:
     return relax
 
 
-def _scalar_power(exponent: Any, dtype: DType) -> Definition | None:
+def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definition | None:
     """The exponents for which NumPy does not call `pow`, and the two for which two multiplications do."""
     if dtype.kind != "f":
         if np.asarray(exponent, dtype) < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")
         return (lambda x: x * x) if exponent == 2 else None
-    if exponent == 0.5 and dtype == FLOAT16:  # where NumPy keeps pow's answers for -0.0 and -inf
+    if exponent == 0.5 and (like_c or dtype == FLOAT16):  # where NumPy keeps pow's answers for -0.0 and -inf
         return lambda x: graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
     if type(exponent) is int and exponent in (3, 4):
         return lambda x: graph.apply("power", x, exponent)
@@ -106,8 +106,8 @@ def apply_ufunc(
     dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
     name = ufunc.__name__
     definition = UFUNCS[name]
-    if name == "power" and (type(args[1]) in PYTHON_NUMBERS or issubclass(type(args[1]), np.generic)):
-        if special := _scalar_power(args[1], dtypes[0]):
+    if name in ("power", "float_power") and (type(args[1]) in PYTHON_NUMBERS or issubclass(type(args[1]), np.generic)):
+        if special := _scalar_power(args[1], dtypes[0], like_c=name == "float_power"):
             definition, inputs = special, inputs[:1]
     elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
         definition = _power_of_one_exponent
