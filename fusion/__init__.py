@@ -1,6 +1,8 @@
 """A JIT compiler that turns NumPy code into fused CPU and OpenCL kernels."""
 
 import os as _os
+import types as _types
+import typing as _typing
 
 # In a checkout the back ends and `quant` lie beside this package; installed, they lie inside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "cpu_kernels")):
@@ -10,6 +12,7 @@ from fusion._array.array import Array as Array
 from fusion._array.transfer import array as array
 from fusion._array.transfer import asarray as asarray
 from fusion._array.transfer import evaluate as evaluate
+from fusion._array.transfer import from_dlpack as from_dlpack
 from fusion._devices import devices as devices
 from fusion._devices import set_device as set_device
 from fusion._devices import set_num_threads as set_num_threads
@@ -19,6 +22,7 @@ from fusion._functions import *  # noqa: F403
 from fusion._inquiry import is_supported as is_supported
 from fusion._inquiry import stats as stats
 from fusion._inquiry import validate as validate
+from fusion._interop.for_pyopencl import opencl_queue as opencl_queue
 from fusion._jit.function import jit as jit
 from fusion._jit.signature import Spec as Spec
 from fusion._networks import *  # noqa: F403
@@ -29,3 +33,6 @@ from fusion.core.errors import UnsupportedError as UnsupportedError
 from fusion.core.version import VERSION as _VERSION
 
 __version__ = _VERSION
+
+if not _typing.TYPE_CHECKING:  # type checkers follow the imports above, and cannot compute this
+    __all__ = [name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _types.ModuleType)]

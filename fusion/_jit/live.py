@@ -67,7 +67,7 @@ class LiveCall:
         try:
             outcome = [self._call(args, kwargs)]
             self._stand_ins.clear()
-            self._settle(outcome, everything=False)
+            self._settle(outcome)
             return self._restored(outcome[0])
         finally:
             self.finished = True
@@ -129,14 +129,20 @@ class LiveCall:
                     storage.entangled = True
         return value
 
-    def _settle(self, roots: list[Any], everything: bool) -> None:
+    def _settle(self, roots: list[Any]) -> None:
         """Put NumPy's arrays in the place of the stand-ins in `roots`, after computing them together."""
-        stand_ins = self.trace.stand_ins
-        storages = [each._storage for each in stand_ins.values()] if everything else []
-        if not everything:
-            Walk(functools.partial(_collect, storages), _ESCAPE_BUDGET)(roots)
+        storages: list[Storage] = []
+        Walk(functools.partial(_collect, storages), _ESCAPE_BUDGET)(roots)
         self.trace.recording.evaluate(storages)
+        Walk(_real, _ESCAPE_BUDGET)(roots)
+
+    def _settle_escapes(self, roots: list[Any]) -> None:
+        """Likewise for the stand-ins that outlive the call. Those out of reach of `roots` get their values fixed."""
+        stand_ins = self.trace.stand_ins
+        self.trace.recording.evaluate([each._storage for each in list(stand_ins.values())])
         Walk(_real, _ESCAPE_BUDGET, lambda: not stand_ins)(roots)
+        for stand_in in list(stand_ins.values()):
+            exposed(stand_in)
 
     def _restored(self, value: Any, depth: int = 0) -> Any:
         """The value with the caller's own containers in the place of our copies."""
@@ -153,15 +159,13 @@ class LiveCall:
     def _clean_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._stand_ins.clear()
         copies = [copy for _, copy, _ in self._copies]
-        self._settle(copies, everything=False)
+        self._settle(copies)
         for (original, _, before), copy in zip(self._copies, copies, strict=True):
             _write_back(original, copy, before, self._restored)
         self._copies.clear()
         self._originals.clear()
         if self.trace.stand_ins:
-            self._settle([[*self._functions], kwargs, args, self.function], everything=True)
-        for stand_in in list(self.trace.stand_ins.values()):
-            exposed(stand_in)  # out of our reach: it stays a stand-in, with its value fixed
+            self._settle_escapes([[*self._functions], kwargs, args, self.function])
         self._functions.clear()
         self._arguments.clear()
         self._reachable.clear()

@@ -69,7 +69,13 @@ class Sandbox:
             value = getter(*args)
             leaves: list[Any] = []
             self.tape.guards.append(
-                Guard(getter, args, flatten(value, leaves), MISSING if leaves else value, len(leaves))
+                Guard(
+                    getter,
+                    args,
+                    flatten(value, leaves),
+                    object() if leaves or type(value) is set else value,
+                    len(leaves),
+                )
             )
             self._read[key] = self.admit_tree(value, self.tape.add_leaves(leaves)[::-1])
         return self._read[key]
