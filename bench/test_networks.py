@@ -18,7 +18,10 @@ from examples import embed_sentences, resnet18
 from fusion.cpu_kernels.pool import get_num_threads
 from tests.network_references import BLOCKS, random_minilm, random_resnet18, torch_minilm
 
-pytestmark = pytest.mark.benchmark(max_time=0.25, min_rounds=5, disable_gc=True)
+pytestmark = [
+    pytest.mark.benchmark(max_time=0.25, min_rounds=5, disable_gc=True),
+    pytest.mark.filterwarnings("ignore:Benchmark fixture was not used"),  # by a peer that is skipped
+]
 
 PEERS = ["fusion", "torch", "onnxruntime"]
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2}  # of the largest result

@@ -3,7 +3,7 @@ import pytest
 
 import fusion as fx
 from tests import window_references as reference
-from tests.window_references import assert_close, interpreted, random_qarray, real
+from tests.window_references import affordable, assert_close, interpreted, random_qarray, real
 
 SAME = ((1, 1), (1, 1))
 
@@ -58,14 +58,14 @@ def test_definitions(name):
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 5), ("float16", 2), ("float64", 1)])
 def test_random_convolutions(device, name, dtype, count):
     rng = np.random.default_rng(count)
-    for _ in range(count):
+    for _ in affordable(count):
         check_real(rng, name, dtype, np.asarray)
 
 
 @pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d"])
 def test_quantized_sums_are_exact_and_padding_is_real_zero(device, name):
     rng = np.random.default_rng(7)
-    for _ in range(4):
+    for _ in affordable(4):
         check_quantized(rng, name, np.asarray)
 
 
@@ -149,6 +149,11 @@ def test_weights_are_packed_once(quantized):
         np.asarray(block(x, w, np.zeros(20, np.float32)))
         seen += held.node.attribute.packed.values()
     assert len(seen) == 3 and seen[0] is seen[1] is seen[2]
+
+
+def test_a_stride_may_be_far_larger_than_the_image():
+    x = np.arange(16, dtype=np.float32).reshape(1, 4, 4, 1)
+    assert fx.conv2d(x, np.ones((1, 2, 2, 1), np.float32), stride=2**70).tolist() == [[[[10]]]]
 
 
 def test_empty_operands(device):

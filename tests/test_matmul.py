@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
-from tests.window_references import assert_close, interpreted, random_qarray, real
+from tests.window_references import affordable, assert_close, interpreted, random_qarray, real
 
 
 def scrambled(rng, shape, dtype):
@@ -67,7 +67,7 @@ def test_relatives_of_matmul(function, first, second):
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 10), ("float16", 3), ("float64", 3), ("int8", 1)])
 def test_random_matmul(device, dtype, count):
     rng = np.random.default_rng(count + np.dtype(dtype).itemsize)
-    for _ in range(count):
+    for _ in affordable(count):
         a, b = (scrambled(rng, shape, dtype) for shape in random_shapes(rng, [1, 2, 7, 16, 33, 67, 130]))
         assert_product(fx.matmul(a, b), np.matmul, a, b)
 

@@ -15,6 +15,13 @@ def interpreted(array):
     return strided(whole_value(array._storage.node), array._layout)
 
 
+def affordable(count):
+    """The cases to try on the default device: fewer on a CPU's OpenCL runtime, which takes 2 s to compile each."""
+    name = fx.asarray(0).device
+    slow = name != "cpu" and any(each.name == name and each.type == "cpu" for each in fx.devices())
+    return range(math.ceil(count / 2) if slow else count)
+
+
 def assert_close(actual, expected, dtype, bound):
     """Within the rounding of `dtype`, and that of a float sum of terms whose magnitudes add up to `bound`."""
     actual = np.asarray(actual)

@@ -85,7 +85,7 @@ def _centres(extent: int, count: int, align_corners: bool) -> tuple[HostArray, i
 
 
 def _nearest(centres: HostArray, denominator: int) -> HostArray:
-    return (2 * centres + denominator) // (2 * denominator)
+    return np.asarray((2 * centres + denominator) // (2 * denominator))
 
 
 def _neighbours(centres: HostArray, denominator: int, dtype: DType) -> list[tuple[HostArray, HostArray]]:

@@ -16,7 +16,7 @@ from fusion._ops.coded import is_quantized, shape_of
 from fusion._ops.elementwise import apply_ufunc
 from fusion._ops.products import Factors, factors, product
 from fusion._ops.reductions import reduce
-from fusion._ops.views import broadcast_to
+from fusion._ops.views import broadcast_to, moveaxis
 from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
 from fusion.core.layout import reshaped
 
@@ -36,12 +36,15 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     """The sums (*batch, m, n) of operands with two axes or more."""
     left, right = operands.left, operands.right
     (m, k), n = left.shape[-2:], right.shape[-1]
-    # A product kernel reuses each element of `left` across the columns, so one column leaves it nothing to gain.
-    if not operands.quantized and (left.dtype.kind != "f" or n == 1):
+    rows = math.prod(batch) * m
+    shares_right = math.prod(right.shape[:-2]) == 1
+    # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
+    # packed weights and 1800 us without; the reduction took 150 to 320 us.
+    has_vector = n == 1 or (rows if shares_right else m) == 1
+    if not operands.quantized and (left.dtype.kind != "f" or has_vector):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
         return sums if sums.flags.c_contiguous else copy_of(sums)
-    rows = math.prod(batch) * m
-    if math.prod(right.shape[:-2]) == 1 and left.size and (folded := reshaped(left._layout, (rows, k))) is not None:
+    if shares_right and left.size and (folded := reshaped(left._layout, (rows, k))) is not None:
         tall = dataclasses.replace(operands, left=left._view(folded), right=right.reshape(k, n))
         return product("matmul", tall, (rows, n)).reshape(*batch, m, n)
     left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, k, n))
@@ -119,7 +122,7 @@ def vdot(a: Any, b: Any, /) -> Any:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
-    x1, x2 = (np.moveaxis(as_array(each), axis, -1) for each in (x1, x2))
+    x1, x2 = (moveaxis(each, axis, -1) for each in (x1, x2))
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
     operands = factors(x1, x2, None, x1.shape[-1])

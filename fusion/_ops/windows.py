@@ -86,7 +86,9 @@ def sweeps(shape: Shape, size: Any, stride: Any, padding: Any, dilation: Any, ca
                 f"{call}: the window spans {reach} pixels, but the {name} is {extent}, "
                 f"or {before + extent + after} with padding"
             )
-        found.append(Sweep(extent, sizes[axis], step, dilations[axis], before, after))
+        # A step that is never taken may be any number, but kernels hold it in a machine word.
+        step, gap = min(step, before + extent + after), min(dilations[axis], reach)
+        found.append(Sweep(extent, sizes[axis], step, gap, before, after))
     return found[0], found[1]
 
 
