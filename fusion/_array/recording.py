@@ -1,28 +1,34 @@
 """Keeps track of pending work, decides what runs together, and runs it."""
 
+import contextlib
 import os
 import threading
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from fusion._array.interrupts import uninterrupted
+from fusion._array.pending import Pending
 from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
 from fusion._devices import Placement
 from fusion._plan.dispatch import Work, dispatch, memory_on
 from fusion._plan.packing import packed
+from fusion._plan.streaming import fitted, is_mapped
 from fusion.core import graph
 from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray
-from fusion.core.graph import GUARDED, Buffer, Node
+from fusion.core.errors import DeviceError
+from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
 _DEPTH = 128
 # It is cut sooner if it keeps this many arrays and bytes alive. That is looked into every so many operations.
 _HELD_ARRAYS, _HELD_BYTES, _HELD_INTERVAL = 8, 128 << 20, 16
+# In a large graph it is looked into less often: at this many nodes for each operation.
+_NODES_PER_OPERATION = 32
 
 
 class Recording:
@@ -32,23 +38,25 @@ class Recording:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._pending: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._pending = Pending(deep=_DEPTH // 4)
         self._cut_site: tuple[Any, int] | None = None
-        self._tracked = 0
+        self._until_look = _HELD_INTERVAL
 
     def track(self, storage: Storage) -> None:
         with self.lock:
             self._pending.add(storage)
             depth = storage.node.depth
-            self._tracked += depth >= _HELD_ARRAYS
+            self._until_look -= depth >= _HELD_ARRAYS and self.writes_at_once
             if depth > _DEPTH:
                 self._cut(storage)
-            elif depth >= _HELD_ARRAYS and self._tracked % _HELD_INTERVAL == 0 and self._holds_much(storage.node):
+            elif self._until_look <= 0 and self._holds_much(storage.node):
                 self.evaluate([storage])
 
     def _holds_much(self, node: Node) -> bool:
-        sizes = [each.size * each.dtype.itemsize for each in graph.ancestors([node]) if each.op == "buffer"]
-        return self.writes_at_once and len(sizes) >= _HELD_ARRAYS and sum(sizes) > _HELD_BYTES
+        nodes = graph.ancestors([node])
+        self._until_look = max(_HELD_INTERVAL, len(nodes) // _NODES_PER_OPERATION)
+        sizes = [each.size * each.dtype.itemsize for each in nodes if each.op == "buffer"]
+        return len(sizes) >= _HELD_ARRAYS and sum(sizes) > _HELD_BYTES
 
     def _cut(self, storage: Storage) -> None:
         """Run a graph that has grown deep. Always at the same point of the user's loop, so that the kernels repeat."""
@@ -56,17 +64,17 @@ class Recording:
         site = frame.f_code, frame.f_lasti
         if self._cut_site in (None, site) or storage.node.depth > 2 * _DEPTH:
             self._cut_site = site
-            deep = [each for each in self._pending if each.thread == storage.thread and each.node.depth > _DEPTH // 4]
-            self.evaluate([storage, *(each for each in deep if not _is_expansion(each.node))])
+            deep = [each for each in self._pending.deep if each.node.depth > _DEPTH // 4]
+            self.evaluate([storage, *_worth_storing([each for each in deep if each.thread == storage.thread])])
 
     def has_unchecked_guards(self) -> bool:
-        return not self.writes_at_once and any(storage.node.flags & GUARDED for storage in self._pending)
+        return not self.writes_at_once and self._pending.any_guarded()
 
     def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
         """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
         storage = Storage(graph.filled(value, value.shape), placement, self)
         with self.lock:
-            earlier = [each for each in self._pending if everything and each.thread == storage.thread]
+            earlier = [each for each in self._pending if each.thread == storage.thread] if everything else []
             self.evaluate([storage, *earlier])
         return storage.node
 
@@ -74,7 +82,7 @@ class Recording:
         """Evaluate a storage and all that reads it, so that its memory can be changed."""
         with self.lock:
             self.evaluate([storage])
-            self.evaluate(self._readers({storage.node}))
+            self.evaluate(self._pending.reading([storage.node]))
 
     def evaluate(self, storages: Iterable[Storage]) -> None:
         with self.lock:
@@ -84,7 +92,8 @@ class Recording:
             for together in by_device.values():
                 if wanted := {storage for storage in together if storage.node.op != "buffer"}:
                     ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
-                    self._run(ordered, dispatch([storage.node for storage in ordered], together[0].placement))
+                    work = dispatch([storage.node for storage in ordered], together[0].placement)
+                    self._run(ordered, fitted(work, self._is_mapped))
                     for storage in ordered:
                         if storage in wanted and storage.node.op != "buffer":
                             interpret(storage.node.args[0])  # raises the error that it met
@@ -94,29 +103,26 @@ class Recording:
         over and over."""
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
-            more = set(self._readers({n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"}))
+            overwritten = [n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"]
+            more = set(self._pending.reading(overwritten))
             if any(node.computed for node in nodes):
-                among = set(nodes)
-                more.update(each for each in self._pending if each.node in among and not _is_expansion(each.node))
+                more.update(_worth_storing(self._pending.owning(nodes)))
             if more <= wanted:
                 for node in nodes:
                     node.computed = bool(node.args) and node.op != "view"
                 return wanted
             wanted = wanted | more
 
-    def _readers(self, buffers: set[Node]) -> list[Storage]:
-        if not buffers:
-            return []
-        pending = list(self._pending)
-        reading = set(buffers)
-        for node in graph.ancestors(storage.node for storage in pending):
-            if not reading.isdisjoint(node.args):
-                reading.add(node)
-        return [storage for storage in pending if storage.node in reading]
+    def _is_mapped(self, node: Node) -> bool:
+        return node.attribute.backend is None and is_mapped(node.attribute.memory)
 
     def _finish(self, storage: Storage, held: Buffer) -> None:
         storage.node.become(held)
         self._pending.discard(storage)
+
+    def _fail(self, storage: Storage, error: Exception) -> None:
+        self._pending.discard(storage)
+        storage.node = _failing(storage.node, error)
 
     def _run(self, storages: list[Storage], work: Work) -> None:
         if (trace := active.get()) is not None and trace.dry:
@@ -126,23 +132,24 @@ class Recording:
         inputs = [memory_on(node, work.home) for node in work.inputs]
         weights = [packed(work.inputs[n].attribute, work.home, how, inputs[n]) for n, how in plan.packings]
         buffers = plan.prepare(inputs, weights)
-        try:
-            plan.runner(work.scalars, *buffers)
-        except KeyboardInterrupt:
-            # It is raised once the kernels have returned. Running them again would repeat their updates in place.
+        # Other work that is cut short stays pending and runs again. An update in place must not be made twice.
+        with uninterrupted() if plan.written else contextlib.nullcontext():
+            try:
+                plan.runner(work.scalars, *buffers)
+            except DeviceError as error:
+                for storage in storages if plan.written else ():
+                    self._fail(storage, error)
+                raise
             self._keep(storages, work, buffers)
-            raise
-        self._keep(storages, work, buffers)
 
     def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
         plan = work.plan
         counters.launches += len(plan.steps)
         errors = plan.errors(buffers[plan.fault_buffer]) if plan.faults else [None] * len(storages)
         for storage, result, fault in zip(storages, plan.results, errors, strict=True):
-            node, held = storage.node, Buffer(buffers[result], work.home)
+            held = Buffer(buffers[result], work.home)
             if fault is not None:
-                storage.node = _failing(node, fault)
-                self._pending.discard(storage)
+                self._fail(storage, fault)
                 continue
             if storage.pinned:
                 held = work.inputs[result].attribute
@@ -201,10 +208,12 @@ def _failing(node: Node, error: Exception) -> Node:
     )
 
 
-def _is_expansion(node: Node) -> bool:
-    """Whether the node is far larger than what it is made from, as a matrix of distances is."""
-    largest = max((each.size for each in graph.ancestors([node]) if each.op == "buffer"), default=node.size)
-    return node.size > max(4 * largest, 1 << 16)
+def _worth_storing(storages: list[Storage]) -> list[Storage]:
+    """Those that are not far larger than what they are made from, as a matrix of distances is."""
+    largest: dict[Node, int] = {}  # the largest array beneath each node
+    for node in graph.ancestors(storage.node for storage in storages if storage.node.size > 1 << 16):
+        largest[node] = node.size if node.op == "buffer" else max((largest[arg] for arg in node.args), default=0)
+    return [each for each in storages if each.node.size <= max(4 * (largest.get(each.node) or each.node.size), 1 << 16)]
 
 
 process_wide = Recording()

@@ -1,6 +1,6 @@
 """Turns a tape into straight-line Python, so that a warm call costs little more than its kernels."""
 
-import itertools
+import collections
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,14 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._jit.aliasing import overlapping_runs
 from fusion._jit.entry import LIVE, Entry
-from fusion._jit.signature import flatten
+from fusion._jit.signature import container_of, flatten
 from fusion._jit.tape import Built, Leaf, Returned, Step, Tape
 from fusion._plan.dispatch import memory_on, move
 from fusion._plan.packing import packed
 from fusion._plan.plan import Plan
+from fusion._plan.streaming import free_bytes
 from fusion.core import graph, host
 from fusion.core.counters import counters
 from fusion.core.dtypes import BOOL
@@ -21,6 +23,8 @@ from fusion.core.graph import Buffer
 from fusion.core.layout import contiguous
 
 _FRESH = Buffer(None, shared=True)  # stands for memory that nothing is known about
+# Comparing two arrays takes 0.2 µs, and finding the bounds of one 3 µs.
+_PAIRS_PER_ARRAY = 12
 
 
 def _host_memory(leaf: Any) -> Any:
@@ -33,6 +37,16 @@ def _overlap(first: Any, second: Any) -> bool:
         return True
     first, second = (_host_memory(each) if isinstance(each, Array) else each for each in (first, second))
     return first is not None and second is not None and np.may_share_memory(first, second)
+
+
+def _any_overlap(written: frozenset[int], *leaves: Any) -> bool:
+    """Whether a leaf at one of the positions `written` may share memory with another."""
+    storages = collections.Counter(leaf._storage for leaf in leaves if isinstance(leaf, Array))
+    if any(isinstance(leaves[n], Array) and storages[leaves[n]._storage] > 1 for n in written):
+        return True
+    memories = [_host_memory(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves]
+    on_host = [n for n, memory in enumerate(memories) if memory is not None]
+    return any(on_host[n] in written for run in overlapping_runs([memories[n] for n in on_host]) for n in run)
 
 
 def _raise_fault(plan: Plan, memory: Any) -> None:
@@ -57,6 +71,7 @@ class Writer(Entry):
         self.returned: dict[Returned, str] = {}
         self.storages: dict[int, str] = {}
         self.check_guards()
+        self.check_room()
         self.check_aliasing()
         self.load_inputs()
         keep = {each.slot for each in _returned_in(tape.result)} | set(self.inputs)
@@ -75,12 +90,31 @@ class Writer(Entry):
             else:
                 self.require(f"{value} is {self.name(same)} or {self.call(flatten, value, '[]')} == {self.name(key)}")
 
+    def check_room(self) -> None:
+        """Once the device has filled up, the call is recorded anew, and then streams."""
+        needed: dict[Any, int] = {}
+        for step in self.tape.steps:
+            if step.room:
+                needed[step.work.home] = max(step.room, needed.get(step.work.home, 0))
+        for home, room in needed.items():
+            self.require(f"{self.call(free_bytes, self.name(home))} >= {self.name(room)}")
+
+    def overlaps(self) -> list[str]:
+        """Conditions of which one holds if an argument that is written may share memory with another."""
+        inputs = self.tape.inputs
+        written = frozenset(n for n, each in enumerate(inputs) if each.slot in self.tape.written)
+        if len(written) > _PAIRS_PER_ARRAY:
+            return [self.call(_any_overlap, self.name(written), *(f"x{each.leaf}" for each in inputs))]
+        pairs = [
+            (inputs[n], inputs[m]) for n in sorted(written) for m in range(len(inputs)) if m > n or m not in written
+        ]
+        return [
+            self.call(_overlap if "array" in (a.form, b.form) else np.may_share_memory, f"x{a.leaf}", f"x{b.leaf}")
+            for a, b in pairs
+        ]
+
     def check_aliasing(self) -> None:
-        clashes = []
-        for first, second in itertools.combinations(self.tape.inputs, 2) if self.tape.written else ():
-            if first.slot in self.tape.written or second.slot in self.tape.written:
-                test = _overlap if "array" in (first.form, second.form) else np.may_share_memory
-                clashes.append(self.call(test, f"x{first.leaf}", f"x{second.leaf}"))
+        clashes = self.overlaps()
         if self.tape.compares_identity and (count := len(self.tape.leaves)) > 1:
             mutable = [n for n in range(count) if type(self.tape.leaves[n]) is not tuple]
             identities = ", ".join(self.call(id, f"x{n}") for n in mutable)
@@ -162,7 +196,11 @@ class Writer(Entry):
         if type(described) is not Built:
             return self.name(described)
         items = "".join(f"{self.result(item)}, " for item in described.items)
-        return f"({items})" if described.kind is tuple else self.call(described.build, f"[{items}]")
+        if described.kind is tuple:
+            return f"({items})"
+        container = container_of(described.kind)
+        assert container is not None
+        return self.call(container.build, *self.names(described.kind, described.labels), f"[{items}]")
 
     def as_numpy(self, returned: Returned) -> str:
         slot, layout = returned.slot, returned.layout

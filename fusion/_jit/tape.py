@@ -13,10 +13,13 @@ from fusion._jit import purity
 from fusion._jit.objects import Object, inside
 from fusion._jit.signature import IMMUTABLE, Spec, container_of
 from fusion._plan.dispatch import Work
+from fusion._plan.limits import check_kernels, check_operands
+from fusion._plan.streaming import SMALL_BYTES, is_mapped, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
 from fusion.core.dtypes import SUPPORTED, DType, HostArray, Shape
-from fusion.core.graph import VARIABLE, Buffer
+from fusion.core.graph import VARIABLE, Buffer, Node
+from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
 
 _MOST_STEPS = 20_000  # the plans are shared, so a step is some hundred bytes
@@ -42,11 +45,15 @@ class Input(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`inputs` are slots, or buffer nodes that hold constants. `outputs` are the slots of the plan's results."""
+    """`inputs` are slots, or buffer nodes that hold constants. `outputs` are the slots of the plan's results.
+
+    `room` is the free memory that the device must have, if the step could be streamed through it instead.
+    """
 
     work: Work
     inputs: list[Any]
     outputs: list[int]
+    room: int
 
 
 class Slot(NamedTuple):
@@ -100,7 +107,9 @@ class Tape(Recording):
         # By the id of a stand-in, which is kept alive beside it: its leaf, or the object that it stands for.
         self.containers: dict[int, tuple[Any, int]] = {}
         self.originals: dict[int, tuple[Any, Any]] = {}
-        self._arguments: dict[Storage, tuple[Array, int]] = {}
+        self._arguments: dict[Storage, tuple[Array, Input]] = {}
+        self._mapped: set[int] = set()  # slots
+        self._kernels: set[Kernel] = set()
 
     @property
     def trace(self) -> Trace:
@@ -110,6 +119,7 @@ class Tape(Recording):
 
     def add_leaves(self, leaves: list[Any]) -> list[int]:
         self.leaves += leaves
+        check_operands(len(self.leaves))
         return list(range(len(self.leaves) - len(leaves), len(self.leaves)))
 
     def add_input(self, leaf: int) -> Array:
@@ -136,20 +146,28 @@ class Tape(Recording):
             form, writeable = _form(value, placement), value.flags.writeable
             usable = host.packed(value) if form == "packed" else value
             layout, shape = host.layout_of(usable), host.span(usable).shape
+            if is_mapped(usable):
+                self._mapped.add(len(self.slots))
         self.inputs.append(Input(leaf, len(self.slots), form, layout))
         storage = Storage(graph.buffer(self._new_slot(shape, dtype, home, placement), shape, dtype), placement, self)
         storage.pinned = True
         stand_in = Array(storage, layout, role, writeable)
-        self._arguments[storage] = stand_in, leaf
+        self._arguments[storage] = stand_in, self.inputs[-1]
         return stand_in
 
     def _new_slot(self, shape: Shape, dtype: DType, home: Backend | None, placement: Placement) -> Buffer:
         self.slots.append(Slot(shape, dtype, home, placement))
         return Buffer(None, home, slot=len(self.slots) - 1)
 
+    def _is_mapped(self, node: Node) -> bool:
+        return node.attribute.slot in self._mapped
+
     def _run(self, storages: list[Storage], work: Work) -> None:
         if len(self.steps) > _MOST_STEPS:
             self.trace.give_up("the call is too long to keep a record of")
+        self._kernels |= work.plan.kernels
+        check_kernels(self._kernels)
+        room = sum(streamable_bytes(work))
         inputs = [node if node.attribute.slot is None else node.attribute.slot for node in work.inputs]
         outputs = []
         for storage, result in zip(storages, work.plan.results, strict=True):
@@ -163,7 +181,7 @@ class Tape(Recording):
                 held = self._new_slot(node.shape, node.dtype, work.home, storage.placement)
             outputs.append(held.slot)
             self._finish(storage, held)
-        self.steps.append(Step(work._replace(inputs=[]), inputs, outputs))
+        self.steps.append(Step(work._replace(inputs=[]), inputs, outputs, room if room > SMALL_BYTES else 0))
 
     def host_memories(self, storages: list[Storage]) -> dict[Storage, HostArray]:
         if any(storage.node.flags & VARIABLE for storage in storages):
@@ -197,11 +215,11 @@ class Tape(Recording):
         self.result = self._describe(result, lambda array: self._returned(final[id(array)]))
 
     def _returned(self, array: Array) -> Returned | Leaf:
-        stand_in, leaf = self._arguments.get(array._storage, (None, 0))
-        if stand_in is array:
-            return Leaf(leaf)
+        stand_in, given = self._arguments.get(array._storage, (None, None))
+        if given is not None and stand_in is array:
+            return Leaf(given.leaf)
         slot = array._storage.node.attribute.slot
-        if stand_in is not None and self.inputs[[each.slot for each in self.inputs].index(slot)].form == "packed":
+        if given is not None and given.form == "packed":
             self.trace.give_up("a view is returned of an argument that must be copied for the kernels")
         return Returned(slot, array._layout, array._role, array._writeable)
 

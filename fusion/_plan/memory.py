@@ -32,7 +32,7 @@ class Buffers:
         self.entries = program.entries
         self.inputs = sum(entry.op == "buffer" for entry in self.entries)
         self.allocations: list[tuple[Shape, DType]] = []
-        self.guards: list[int] = []
+        self.guards: dict[int, int] = {}  # the position of each among the faults
         self.owner: list[int] = []  # the node whose memory each node lies in
         for node, entry in enumerate(self.entries):
             self.owner.append(self.owner[entry.args[0]] if entry.op == "update" else node)
@@ -114,14 +114,12 @@ class _Placement:
         return aside, space.current(space.identity)
 
     def fault(self, node: int) -> tuple[int, Map]:
-        if node not in self.buffers.guards:
-            self.buffers.guards.append(node)
-        return FAULTS, Map(self.buffers.guards.index(node))
+        return FAULTS, Map(self.buffers.guards.setdefault(node, len(self.buffers.guards)))
 
 
 def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -> tuple[list[Step], list[int]]:
     """Renumber the buffers, so that one that is no longer needed serves again. Faults come after them."""
-    last_use = {buffer: n for n, step in enumerate(steps) for buffer in _buffers_of(step.launch)}
+    last_use = {buffer: n for n, step in enumerate(steps) for buffer in buffers_of(step.launch)}
     wanted, buffers.allocations = buffers.allocations, []
     numbers = {buffer: buffer for buffer in range(-1, buffers.inputs)}
     for buffer in results:
@@ -130,7 +128,7 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
     free: defaultdict[int, list[int]] = defaultdict(list)
     in_use: dict[int, int] = {}
     for n, step in enumerate(steps):
-        used = [buffer for buffer in _buffers_of(step.launch) if buffer != FAULTS]
+        used = [buffer for buffer in buffers_of(step.launch) if buffer != FAULTS]
         for buffer in used:
             if buffer not in numbers:
                 shape, dtype = wanted[buffer - buffers.inputs]
@@ -140,16 +138,17 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
             if last_use[buffer] == n and buffer in in_use:
                 free[in_use.pop(buffer)].append(numbers[buffer])
     numbers[FAULTS] = buffers.inputs + len(buffers.allocations)
-    renumbered = [step._replace(launch=_renumber(step.launch, numbers)) for step in steps]
+    renumbered = [step._replace(launch=renumber(step.launch, numbers)) for step in steps]
     return renumbered, [numbers[buffer] for buffer in results]
 
 
-def _buffers_of(launch: Launch) -> list[int]:
+def buffers_of(launch: Launch) -> list[int]:
+    """That of each access, and then those of the product's operands."""
     operands = () if launch.product is None else (launch.product.left, launch.product.right)
     return [each.buffer for each in (*launch.accesses, *operands)]
 
 
-def _renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
+def renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
     accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
     if (product := launch.product) is not None:
         left, right = (each._replace(buffer=numbers[each.buffer]) for each in (product.left, product.right))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType, Shape
 from fusion.core.graph import Node, ancestors
+from fusion.core.primitives import PRIMITIVES
 
 
 class Entry(NamedTuple):
@@ -25,6 +26,20 @@ class Entry(NamedTuple):
 class Program(NamedTuple):
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
+
+    def only_shape(self) -> Shape | None:
+        """The shape of all the arrays, if the program is plain arithmetic on those and on single values."""
+        shapes = {entry.shape for entry in self.entries}
+        arrays = [shape for shape in shapes if math.prod(shape) != 1]
+        plain = all(entry.op in PRIMITIVES or entry.op in ("buffer", "scalar", "constant") for entry in self.entries)
+        return arrays[0] if plain and len(arrays) == 1 and 0 not in arrays[0] else None
+
+    def reshaped(self, old: Shape, new: Shape) -> "Program":
+        entries = [
+            Entry(op, args, new if shape == old else shape, dtype, attribute)
+            for op, args, shape, dtype, attribute in self.entries
+        ]
+        return Program(tuple(entries), self.outputs)
 
 
 def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], bytes]:

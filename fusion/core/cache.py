@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import stat
 import threading
 from pathlib import Path
@@ -15,7 +16,7 @@ from pathlib import Path
 from fusion.core.version import VERSION
 
 _DEFAULT_LIMIT = 256 << 20
-_SUFFIXES = (".kernel", ".partial")
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9]+\.[0-9]+\.partial)")
 _DIGEST_BYTES = 32
 # Listing the folder costs about as much as loading a kernel, so it is trimmed once per this share of the limit.
 _TRIM_EVERY = 1 / 16
@@ -92,7 +93,7 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     found = []
     with contextlib.suppress(OSError):
         for path in folder().iterdir():
-            if path.suffix in _SUFFIXES:
+            if _OUR_NAMES.fullmatch(path.name):
                 with contextlib.suppress(OSError):
                     found.append((path, path.stat()))
     return sorted(found, key=lambda entry: entry[1].st_mtime)

@@ -1,0 +1,30 @@
+"""How large one call may be. The checks come before anything is compiled."""
+
+from collections.abc import Collection
+
+from fusion.core.errors import UnsupportedError
+from fusion.core.kernel import Kernel
+
+# A kernel takes 0.03 to 1 s to compile, so this is between half a minute and a quarter of an hour.
+MOST_KERNELS = 1000
+MOST_OPERANDS = 10_000
+
+
+class TooLargeError(UnsupportedError):
+    """Running the call live instead would not help."""
+
+
+def check_kernels(distinct: Collection[Kernel]) -> None:
+    if len(distinct) > MOST_KERNELS:
+        raise TooLargeError(
+            f"this call needs more than {MOST_KERNELS:,} different kernels, which would take minutes to compile. "
+            "Jit the parts that repeat, rather than the whole."
+        )
+
+
+def check_operands(count: int) -> None:
+    if count > MOST_OPERANDS:
+        raise TooLargeError(
+            f"this call takes more than {MOST_OPERANDS:,} arrays and containers. "
+            "Stack those of one shape into one array, or call it on a part of them at a time."
+        )

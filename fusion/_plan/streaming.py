@@ -1,0 +1,228 @@
+"""Runs work on a device while its arrays stay on the host, so that they may be larger than the device can hold.
+
+`Streamed` is a back end whose memory is host arrays. A plan made for it is run and replayed like any other.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from fusion._devices import cpu
+from fusion._plan.dispatch import Work
+from fusion._plan.memory import buffers_of, renumber
+from fusion._plan.plan import plan_for
+from fusion.core.backend import Backend, Memory, Runner
+from fusion.core.dtypes import UINT8, DType, HostArray, Shape
+from fusion.core.errors import DeviceError
+from fusion.core.graph import Node
+from fusion.core.kernel import ACCESSES, Access, Launch
+from fusion.core.layout import contiguous
+from fusion.core.products import Packing
+
+# For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
+_CHUNK_BYTES = 64 << 20
+# Buffers are rounded up by as much as an eighth, and the driver needs some memory for itself.
+_USABLE_SHARE = 0.8
+# Below this a plan is not worth cutting up, and a replay does not look at the device's free memory.
+SMALL_BYTES = 1 << 20
+
+
+class _Pool(Protocol):
+    held_bytes: int
+
+    def idle_bytes(self) -> int: ...
+
+
+class _Device(Backend, Protocol):
+    """A back end with memory of its own."""
+
+    largest_buffer: int
+    pool: _Pool
+
+
+def free_bytes(backend: Backend) -> int:
+    """What this process has left of the device's memory. OpenCL does not tell what others use."""
+    device = cast(_Device, backend)
+    return int((device.info.memory - device.pool.held_bytes + device.pool.idle_bytes()) * _USABLE_SHARE)
+
+
+def is_mapped(memory: Any) -> bool:
+    """Whether a host array is a view of a memory-mapped file."""
+    while memory is not None and not isinstance(memory, mmap.mmap):
+        memory = memory.obj if type(memory) is memoryview else getattr(memory, "base", None)
+    return memory is not None
+
+
+def streamable_bytes(work: Work) -> list[int]:
+    """The sizes of the buffers that a run would add to its device; none if its data is mostly there already."""
+    if work.home is None:
+        return []
+    sent = [_bytes_of(node) for node in work.inputs if node.attribute.backend is not work.home]
+    resident = [node for node in work.inputs if node.attribute.backend is work.home and not node.attribute.constant]
+    if resident and sum(map(_bytes_of, resident)) >= sum(sent):
+        return []
+    return sent + [math.prod(shape) * dtype.itemsize for shape, dtype in work.plan.allocations]
+
+
+def fitted(work: Work, mapped: Callable[[Node], bool]) -> Work:
+    """The work as it is, or streamed if its host arrays do not fit on the device or are `mapped` from a file."""
+    sizes = streamable_bytes(work)
+    if not sizes:
+        return work
+    device = cast(_Device, work.home)
+    too_large = max(sizes) > device.largest_buffer or (sum(sizes) > SMALL_BYTES and sum(sizes) > free_bytes(device))
+    from_file = any(_bytes_of(node) > _CHUNK_BYTES and mapped(node) for node in work.inputs)
+    if not (too_large or from_file):
+        return work
+    return work._replace(plan=plan_for(work.plan.program, _streamed(device)), home=None)
+
+
+def _bytes_of(node: Node) -> int:
+    return node.size * node.dtype.itemsize
+
+
+class Streamed:
+    """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and the others whole."""
+
+    def __init__(self, device: _Device) -> None:
+        self.device = device
+        self.info = device.info
+
+    def allocate(self, shape: Shape, dtype: DType, /) -> Memory:
+        return cpu().allocate(shape, dtype)
+
+    def upload(self, host: HostArray, /) -> Memory:
+        return cpu().upload(host)
+
+    def download(self, memory: Memory, host: HostArray, /) -> None:
+        cpu().download(memory, host)
+
+    def reduction_parts(self, launch: Launch, /) -> int:
+        return self.device.reduction_parts(launch)
+
+    def packing(self, launch: Launch, /) -> Packing | None:
+        return None
+
+    def library(self, launch: Launch, /) -> str | None:
+        return self.device.library(launch)
+
+    def source(self, launch: Launch, /) -> str:
+        return self.device.source(launch)
+
+    def bind(self, launches: Sequence[Launch], /) -> Runner:
+        streams = [_Stream(self.device, launch) for launch in launches]
+
+        def run(scalars: bytes, /, *buffers: Memory) -> None:
+            for stream in streams:
+                stream.check(buffers)  # before any array is changed
+            for stream in streams:
+                stream.run(scalars, buffers)
+
+        return run
+
+    def synchronize(self) -> None:
+        """A runner returns once its results are on the host."""
+
+
+_streamed = functools.cache(Streamed)
+
+
+class _Stream:
+    """One launch. On the device its buffers are those that are sent `whole`, and then one for each piece."""
+
+    def __init__(self, device: _Device, launch: Launch) -> None:
+        self.device = device
+        self.bound = functools.lru_cache(maxsize=8)(lambda launch: device.bind([launch]))
+        self.owners = {each.attribute: each for each in launch.kernel.instructions if each.op in ACCESSES}
+        self.is_elementwise = launch.product is None and len(launch.extents) == 1
+        # For the accesses that are cut up, their buffers on the host.
+        self.pieces = {
+            n: launch.accesses[n].buffer
+            for n, owner in self.owners.items()
+            if self.is_elementwise and owner.op in ("load", "store")
+        }
+        uncut = [buffer for n, buffer in enumerate(buffers_of(launch)) if n not in self.pieces]
+        self.whole = sorted(set(uncut) - {-1})
+        writes = [n for n, owner in self.owners.items() if owner.op in ("store", "check") and n not in self.pieces]
+        self.written = {launch.accesses[n].buffer for n in writes}
+        numbers = dict.fromkeys(buffers_of(launch), -1) | {buffer: n for n, buffer in enumerate(self.whole)}
+        self.launch = renumber(launch, numbers)
+
+    def check(self, buffers: Sequence[HostArray]) -> None:
+        largest, free = self.device.largest_buffer, free_bytes(self.device)
+        sizes = [buffers[buffer].nbytes for buffer in self.whole]
+        if max(sizes, default=0) > largest or sum(sizes) > max(free, SMALL_BYTES):
+            work = "indexing by an array" if self.is_elementwise else f"a {self.launch.kernel.kind} kernel"
+            raise DeviceError(
+                f"{self.device.info.name} cannot hold the {sum(sizes):,} bytes that {work} needs at once: its largest "
+                f"buffer has {largest:,} bytes, and {free:,} are free. Only elementwise work is cut into chunks. "
+                'Work on the array in pieces, or use device="cpu".'
+            )
+
+    def run(self, scalars: bytes, buffers: Sequence[HostArray]) -> None:
+        whole = [self.device.upload(buffers[buffer]) for buffer in self.whole]
+        if self.is_elementwise:
+            for start, shape in _boxes(self.launch.extents[0], self._chunk_elements()):
+                self._run_chunk(start, shape, scalars, buffers, whole)
+        else:
+            self.bound(self.launch)(scalars, *whole)
+        for buffer, memory in zip(self.whole, whole, strict=True):
+            if buffer in self.written:
+                self.device.download(memory, buffers[buffer])
+
+    def _chunk_elements(self) -> int:
+        widths = [self.owners[n].dtype.itemsize for n in self.pieces] or [UINT8.itemsize]
+        room = max(free_bytes(self.device), SMALL_BYTES) // sum(widths)
+        most = max(1, min(min(_CHUNK_BYTES, self.device.largest_buffer) // max(widths), room))
+        return 1 << (most.bit_length() - 1)  # so that the pool's buffers fit without waste
+
+    def _run_chunk(
+        self, start: Shape, shape: Shape, scalars: bytes, buffers: Sequence[HostArray], whole: list[Memory]
+    ) -> None:
+        memories, accesses, stores = list(whole), [], []
+        for n, (buffer, offset, (strides,)) in enumerate(self.launch.accesses):
+            offset += sum(position * stride for position, stride in zip(start, strides, strict=True))
+            if n not in self.pieces:
+                accesses.append(Access(buffer, offset, (strides,)))
+                continue
+            # Each element is sent once, in the order of the loop, so a piece has no gaps whatever its strides were.
+            dtype = self.owners[n].dtype
+            distinct = tuple(extent if stride else 1 for extent, stride in zip(shape, strides, strict=True))
+            steps = [stride * dtype.itemsize for stride in strides]
+            piece: HostArray = np.ndarray(distinct, dtype, buffers[self.pieces[n]], offset * dtype.itemsize, steps)
+            packed = tuple(new if old else 0 for new, old in zip(contiguous(distinct).strides, strides, strict=True))
+            accesses.append(Access(len(memories), 0, (packed,)))
+            if self.owners[n].op == "load":
+                memories.append(self.device.upload(np.ascontiguousarray(piece)))
+            else:
+                memories.append(self.device.allocate(distinct, dtype))
+                stores.append((memories[-1], piece))
+        self.bound(_chunk_of(self.launch, shape, accesses))(scalars, *memories)
+        for memory, piece in stores:
+            received = piece if piece.flags.c_contiguous else np.empty(piece.shape, piece.dtype)
+            self.device.download(memory, received)
+            if received is not piece:
+                piece[...] = received
+
+
+def _boxes(extents: Shape, most: int) -> Iterator[tuple[Shape, Shape]]:
+    """The corners and shapes of boxes of at most so many elements, which together cover `extents`."""
+    sides: list[int] = []
+    for extent in reversed(extents):
+        sides.insert(0, min(extent, most))
+        most //= sides[0]
+    for start in itertools.product(*(range(0, extent, side) for extent, side in zip(extents, sides, strict=True))):
+        yield start, tuple(min(side, extent - at) for side, extent, at in zip(sides, extents, start, strict=True))
+
+
+def _chunk_of(launch: Launch, shape: Shape, accesses: list[Access]) -> Launch:
+    """A launch has no axis of extent 1, unless that is its only one."""
+    axes = [axis for axis, extent in enumerate(shape) if extent > 1] or [len(shape) - 1]
+    kept = tuple(access._replace(strides=(tuple(access.strides[0][axis] for axis in axes),)) for access in accesses)
+    return dataclasses.replace(launch, extents=(tuple(shape[axis] for axis in axes),), accesses=kept)
