@@ -7,7 +7,6 @@ when an operation reads it.
 
 import builtins
 import functools
-import itertools
 import operator
 import types
 import weakref
@@ -24,6 +23,7 @@ from fusion._array.registry import name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, Trace, active
 from fusion._jit import purity
+from fusion._jit.aliasing import overlapping_runs
 from fusion._jit.bytecode import facts, is_importing
 from fusion._jit.escapes import Walk
 from fusion._jit.namespaces import (
@@ -79,9 +79,9 @@ class LiveCall:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traced_args, traced_kwargs = self._enter((args, kwargs))
-        for (first, one), (second, other) in itertools.combinations(self._arguments, 2):
-            if np.may_share_memory(first, second):
-                one.entangled = other.entangled = True
+        for run in overlapping_runs([argument for argument, _ in self._arguments]):
+            for position in run:
+                self._arguments[position][1].entangled = True
         Walk(self._notice, _ALIAS_BUDGET)(self._reachable)
         return self.adapt(self.function, "call")(*traced_args, **traced_kwargs)
 
