@@ -12,13 +12,19 @@ from fusion._array.fallback import map_leaves
 from fusion._array.operands import is_foreign
 from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS
+from fusion._devices import use_device
 from fusion._jit import signature
+from fusion._jit.function import jit
 from fusion._operator import Operator, own_operator
 from fusion._ops import quantized
 from fusion.quant.calibration import covering
-from fusion.quant.parameters import QParams, code_dtype
+from fusion.quant.parameters import QParams, checked, code_dtype
+from fusion.quant.report import QuantizationReport
 
-__all__ = ["QArray", "QParams", "choose_qparams", "dequantize", "quantize"]
+__all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequantize", "quantization_report", "quantize"]
+
+# These accumulate the codes of two `QArray`s in int32, and so must see them.
+_MULTIPLY_CODES = ("matmul", "dot", "vdot", "inner", "vecdot", "tensordot")
 
 signature.IMMUTABLE.add(QParams)
 signature.CONTAINERS[QArray] = signature.Container(
@@ -32,8 +38,8 @@ dequantize = own_operator(quantized.dequantize)
 @functools.lru_cache(maxsize=512)
 def on_real_values(function: Callable[..., Any]) -> Operator:
     """One of NumPy's functions or Python's operators, as an operator for which a `QArray` is its real values."""
-    if function is np.matmul and function in IMPLEMENTATIONS:  # which multiplies the codes themselves
-        return Operator("matmul", IMPLEMENTATIONS[function], function)
+    if function.__name__ in _MULTIPLY_CODES and function in IMPLEMENTATIONS:
+        return Operator(function.__name__, IMPLEMENTATIONS[function], function)
 
     def definition(*args: Any, **kwargs: Any) -> Any:
         convert = np.asarray if any(map(is_foreign, signature.leaves_of((args, kwargs)))) else dequantize
@@ -57,3 +63,22 @@ def choose_qparams(x: Any, dtype: Any = "int8", *, symmetric: bool = False, axis
     channel = None if axis is None else normalize_axis_index(axis, values.ndim)
     others = tuple(each for each in range(values.ndim) if each != channel)
     return covering(values.min(others), values.max(others), dtype, symmetric, axis)
+
+
+def quantization_report(function: Callable[[Any], Any], params: QParams, to: QParams) -> QuantizationReport:
+    """The errors of `quantize(function(q), to)` for a `QArray` with `params`, over all its codes.
+
+    `function` is elementwise. Its true values are what it gives for a float64 array, so if it requantizes on the way,
+    the report does not count that as an error.
+    """
+    if checked(params).axis is not None or checked(to).axis is not None:
+        raise ValueError("a report is for one scale and zero point: ask for each channel in turn")
+    limits = np.iinfo(params.dtype)
+    every_code = QArray(np.arange(limits.min, limits.max + 1, dtype=params.dtype), params)
+    with use_device("cpu"), np.errstate(all="ignore"):
+        inputs = np.asarray(every_code, np.float64)
+        exact = np.asarray(function(inputs.copy()), np.float64)
+        if exact.shape != inputs.shape:
+            raise ValueError(f"a report needs an elementwise function, but shape {inputs.shape} became {exact.shape}")
+        table = jit(lambda q: quantize(function(dequantize(q)), to))(every_code)
+    return QuantizationReport(getattr(function, "__name__", "function"), inputs, exact, table.codes, to)

@@ -4,6 +4,7 @@ The constants are fitted to the definition's own results, so whatever rounds to 
 difference or a product, a weighted blend, any of them clipped. They are run-time scalars, and compile nothing.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,14 +14,14 @@ from fusion.core import graph
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
 from fusion.core.graph import Node, apply, cast
 from fusion.core.interpreter import interpret
-from fusion.quant.rounding import unrounded
+from fusion.quant.rounding import nearest_plus, unrounded
 
 # Rounding noise decides the few pairs that lie next to a tie, so the best constants are not always the nearest.
 _NUDGES = np.array(sorted(range(-8, 9), key=abs))
 # A function that is farther than this from its fitted curve, in codes, is another function.
 _MISFIT = 1e-2
-# Added to a small float32, this leaves the nearest integer in the low bits.
-_ROUNDER = np.float32(1.5 * 2**23)
+# The fit averages the noise of so many pairs to well below one nudge.
+_FITTED_PAIRS = 4000
 
 
 def _integer(value: int) -> Node:
@@ -52,8 +53,7 @@ class Product:
 
     def __call__(self, x: Node, y: Node) -> Node:
         exact = (x - _integer(self.x_zero)) * (y - _integer(self.y_zero))
-        rounded = cast(exact, FLOAT32) * graph.scalar(self.factor, FLOAT32) + float(_ROUNDER)
-        return graph.bitcast(rounded, INT32) + _integer(self.zero_point - int(_ROUNDER.view(INT32)))
+        return nearest_plus(cast(exact, FLOAT32) * graph.scalar(self.factor, FLOAT32), _integer(self.zero_point))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +77,10 @@ def find_formula(definition: Node, x: Node, y: Node) -> Formula | None:
     known[steps] = interpret(steps, known)
     expected = interpret(definition, known)
     lowest, highest = int(expected.min()), int(expected.max())
-    inside = (expected > lowest) & (expected < highest)
-    if not inside.any():
+    inside = np.flatnonzero((expected > lowest) & (expected < highest))
+    if not inside.size:
         return None
+    inside = inside[:: inside.size // _FITTED_PAIRS | 1]
     first, second, codes = (each.astype(np.int64) for each in (known[x], known[y], expected))
     both, x_slope, y_slope, intercept = fit = _bilinear_fit(first[inside], second[inside], known[steps][inside])
     if not np.isfinite(fit).all():
@@ -108,23 +109,27 @@ def _bilinear_fit(x: HostArray, y: HostArray, values: HostArray) -> list[float]:
 
 def _sums(x: HostArray, y: HostArray, codes: HostArray, x_slope: float, y_slope: float, offset: float) -> Iterator[Sum]:
     """Each pair bounds the offset from below and from above. Find weights for which the bounds leave room."""
-    shift = 31 - (int(np.abs(x * x_slope + y * y_slope + offset).max()) + 2).bit_length()
+    corners = itertools.product((x.min(), x.max()), (y.min(), y.max()))
+    shift = 31 - (int(max(abs(a * x_slope + b * y_slope + offset) for a, b in corners)) + 2).bit_length()
     if shift < 0:
         return
     x_weight, y_weight = round(x_slope * 2**shift), round(y_slope * 2**shift)
     least_offsets = (codes << shift) - x * x_weight - y * y_weight
-    x_nudges, y_nudges = (each.reshape(-1, 1) for each in np.meshgrid(_NUDGES, _NUDGES))
+    floors = _near_top(least_offsets, -x, -y, codes > codes.min())
+    ceilings = _near_top(1 - (1 << shift) - least_offsets, x, y, codes < codes.max())
+    nudges = np.stack([np.ones(_NUDGES.size**2, int), *(each.ravel() for each in np.meshgrid(_NUDGES, _NUDGES))], 1)
+    # Round scales put thousands of pairs on a tie, and a sample of them rules out most weights.
+    samples = [each[:, :: each.shape[1] // 300 | 1] for each in (floors, ceilings)]
+    for nudge in nudges[(nudges @ samples[0]).max(axis=1) <= -(nudges @ samples[1]).max(axis=1)]:
+        if (least := int((nudge @ floors).max())) <= -(nudge @ ceilings).max():
+            yield Sum(x_weight + int(nudge[1]), y_weight + int(nudge[2]), least, shift)
+            return
 
-    def tightest(bounds: HostArray, applies: HostArray, sign: int) -> HostArray:
-        """For each nudge, the greatest of `sign * bounds`. Only those near the top can become it."""
-        near = applies & (sign * bounds >= (sign * bounds[applies]).max() - 4 * 256 * _NUDGES.max())
-        greatest: HostArray = (sign * (bounds[near] - x[near] * x_nudges - y[near] * y_nudges)).max(axis=1)
-        return sign * greatest
 
-    least = tightest(least_offsets, codes > codes.min(), 1)
-    most = tightest(least_offsets + (1 << shift) - 1, codes < codes.max(), -1)
-    for n in np.flatnonzero(least <= most)[:1]:
-        yield Sum(x_weight + int(x_nudges[n, 0]), y_weight + int(y_nudges[n, 0]), int(least[n]), shift)
+def _near_top(bounds: HostArray, x: HostArray, y: HostArray, applies: HostArray) -> HostArray:
+    """The columns (a bound, and what a nudge of each weight adds to it) that some nudge can make the greatest."""
+    near = np.flatnonzero(applies & (bounds >= bounds[applies].max() - 4 * 256 * _NUDGES.max()))
+    return np.stack([bounds[near], x[near], y[near]])
 
 
 def _products(x: HostArray, y: HostArray, codes: HostArray, nearest: Product) -> Iterator[Product]:
@@ -132,7 +137,8 @@ def _products(x: HostArray, y: HostArray, codes: HostArray, nearest: Product) ->
     if max(abs(nearest.x_zero), abs(nearest.y_zero)) > 1 << 10:
         return
     exact = (x - nearest.x_zero) * (y - nearest.y_zero)
-    near = np.abs(exact * nearest.factor % 1 - 0.5) < _MISFIT
+    steps = exact * nearest.factor
+    near = np.abs(steps - np.rint(steps)) > 0.5 - _MISFIT
     exact, wanted = exact[near].astype(FLOAT32), codes[near]
     for factor in (np.float32(nearest.factor).view(INT32) + _NUDGES.astype(INT32)).view(FLOAT32):
         if np.array_equal(np.clip(np.rint(exact * factor) + nearest.zero_point, codes.min(), codes.max()), wanted):

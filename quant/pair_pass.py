@@ -19,26 +19,27 @@ from fusion.quant.formulas import find_formula
 from fusion.quant.rounding import FROM_CODES, PER_CHANNEL, TO_CODES
 from fusion.quant.tables import as_codes, as_position, host_table, rebuilt, remembered
 
-# Finding a formula takes about 5 ms, once, and saves 0.15 ns an element on each call.
-_PAYS_FOR_FORMULA = 1 << 17
-# A table for this many channels has a million entries.
+# Finding a formula takes up to 10 ms, once, and saves 0.12 ns an element on each call (Zen 4, one thread).
+_PAYS_FOR_FORMULA = 1 << 18
+# A table for this many channels has a million entries. It is there for its bytes more than for speed: at 0.5 ns an
+# element it takes half the time of a direct gelu, but 1.6 times that of a sigmoid.
 _MOST_CHANNELS = 4096
 
 _Views = tuple[Layout, ...]
 
 
 class _Input(NamedTuple):
-    """Codes, or if that is None the number of a channel out of `count`; then seen through `views`, in order."""
+    """Codes, or if that is None the number of a channel: `size` of them, seen through `views`, in order."""
 
     codes: Node | None
-    count: int
+    size: int
     views: _Views = ()
 
     def viewed(self, *layouts: Layout) -> "_Input":
         """A single element is the same through any view."""
         views = self.views
         for layout in layouts:
-            if (views[-1].size if views else self.count) > 1:
+            if (views[-1].size if views else self.size) > 1:
                 views += (layout,)
         return self._replace(views=views)
 
@@ -105,7 +106,7 @@ def _function_of(node: Node, functions: Mapping[Node, _Function]) -> _Function |
     if node.op == "view":
         return _Function(tuple(each.viewed(node.attribute) for each in inputs), joint)
     channels = [each for each in inputs if each.codes is None]
-    if len(inputs) > 2 or len(channels) > 1 or any(each.count > _MOST_CHANNELS for each in channels):
+    if len(inputs) > 2 or len(channels) > 1 or any(each.size > _MOST_CHANNELS for each in channels):
         return None
     joint |= len(inputs) == 2 and PRIMITIVES[node.op].transcendental and node.dtype.kind == "f"
     return _Function(tuple(sorted(inputs, key=lambda each: each.codes is not None)), joint)
@@ -120,7 +121,7 @@ def _replacement(node: Node, function: _Function) -> Callable[[Node, Node], Node
     if not (function.joint or may_have_formula):
         return None
     assert second.codes is not None
-    entry = graph.iota(256 * (first.count if first.codes is None else 256))
+    entry = graph.iota(256 * (first.size if first.codes is None else 256))
     row, y = entry >> 8, as_codes(entry, second.codes.dtype)
     x = row if first.codes is None else as_codes(row, first.codes.dtype)
     entries = _applied(node, {first: x, second: y})
@@ -139,7 +140,7 @@ def _look_up_channel(table: Node, channel: Node, codes: Node) -> Node:
 
 
 def _value_of(source: _Input, copies: Mapping[Node, Node]) -> Node:
-    value = graph.known(np.arange(source.count, dtype=INT32)) if source.codes is None else copies[source.codes]
+    value = graph.known(np.arange(source.size, dtype=INT32)) if source.codes is None else copies[source.codes]
     return functools.reduce(graph.view, source.views, value)
 
 

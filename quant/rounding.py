@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fusion.core.dtypes import FLOAT32, DType, HostArray
-from fusion.core.graph import Node, apply, known, where
+from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
+from fusion.core.graph import Node, apply, bitcast, cast, known, where
 
 # Attributes by which the passes know quantized data, and which kernels ignore: those of the casts from and to codes,
 # and that of a copy of the known scales, or zero points, of all channels.
@@ -13,29 +13,37 @@ PER_CHANNEL = "per channel"
 
 # Adding 0.5 itself would carry this very number up to 1.
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+_BELOW_ALL_CODES = -(2.0**17)
+# From here on float32s are whole numbers, and their bit patterns count them.
+_ROUNDER = np.float32(1.5 * 2**23)
+
+
+def nearest_plus(x: Node, offset: Node) -> Node:
+    """`rint(x) + offset` in int32, for `abs(x) < 2**22`; a greater `x` gives at least that of `2**22`.
+
+    Rounding, adding and converting would all queue for the float adders: an int8 sum took 1.27 times as long (Zen 4).
+    """
+    return bitcast(x + float(_ROUNDER), INT32) + (offset - int(_ROUNDER.view(INT32)))
 
 
 def per_channel(values: HostArray) -> Node:
-    return Node("copy", (known(values.astype(FLOAT32)),), values.shape, FLOAT32, PER_CHANNEL)
+    return Node("copy", (known(values),), values.shape, values.dtype, PER_CHANNEL)
 
 
 def dequantized(codes: Node, scale: Node, zero_point: Node) -> Node:
-    """The parameters are float32, in which the difference of two 16-bit integers is exact."""
-    real = (Node("cast", (codes,), codes.shape, FLOAT32, FROM_CODES) - zero_point) * scale
+    """`scale` is float32, and `zero_point` is int32."""
+    real = cast(Node("cast", (codes,), codes.shape, INT32, FROM_CODES) - zero_point, FLOAT32) * scale
     return _as_deep_as(codes, real)
 
 
 def quantized(x: Node, scale: Node, zero_point: Node, dtype: DType, rounding: str) -> Node:
-    """All three operands are float32."""
+    """`x` and `scale` are float32, and `zero_point` is int32."""
     steps = x / scale
-    if rounding == "half_even":
-        whole = apply("rint", steps)
-    else:
-        whole = apply("trunc", steps + apply("copysign", _JUST_UNDER_HALF, steps))
+    steps = where(steps > _BELOW_ALL_CODES, steps, _BELOW_ALL_CODES)  # which is where NaN goes
+    if rounding == "half_away":
+        steps = apply("trunc", steps + apply("copysign", _JUST_UNDER_HALF, steps))
     limits = np.iinfo(dtype)
-    code = whole + zero_point
-    code = where(code > limits.min, code, limits.min)  # which is where NaN goes
-    code = where(code < limits.max, code, limits.max)
+    code = apply("minimum", apply("maximum", nearest_plus(steps, zero_point), limits.min), limits.max)
     return _as_deep_as(x, Node("cast", (code,), code.shape, dtype, TO_CODES), more=1)
 
 
@@ -47,7 +55,16 @@ def _as_deep_as(operand: Node, node: Node, more: int = 0) -> Node:
 
 def unrounded(codes: Node) -> tuple[Node, Node]:
     """The quotient and the zero point from which `quantized` made these codes."""
-    steps, zero_point = codes.args[0].args[1].args[1].args
+    steps, biased_zero_point = codes.args[0].args[0].args[0].args
     while steps.op != "divide":
-        steps = steps.args[0]
-    return steps, zero_point
+        steps = steps.args[1 if steps.op == "where" else 0]
+    return steps, biased_zero_point.args[0]
+
+
+def codes_under(real: Node) -> Node | None:
+    """The codes, if `dequantized` made this node from them."""
+    for op in ("multiply", "cast", "subtract"):
+        if real.op != op:
+            return None
+        real = real.args[0]
+    return real.args[0] if real.attribute is FROM_CODES else None

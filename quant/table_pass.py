@@ -9,6 +9,7 @@ from fusion.core.graph import NARROW, Node
 from fusion.core.layout import Layout
 from fusion.core.primitives import PRIMITIVES
 from fusion.quant.pair_pass import use_pair_tables
+from fusion.quant.rounding import codes_under
 from fusion.quant.tables import as_position, every_value, host_table, rebuilt
 
 # The least cost, in vector instructions, that a look-up replaces: by the width of the codes, then of the entries.
@@ -106,20 +107,27 @@ class _Rewrite:
         return True
 
     def move_view(self, node: Node) -> bool:
-        """Take a view of an 8-bit source rather than of its chain, so that the chain can go on."""
-        if node.op != "view" or node.size > node.args[0].size:
+        """Take a view of the source rather than of its chain: so that a chain on bytes can go on, and so that
+        codes are broadcast rather than their real values, which would be stored."""
+        if node.op != "view":
             return False
         viewed = self.copies[node.args[0]]
         chain = self.chains.get(viewed)
-        if chain is None or chain.source is None or chain.source.dtype.itemsize != 1:
+        if chain is None or chain.source is None:
             return False
-        key = chain.source, node.attribute
+        source, waist = chain.source, chain.waist
+        if node.size > viewed.size and (codes := codes_under(viewed)) is not None:
+            source, waist = self.result(codes, source, None), None
+            viewed = _substituted(viewed, codes, source)[viewed]
+        elif node.size > viewed.size or source.dtype.itemsize != 1:
+            return False
+        key = source, node.attribute
         if key not in self.views:
             self.views[key] = graph.view(*key)
             self.start(self.views[key])
-        moved = _substituted(viewed, chain.source, self.views[key])
+        moved = _substituted(viewed, source, self.views[key])
         self.copies[node] = moved[viewed]
-        self.chains[moved[viewed]] = _Chain(self.views[key], chain.waist and moved[chain.waist])
+        self.chains[moved[viewed]] = _Chain(self.views[key], waist and moved[waist])
         return True
 
     def finished(self, node: Node) -> Node:

@@ -1,5 +1,6 @@
 """The quantized array type."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.operands import as_array, holds_array, is_foreign
 from fusion._array.trace import active
+from fusion._jit.signature import Spec
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
+from fusion.core.graph import Buffer
 from fusion.quant.parameters import QParams, checked, rearranged
 
 
@@ -47,6 +50,9 @@ def _real_method(name: str) -> Callable[..., Any]:
 
 def _moving_method(name: str) -> Callable[..., "QArray"]:
     def method(self: "QArray", *args: Any, **kwargs: Any) -> "QArray":
+        orders = {each.upper() for each in (*args, *kwargs.values()) if isinstance(each, str)}
+        if self._params.axis is not None and name != "copy" and orders & {"A", "K"}:
+            raise ValueError(f"{name} of a QArray with channels takes the order 'C' or 'F'")
         return self._moved(operator.methodcaller(name, *args, **kwargs))
 
     method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`. The result is a `QArray` of the same codes."
@@ -61,23 +67,25 @@ class QArray:
     """Integer codes with their `QParams`. In any expression it stands for its real values, in float32.
 
     It is immutable, and keeps a copy of `codes`: on the host for a NumPy array, and on its device for an `Array`.
-    Indexing, reshaping and transposing move the codes, and give a `QArray`.
+    Indexing, reshaping and transposing move the codes, and give a `QArray`. With a `Spec` for its codes, it is an
+    argument for `explain`, `validate` and `is_supported`.
     """
 
-    __slots__ = ("_codes", "_params")
+    __slots__ = ("_codes", "_held", "_params")
     __module__ = "fusion"
     _codes: Any
     _params: QParams
+    _held: Buffer  # keeps what is prepared from codes on the host, such as packed weights
 
     def __init__(self, codes: Any, params: QParams) -> None:
         checked(params)
         if type(codes) is QArray or (is_foreign(codes) and np.ma.is_masked(codes)):
             raise TypeError(f"codes must be a plain array of integers, not a {type(codes).__name__}")
-        own = as_array(codes).copy("K") if holds_array(codes) else _host_codes(codes, params.dtype)
+        own = _own_codes(codes, params.dtype)
         if own.dtype != params.dtype:
             raise ValueError(f"the codes have dtype {own.dtype}, but the parameters are for {params.dtype}")
         params.channel_shape(own.shape)
-        self._codes, self._params = own, params
+        self._codes, self._params, self._held = own, params, Buffer(None)
 
     @property
     def codes(self) -> Any:
@@ -85,7 +93,9 @@ class QArray:
         codes = self._codes
         if isinstance(codes, Array):
             return codes._view(codes._layout, writeable=False)
-        view = np.asarray(codes).view()
+        if type(codes) is Spec:
+            return codes
+        view = codes.view()
         view.flags.writeable = False
         return view
 
@@ -103,7 +113,7 @@ class QArray:
 
     @property
     def size(self) -> int:
-        return int(self._codes.size)
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> DType:
@@ -122,7 +132,7 @@ class QArray:
 
     def _moved(self, move: Callable[[Any], Any]) -> "QArray":
         """Rearrange the codes, and follow the channels by rearranging their numbers in the same way."""
-        codes, params = move(self._codes), self._params
+        codes, params = _with_axes(move(self._codes)), self._params
         if params.axis is not None:
             numbers = np.arange(len(params.scale), dtype=np.int32).reshape(params.channel_shape(self.shape))
             params = rearranged(params, np.asarray(move(np.broadcast_to(numbers, self.shape))))
@@ -167,9 +177,14 @@ class QArray:
         return QArray, (self._codes, self._params)
 
     def __repr__(self) -> str:
+        if type(self._codes) is Spec:
+            return f"QArray({self._codes!r}, {self._params!r})"
         codes = np.array2string(np.asarray(self._codes), separator=", ", prefix="QArray(")
         device = f", device={self.device!r}" if _is_resident(self._codes) else ""
         return f"QArray({codes}, {self._params!r}{device})"
+
+    def __format__(self, specification: str) -> str:
+        return format(np.asarray(self), specification) if specification else repr(self)
 
     __hash__ = None  # type: ignore[assignment]
     __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
@@ -204,7 +219,7 @@ class QArray:
 def holding(codes: Any, params: QParams) -> QArray:
     """A `QArray` over codes that fit the parameters, and that nobody will change."""
     array = object.__new__(QArray)
-    array._codes, array._params = codes, params
+    array._codes, array._params, array._held = codes, params, Buffer(None)
     return array
 
 
@@ -212,8 +227,19 @@ def _is_resident(codes: Any) -> bool:
     return isinstance(codes, Array) and codes._role is Role.ARRAY
 
 
-def _host_codes(codes: Any, dtype: DType) -> HostArray:
+def _with_axes(codes: Any) -> Any:
+    """A single code as an array of no axes, which unlike a NumPy scalar is data to a jitted function."""
+    if isinstance(codes, Array):
+        return codes._view(codes._layout) if codes._role is Role.SCALAR else codes
+    return np.asarray(codes)
+
+
+def _own_codes(codes: Any, dtype: DType) -> Any:
     """A copy. Python's integers have no dtype of their own, and take that of the parameters."""
+    if type(codes) is Spec:
+        return codes
+    if holds_array(codes):
+        return _with_axes(as_array(codes).copy("K"))
     values = np.array(codes)
     if hasattr(codes, "dtype") or (values.size and values.dtype.kind not in "iu"):
         return values.astype(values.dtype.newbyteorder("="), copy=False)
