@@ -61,13 +61,34 @@ class Addresses:
                 wide = wide_type(self.dtype, len(lanes))
                 value = either(self.scope.exists(lanes[0]), f"*(__global {wide} *){pointer}", f"({wide})(0)")
                 loaded.append((lanes, self.source.let(wide, value, "wide")))
-        return lambda: {
-            lane: name
-            if len(lanes) == 1
-            else self.source.let(c_type(self.dtype), extract(name, n, self.dtype, len(lanes)))
-            for lanes, name in loaded
-            for n, lane in enumerate(lanes)
-        }
+        return lambda: self._apart(loaded)
+
+    def gather(
+        self, directions: frozenset[Direction], picking: frozenset[Direction], pick: Callable[[Lane], str]
+    ) -> Values:
+        """The elements at the further offset `pick`, which varies in the directions `picking`.
+
+        Neighbours that share it are loaded at once if it turns out to keep them aligned.
+        """
+        source, exists = self.source, self.scope.exists
+        loaded: list[tuple[list[Lane], str]] = []
+        for picked in lanes_of(picking):
+            run, within = self._locate(picked)
+            # As wide as the pick or the launch's offsets, whichever is wider.
+            moved = f"({pick(picked)} + ({run} - {self.first} + {within}))"
+            for pointer, shared in self._pieces(directions - picking):
+                lanes = [lane | picked for lane in shared]
+                if len(lanes) == 1:
+                    loaded.append((lanes, self.read(lanes[0], f"{pointer}[{moved}]")))
+                    continue
+                wide = wide_type(self.dtype, len(lanes))
+                name = source.let(wide, "0", "wide")
+                singly = [f"({either(exists(lane), f'{pointer}[{moved} + {n}]', '0')})" for n, lane in enumerate(lanes)]
+                with source.block(f"if (({moved} & {len(lanes) - 1}) == 0)"):
+                    source.line(when(exists(lanes[0]), f"{name} = *(__global {wide} *)({pointer} + {moved});"))
+                source.line(f"else {name} = {pack(singly, self.dtype)};")
+                loaded.append((lanes, name))
+        return self._apart(loaded)
 
     def store(self, directions: frozenset[Direction], value: Callable[[Lane], str]) -> None:
         source, exists = self.source, self.scope.exists
@@ -84,6 +105,14 @@ class Addresses:
                 with source.block("else"):
                     for statement in singly[:-1]:
                         source.line(statement)
+
+    def _apart(self, loaded: list[tuple[list[Lane], str]]) -> Values:
+        values: Values = {}
+        for lanes, name in loaded:
+            for n, lane in enumerate(lanes):
+                element = extract(name, n, self.dtype, len(lanes))
+                values[lane] = name if len(lanes) == 1 else self.source.let(c_type(self.dtype), element)
+        return values
 
     def _stride(self, loop: int, axis: int, is_tiled: bool = True) -> str:
         stride = self.access.strides[loop][axis]

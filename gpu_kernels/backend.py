@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
@@ -17,6 +17,7 @@ from fusion.gpu_kernels.driver import Guard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
 from fusion.gpu_kernels.products import generate_product
+from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import has_tensor_cores
 from fusion.gpu_kernels.runner import Runner, Step
@@ -35,9 +36,12 @@ _IDLE_SHARE = {"gpu": 1 / 4, "accelerator": 1 / 4, "cpu": 1 / 16}
 
 
 class OpenCLBackend:
-    """`largest_buffer` is the most bytes that one allocation may have. The context opens on first use."""
+    """`largest_buffer` is the most bytes that one allocation may have. The context opens on first use.
 
-    def __init__(self, device: Any, info: DeviceInfo) -> None:
+    Work goes to `queue`, an in-order one of the user's, if that is given.
+    """
+
+    def __init__(self, device: Any, info: DeviceInfo, queue: Any = None) -> None:
         self.info = info
         self.largest_buffer: int = device.max_mem_alloc_size
         self.pool = Pool(int(info.memory * _IDLE_SHARE[info.type]))
@@ -46,6 +50,7 @@ class OpenCLBackend:
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
         self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
         self._device = device
+        self._queue = queue
         self._guard = Guard(self)
         self._session: Session | None = None
 
@@ -89,10 +94,15 @@ class OpenCLBackend:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        return self._skeleton(launch)(self.group_size).source
+        return "\n".join(self._skeleton(part)(self.group_size).source for part in cut_depth(launch).launches)
 
-    def bind(self, launches: Sequence[Launch], /) -> Runner:
-        return self.bind_skeletons([self._skeleton(launch) for launch in launches])
+    def bind(self, launches: Sequence[Launch], /) -> Callable[..., None]:
+        cut = [cut_depth(launch) for launch in launches]
+        runner = self.bind_skeletons([self._skeleton(launch) for parts in cut for launch in parts.launches])
+        workspace_bytes = max((parts.workspace_bytes for parts in cut), default=0)
+        if not workspace_bytes:
+            return runner
+        return lambda scalars, *buffers: runner(scalars, *buffers, self.allocate((workspace_bytes,), UINT8))
 
     def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> Runner:
         with self._guard.lock:
@@ -133,7 +143,7 @@ class OpenCLBackend:
     def _open(self) -> Session:
         if self._session is None:
             try:
-                self._session = Session(self._device, self.info.name, self.pool)
+                self._session = Session(self._device, self.info.name, self.pool, self._queue)
             except pyopencl().Error as error:
                 raise DeviceError(f"{self.info.name} ({self.info.model}) could not be opened: {error}") from error
         return self._session

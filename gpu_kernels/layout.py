@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from fusion.core.kernel import Access, Launch
+from fusion.core.kernel import ACCESSES, Access, Launch
 from fusion.core.primitives import PRIMITIVES
 from fusion.core.schedule import worth_keeping
 
@@ -46,6 +46,7 @@ _SERIAL_LOOP = 8
 _UNROLLED_COST = 4096
 _ACCESS_COST = 4
 _HELD_BYTES = 256
+_FAR = 1 << 62
 
 
 class Tile(NamedTuple):
@@ -235,6 +236,8 @@ def _column_layout(launch: Launch, serial: Layout, main: int, group_size: int) -
     # Narrower strips give more groups, which matters more than whole lines while the device is mostly idle.
     gap = min(_WIDE_STRIP if count >= _BUSY_ITEMS // 64 else _NARROW_STRIP, _ceiling_power(across), group_size)
     team = min(group_size // gap, floor_power(math.prod(launch.extents[main]) // (2 * _FOLD_LANES)))
+    if team == 1:
+        return serial
     tiles = list(serial.tiles)
     for loop in _children(launch, 0):
         tiles[loop] = tuple(tile for tile in tiles[loop] if not tile.whole)  # the members divide these loops
@@ -264,16 +267,33 @@ def _fold_tiles(launch: Launch, loop: int) -> tuple[Tile, ...]:
 
 
 def _streams(launch: Launch, loops: range) -> list[_Stream]:
-    """The loads and stores of these loops that touch the most elements, and so decide the speed."""
+    """The loads, gathers and stores of these loops that touch the most elements, and so decide the speed."""
     found: list[tuple[int, _Stream]] = []
+    varies: list[set[tuple[int, int]]] = []
     for instruction in launch.kernel.instructions:
-        if instruction.op in ("load", "store") and instruction.loop in loops:
+        inherited = set[tuple[int, int]]().union(*(varies[arg] for arg in instruction.args))
+        if instruction.op == "reduce":
+            inherited = {(loop, axis) for loop, axis in inherited if loop != instruction.attribute[1]}
+        own = launch.accesses[instruction.attribute].strides if instruction.op in ACCESSES else ()
+        varies.append(inherited | {(loop, axis) for loop, row in enumerate(own) for axis, n in enumerate(row) if n})
+        if instruction.op in ("load", "gather", "store") and instruction.loop in loops:
             access = launch.accesses[instruction.attribute]
+            if instruction.op == "gather":
+                access = _scattered(access, inherited)
             axes = zip(sum(launch.extents, ()), sum(access.strides, ()), strict=True)
             touched = math.prod(extent for extent, stride in axes if stride)
             found.append((touched, _Stream(access, instruction.dtype.itemsize, instruction.op == "store")))
     most = max((touched for touched, _ in found), default=0)
     return [stream for touched, stream in found if touched == most]
+
+
+def _scattered(access: Access, axes: set[tuple[int, int]]) -> Access:
+    """A gather as the layout sees it: along the axes on which its offset varies, its elements lie far apart."""
+    strides = tuple(
+        tuple(_FAR if (loop, axis) in axes else stride for axis, stride in enumerate(own))
+        for loop, own in enumerate(access.strides)
+    )
+    return access._replace(strides=strides)
 
 
 def _vector(launch: Launch, streams: list[_Stream], loop: int, axis: int) -> int:

@@ -75,9 +75,10 @@ class Renderer:
         source, instruction = self.source, self.instructions[n]
         op, dtype, lanes = instruction.op, instruction.dtype, lanes_of(self.directions[n])
         if op == "gather":
-            addresses = self.addresses(scope, n)
-            elements = (f"{addresses.pointer(addresses.offset(lane))}[{self.operands(n, lane)[0]}]" for lane in lanes)
-            return {lane: addresses.read(lane, element) for lane, element in zip(lanes, elements, strict=True)}
+            (offset,) = instruction.args
+            return self.addresses(scope, n).gather(
+                self.directions[n], self.directions[offset], partial(self.value, offset)
+            )
         if op == "constant":
             expressions = [literal(instruction.attribute, dtype)]
         elif op == "scalar":

@@ -19,12 +19,12 @@ WINDOW = 256
 class Session:
     """Used only under the device's lock."""
 
-    def __init__(self, device: Any, name: str, pool: Pool) -> None:
+    def __init__(self, device: Any, name: str, pool: Pool, queue: Any = None) -> None:
         cl = pyopencl()
         self.name = name
         self.pool = pool
-        self.context = cl.Context([device])
-        self.queue = cl.CommandQueue(self.context, device)
+        self.context = cl.Context([device]) if queue is None else queue.context
+        self.queue = cl.CommandQueue(self.context, device) if queue is None else queue
         self.programs = Programs(self.context, device)
         self.transfers = Transfers(self.context, self.queue, is_staged=not device.host_unified_memory)
         self.launches_left = WINDOW

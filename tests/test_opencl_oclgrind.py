@@ -1,4 +1,4 @@
-"""The skeleton tests again, on a simulated device that checks every access for bounds and races."""
+"""The skeleton and product tests again, on a simulated device that checks every access for bounds and races."""
 
 import os
 import shutil
@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 
-def test_skeletons_are_clean_under_oclgrind(tmp_path):
+@pytest.mark.parametrize("kind", ["skeletons", "products"])
+def test_kernels_are_clean_under_oclgrind(kind, tmp_path):
     if not shutil.which("oclgrind") and not os.environ.get("CI"):
         pytest.skip("oclgrind is not installed")
-    log, tests = tmp_path / "log", Path(__file__).with_name("test_opencl_skeletons.py")
+    log, tests = tmp_path / "log", Path(__file__).with_name(f"test_opencl_{kind}.py")
     program = (
         "import sys, pytest\n"
         "from fusion.gpu_kernels.devices import opencl_backends\n"

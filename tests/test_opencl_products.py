@@ -90,6 +90,8 @@ MATMULS = {
     "matrix by vector": lambda: (numbers((21, 300), "e"), numbers((300, 1), "e")),
     "vector by matrix": lambda: (numbers((1, 70), "b"), numbers((70, 36), "B")),
     "dot": lambda: (numbers((1, 1000), "f"), numbers((1000, 1), "f")),
+    "deep": lambda: (numbers((4100, 3), "B").T, numbers((4100, 2), "b")),
+    "deep dot": lambda: (numbers((1, 8192), "e"), numbers((8192, 1), "e")),
     "outer": lambda: (numbers((20, 1), "f"), numbers((1, 30), "f")),
     "many small": lambda: (numbers((50, 3, 3), "f"), numbers((50, 3, 3), "f", 1)),
 }
@@ -140,25 +142,35 @@ def force(monkeypatch, tiling, itemsize=4):
     monkeypatch.setattr(tiled, "choose_tiling", lambda *_: tiling)
 
 
-@pytest.mark.parametrize(("n", "tiling"), list(enumerate(tilings.GPU_TILINGS + tilings.SMALL_TILINGS)))
+@pytest.mark.parametrize(("n", "tiling"), list(enumerate([*tilings.GPU_TILINGS, *tilings.SMALL_TILINGS])))
 def test_every_gpu_tiling(n, tiling, monkeypatch, as_gpu):
     force(monkeypatch, tiling)
-    rows, columns, depth = tiling.rows + 3, tiling.columns + 4, 2 * tiling.depth + 4
+    rows, columns, depth = tiling.rows - 1, tiling.columns - 4, 2 * tiling.depth + 4
     if n % 2:
-        check("conv", numbers((1, 2, rows // 2, 4), "B"), numbers((columns, 3, 3, 4), "b"), Window(padding=(1, 1)))
+        window = Window(padding=(0, depth // 8))
+        check("conv", numbers((1, 1, rows, 4), "B"), numbers((columns or 4, 1, depth // 4, 4), "b"), window)
     else:
-        check("matmul", numbers((rows + 8, depth + 8), "f"), numbers((depth + 8, columns), "f"))
+        check("matmul", numbers((rows, depth), "f"), numbers((depth, max(columns, 12)), "f"))
 
 
-@pytest.mark.parametrize(("n", "tiling"), list(enumerate(tilings.TENSOR_TILINGS)))
-def test_every_tensor_tiling(n, tiling, monkeypatch, as_gpu):
-    rows, columns, depth = tiling.rows - 8, tiling.columns - 16, tiling.depth + 16
-    if n % 2:
-        force(monkeypatch, tiling.for_itemsize(1), 1)
-        check("matmul", numbers((rows, depth), "B"), numbers((depth, columns), "b"))
+@pytest.mark.parametrize("tiling", [*tilings.TENSOR_TILINGS, tilings.UNALIGNED_TENSOR_TILING])
+@pytest.mark.parametrize("case", ["float16", "float16 transposed", "bytes", "bytes conv"])
+def test_every_tensor_tiling(tiling, case, monkeypatch, as_gpu):
+    """Without tensor cores their portable twin runs, so that one case for each tiling is enough."""
+    if not best_backend().limits.has_tensor_cores and case != ("bytes" if tiling.stages == 1 else "float16 transposed"):
+        pytest.skip("the device has no tensor cores")
+    is_aligned, itemsize = tiling in tilings.TENSOR_TILINGS, 2 if "float16" in case else 1
+    force(monkeypatch, tiling.for_itemsize(itemsize) if is_aligned else tiling, itemsize)
+    odd = 0 if is_aligned else 1
+    rows, columns, depth = tiling.rows - 16 + odd, tiling.columns - 16 + odd, tiling.depth + 16 + odd
+    if case == "float16":
+        check("matmul", numbers((rows, depth), "e"), numbers((columns, depth), "e").T)
+    elif case == "float16 transposed":
+        check("matmul", numbers((depth, rows), "e").T, numbers((depth, columns), "e"))
+    elif case == "bytes":
+        check("matmul", numbers((depth, rows), "B").T, numbers((depth, columns), "b"))
     else:
-        force(monkeypatch, tiling, 2)
-        check("matmul", numbers((rows, depth), "e"), numbers((depth, columns), "e"))
+        check("conv", numbers((2, 9, 9, 32 + odd), "b"), numbers((70, 3, 3, 32 + odd), "B"), Window(padding=(1, 1)))
 
 
 @pytest.mark.parametrize(("op", "weights"), [("conv", (8, 1, 1, 8)), ("depthwise", (2, 2, 8))])
@@ -201,9 +213,9 @@ def test_new_sizes_share_a_few_kernels():
 @pytest.mark.parametrize("group_size", [1, 16, 64, 256])
 def test_tilings_fit_the_device(local_bytes, group_size):
     for is_cpu in (False, True):
-        for itemsize, tensor_itemsize in ((4, 0), (8, 0), (4, 2), (4, 1)):
+        for itemsize in (1, 2, 4, 8):
             for side in (20, 4096):
-                problem = tilings.Problem(1, side, side, side, itemsize, tensor_itemsize)
+                problem = tilings.Problem(1, side, side, side, itemsize, aligned=True)
                 tiling = tilings.choose_tiling(problem, Limits(local_bytes, 8, is_cpu, True), group_size)
                 assert tiling.group_size <= group_size
-                assert tiling.local_bytes(tensor_itemsize if tiling.tensor else itemsize) <= local_bytes
+                assert tiling.local_bytes(tiling.held_itemsize(itemsize)) <= local_bytes

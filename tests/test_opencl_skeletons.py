@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusion.gpu_kernels import generate
-from tests.opencl_launches import Builder, assert_same
+from tests.opencl_launches import Builder, assert_same, best_backend
 
 
 def numbers(*shape, dtype=np.float32):
@@ -115,6 +115,18 @@ def test_gather_and_check():
     assert_same(result, table[positions - 1000])
     assert 40 <= raised[0] < 50
     assert quiet[0] == 0
+
+
+@pytest.mark.parametrize("dtype", ["f", "e", "?"])
+def test_gathered_rows_are_wide_loads_where_aligned(dtype):
+    table = (np.random.default_rng(0).random(500) < 0.5 if dtype == "?" else np.arange(500)).astype(dtype)
+    starts = np.array([0, 16, 3, 468, 32, 467, 1], np.int32)
+    build = Builder((7, 32))
+    rows = build.emit("gather", dtype, [build.load(starts[:, None])], build.access(table[:32], 0))
+    result = build.result(rows)
+    build.run()
+    assert_same(result, table[starts[:, None] + np.arange(32)])
+    assert "wide" in best_backend().source(build.launch())
 
 
 def check_reducers(x, kept_axes=1):

@@ -4,7 +4,10 @@
 //# sums
 Sum sums[$pixels][$channels], left_sums[$pixels][$channels];
 #pragma unroll
-for (int n = 0; n < $pixels * $channels; n++) sums[n / $channels][n % $channels] = left_sums[n / $channels][n % $channels] = 0;
+for (int pixel = 0; pixel < $pixels; pixel++) {
+    #pragma unroll
+    for (int c = 0; c < $channels; c++) sums[pixel][c] = left_sums[pixel][c] = 0;
+}
 left += image * sizes.height * sizes.width * sizes.channels + $input;
 right += channel * $channel_stride;
 for (offset first_tap = 0; first_tap < $taps_down; first_tap += $taps_at_once) {

@@ -1,6 +1,8 @@
 """Products that use each element too seldom for tiles to pay. They run as ordinary reductions."""
 
-from fusion.core.dtypes import INT32
+from collections.abc import Sequence
+
+from fusion.core.dtypes import INT32, DType
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.products import Product
 from fusion.gpu_kernels.products.axes import axes_of, merged, over
@@ -25,10 +27,20 @@ def as_reduction(launch: Launch, product: Product) -> Launch:
     left, right = product.left, product.right
     *left_strides, left_step = left.layout.strides
     *right_strides, right_step, column_stride = right.layout.strides
-    axes = merged(axes_of(launch, (*left_strides, 0), (*right_strides, 0, column_stride)))
+    factors = [
+        (left.dtype, Access(left.buffer, left.layout.offset, ((*left_strides, 0), (left_step,)))),
+        (right.dtype, Access(right.buffer, right.layout.offset, ((*right_strides, 0, column_stride), (right_step,)))),
+    ]
+    return summing(launch, factors, left.layout.shape[-1])
+
+
+def summing(launch: Launch, factors: Sequence[tuple[DType, Access]], count: int) -> Launch:
+    """The launch with a sum of `count` terms in place of its product. A term has one factor, or the product's two."""
+    axes = merged(axes_of(launch, *(access.strides[0] for _, access in factors)))
     accesses = [access._replace(strides=(*access.strides, (0,))) for access in over(launch, axes).accesses]
-    accesses.append(Access(left.buffer, left.layout.offset, (tuple(axis.left for axis in axes), (left_step,))))
-    accesses.append(Access(right.buffer, right.layout.offset, (tuple(axis.right for axis in axes), (right_step,))))
+    outer_strides = tuple(axis.left for axis in axes), tuple(axis.right for axis in axes)
+    for (_, access), strides in zip(factors, outer_strides, strict=False):
+        accesses.append(access._replace(strides=(strides, access.strides[1])))
 
     instructions: list[Instruction] = []
 
@@ -36,18 +48,23 @@ def as_reduction(launch: Launch, product: Product) -> Launch:
         instructions.append(instruction)
         return len(instructions) - 1
 
+    def emit_term(dtype: DType, zero_points: tuple[int, ...]) -> int:
+        values = [emit(Instruction("load", own, (), len(launch.accesses) + n, 1)) for n, (own, _) in enumerate(factors)]
+        if len(values) == 1:
+            return values[0]
+        values = [emit(Instruction("cast", dtype, (value,), None, 1)) for value in values]
+        for n, zero_point in enumerate(zero_points):
+            values[n] = emit(Instruction("subtract", INT32, (values[n], zero_point), None, 1))
+        return emit(Instruction("multiply", dtype, tuple(values), None, 1))
+
     moved: list[int] = []
     for instruction in launch.kernel.instructions:
-        dtype, args = instruction.dtype, tuple(moved[arg] for arg in instruction.args)
-        if instruction.op != "product":
+        args = tuple(moved[arg] for arg in instruction.args)
+        if instruction.op == "product":
+            moved.append(
+                emit(Instruction("reduce", instruction.dtype, (emit_term(instruction.dtype, args),), ("sum", 1)))
+            )
+        else:
             moved.append(emit(instruction._replace(args=args)))
-            continue
-        factors = []
-        for n, operand in enumerate((left, right)):
-            factor = emit(Instruction("load", operand.dtype, (), len(launch.accesses) + n, 1))
-            factor = emit(Instruction("cast", dtype, (factor,), None, 1))
-            factors.append(emit(Instruction("subtract", INT32, (factor, args[n]), None, 1)) if args else factor)
-        term = emit(Instruction("multiply", dtype, tuple(factors), None, 1))
-        moved.append(emit(Instruction("reduce", dtype, (term,), ("sum", 1))))
-    extents = tuple(axis.extent for axis in axes), left.layout.shape[-1:]
+    extents = tuple(axis.extent for axis in axes), (count,)
     return Launch(Kernel(tuple(instructions), (-1, 0)), extents, tuple(accesses), launch.scalars)

@@ -174,7 +174,8 @@ for (uint step = 0; step < $depth / $slices; step += $fragment_depth) {
     #pragma unroll
     for (int i = 0; i < $own_rows / 16 + $quantized; i++) {
         #pragma unroll
-        for (int j = 0; j < $own_columns / 8; j++) MULTIPLY_FRAGMENT(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+        for (int j = 0; j < $own_columns / 8; j++)
+            MULTIPLY_FRAGMENT(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
         const uint ones = 0x01010101u;
         if ($asymmetric) MULTIPLY_FRAGMENT(sums[i][$own_columns / 8], a[i], ones, ones);
     }

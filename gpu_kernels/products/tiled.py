@@ -4,14 +4,14 @@ import math
 import textwrap
 from typing import NamedTuple
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8
 from fusion.core.kernel import Launch
 from fusion.core.products import Operand, Product
 from fusion.gpu_kernels.lanes import Scope
 from fusion.gpu_kernels.layout import VECTOR_BYTES, Tile, floor_power, most_lanes
 from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
-from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, Limits, Problem, choose_tiling
+from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, TENSOR_MARGIN_BYTES, Limits, Problem, choose_tiling
 from fusion.gpu_kernels.source import Call, c_type, sections
 
 # Neighbours that an item fetches at once, and the side of the patch that it finishes at once.
@@ -94,11 +94,11 @@ class _Writer:
             form.left.side,
             form.right.side,
             form.depth,
-            itemsize=8 if dtype == FLOAT64 else 4,
-            tensor_itemsize=dtype.itemsize if is_wide and dtype.itemsize <= 2 else 0,
+            dtype.itemsize,
+            aligned=is_wide,
         )
         self.tiling = tiling = choose_tiling(problem, limits, group_size)
-        self.held_itemsize = dtype.itemsize if tiling.tensor else problem.itemsize
+        self.held_itemsize = tiling.held_itemsize(dtype.itemsize)
         self.band = tiling.band(self.held_itemsize)
         self.patch_rows = 1
         if len(form.rows) == 1 and not limits.is_cpu:
@@ -196,25 +196,29 @@ class _Writer:
         matrix: _Matrix = getattr(self.form, name)
         dtype = matrix.operand.dtype
         side = tiling.rows if name == "left" else tiling.columns
-        width = VECTOR_BYTES // dtype.itemsize if tiling.tensor else _QUAD if matrix.grain % _QUAD == 0 else 1
+        widest = VECTOR_BYTES // dtype.itemsize if tiling.tensor else _QUAD
+        width = widest if matrix.grain % widest == 0 else 1
         # Tensor cores read 16-bit tiles either way round, but 8-bit ones only along the depth.
         held_along_depth = tiling.tensor and (matrix.along_depth or dtype != FLOAT16)
-        side_step, depth_step = (tiling.depth + width, 1) if held_along_depth else (1, side + tiling.margin)
-        line = (tiling.depth if matrix.along_depth else side) // width
-        within, between = f"number % {line} * {width}", f"number / {line}"
+        side_step, depth_step = 1, side + tiling.margin
+        if held_along_depth:
+            side_step, depth_step = tiling.depth + TENSOR_MARGIN_BYTES // dtype.itemsize, 1
+        # Neighbouring items take neighbouring pieces, unless their bytes would then all land in one bank.
+        side_width, depth_width = (1, width) if matrix.along_depth else (width, 1)
+        if matrix.along_depth or (held_along_depth and width > 1):
+            side_number, depth_number = (f"number {symbol} {tiling.depth // depth_width}" for symbol in "/%")
+        else:
+            side_number, depth_number = (f"number {symbol} {side // side_width}" for symbol in "%/")
         pieces = side * tiling.depth // width
-        left_length = (
-            tiling.rows * (tiling.depth + width) if tiling.tensor else tiling.depth * (tiling.rows + tiling.margin)
-        )
         fields = self.epilogue.piece_fields(name, matrix.operand, width)
         fields |= {
             "Held": c_type(dtype) if tiling.tensor else "Sum",
-            "tile_start": 0 if name == "left" else left_length,
+            "tile_start": 0 if name == "left" else tiling.tile_length(tiling.rows, self.held_itemsize),
             "count": -(-pieces // tiling.group_size),
             "has_piece": "true" if pieces >= tiling.group_size else f"item < {pieces}",
-            "piece_side": between if matrix.along_depth else within,
-            "piece_depth": within if matrix.along_depth else between,
-            "last": source.size(f"{name}_last", matrix.side - (1 if matrix.along_depth else width)),
+            "piece_side": f"{side_number} * {side_width}",
+            "piece_depth": f"{depth_number} * {depth_width}",
+            "last": source.size(f"{name}_last", matrix.side - side_width),
             "side_step": side_step,
             "depth_step": depth_step,
             "element_step": depth_step if matrix.along_depth else side_step,

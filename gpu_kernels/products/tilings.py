@@ -7,6 +7,8 @@ from typing import NamedTuple
 WARP = 32
 # One tensor-core instruction multiplies 16 rows by 8 columns over this many bytes of depth.
 FRAGMENT_BYTES = 32
+# After each line of their tiles, so that eight lines start in different banks.
+TENSOR_MARGIN_BYTES = 16
 
 
 class Limits(NamedTuple):
@@ -46,15 +48,24 @@ class Tiling:
         """Spare elements after each line in local memory, which spread a column over the banks."""
         return 8 if self.tensor else self.run
 
+    def held_itemsize(self, itemsize: int) -> int:
+        """The size that operands of this size have in local memory. The methods below take it."""
+        return itemsize if self.tensor else max(itemsize, 4)
+
     def for_itemsize(self, itemsize: int) -> "Tiling":
-        """A tensor tiling for float16, with as many bytes of depth in elements of this size."""
-        return replace(self, depth=self.depth * 2 // itemsize)
+        """As many bytes of depth in elements of this size. Depths are listed for float32, or with `tensor` float16."""
+        return replace(self, depth=self.depth * (2 if self.tensor else 4) // itemsize)
+
+    def tile_length(self, side: int, itemsize: int) -> int:
+        """The elements of local memory for one operand's tile. Tensor cores take float16 tiles either way round."""
+        if not self.tensor:
+            return self.depth * (side + self.margin)
+        lines = max(side, self.depth) if itemsize == 2 else side
+        return side * self.depth + lines * TENSOR_MARGIN_BYTES // itemsize
 
     def stage_bytes(self, itemsize: int) -> int:
         """Local memory for one step's tiles of both operands."""
-        if self.tensor:
-            return (self.rows + self.columns) * (self.depth * itemsize + 16)
-        return (self.rows + self.columns + 2 * self.margin) * self.depth * itemsize
+        return (self.tile_length(self.rows, itemsize) + self.tile_length(self.columns, itemsize)) * itemsize
 
     def band(self, itemsize: int) -> int:
         """How many rows of finished sums pass through local memory at a time: as many as the stages have room for."""
@@ -64,7 +75,6 @@ class Tiling:
         return rows
 
     def local_bytes(self, itemsize: int) -> int:
-        """`itemsize` is that of the elements in local memory."""
         return max(self.stages * self.stage_bytes(itemsize), self._sum_bytes(self.band(itemsize), itemsize))
 
     def _sum_bytes(self, rows: int, itemsize: int) -> int:
@@ -72,63 +82,80 @@ class Tiling:
 
 
 class Problem(NamedTuple):
-    """`itemsize` is that of a sum. `tensor_itemsize` is that of the operands if tensor cores can take them, else 0."""
+    """`itemsize` is that of the operands. They are `aligned` if both can be fetched 16 bytes at a time."""
 
     batch: int
     rows: int
     columns: int
     depth: int
     itemsize: int
-    tensor_itemsize: int = 0
+    aligned: bool
 
 
-# The largest, which is the fastest when it fills the device, comes first.
-GPU_TILINGS = (
-    Tiling(128, 128, 8, 8, 8),
-    Tiling(128, 64, 8, 8, 8),
-    Tiling(64, 64, 16, 4, 4),
-    Tiling(128, 16, 16, 4, 4),
-    Tiling(32, 32, 32, 4, 4, slices=4),
-    Tiling(16, 16, 64, 4, 4, slices=8),
-)
-TENSOR_TILINGS = (
-    Tiling(128, 128, 32, 64, 32, tensor=True),
-    Tiling(128, 64, 32, 32, 32, tensor=True),
-    Tiling(64, 64, 64, 32, 32, tensor=True),
-    Tiling(32, 32, 128, 16, 32, slices=4, tensor=True),
-)
-CPU_TILING = Tiling(32, 64, 32, 8, 32, run=16, stages=1)
+class Pace(NamedTuple):
+    """Nanoseconds for each term of the depth: the `work` of one group, and the `wait` that no other group hides."""
+
+    work: float = 1
+    wait: float = 0
+
+
+# Measured on an H200, from matmuls and convolutions that fill it and from those that take one group for each unit.
+GPU_TILINGS = {
+    Tiling(128, 128, 8, 8, 8): Pace(95, 26),
+    Tiling(128, 64, 16, 8, 8): Pace(53, 31),
+    Tiling(64, 64, 32, 8, 4, slices=2): Pace(30, 11),
+    Tiling(128, 32, 16, 8, 4): Pace(31, 22),
+    Tiling(64, 32, 32, 4, 4, slices=2): Pace(20, 5),
+    Tiling(128, 16, 16, 4, 4): Pace(23, 15),
+    Tiling(16, 32, 64, 4, 4, slices=8): Pace(7, 5),
+}
+TENSOR_TILINGS = {
+    Tiling(128, 128, 32, 64, 32, tensor=True): Pace(18, 2),
+    Tiling(128, 64, 64, 64, 32, stages=1, tensor=True): Pace(10.5, 4),
+    Tiling(64, 64, 64, 32, 32, tensor=True): Pace(5.7, 2),
+    Tiling(32, 32, 128, 16, 32, slices=4, tensor=True): Pace(2.5, 1.2),
+}
+# Each element that is fetched alone takes registers, so the tile is small and the group is large.
+UNALIGNED_TENSOR_TILING = Tiling(64, 64, 32, 16, 32, tensor=True)
+# With PoCL, 35 GFLOP/s on one core; 8 rows for each item reach 27 and take half as long again to compile.
+CPU_TILING = Tiling(32, 64, 32, 4, 32, run=16, stages=1)
 # For the least that OpenCL promises.
 SMALL_TILINGS = (Tiling(16, 16, 8, 4, 4, stages=1), Tiling(4, 4, 4, 4, 4, stages=1))
+# What an item's registers hold of sums.
+_OWN_BYTES = 256
 
 
 def choose_tiling(problem: Problem, limits: Limits, group_size: int) -> Tiling:
-    """The largest tiling that fits the device, keeps it busy and computes little beyond the matrix's edges."""
+    """Of the tilings that fit the device, the one that should finish first."""
     for family in _families(problem, limits):
-        fitting = [
-            tiling
-            for tiling in family
+        times = {
+            tiling: _time(tiling, pace, problem, limits)
+            for tiling, pace in family.items()
             if tiling.group_size <= group_size
-            and tiling.local_bytes(problem.tensor_itemsize if tiling.tensor else problem.itemsize) <= limits.local_bytes
-        ]
-        if fitting:
-            return next((tiling for tiling in fitting if _suits(tiling, problem, limits)), fitting[-1])
+            and tiling.local_bytes(tiling.held_itemsize(problem.itemsize)) <= limits.local_bytes
+        }
+        if times:
+            return min(times, key=times.__getitem__)
     return SMALL_TILINGS[-1]
 
 
-def _families(problem: Problem, limits: Limits) -> Iterator[list[Tiling]]:
+def _families(problem: Problem, limits: Limits) -> Iterator[dict[Tiling, Pace]]:
     if limits.is_cpu:
-        yield [CPU_TILING]
+        yield {CPU_TILING: Pace()}
     else:
-        if limits.has_tensor_cores and problem.tensor_itemsize:
-            yield [tiling.for_itemsize(problem.tensor_itemsize) for tiling in TENSOR_TILINGS]
-        # An item has registers for 256 bytes of sums.
-        yield [tiling for tiling in GPU_TILINGS if tiling.own_rows * tiling.own_columns * problem.itemsize <= 256]
-    yield list(SMALL_TILINGS[:1])
+        if limits.has_tensor_cores and problem.itemsize <= 2:
+            aligned = {tiling.for_itemsize(problem.itemsize): pace for tiling, pace in TENSOR_TILINGS.items()}
+            yield aligned if problem.aligned else {UNALIGNED_TENSOR_TILING: Pace()}
+        itemsize = max(problem.itemsize, 4)
+        yield {
+            tiling.for_itemsize(itemsize): pace
+            for tiling, pace in GPU_TILINGS.items()
+            if tiling.own_rows * tiling.own_columns * itemsize <= _OWN_BYTES
+        }
+    yield {SMALL_TILINGS[0]: Pace()}
 
 
-def _suits(tiling: Tiling, problem: Problem, limits: Limits) -> bool:
-    down, across = -(-problem.rows // tiling.rows), -(-problem.columns // tiling.columns)
-    computed = down * tiling.rows * across * tiling.columns
-    is_tight = 3 * computed <= 4 * problem.rows * max(problem.columns, 16)
-    return is_tight and problem.batch * down * across >= limits.units * 0.9
+def _time(tiling: Tiling, pace: Pace, problem: Problem, limits: Limits) -> float:
+    groups = problem.batch * -(-problem.rows // tiling.rows) * -(-problem.columns // tiling.columns)
+    terms = -(-problem.depth // tiling.depth) * tiling.depth
+    return terms * (-(-groups // limits.units) * pace.work + pace.wait)
