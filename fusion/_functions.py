@@ -6,6 +6,10 @@ from fusion._operator import numpy_operator as _from_numpy
 from fusion._operator import own_operator as _own
 from fusion._ops import activations as _activations
 
+bool_, float16, float32, float64 = _np.bool_, _np.float16, _np.float32, _np.float64
+int8, int16, int32, int64 = _np.int8, _np.int16, _np.int32, _np.int64
+uint8, uint16, uint32, uint64 = _np.uint8, _np.uint16, _np.uint32, _np.uint64
+
 cast = _own(_activations.cast)
 clamp = _own(_activations.clamp)
 elu = _own(_activations.elu)

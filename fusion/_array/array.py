@@ -10,9 +10,12 @@ import numpy as np
 from fusion._array.registry import IMPLEMENTATIONS, call, call_as
 from fusion._array.storage import Storage
 from fusion._array.trace import active
+from fusion._tracebacks import trimming
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.layout import Layout, is_contiguous
+
+HOST_DLPACK_DEVICE = (1, 0)
 
 
 class Role(enum.IntEnum):
@@ -49,7 +52,7 @@ class Flags:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[["Array"], Any]:
-    return lambda self: self.__array_ufunc__(ufunc, "__call__", self)
+    return trimming(lambda self: self.__array_ufunc__(ufunc, "__call__", self))
 
 
 def _defers_to(other: Any) -> bool:
@@ -60,6 +63,7 @@ def _defers_to(other: Any) -> bool:
 
 
 def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    @trimming
     def method(self: "Array", other: Any) -> Any:
         if not isinstance(other, Array | int | float) and _defers_to(other):
             return NotImplemented
@@ -70,6 +74,7 @@ def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool =
 
 
 def _in_place(ufunc: np.ufunc, pure: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    @trimming
     def method(self: "Array", other: Any) -> Any:
         if self._role is Role.SCALAR:
             return NotImplemented  # immutable, so Python rebinds the name
@@ -95,6 +100,7 @@ def _method(name: str) -> Callable[..., Any]:
     def in_numpy(value: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(value, name)(*args, **kwargs)
 
+    @trimming
     def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
         implementation = IMPLEMENTATIONS.get(original) or IMPLEMENTATIONS.get(getattr(np, name, None))
         return call_as(implementation, in_numpy, (self, *args), kwargs)
@@ -105,6 +111,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _value(function: Callable[..., Any], purpose: str) -> Callable[..., Any]:
+    @trimming
     def method(self: "Array", *args: Any, **kwargs: Any) -> Any:
         from fusion._array.fallback import read_value
 
@@ -211,6 +218,20 @@ class Array:
 
         return to_device(self, device)
 
+    def to_pyopencl(self) -> Any:
+        """A `pyopencl.array.Array` over the same buffer, on the queue that computes it. Write through that one only."""
+        from fusion._interop.for_pyopencl import lend
+
+        return lend(self)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        from fusion._array.transfer import to_dlpack
+
+        return to_dlpack(self, copy, options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST_DLPACK_DEVICE  # where the export is
+
     @property
     def T(self) -> Any:
         return call(np.transpose, self)
@@ -237,23 +258,28 @@ class Array:
             raise TypeError("iteration over a 0-d array")
         return (self[position] for position in range(self.shape[0]))
 
+    @trimming
     def __getitem__(self, index: Any) -> Any:
         return call(operator.getitem, self, index)
 
+    @trimming
     def __setitem__(self, index: Any, value: Any) -> None:
         if self._role is Role.SCALAR:
             raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
         call(operator.setitem, self, index, value)
 
+    @trimming
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         from fusion._ops.elementwise import ufunc_implementation
 
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_as(ufunc_implementation(ufunc, method), function, inputs, kwargs)
 
+    @trimming
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call(function, *args, **kwargs)
 
+    @trimming
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         from fusion._array.fallback import as_ndarray
 

@@ -98,7 +98,7 @@ def as_ndarray(array: Array, dtype: Any, copy: bool | None) -> HostArray:
 def numpy_attribute(array: Array, name: str) -> Any:
     """An attribute of `ndarray` that `Array` does not define."""
     if name.startswith("_"):
-        if name in ("__array_interface__", "__dlpack__", "__dlpack_device__") and array._role is Role.NDARRAY:
+        if name == "__array_interface__" and array._role is Role.NDARRAY:
             return getattr(array.__array__(), name)
         raise AttributeError(name)
     kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array, Role
+from fusion._array.array import HOST_DLPACK_DEVICE, Array, Role
 from fusion._array.fallback import map_leaves, read_value
 from fusion._array.operands import as_array, copy_of, holds_array, is_foreign, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import active
 from fusion._devices import Placement, default_name, resolve
+from fusion._interop.libraries import belongs_to
 from fusion._plan.dispatch import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
@@ -25,6 +26,7 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
 
     Host data is copied, unless `copy=False`: then the `Array` is on the CPU and shares the memory of `x`.
     An `Array` that already has the dtype and the device is returned as it is, unless `copy=True`.
+    A `pyopencl.array.Array` is shared, read-only, unless `copy=True`.
     """
     if (trace := active.get()) is not None and trace.symbolic:
         trace.give_up("an Array is made")
@@ -32,10 +34,11 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
         x = np.asarray(x)
     if holds_array(x):
         return _converted(as_array(x), dtype, device, copy)
+    if belongs_to("pyopencl.array", x):
+        return _from_pyopencl(x, dtype, device, copy)
     if is_foreign(x) and np.ma.is_masked(x):
         raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
-    values = np.from_dlpack(x) if hasattr(x, "__dlpack__") and not hasattr(x, "__array__") else x
-    values = np.asarray(values, dtype, copy=False if copy is False else None)
+    values = np.asarray(_through_dlpack(x) if _prefers_dlpack(x) else x, dtype, copy=False if copy is False else None)
     placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)
     if copy is False:
         if placement.home is not None or not host.is_addressable(values):
@@ -52,6 +55,47 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
 def array(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = True) -> Array:
     """As `asarray`, but a copy by default."""
     return asarray(x, dtype, device=device, copy=copy)
+
+
+def from_dlpack(x: Any, /, *, device: str | DeviceInfo | None = None, copy: bool | None = None) -> Array:
+    """An `Array` with the values of a host tensor, such as PyTorch's. `device` and `copy` are as for `asarray`."""
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"a {type(x).__name__} does not support DLPack: use fusion.asarray()")
+    return asarray(x if isinstance(x, Array) else _through_dlpack(x), device=device, copy=copy)
+
+
+def _prefers_dlpack(x: Any) -> bool:
+    """PyTorch's `__array__` cannot promise to make no copy."""
+    if isinstance(x, np.ndarray) or not hasattr(type(x), "__dlpack__"):
+        return False
+    return not hasattr(x, "__array__") or x.__dlpack_device__() == HOST_DLPACK_DEVICE
+
+
+def _through_dlpack(x: Any) -> HostArray:
+    if x.__dlpack_device__() == HOST_DLPACK_DEVICE:
+        return np.from_dlpack(x)
+    return np.from_dlpack(x, device="cpu")  # which asks its library for a copy on the host
+
+
+def to_dlpack(source: Array, copy: bool | None, options: dict[str, Any]) -> Any:
+    """The borrower may write at any time, and pending work may read the memory, so an `Array` gives a copy."""
+    if source._role is not Role.ARRAY:
+        return source.__array__().__dlpack__(copy=copy, **options)
+    if copy is False:
+        raise BufferError("an Array cannot be exported by DLPack without a copy")
+    return source.__array__().__dlpack__(**options)
+
+
+def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
+    from fusion._interop.for_pyopencl import borrow
+
+    if (shared := borrow(x)) is None:
+        if copy is False:
+            raise ValueError("kernels cannot read this PyOpenCL array where it lies, so it must be copied")
+        return asarray(x.get(), dtype, device=device or "opencl")
+    # In the user's own context it has its own back end, but is on the device of that name all the same.
+    is_there = device is not None and resolve(device).backend.info is shared._storage.placement.backend.info
+    return _converted(shared, dtype, None if is_there and not copy else device, copy)
 
 
 def _for_dtype(placement: Placement, dtype: DType) -> Placement:

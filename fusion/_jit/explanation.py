@@ -2,9 +2,11 @@
 
 import collections
 import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fusion._array.trace import Fallback
+from fusion._jit.tape import Tape
 from fusion._plan.dispatch import Work
 from fusion._plan.memory import Step
 from fusion.core.backend import Backend
@@ -19,19 +21,32 @@ class KernelReport:
 
     _step: Step = field(repr=False)
     _backend: Backend = field(repr=False)
+    _work: int = field(repr=False)  # which plan of the call it belongs to
+    _slots: dict[int, int] = field(repr=False)  # of that plan's buffers, those that other plans see
+
+    def _buffer(self, number: int) -> Hashable:
+        return self._slots.get(number, (self._work, number))
 
     @property
     def kind(self) -> str:
-        """ "map", "table", "reduce", ..."""
+        """One of "map", "table", "reduce", "matmul" and "conv"."""
         return self._step.launch.kernel.kind
 
     @property
     def device(self) -> str:
+        """The name of the device, as in `devices()`."""
         return self._backend.info.name
 
     @property
     def reason(self) -> str:
+        """Why its results go to memory, instead of staying in registers for what follows."""
         return self._step.reason
+
+    @property
+    def library(self) -> str | None:
+        """The library, such as "BLAS", that computes its product; None for generated code."""
+        launch = self._step.launch
+        return None if launch.product is None else self._backend.library(launch)
 
     @functools.cached_property
     def source(self) -> str:
@@ -42,29 +57,41 @@ class KernelReport:
     def operations(self) -> tuple[str, ...]:
         """The primitives that it computes, in order."""
         instructions = self._step.launch.kernel.instructions
-        return tuple(_name(each) for each in instructions if each.op not in _UNREMARKABLE)
+        return tuple(name_of_instruction(each) for each in instructions if each.op not in _UNREMARKABLE)
 
     @property
     def bytes_read(self) -> int:
+        """From memory. An element that is broadcast counts once."""
         product = self._step.launch.product
         operands = () if product is None else (product.left, product.right)
         return _bytes(self._step.launch, READS) + sum(each.layout.size * each.dtype.itemsize for each in operands)
 
     @property
     def bytes_written(self) -> int:
+        """To memory."""
         return _bytes(self._step.launch, ("store",))
 
+    @property
+    def _heading(self) -> str:
+        outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
+        reduced = f", reducing {' and '.join(dict.fromkeys(inner))} for each" if inner else ""
+        by = f" by {self.library}" if self.library else ""
+        return f"{self.kind}{by} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
+
+    @property
+    def _traffic(self) -> str:
+        return f"reads {self.bytes_read:,} bytes and writes {self.bytes_written:,}"
+
     def __str__(self) -> str:
-        extents = " x ".join(str(list(each)) for each in self._step.launch.extents)
         counts = collections.Counter(self.operations)
-        operations = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items()) or "copy"
-        traffic = f"reads {self.bytes_read:,} bytes and writes {self.bytes_written:,}"
-        return f"{self.kind} on {self.device} over {extents}: {operations}\n     {traffic}; ends because {self.reason}"
+        operations = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
+        computes = f"computes {operations}" if operations else "copies"
+        return "\n     ".join((self._heading, computes, self._traffic, f"ends because {self.reason}"))
 
     __repr__ = __str__
 
 
-def _name(instruction: Instruction) -> str:
+def name_of_instruction(instruction: Instruction) -> str:
     op, _, _, attribute, _ = instruction
     return str(attribute[0] if op == "reduce" else attribute if op == "product" else op)
 
@@ -91,29 +118,56 @@ class Explanation:
     """`kernels` has one entry a launch, and `fallbacks` the work that NumPy does instead.
 
     `not_replayed` says why the function's Python runs on every call, or is None if it runs only once.
+    In a notebook it is shown as the graph of operations, with a box around each kernel.
     """
 
     name: str
     kernels: list[KernelReport]
     fallbacks: list[Fallback]
     not_replayed: Fallback | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def _heading(self) -> str:
+        return f"{self.name}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+
+    def _remarks(self, shown: int) -> list[str]:
+        remarks = [f"... and {len(self.kernels) - shown:,} more"] if len(self.kernels) > shown else []
+        remarks += [*self.notes, *(f"not fused: {fallback}" for fallback in self.fallbacks)]
+        if self.not_replayed is not None:
+            remarks.append(f"the Python runs on every call: {self.not_replayed}")
+        return remarks
 
     def __str__(self) -> str:
-        count = len(self.kernels)
-        lines = [f"{self.name}: {count} kernel{'s' * (count != 1)}"]
-        lines += [f"  {n}. {kernel}" for n, kernel in enumerate(self.kernels[:_MOST_SHOWN], 1)]
-        if count > _MOST_SHOWN:
-            lines.append(f"  ... and {count - _MOST_SHOWN} more")
-        lines += [f"  runs in NumPy: {fallback}" for fallback in self.fallbacks]
-        if self.not_replayed is not None:
-            lines.append(f"  the Python runs on every call: {self.not_replayed}")
-        return "\n".join(lines)
+        kernels = [f"{n}. {kernel}" for n, kernel in enumerate(self.kernels[:_MOST_SHOWN], 1)]
+        return "\n  ".join([self._heading, *kernels, *self._remarks(_MOST_SHOWN)])
 
     __repr__ = __str__
+
+    def to_svg(self) -> str:
+        """The picture that a notebook shows, as a self-contained SVG document."""
+        from fusion._jit.drawing import svg
+
+        return svg(self)
+
+    _repr_svg_ = to_svg
+
+    def _repr_html_(self) -> str:
+        return f'<div style="overflow-x: auto">{self.to_svg()}</div>'
 
 
 _MOST_SHOWN = 100
 
 
-def reports(work: list[Work]) -> list[KernelReport]:
-    return [KernelReport(step, each.plan.backend) for each in work for step in each.plan.steps]
+def reports(work: Sequence[Work]) -> list[KernelReport]:
+    return [KernelReport(step, each.plan.backend, n, {}) for n, each in enumerate(work) for step in each.plan.steps]
+
+
+def reports_of_tape(tape: Tape) -> list[KernelReport]:
+    found = []
+    for n, recorded in enumerate(tape.steps):
+        plan = recorded.work.plan
+        slots = {buffer: slot for buffer, slot in enumerate(recorded.inputs) if type(slot) is int}
+        slots.update(zip(plan.results, recorded.outputs, strict=True))
+        found += [KernelReport(step, plan.backend, n, slots) for step in plan.steps]
+    return found

@@ -1,5 +1,6 @@
 """A jitted function: finds the replay for its arguments, records one, or runs live."""
 
+import copy
 import functools
 import inspect
 import types
@@ -15,13 +16,16 @@ from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, NotReplayable, Trace, active
 from fusion._devices import Placement, checked_name, choose, default_name
+from fusion._interop.libraries import belongs_to
 from fusion._jit.entry import LIVE, STALE, Replay
-from fusion._jit.explanation import Explanation, reports
+from fusion._jit.explanation import Explanation, reports, reports_of_tape
 from fusion._jit.live import LiveCall
 from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import Spec, flatten, leaves_of, map_tree
 from fusion._jit.tape import Built, Leaf, Returned, Tape
+from fusion._plan.limits import TooLargeError
+from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core import graph
 from fusion.core.backend import DeviceInfo
 from fusion.core.graph import Buffer
@@ -57,9 +61,13 @@ class Jitted(Generic[P, R]):
         return f"<jit {self._function!r}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        outcome = self._recent(args, kwargs, self._device)
-        if outcome is STALE or outcome is LIVE:
-            outcome = self._call(args, kwargs, self._device)
+        try:
+            outcome = self._recent(args, kwargs, self._device)
+            if outcome is STALE or outcome is LIVE:
+                outcome = self._call(args, kwargs, self._device)
+        except USER_ERRORS as error:
+            trim(error)
+            raise
         return outcome  # type: ignore[no-any-return]
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
@@ -72,12 +80,26 @@ class Jitted(Generic[P, R]):
             if (outcome := replay(args, kwargs, device)) is not STALE:
                 break
         else:
+            # Before a replay is made, whose key would keep these arguments alive.
+            if foreign := _foreign_in(args, kwargs):
+                return self._call_foreign(args, kwargs, device, foreign)
             replay = self._new_replay(key, args, kwargs, leaves, device)
             outcome = replay(args, kwargs, device)
         if outcome is STALE or outcome is LIVE:
             return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
         self._recent = replay
         return outcome
+
+    def _call_foreign(self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]) -> Any:
+        from fusion._interop import calls, for_pyopencl
+
+        if any(belongs_to("pyopencl.array", each) for each in foreign):
+            return for_pyopencl.call(self, args, kwargs, device)
+        fused = calls.fused_call(self, args, kwargs, device, foreign)
+        if not isinstance(fused, Fallback):
+            return fused.run()
+        self._trace(process_wide, [], device).note_fallback(fused)  # which raises if that is not allowed
+        return call_untraced(self._function, args, kwargs)
 
     def _new_replay(self, key: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Replay:
         if any(type(leaf) is Spec for leaf in leaves):
@@ -111,6 +133,8 @@ class Jitted(Generic[P, R]):
             outcome = self._in_sandbox(sandbox)(*traced_args, **traced_kwargs)
             sandbox.check_unchanged(self._where)
             tape.finish(outcome)
+        except TooLargeError:
+            raise  # running it live would compile for minutes
         except (Exception, NotReplayable):
             return False
         finally:
@@ -125,11 +149,9 @@ class Jitted(Generic[P, R]):
         return Fallback(reason, code.co_filename, code.co_firstlineno) if code else Fallback(reason, "<unknown>", 0)
 
     def _run_live(self, trace: Trace, args: Any, kwargs: dict[str, Any]) -> Any:
-        if foreign := list(filter(is_foreign, leaves_of((args, kwargs)))):
-            trace.note_fallback(self._where(f"a {type(foreign[0]).__name__} has its own meaning for NumPy's functions"))
-            return call_untraced(self._function, args, kwargs)
         return LiveCall(trace, self._function, self._where).run(args, kwargs)
 
+    @trimming
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What a call with these arguments would do. No kernel is compiled or run, and no argument is changed.
 
@@ -139,7 +161,9 @@ class Jitted(Generic[P, R]):
 
     def _examine(self, args: Any, kwargs: dict[str, Any], device: Any) -> tuple[Explanation, Any]:
         """The explanation, and the result with a `Spec` for each array."""
-        name = getattr(self, "__name__", repr(self._function))
+        if foreign := _foreign_in(args, kwargs):
+            return self._examine_foreign(args, kwargs, device, foreign)
+        name = self._name
         formal_args, formal_kwargs = map_tree(_formal, (tuple(args), kwargs))
         leaves: list[Any] = []
         for value in _given(formal_args, formal_kwargs):
@@ -147,12 +171,31 @@ class Jitted(Generic[P, R]):
         tape = Tape()
         attempt = self._trace(tape, leaves, device)
         if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
-            return Explanation(name, reports([step.work for step in tape.steps]), [], None), _specs(tape.result, tape)
+            return Explanation(name, reports_of_tape(tape), [], None), _specs(tape.result, tape)
         trace = self._trace(process_wide, leaves, device)
         trace.dry, trace.strict = True, False
         with np.errstate(all="ignore"):
             outcome = self._run_live(trace, *map_tree(_expendable, (args, kwargs)))
         return Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle), map_tree(_spec, outcome)
+
+    def _examine_foreign(
+        self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
+    ) -> tuple[Explanation, Any]:
+        from fusion._interop import calls, for_pyopencl
+
+        if any(belongs_to("pyopencl.array", each) for each in foreign):
+            args, kwargs = for_pyopencl.borrowed((args, kwargs))
+            return self._examine(args, kwargs, device)
+        fused = calls.fused_call(self, args, kwargs, device, foreign)
+        if not isinstance(fused, Fallback):
+            return fused.examine()
+        with np.errstate(all="ignore"):
+            outcome = call_untraced(self._function, *map_tree(_expendable, (args, kwargs)))
+        return Explanation(self._name, [], [fused], None), map_tree(calls.spec_of, outcome)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self, "__name__", repr(self._function))
 
     def __reduce__(self) -> Any:
         """By name where the name leads back here, as for any function; otherwise as the function and its options."""
@@ -161,7 +204,24 @@ class Jitted(Generic[P, R]):
             found = getattr(found, part, None)
         if found is self and self.__module__ != "__main__":
             return self.__qualname__
-        return Jitted, (self._function, self._device, self._fastmath, self._strict)
+        function = self._undecorated if found is self else self._function
+        return Jitted, (function, self._device, self._fastmath, self._strict)
+
+    @functools.cached_property
+    def _undecorated(self) -> Any:
+        """For a function of `__main__`, which cloudpickle must send by value, since its workers have another one.
+
+        pickle goes by name, and the function's own name leads to us. This copy's name leads to the copy.
+        """
+        function: Any = self._function
+        if type(function) is not types.FunctionType:
+            return function
+        twin = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
+        twin.__module__, twin.__qualname__ = self.__module__, f"{self.__qualname__}._undecorated"
+        return twin
 
 
 class _Bound:
@@ -189,6 +249,11 @@ def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return (*args, kwargs) if kwargs else args
 
 
+def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    leaves = [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) not in PLAIN_ARRAYS]
+    return [leaf for leaf in leaves if is_foreign(leaf) or belongs_to("pyopencl.array", leaf)]
+
+
 def _declining(args: Any, kwargs: Any, device: Any) -> Any:
     """The replay of a call that must run live."""
     return LIVE
@@ -206,6 +271,8 @@ def _expendable(value: Any) -> Any:
         return _twin(value, Buffer(whole_value(value._storage.node)))
     if type(value) is Spec:
         return np.zeros(value.shape, value.dtype)
+    if is_foreign(value):
+        return copy.deepcopy(value)
     return value.copy("K") if type(value) in PLAIN_ARRAYS else value
 
 

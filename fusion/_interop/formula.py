@@ -1,0 +1,112 @@
+"""What an elementwise function does to its arrays, as a value that can be compared, pickled, and applied to any."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusion._jit.function import Jitted
+from fusion._jit.sandbox import Sandbox
+from fusion._jit.signature import flatten
+
+
+class Declined(Exception):
+    """Raised, with the reason, for a call that must run undecorated."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """An operand that is no array. Unlike in a tuple, 1 differs from 1.0, and 0.0 from -0.0."""
+
+    value: Any
+
+    def __hash__(self) -> int:
+        return hash(flatten(self.value, []))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Constant and flatten(other.value, []) == flatten(self.value, [])
+
+
+class Step(NamedTuple):
+    """A call. An integer operand is the position of an earlier value; the last operands go by `keywords`."""
+
+    function: Any
+    operands: tuple[int | Constant, ...]
+    keywords: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return str(self.function.__name__).strip("_")
+
+    def given(self, values: Sequence[Any] | dict[int, Any]) -> list[Any]:
+        return [each.value if isinstance(each, Constant) else values[each] for each in self.operands]
+
+    def apply(self, values: Sequence[Any] | dict[int, Any], function: Any = None) -> Any:
+        given = self.given(values)
+        count = len(given) - len(self.keywords)
+        return (function or self.function)(*given[:count], **dict(zip(self.keywords, given[count:], strict=True)))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The values are numbered: first the `inputs`, then one for each step."""
+
+    inputs: int
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def values(self, arrays: Sequence[Any], substitute: Callable[[Any], Any] = lambda function: function) -> list[Any]:
+        values = list(arrays)
+        for step in self.steps:
+            values.append(step.apply(values, substitute(step.function)))
+        return values
+
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
+        values = self.values(arrays)
+        return tuple(values[position] for position in self.outputs)
+
+    def part(self, outputs: Sequence[int]) -> tuple["Formula", list[int]]:
+        """The formula for these values alone, and the inputs that it takes."""
+        needed = set(outputs)
+        for position, step in reversed(list(enumerate(self.steps, self.inputs))):
+            if position in needed:
+                needed.update(each for each in step.operands if isinstance(each, int))
+        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        inputs = [position for position in renumbered if position < self.inputs]
+        steps = tuple(
+            step._replace(operands=tuple(renumbered[each] if isinstance(each, int) else each for each in step.operands))
+            for position, step in enumerate(self.steps, self.inputs)
+            if position in needed
+        )
+        return Formula(len(inputs), steps, tuple(renumbered[each] for each in outputs)), inputs
+
+
+class Options(NamedTuple):
+    """Those of `jit`."""
+
+    device: str | None
+    fastmath: bool
+    strict: bool
+
+
+class _JittedFormula(Jitted[..., tuple[Any, ...]]):
+    def _in_sandbox(self, sandbox: Sandbox) -> Any:
+        return self._function  # pure by construction
+
+
+@functools.lru_cache(maxsize=256)
+def jitted(formula: Formula, options: Options) -> Jitted[..., tuple[Any, ...]]:
+    return _JittedFormula(formula, *options)
+
+
+def check_dtypes(formula: Formula, theirs: Sequence[Any], plain: Sequence[Any], library: str) -> None:
+    """Every step must have NumPy's dtype. `theirs` are the dtypes of the values in that library."""
+    from fusion._interop.operators import imitation
+
+    samples = [np.ones((1,) * each.ndim, each.dtype) for each in plain]
+    ours = formula.values(samples, imitation)[formula.inputs :]
+    for step, value, dtype in zip(formula.steps, ours, theirs[formula.inputs :], strict=True):
+        if value.dtype != dtype:
+            raise Declined(f"{step.name} gives {dtype} in {library}, and {value.dtype} in NumPy")

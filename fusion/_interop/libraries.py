@@ -1,0 +1,33 @@
+"""Tells whose array a value is, without importing anybody."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_TYPES = {
+    "pandas": ("Series", "DataFrame", "Index"),
+    "xarray": ("DataArray", "Dataset", "Variable"),
+    "dask.array": ("Array",),
+    "numpy.ma": ("MaskedArray",),
+    "pyopencl.array": ("Array",),
+}
+
+
+class Unwrapped(NamedTuple):
+    """The data of a formula's inputs, and how to make each output what it would be undecorated."""
+
+    arrays: list[Any]
+    wrappers: list[Callable[[Any], Any]]
+
+
+def module(name: str) -> Any:
+    return sys.modules[name]
+
+
+def belongs_to(name: str, value: Any) -> bool:
+    loaded = sys.modules.get(name)
+    return loaded is not None and any(isinstance(value, getattr(loaded, kind, ())) for kind in _TYPES[name])
+
+
+def is_dask(value: Any) -> bool:
+    return belongs_to("dask.array", value)

@@ -1,0 +1,131 @@
+"""The operators that NumPy lacks, on other libraries' arrays: they keep labels, masks and laziness as a ufunc does."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.operands import is_foreign
+from fusion._interop import for_dask, for_pandas, for_xarray
+from fusion._interop.libraries import belongs_to, is_dask
+from fusion._interop.probe import Probe
+from fusion._jit.explanation import Explanation
+from fusion._jit.signature import Spec, map_tree
+from fusion.core.errors import UnsupportedError
+
+ELEMENTWISE = frozenset(
+    "cast clamp elu erf gelu hard_sigmoid hard_swish leaky_relu prelu relu relu6 rsqrt sigmoid silu softplus "  # noqa: SIM905
+    "squared_difference".split()
+)
+_ALONG_AN_AXIS = ("softmax", "log_softmax", "layer_norm")  # the result has the shape of the first operand
+
+
+@functools.cache
+def _signature(operator: Any) -> inspect.Signature:
+    return inspect.signature(operator._definition)
+
+
+def apply(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if probes := [each for each in (*args, *kwargs.values()) if type(each) is Probe]:
+        if operator.__name__ not in ELEMENTWISE:
+            probes[0]._refuse(operator.__name__)
+        return probes[0]._record(operator, *args, **kwargs)
+    return _lifted(operator, operator, _signature(operator).bind(*args, **kwargs).arguments)
+
+
+def imitation(function: Any, seen: list[Explanation] | None = None) -> Any:
+    """For one of our operators, a function that gives zeros in the form of its result, with no kernel."""
+    if getattr(function, "_definition", None) is None:
+        return function
+
+    def zeros(**arguments: Any) -> Any:
+        explanation, spec = function._examine((), arguments, None)
+        if seen is not None:
+            seen.append(explanation)
+        return np.zeros(spec.shape, spec.dtype) if type(spec) is Spec else spec
+
+    def imitate(*args: Any, to: Any = None, **kwargs: Any) -> Any:
+        arguments = _signature(function).bind(*args, **kwargs).arguments
+        return _lifted(function, zeros, arguments) if to is None else zeros(**map_tree(_formal, arguments), to=to)
+
+    return imitate
+
+
+def _formal(value: Any) -> Any:
+    return Spec(value.shape, value.dtype) if is_dask(value) else np.asarray(value) if is_foreign(value) else value
+
+
+def _lifted(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Takes off one library's wrapping, outermost first, and comes back for the next."""
+    name = operator.__name__
+    operands = {key: x for key, x in arguments.items() if is_foreign(x) or isinstance(x, np.ndarray | list)}
+    options = {key: value for key, value in arguments.items() if key not in operands}
+    foreign = [each for each in operands.values() if is_foreign(each)]
+    if not foreign:
+        return on_plain(**arguments)
+
+    def inner(**unwrapped: Any) -> Any:
+        return _lifted(operator, on_plain, arguments | unwrapped)
+
+    if name == "lookup" and is_foreign(operands.get("codes")):
+        return _lifted_lookup(operator, on_plain, arguments)
+    keeps_shape = name in ELEMENTWISE or name in _ALONG_AN_AXIS
+    if labelled := {key: each for key, each in operands.items() if belongs_to("xarray", each)}:
+        if keeps_shape:
+            return for_xarray.apply_operator(inner, operands)
+        return inner(**{key: each.data for key, each in labelled.items()})
+    if keeps_shape and any(belongs_to("pandas", each) for each in foreign):
+        return for_pandas.apply_operator(inner, operands, name in ELEMENTWISE)
+    if name != "quantize" and any(map(is_dask, foreign)):
+        return for_dask.apply_operator(operator, on_plain, operands, options, _whole_axes(name, arguments))
+    if name in ELEMENTWISE and any(isinstance(each, np.ma.MaskedArray) for each in foreign):
+        return _masked(inner, operands)
+    result = inner(**{key: _plain(name, each) for key, each in operands.items()})
+    return foreign[0].__array_wrap__(result) if keeps_shape else result
+
+
+def _lifted_lookup(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """It is elementwise in its codes alone."""
+    table, codes = _plain("lookup", arguments["table"]), arguments["codes"]
+
+    def inner(codes: Any) -> Any:
+        return _lifted(operator, on_plain, {"table": table, "codes": codes})
+
+    if belongs_to("xarray", codes):
+        return for_xarray.apply_operator(inner, {"codes": codes})
+    if belongs_to("pandas", codes):
+        return for_pandas.apply_operator(inner, {"codes": codes}, elementwise=True)
+    if is_dask(codes):
+        return for_dask.apply_operator(operator, on_plain, {"codes": codes}, {"table": table}, ())
+    return _masked(inner, {"codes": codes}) if isinstance(codes, np.ma.MaskedArray) else inner(_plain("lookup", codes))
+
+
+def _whole_axes(name: str, arguments: dict[str, Any]) -> tuple[int, ...] | None:
+    if name in ELEMENTWISE:
+        return ()
+    axis = arguments.get("axis", -1)
+    return None if name not in _ALONG_AN_AXIS or axis is None else axis if type(axis) is tuple else (axis,)
+
+
+def _masked(function: Callable[..., Any], operands: dict[str, Any]) -> Any:
+    masked = {key: each for key, each in operands.items() if isinstance(each, np.ma.MaskedArray)}
+    values = function(**operands | {key: each.data for key, each in masked.items()})
+    masks = [each.mask for each in masked.values() if each.mask is not np.ma.nomask]
+    mask = functools.reduce(np.logical_or, masks, np.zeros(values.shape, bool)) if masks else np.ma.nomask
+    first = next(iter(masked.values()))
+    fill_value = first._fill_value if first.dtype == values.dtype else None  # type: ignore[attr-defined]
+    return np.ma.array(values, mask=mask, fill_value=fill_value, hard_mask=first.hardmask)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """The values, of an array that has nothing else that the result would need."""
+    if belongs_to("pandas", value):
+        value = for_pandas._values(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise UnsupportedError(f"{name} has no meaning for masked values: fill them first, with x.filled(value)")
+    hook = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
+    if hook is not np.ndarray.__array_ufunc__ and not is_dask(value):
+        raise UnsupportedError(f"{name} cannot keep the meaning of a {type(value).__name__}: pass numpy.asarray(x)")
+    return np.asarray(value)

@@ -1,0 +1,222 @@
+"""Finds out whether a function is pure and wholly elementwise, by running it on stand-ins that allow nothing else."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from fusion._array.array import Array, Role
+from fusion._array.fallback import read_value
+from fusion._array.operands import PYTHON_NUMBERS, is_foreign
+from fusion._array.storage import Storage
+from fusion._array.trace import Fallback, NotReplayable, Trace, active
+from fusion._devices import resolve
+from fusion._interop.formula import Constant, Formula, Step
+from fusion._jit.function import Jitted
+from fusion._jit.sandbox import Sandbox
+from fusion._jit.signature import IMMUTABLE, flatten, leaves_of
+from fusion._jit.tape import Tape
+from fusion._ops.elementwise import is_fused
+from fusion.core import graph, host
+
+_FUNCTIONS = {np.where: (3,), np.clip: (3,), np.round: (1, 2)}  # with how many arguments each may have
+_MOST_STEPS = 1000
+
+
+def clip(x: Any, low: Any, high: Any) -> Any:
+    return x.clip(low, high)
+
+
+def astype(x: Any, dtype: str) -> Any:
+    return x.astype(dtype)
+
+
+class Probe:
+    """Stands for another library's array, or for what was computed from one."""
+
+    __slots__ = ("_number", "_sandbox")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, sandbox: "_ProbingSandbox", number: int) -> None:
+        self._sandbox = sandbox
+        self._number = number  # inputs count down from -1, and steps up from 0
+
+    def _refuse(self, what: str) -> NoReturn:
+        self._sandbox.give_up(f"{what} is not elementwise arithmetic")
+
+    def _record(self, function: Any, *args: Any, **kwargs: Any) -> "Probe":
+        return self._sandbox.record(function, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> "Probe":
+        if method != "__call__" or kwargs or ufunc.nout != 1 or not is_fused(ufunc):
+            self._refuse(f"this use of {ufunc.__name__}")
+        return self._record(ufunc, *inputs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "Probe":
+        if kwargs or len(args) not in _FUNCTIONS.get(function, ()):
+            self._refuse(f"this use of numpy.{function.__name__}")
+        return self._record(function, *args)
+
+    def clip(self, low: Any, high: Any, /) -> "Probe":
+        return self._record(clip, self, low, high)
+
+    def astype(self, dtype: Any, /) -> "Probe":
+        if np.dtype(dtype).kind != "f":
+            self._refuse(f"a conversion to {np.dtype(dtype)}, which pandas checks,")
+        return self._record(astype, self, np.dtype(dtype).str)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse(f"the attribute {name!r}")
+
+
+def _recording(function: Any, reflected: bool = False) -> Callable[..., Probe]:
+    return lambda self, *other: self._record(function, *((*other, self) if reflected else (self, *other)))
+
+
+def _in_place(function: Any) -> Callable[..., Probe]:
+    def method(self: Probe, other: Any) -> Probe:
+        if not self._sandbox.immutable:
+            self._refuse("an update in place")
+        return self._record(function, self, other)
+
+    return method
+
+
+def _refusing(what: str) -> Callable[..., NoReturn]:
+    return lambda self, *args, **kwargs: self._refuse(what)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    _function = getattr(operator, _name + "_" * (_name in ("and", "or")))
+    setattr(Probe, f"__{_name}__", _recording(_function))
+    setattr(Probe, f"__r{_name}__", _recording(_function, reflected=True))
+    setattr(Probe, f"__i{_name}__", _in_place(_function))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+    setattr(Probe, f"__{_name}__", _recording(getattr(operator, _name)))
+for _what, _names in {
+    "indexing": ("getitem", "setitem", "iter", "len", "contains"),
+    "a matrix product": ("matmul", "rmatmul"),
+    "a conversion": ("array", "bool", "int", "float", "index", "repr", "format", "copy", "deepcopy"),
+}.items():
+    for _name in _names:
+        setattr(Probe, f"__{_name}__", _refusing(_what))
+
+
+class _ConstantTape(Tape):
+    """Plain arrays are known while the function is probed, so whatever it does to them alone is done by NumPy."""
+
+    def add_input(self, leaf: int) -> Array:
+        value = self.leaves[leaf]
+        if not isinstance(value, np.ndarray):
+            self.trace.give_up(f"a fusion.{type(value).__name__} is used too")
+        usable = value if host.is_addressable(value) else host.packed(value)
+        storage = Storage(graph.known(host.span(usable)), self.trace.placement, self)
+        return Array(storage, host.layout_of(usable), Role.NDARRAY, writeable=False)
+
+
+class _ProbingSandbox(Sandbox):
+    def __init__(self, trace: Trace, tape: Tape, immutable: bool) -> None:
+        super().__init__(trace, tape)
+        self.immutable = immutable  # as Dask's arrays are, for which `+=` only rebinds a name
+        self.inputs: list[Any] = []
+        self.steps: list[Step] = []
+        self._returned: dict[Storage, tuple[Array, int]] = {}
+
+    def admit(self, value: Any) -> Any:
+        return self._isinstance if value is isinstance else super().admit(value)
+
+    def _stand_in(self, value: Any) -> Any:
+        return self._input(value) if is_foreign(value) else super()._stand_in(value)
+
+    def _isinstance(self, value: Any, kinds: Any) -> bool:
+        if type(value) is Probe:
+            value._refuse("asking for its type")
+        return isinstance(value, kinds)
+
+    def _type_of(self, value: Any) -> Any:
+        return value._refuse("asking for its type") if type(value) is Probe else super()._type_of(value)
+
+    def _input(self, value: Any) -> Probe:
+        self.inputs.append(value)
+        return Probe(self, -len(self.inputs))
+
+    def _operand(self, value: Any) -> int | Constant:
+        if type(value) is Array:
+            node = value._storage.node
+            as_given = node.op == "buffer" and node.attribute.constant and value._role is Role.NDARRAY
+            value = host.strided(node.attribute.memory, value._layout) if as_given else read_value(value, "")
+        if type(value) is np.ndarray:
+            value = self._input(value)
+        if type(value) is Probe:
+            return value._number
+        if type(value) in (*PYTHON_NUMBERS, str, type(None)) or isinstance(value, np.integer | np.floating | np.bool_):
+            return Constant(value)
+        if isinstance(value, type | np.dtype):
+            return Constant(np.dtype(value).str)
+        self.give_up(f"a {type(value).__name__} is an operand")
+
+    def record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Probe:
+        if len(self.steps) == _MOST_STEPS:
+            self.give_up(f"the function has more than {_MOST_STEPS} operations")
+        self.steps.append(Step(function, tuple(map(self._operand, (*args, *kwargs.values()))), tuple(kwargs)))
+        return Probe(self, len(self.steps) - 1)
+
+    def result(self, value: Any) -> int:
+        """The number of a result. One that was made from plain arrays alone is known already, and counts as an input."""
+        if type(value) is Probe:
+            return value._number
+        if type(value) is not Array or value._storage.node.op == "buffer":
+            self.give_up("a result is not a new array")
+        if value._storage not in self._returned:
+            known = read_value(value, "")
+            self._returned[value._storage] = value, self._input(known.copy("K"))._number
+        first, number = self._returned[value._storage]
+        if first is not value:
+            self.give_up("two results share their memory")
+        return number
+
+    def position(self, number: int) -> int:
+        return -number - 1 if number < 0 else len(self.inputs) + number
+
+
+class Probed(NamedTuple):
+    """`outcome` is what the function returned, with probes in it; `positions` has their values', by their id."""
+
+    formula: Formula
+    inputs: list[Any]
+    outcome: Any
+    positions: dict[int, int]
+
+
+def probe(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], immutable: bool) -> Probed | Fallback:
+    """The function as a formula of its arrays, or why it is none. Nothing that the caller can see is changed."""
+    tape = _ConstantTape()
+    trace = Trace(tape, resolve("auto"), symbolic=True)
+    sandbox = _ProbingSandbox(trace, tape, immutable)
+    trace.adapt = sandbox.callee
+    leaves: list[Any] = []
+    arguments = args, kwargs
+    flatten(arguments, leaves)
+    token = active.set(trace)
+    try:
+        traced_args, traced_kwargs = sandbox.admit_tree(arguments, tape.add_leaves(leaves)[::-1])
+        outcome = function._in_sandbox(sandbox)(*traced_args, **traced_kwargs)
+        sandbox.check_unchanged(function._where)
+        results = [each for each in leaves_of(outcome) if type(each) not in (*IMMUTABLE, float)]
+        numbers = {id(each): sandbox.result(each) for each in results}
+    except (Exception, NotReplayable):
+        return trace.obstacle or function._where("the function does more than elementwise arithmetic")
+    finally:
+        active.reset(token)
+    if trace.obstacle or trace.catches_errors:
+        return trace.obstacle or function._where("the function catches errors")
+    steps = tuple(
+        step._replace(operands=tuple(sandbox.position(n) if isinstance(n, int) else n for n in step.operands))
+        for step in sandbox.steps
+    )
+    positions = {identity: sandbox.position(number) for identity, number in numbers.items()}
+    outputs = tuple(position for position in dict.fromkeys(positions.values()) if position >= len(sandbox.inputs))
+    return Probed(Formula(len(sandbox.inputs), steps, outputs), sandbox.inputs, outcome, positions)
