@@ -42,7 +42,7 @@ def test_resnet18(device, cat, record_property):
     (state, published), (images, expected) = checkpoint(resnet18), cat
     weights = resnet18.on_device(resnet18.folded(state))
     logits = np.asarray(resnet18.resnet18(images, weights, {}))
-    record_property("largest error", np.abs(logits - expected).max())
+    record_property("largest error", float(np.abs(logits - expected).max()))
     assert np.ptp(expected) > 1
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
     assert not published or logits.argmax() in CATS
@@ -58,7 +58,7 @@ def test_resnet18_in_int8(device, cat, record_property):
     assert all(type(w) is fx.QArray for w, _ in weights.values())
     logits = np.asarray(resnet18.resnet18(images, weights, ranges))
     correlation = np.corrcoef(logits[0], expected[0])[0, 1]
-    record_property("correlation", correlation)
+    record_property("correlation", float(correlation))
     assert correlation > 0.98
     assert not published or logits.argmax() in CATS
     assert len(resnet18.resnet18.explain(images, weights, ranges).kernels) <= 24
@@ -74,7 +74,7 @@ def test_minilm(device, record_property):
     weights = embed_sentences.on_device(state)
     vectors = np.asarray(embed_sentences.embed(tokens, mask, weights))
     expected = torch_minilm(torch.tensor(tokens), torch.tensor(mask), tensors(state)).numpy()
-    record_property("largest error", np.abs(vectors - expected).max())
+    record_property("largest error", float(np.abs(vectors - expected).max()))
     np.testing.assert_allclose(vectors, expected, rtol=0, atol=1e-4)
     assert embed_sentences.embed.explain(tokens, mask, weights).not_replayed is None
     if published:
