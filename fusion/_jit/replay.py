@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
+from fusion._array.qarray import QArray
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
 from fusion._jit.aliasing import overlapping_runs
@@ -47,6 +48,15 @@ def _any_overlap(written: frozenset[int], *leaves: Any) -> bool:
     memories = [_host_memory(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves]
     on_host = [n for n, memory in enumerate(memories) if memory is not None]
     return any(on_host[n] in written for run in overlapping_runs([memories[n] for n in on_host]) for n in run)
+
+
+def _sent_once(held: Buffer, memory: Any, home: Any) -> Any:
+    """A device's copy of host memory that never changes."""
+    if held.copies is None:
+        held.copies = {}
+    if home not in held.copies:
+        held.copies[home] = home.upload(memory)
+    return held.copies[home]
 
 
 def _raise_fault(plan: Plan, memory: Any) -> None:
@@ -140,12 +150,33 @@ class Writer(Entry):
         shape, dtype, own, _ = self.tape.slots[slot]
         return f"s{slot}" if own is home else self.call(move, f"s{slot}", *self.names(own, home, shape, dtype))
 
+    def holder(self, source: Any) -> str | None:
+        """The `Buffer` that keeps what is prepared from an input of a step, if the input cannot change unseen."""
+        if type(source) is not int:
+            return self.name(source.attribute)
+        if source not in self.inputs:
+            return None
+        leaf, _, form, _ = self.inputs[source]
+        if form == "array":
+            return f"x{leaf}._storage.node.attribute"
+        # A container is the leaf before what it holds, and a `QArray` holds nothing but its codes.
+        return f"x{leaf - 1}._held" if leaf and type(self.tape.leaves[leaf - 1]) is QArray else None
+
+    def operand(self, source: Any, home: Any, is_weight: bool) -> str:
+        if type(source) is not int:
+            return self.name(memory_on(source, home))
+        on_host = source in self.inputs and self.inputs[source].form != "array"
+        if is_weight and on_host and home is not None and (held := self.holder(source)):
+            return self.call(_sent_once, held, f"s{source}", self.name(home))
+        return self.moved(source, home)
+
     def run(self, step: Step) -> None:
         plan, home = step.work.plan, step.work.home
         runner = plan.runner
         buffers: list[str] = []
-        for each in step.inputs:
-            text = self.moved(each, home) if type(each) is int else self.name(memory_on(each, home))
+        weights = {each.launch.product.right.buffer for each in plan.steps if each.launch.product is not None}
+        for n, source in enumerate(step.inputs):
+            text = self.operand(source, home, n in weights)
             buffers.append(text if text.isidentifier() else self.assign(f"t{len(buffers)}", text))
         plan.backend.allocate((), BOOL)  # after which the CPU's is a native function
         allocate = plan.backend.allocate
@@ -156,10 +187,7 @@ class Writer(Entry):
         if plan.faults:
             buffers.append(self.assign(f"t{len(buffers)}", self.call(plan.no_faults)))
         for n, packing in plan.packings:
-            source = step.inputs[n]
-            held = self.name(source.attribute if type(source) is not int else _FRESH)
-            if source in self.inputs and self.inputs[source].form == "array":
-                held = f"x{self.inputs[source].leaf}._storage.node.attribute"
+            held = self.holder(step.inputs[n]) or self.name(_FRESH)
             buffers.append(
                 self.assign(f"t{len(buffers)}", self.call(packed, held, *self.names(home, packing), buffers[n]))
             )

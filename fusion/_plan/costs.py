@@ -40,12 +40,18 @@ def own_cost(entry: Entry) -> int:
 
 def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     estimates: list[Estimate] = []
-    for entry in program.entries:
+    # An epilogue cannot hold a reduction, so a product that is reduced is stored, and costs its users only a load.
+    reduced = {entry.args[0] for entry in program.entries if entry.op == "reduce"}
+    reduced |= {program.entries[n].args[0] for n in reduced if program.entries[n].op == "view"}
+    stored = set(stored)
+    for node, entry in enumerate(program.entries):
         args = {n: Estimate(1, program.entries[n].size) if n in stored else estimates[n] for n in entry.args}
         if entry.size > 1 and entry.op != "view":
             # A single value is computed outside the loop, or stored.
             args = {n: arg for n, arg in args.items() if program.entries[n].size > 1}
         estimates.append(_estimate(entry, program.entries, list(args.values())))
+        if node in reduced and estimates[node].product:
+            stored.add(node)
     return estimates
 
 
