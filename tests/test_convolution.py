@@ -139,15 +139,18 @@ def test_a_write_to_packed_weights_is_seen(device):
         assert (np.asarray(block(x, w, bias)) == 11).all()
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_weights_are_packed_once(quantized):
-    x, w = np.ones((2, 9, 7, 20), np.float32), fx.asarray(np.ones((20, 3, 3, 20), np.float32), device="cpu")
-    if quantized:
+@pytest.mark.parametrize("holder", ["Array", "QArray", "QArray of an Array"])
+def test_weights_are_packed_once(holder):
+    x, w = np.ones((2, 9, 7, 20), np.float32), np.ones((20, 3, 3, 20), np.float32)
+    w = w if holder == "QArray" else fx.asarray(w, device="cpu")
+    if holder != "Array":
         x, w = fx.quantize(x, fx.QParams(1)), fx.quantize(w, fx.QParams(1))
-    held, seen = (w.codes if quantized else w)._storage, []
+    seen = []
     for _ in range(3):
-        np.asarray(block(x, w, np.zeros(20, np.float32)))
-        seen += held.node.attribute.packed.values()
+        with fx.use_device("cpu"):
+            np.asarray(block(x, w, np.zeros(20, np.float32)))
+        held = w._held if holder == "QArray" else (w if holder == "Array" else w.codes)._storage.node.attribute
+        seen += held.packed.values()
     assert len(seen) == 3 and seen[0] is seen[1] is seen[2]
 
 

@@ -101,6 +101,12 @@ def test_the_epilogue_shares_the_kernel(device):
     np.testing.assert_array_equal(layer(*arguments), np.maximum(x @ w.T + bias + residual, 0))
 
 
+@pytest.mark.parametrize("normalise", [fx.softmax, fx.layer_norm])
+def test_a_normalised_product_is_two_kernels(device, normalise):
+    explanation = fx.jit(lambda a: normalise(a @ a * 0.5)).explain(fx.Spec((64, 64), "float32"))
+    assert [kernel.kind for kernel in explanation.kernels] == ["matmul", "reduce"]
+
+
 def test_in_place_product_reads_the_old_values(device):
     @fx.jit(strict=True)
     def square(a):
