@@ -14,8 +14,6 @@ from fusion.gpu_kernels.backend import OpenCLBackend
 from fusion.gpu_kernels.devices import opencl_backends
 from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.memory import Memory
-from fusion.gpu_kernels.programs import Programs
-from fusion.gpu_kernels.transfers import Transfers
 
 _guests: dict[int, OpenCLBackend] = {}  # by the address of the context, which they keep alive
 _lock = threading.Lock()
@@ -39,11 +37,7 @@ def _backend_for(array: Any) -> OpenCLBackend | None:
         if context.int_ptr not in _guests:
             if queue is None or queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
                 queue = cl.CommandQueue(context, device)  # the pool and every plan rely on order
-            guest = OpenCLBackend(device, own.info)
-            session = guest._open()
-            session.context, session.queue, session.programs = context, queue, Programs(context, device)
-            session.transfers = Transfers(context, queue, session.transfers.is_staged)
-            _guests[context.int_ptr] = guest
+            _guests[context.int_ptr] = OpenCLBackend(device, own.info, queue)
         return _guests[context.int_ptr]
 
 

@@ -123,6 +123,7 @@ COUNTS = series([7, -7, 0, 3, 1, 2])
         (lambda x: x * (2 if hasattr(x, "index") else 3), (series(),), "'index'"),
         (lambda x: np.clip(x, 1, -1), (series(),), "bounds"),
         (lambda x: np.clip(x, np.nan, 1), (series(),), "bounds"),
+        (lambda x: np.power(-x, 0.5), (series(dtype=np.float16),), "float16"),
         (lambda x: x * 2, (series(dtype="Float64"),), "Float64"),
         (lambda x: x * 2, (series(list("uvwxyz")),), "no kernels"),
         (lambda x: x * 2, (frame().assign(r=1),), "differ in dtype"),

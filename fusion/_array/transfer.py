@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import HOST_DLPACK_DEVICE, Array, Role
-from fusion._array.fallback import map_leaves, read_value
+from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, copy_of, holds_array, is_foreign, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import active
 from fusion._devices import Placement, default_name, resolve
 from fusion._interop.libraries import belongs_to
+from fusion._jit.signature import leaves_of
 from fusion._plan.dispatch import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
@@ -30,10 +31,11 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
     """
     if (trace := active.get()) is not None and trace.symbolic:
         trace.give_up("an Array is made")
-    if isinstance(x, Array) and x._role is not Role.ARRAY:
-        x = np.asarray(x)
     if holds_array(x):
-        return _converted(as_array(x), dtype, device, copy)
+        x = as_array(x)
+        if x._role is Role.ARRAY:
+            return _converted(x, dtype, device, copy)
+        x = np.asarray(x)
     if belongs_to("pyopencl.array", x):
         return _from_pyopencl(x, dtype, device, copy)
     if is_foreign(x) and np.ma.is_masked(x):
@@ -150,6 +152,4 @@ def pickled(source: Array, protocol: Any) -> Any:
 
 def evaluate(*arrays: Any) -> None:
     """Start the pending work of these arrays now, together. Lists, tuples and dicts are looked into."""
-    found: list[Any] = []
-    map_leaves(found.append, arrays)
-    current_recording().evaluate([as_array(each)._storage for each in found if holds_array(each)])
+    current_recording().evaluate([as_array(each)._storage for each in leaves_of(arrays) if holds_array(each)])

@@ -1,1 +1,1 @@
-"""Other libraries' arrays. None of those libraries is imported here: an argument of its type shows that it is loaded."""
+"""Other libraries' arrays. No such library is imported here: an argument of its type shows that it is loaded."""

@@ -23,8 +23,8 @@ from fusion._jit.namespaces import package_of
 from fusion._jit.signature import Spec, map_tree
 from fusion.core.dtypes import SUPPORTED
 
-# Below this many elements, probing and the sample cost more than fusing saves.
-FEWEST_ELEMENTS = 1 << 16
+# Probing and the sample cost 0.5 to 1 ms. Chains of 3 and 5 float64 operations broke even between 2**16 and 2**19.
+FEWEST_ELEMENTS = 1 << 18
 
 
 class FusedCall:

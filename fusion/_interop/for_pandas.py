@@ -42,11 +42,13 @@ def _check_rules(step: Step, operands: list[Any], size: int) -> None:
     name = step.name
     if name in ("floordiv", "floor_divide") or (name in ("mod", "remainder") and kinds != {"f"}):
         raise Declined("pandas has its own rule for division by zero")
+    if name == "power" and np.float16 in dtypes:
+        raise Declined("pandas takes numpy.power for **, which differs for float16")
     if name in _BITWISE and (kinds != {"b"} or len(dtypes) < 2):
         raise Declined("pandas has its own rules for &, | and ^ on numbers")
     if name in _COMPARISONS and len(set(dtypes)) > 1 and any(getattr(each, "shape", None) == () for each in operands):
         raise Declined("pandas has its own rule for comparing with a NumPy scalar")
-    if name == "clip" and not (kinds == {"f"} and _are_plain_bounds(*operands[1:], dtypes[0])):
+    if name == "clip" and not (kinds == {"f"} and _are_plain_bounds(operands[1:], dtypes[0])):
         raise Declined("pandas has its own rules for clipping to these bounds")
     if name in _ARITHMETIC | _COMPARISONS and _uses_numexpr(size):
         narrow = any(dtype in (np.float32, np.int32) for dtype in dtypes)
@@ -55,9 +57,9 @@ def _check_rules(step: Step, operands: list[Any], size: int) -> None:
             raise Declined("at this size pandas hands the work to numexpr, which promotes in its own way")
 
 
-def _are_plain_bounds(low: Any, high: Any, dtype: Any) -> bool:
-    bounds = [each for each in (low, high) if each is not None]
-    exact = all(np.isscalar(each) and float(dtype.type(each)) == each for each in bounds)
+def _are_plain_bounds(given: list[Any], dtype: Any) -> bool:
+    bounds = [each for each in given if each is not None]
+    exact = all(np.isscalar(each) and type(each) is not bool and float(dtype.type(each)) == each for each in bounds)
     return exact and bounds == sorted(bounds)
 
 

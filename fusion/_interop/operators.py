@@ -44,7 +44,7 @@ def imitation(function: Any, seen: list[Explanation] | None = None) -> Any:
         explanation, spec = function._examine((), arguments, None)
         if seen is not None:
             seen.append(explanation)
-        return np.zeros(spec.shape, spec.dtype) if type(spec) is Spec else spec
+        return np.broadcast_to(np.zeros((), spec.dtype), spec.shape) if type(spec) is Spec else spec
 
     def imitate(*args: Any, to: Any = None, **kwargs: Any) -> Any:
         arguments = _signature(function).bind(*args, **kwargs).arguments
@@ -60,7 +60,9 @@ def _formal(value: Any) -> Any:
 def _lifted(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """Takes off one library's wrapping, outermost first, and comes back for the next."""
     name = operator.__name__
-    operands = {key: x for key, x in arguments.items() if is_foreign(x) or isinstance(x, np.ndarray | list)}
+    keeps_shape = name in ELEMENTWISE or name in _ALONG_AN_AXIS
+    plain = (np.ndarray, list) if keeps_shape else np.ndarray  # elsewhere a list may be a size or a padding
+    operands = {key: x for key, x in arguments.items() if is_foreign(x) or isinstance(x, plain)}
     options = {key: value for key, value in arguments.items() if key not in operands}
     foreign = [each for each in operands.values() if is_foreign(each)]
     if not foreign:
@@ -71,7 +73,6 @@ def _lifted(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, An
 
     if name == "lookup" and is_foreign(operands.get("codes")):
         return _lifted_lookup(operator, on_plain, arguments)
-    keeps_shape = name in ELEMENTWISE or name in _ALONG_AN_AXIS
     if labelled := {key: each for key, each in operands.items() if belongs_to("xarray", each)}:
         if keeps_shape:
             return for_xarray.apply_operator(inner, operands)

@@ -165,7 +165,7 @@ class _ProbingSandbox(Sandbox):
         return Probe(self, len(self.steps) - 1)
 
     def result(self, value: Any) -> int:
-        """The number of a result. One that was made from plain arrays alone is known already, and counts as an input."""
+        """The number of a result. One made from plain arrays alone is known already, and counts as an input."""
         if type(value) is Probe:
             return value._number
         if type(value) is not Array or value._storage.node.op == "buffer":

@@ -220,7 +220,7 @@ class Jitted(Generic[P, R]):
             function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
         twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
-        twin.__module__, twin.__qualname__ = self.__module__, f"{self.__qualname__}._undecorated"
+        twin.__module__, twin.__qualname__ = self.__module__, f"{function.__qualname__}._undecorated"
         return twin
 
 
