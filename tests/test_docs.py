@@ -1,5 +1,6 @@
 """The code in the README and the manual runs, and their links lead somewhere."""
 
+import os
 import re
 from pathlib import Path
 
@@ -16,6 +17,9 @@ def code_in(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if not os.environ.get("CI"):
+        for module in re.findall(r"^(?:import|from) (\w+)", code_in(page), re.MULTILINE):
+            pytest.importorskip(module)
     exec(compile(code_in(page), page.name, "exec"), {"__name__": "page"})
 
 

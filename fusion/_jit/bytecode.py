@@ -56,14 +56,15 @@ def _uses(code: CodeType, identity: int) -> dict[int, str]:
     for each in instructions:
         if each.opname.startswith("CALL") and each.positions and each.positions.col_offset is not None:
             calls[each.positions.lineno, each.positions.col_offset] = each.offset
-    uses = {}
+    uses: dict[int, str] = {}
     for each, following in itertools.pairwise(instructions):
-        where = each.positions
+        # A specialised instruction may report any of the cache entries that follow it as the frame's position.
+        where, offsets = each.positions, range(each.offset, following.offset, 2)
         if following.opname in _ATTRIBUTE_LOADS:
-            uses[each.offset] = "attribute"
+            uses |= dict.fromkeys(offsets, "attribute")
         elif where and calls.get((where.lineno, where.col_offset), -1) > each.offset:
             # A call begins in the source where its callee does. So does `table[key](x)`, but a table is not callable.
-            uses[each.offset] = "call"
+            uses |= dict.fromkeys(offsets, "call")
     return uses
 
 
