@@ -154,3 +154,29 @@ def test_a_long_sum_does_not_hold_all_its_terms():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.asarray(total)[0] == 100 and peak < 300 << 20
+
+
+def resize(x):
+    y = x * 2
+    y.resize((3, 5), refcheck=False)
+    return y + 1
+
+
+def set_parts(x):
+    y, z = x + 1, x + 2
+    y.real = 3
+    z.flat = [1, 2]
+    return y + z
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        resize,
+        set_parts,
+        lambda x: np.array([x.base is None, x[1:].base is x, (x * 2).base is None, (x * 2)[1:].base is None]),
+        lambda x: np.array([1, 2] * (x > 2).sum() + (x > 2).sum() * [3]),
+    ],
+)
+def test_rarer_parts_of_ndarray_under_jit(function):
+    assert_array_equal(fx.jit(function)(X.copy()), function(X.copy()), strict=True)

@@ -67,6 +67,8 @@ def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool =
     def method(self: "Array", other: Any) -> Any:
         if not isinstance(other, Array | int | float) and _defers_to(other):
             return NotImplemented
+        if self._role is Role.SCALAR and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
+            return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items
         operands = (other, self) if reflected else (self, other)
         return call_as(IMPLEMENTATIONS.get(plain) or IMPLEMENTATIONS.get(ufunc), plain, operands, {})
 
@@ -243,6 +245,30 @@ class Array:
     @property
     def real(self) -> "Array":
         return self
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        self[...] = values
+
+    @property
+    def flat(self) -> Any:
+        return self.__getattr__("flat")
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        call(setattr, self, "flat", values)
+
+    @property
+    def base(self) -> Any:
+        from fusion._array.fallback import base_of
+
+        return base_of(self)
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        """As `numpy.ndarray.resize`. Views that were taken before keep the old memory."""
+        from fusion._array.fallback import resized
+
+        self._storage, self._layout = resized(self, shape)
 
     @property
     def imag(self) -> Any:

@@ -11,15 +11,15 @@ from fusion._array.array import Array, Role
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, from_host, over_host, placement_of
 from fusion._array.registry import call_as
 from fusion._array.storage import Storage
-from fusion._array.trace import active, here
+from fusion._array.trace import Fallback, active, here
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 from fusion.core.graph import VARIABLE
-from fusion.core.layout import Layout
+from fusion.core.layout import Layout, contiguous
 
 _IN_PLACE_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 # These write to their first argument. Any other writer is found out when it is refused a read-only array.
-_WRITERS = {operator.setitem, *(getattr(operator, f"__i{name}__") for name in _IN_PLACE_OPERATORS.split())}
+_WRITERS = {setattr, operator.setitem, *(getattr(operator, f"__i{name}__") for name in _IN_PLACE_OPERATORS.split())}
 _PLAIN_VALUES = (np.generic, np.dtype, bool, int, float, complex, str, bytes, slice, type(None))
 
 
@@ -37,11 +37,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _note(reason: str, arrays: list[Array]) -> None:
+def _note(reason: str | Fallback, arrays: list[Array]) -> None:
     """Work on constants alone is no fallback: it is done once, while the call is traced."""
     trace = active.get()
     if trace is not None and any(array._storage.node.flags & VARIABLE for array in arrays):
-        trace.note_fallback(here(reason))
+        trace.note_fallback(here(reason) if isinstance(reason, str) else reason)
 
 
 def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
@@ -109,6 +109,30 @@ def numpy_attribute(array: Array, name: str) -> Any:
     return functools.partial(_call_method, getattr(kind, name), array)
 
 
+def base_of(array: Array) -> Any:
+    """`ndarray.base`: None for an array that is all of its memory, else an array that is."""
+    storage = array._storage
+    if storage.pinned and array._role is Role.NDARRAY:
+        _note("the base of an argument is asked for", [array])
+        return exposed(array).base
+    whole = contiguous(storage.node.shape)
+    return None if array.size == whole.size and array._layout.offset == 0 else array._view(whole)
+
+
+def resized(array: Array, shape: tuple[Any, ...]) -> tuple[Storage, Layout]:
+    """The storage and the layout that `ndarray.resize` leaves."""
+    if array._storage.pinned or base_of(array) is not None:
+        raise ValueError("cannot resize this array: it does not own its data")
+
+    def resize(values: HostArray) -> HostArray:
+        copy = values.copy("K")
+        copy.resize(*shape, refcheck=False)
+        return copy
+
+    result = fall_back(resize, (array,), {}, "ndarray.resize has no kernel")
+    return result._storage, result._layout
+
+
 def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
     return call_as(None, method, args, kwargs)
 
@@ -123,7 +147,7 @@ def call_untraced(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         active.reset(token)
 
 
-def call_unknown(function: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+def call_unknown(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fallback) -> Any:
     """Call a function that may do anything with its arguments, keeping them included."""
 
     def unwrap(value: Any) -> Any:
@@ -135,7 +159,7 @@ def call_unknown(function: Any, args: Any, kwargs: dict[str, Any], reason: str) 
     return call_untraced(function, *map_leaves(unwrap, (args, kwargs)))
 
 
-def fall_back(function: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+def fall_back(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fallback) -> Any:
     """Call a function of NumPy's on the values of the arrays among its arguments."""
     arrays: list[Array] = []
 
@@ -181,7 +205,7 @@ class _HostCall:
         self.others: list[HostArray] = []  # the caller's own arrays, of which a result may be a view
         self.keeps_memory = False
 
-    def run(self, function: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fallback) -> Any:
         host_args, host_kwargs = map_leaves(self.unwrap, (args, kwargs))
         try:
             outcome = call_untraced(function, host_args, host_kwargs)

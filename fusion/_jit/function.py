@@ -1,6 +1,5 @@
 """A jitted function: finds the replay for its arguments, records one, or runs live."""
 
-import copy
 import functools
 import inspect
 import types
@@ -12,23 +11,21 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.fallback import call_untraced
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
-from fusion._array.recording import process_wide, whole_value
-from fusion._array.storage import Storage
+from fusion._array.recording import process_wide
 from fusion._array.trace import Fallback, NotReplayable, Trace, active
 from fusion._devices import Placement, checked_name, choose, default_name
 from fusion._interop.libraries import belongs_to
+from fusion._jit import rehearsal
 from fusion._jit.entry import LIVE, STALE, Replay
 from fusion._jit.explanation import Explanation, reports, reports_of_tape
 from fusion._jit.live import LiveCall
 from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import Spec, flatten, leaves_of, map_tree
-from fusion._jit.tape import Built, Leaf, Returned, Tape
+from fusion._jit.tape import Tape
 from fusion._plan.limits import TooLargeError
 from fusion._tracebacks import USER_ERRORS, trim, trimming
-from fusion.core import graph
 from fusion.core.backend import DeviceInfo
-from fusion.core.graph import Buffer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -164,19 +161,21 @@ class Jitted(Generic[P, R]):
         if foreign := _foreign_in(args, kwargs):
             return self._examine_foreign(args, kwargs, device, foreign)
         name = self._name
-        formal_args, formal_kwargs = map_tree(_formal, (tuple(args), kwargs))
+        formal_args, formal_kwargs = map_tree(rehearsal.formal, (tuple(args), kwargs))
         leaves: list[Any] = []
         for value in _given(formal_args, formal_kwargs):
             flatten(value, leaves)
         tape = Tape()
         attempt = self._trace(tape, leaves, device)
         if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
-            return Explanation(name, reports_of_tape(tape), [], None), _specs(tape.result, tape)
+            return Explanation(name, reports_of_tape(tape), [], None), rehearsal.specs_of(tape.result, tape)
         trace = self._trace(process_wide, leaves, device)
         trace.dry, trace.strict = True, False
         with np.errstate(all="ignore"):
-            outcome = self._run_live(trace, *map_tree(_expendable, (args, kwargs)))
-        return Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle), map_tree(_spec, outcome)
+            outcome = self._run_live(trace, *map_tree(rehearsal.expendable, (args, kwargs)))
+        return Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle), map_tree(
+            rehearsal.spec_of, outcome
+        )
 
     def _examine_foreign(
         self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
@@ -190,7 +189,7 @@ class Jitted(Generic[P, R]):
         if not isinstance(fused, Fallback):
             return fused.examine()
         with np.errstate(all="ignore"):
-            outcome = call_untraced(self._function, *map_tree(_expendable, (args, kwargs)))
+            outcome = call_untraced(self._function, *map_tree(rehearsal.expendable, (args, kwargs)))
         return Explanation(self._name, [], [fused], None), map_tree(calls.spec_of, outcome)
 
     @property
@@ -257,42 +256,6 @@ def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _declining(args: Any, kwargs: Any, device: Any) -> Any:
     """The replay of a call that must run live."""
     return LIVE
-
-
-def _formal(value: Any) -> Any:
-    """For an `Array` that would first have to be computed: one of the same form, with no memory."""
-    if not isinstance(value, Array) or value._storage.node.op == "buffer":
-        return value
-    return _twin(value, Buffer(None, value._storage.placement.home))
-
-
-def _expendable(value: Any) -> Any:
-    if isinstance(value, Array):
-        return _twin(value, Buffer(whole_value(value._storage.node)))
-    if type(value) is Spec:
-        return np.zeros(value.shape, value.dtype)
-    if is_foreign(value):
-        return copy.deepcopy(value)
-    return value.copy("K") if type(value) in PLAIN_ARRAYS else value
-
-
-def _twin(array: Array, held: Buffer) -> Array:
-    storage = Storage(
-        graph.buffer(held, array._storage.node.shape, array.dtype), array._storage.placement, process_wide
-    )
-    return Array(storage, array._layout, array._role, array._writeable)
-
-
-def _spec(value: Any) -> Any:
-    return Spec(value.shape, value.dtype) if isinstance(value, Array | np.ndarray | np.generic) else value
-
-
-def _specs(described: Any, tape: Tape) -> Any:
-    if type(described) is Returned:
-        return Spec(described.layout.shape, tape.slots[described.slot].dtype)
-    if type(described) is Built:
-        return described.build([_specs(item, tape) for item in described.items])
-    return map_tree(_spec, tape.leaves[described.position] if type(described) is Leaf else described)
 
 
 @overload

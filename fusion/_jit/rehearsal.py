@@ -1,0 +1,53 @@
+"""Arguments and results for a call that is only being asked about."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign
+from fusion._array.recording import process_wide, whole_value
+from fusion._array.storage import Storage
+from fusion._jit.signature import Spec, map_tree
+from fusion._jit.tape import Built, Leaf, Returned, Tape
+from fusion.core import graph
+from fusion.core.graph import Buffer
+
+
+def formal(value: Any) -> Any:
+    """For an `Array` that would first have to be computed: one of the same form, with no memory."""
+    if not isinstance(value, Array) or value._storage.node.op == "buffer":
+        return value
+    return _twin(value, Buffer(None, value._storage.placement.home))
+
+
+def expendable(value: Any) -> Any:
+    """An argument that a call may write to without harm."""
+    if isinstance(value, Array):
+        return _twin(value, Buffer(whole_value(value._storage.node)))
+    if type(value) is Spec:
+        return np.zeros(value.shape, value.dtype)
+    if is_foreign(value):
+        return copy.deepcopy(value)
+    return value.copy("K") if type(value) in PLAIN_ARRAYS else value
+
+
+def _twin(array: Array, held: Buffer) -> Array:
+    storage = Storage(
+        graph.buffer(held, array._storage.node.shape, array.dtype), array._storage.placement, process_wide
+    )
+    return Array(storage, array._layout, array._role, array._writeable)
+
+
+def spec_of(value: Any) -> Any:
+    return Spec(value.shape, value.dtype) if isinstance(value, Array | np.ndarray | np.generic) else value
+
+
+def specs_of(described: Any, tape: Tape) -> Any:
+    """What a tape returns, with a `Spec` for each array."""
+    if type(described) is Returned:
+        return Spec(described.layout.shape, tape.slots[described.slot].dtype)
+    if type(described) is Built:
+        return described.build([specs_of(item, tape) for item in described.items])
+    return map_tree(spec_of, tape.leaves[described.position] if type(described) is Leaf else described)
