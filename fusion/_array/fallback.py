@@ -114,7 +114,9 @@ def base_of(array: Array) -> Any:
     storage = array._storage
     if storage.pinned and array._role is Role.NDARRAY:
         _note("the base of an argument is asked for", [array])
-        return exposed(array).base
+        base = exposed(array).base
+        argument, stand_in = storage.origin or (None, lambda: None)
+        return stand_in() if base is argument and stand_in() is not None else base
     whole = contiguous(storage.node.shape)
     return None if array.size == whole.size and array._layout.offset == 0 else array._view(whole)
 
