@@ -116,7 +116,9 @@ class OpenCLBackend:
                 self.pool.trim(self.pool.idle_limit)
 
     def _skeleton(self, launch: Launch) -> Skeleton:
-        return partial(generate, launch) if launch.product is None else partial(generate_product, launch, self.limits)
+        if launch.product is None:
+            return partial(generate, launch, is_cpu=self.limits.is_cpu)
+        return partial(generate_product, launch, self.limits)
 
     def _step(self, session: Session, skeleton: Skeleton) -> Step:
         group_size = self.group_size

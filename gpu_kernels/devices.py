@@ -25,9 +25,9 @@ _lock = threading.Lock()
 def opencl_backends() -> tuple[OpenCLBackend, ...]:
     """Every usable device, the best first; none without a driver. No context is opened."""
     global _backends, _listing_process
+    if _listing_process not in (None, os.getpid()) and _backends != ():
+        refuse_after_fork()
     if _backends is None:
-        if _listing_process not in (None, os.getpid()):
-            refuse_after_fork()  # forked while another thread was listing
         _listing_process = os.getpid()
         with _lock:
             if _backends is None:

@@ -7,7 +7,7 @@ from fusion.core.dtypes import UINT8
 from fusion.core.kernel import WRITES, Launch
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.gpu_kernels.lanes import Scope, lanes_of
-from fusion.gpu_kernels.layout import choose_layout
+from fusion.gpu_kernels.layout import Layout, choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import Reducer, share
 from fusion.gpu_kernels.render import Renderer
@@ -20,14 +20,14 @@ _BYTE_TABLE_ENTRIES = 256
 _LOCAL_TABLE_BYTES = 8192
 
 
-def generate(launch: Launch, group_size: int) -> Call:
+def generate(launch: Launch, group_size: int, is_cpu: bool = False) -> Call:
     """The kernel for a launch, in groups of at most `group_size` items, a power of two."""
     if launch.extents == ((1,),):
         # The strides of a single element mean nothing; as 1 they choose the kernel of every other length.
         dense = {i.attribute for i in launch.kernel.instructions if i.op in ("load", "store")}
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
-    return _Generator(launch, group_size).call()
+    return _Generator(launch, choose_layout(launch, group_size, is_cpu)).call()
 
 
 def needs_wide_offsets(launch: Launch, *others: int) -> bool:
@@ -45,8 +45,8 @@ def needs_wide_offsets(launch: Launch, *others: int) -> bool:
 
 
 class _Generator(Renderer):
-    def __init__(self, launch: Launch, group_size: int) -> None:
-        super().__init__(launch, choose_layout(launch, group_size), Source(needs_wide_offsets(launch)))
+    def __init__(self, launch: Launch, layout: Layout) -> None:
+        super().__init__(launch, layout, Source(needs_wide_offsets(launch)))
         self.group_size = self.layout.group_size
         self.loops = Loops(self.source, launch, self.layout)
 

@@ -2,13 +2,22 @@
 // $T the type, $U the unsigned type that its arithmetic wraps in, and $f the suffix of a literal of that type.
 
 //# widen
-// Private half conversions need no extension, and are one instruction each on GPUs.
+// Private half conversions need no extension, and are one instruction each on GPUs. For x86 processors PoCL spells
+// them out at length, whereas Clang's own become the instruction.
+#if defined(__clang__) && defined(__F16C__)
+float widen_$T(ushort bits) { return __builtin_load_halff((const __private half *)&bits); }
+#else
 float widen_$T(ushort bits) { return vload_half(0, (const __private half *)&bits); }
+#endif
 
 //# narrow
 ushort narrow_$T(float x) {
     ushort bits;
+#if defined(__clang__) && defined(__F16C__)
+    __builtin_store_halff(x, (__private half *)&bits);
+#else
     vstore_half_rte(x, 0, (__private half *)&bits);
+#endif
     return bits;
 }
 

@@ -44,8 +44,11 @@ _LONG_AXIS = 128
 _SERIAL_LOOP = 8
 # Bounds on what one item unrolls, in the cost units of `PRIMITIVES` and in bytes of registers.
 _UNROLLED_COST = 4096
+# A CPU hides no latency by unrolling, and its compiler takes far longer over each copy.
+_CPU_UNROLLED_COST = 256
 _ACCESS_COST = 4
 _HELD_BYTES = 256
+# A stride beyond any real one.
 _FAR = 1 << 62
 
 
@@ -87,14 +90,15 @@ class _Stream(NamedTuple):
     stores: bool
 
 
-def choose_layout(launch: Launch, group_size: int) -> Layout:
+def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False) -> Layout:
     """The layout depends on sizes only through a few classes, so that new sizes reuse compiled kernels."""
+    most = most_lanes(launch, is_cpu)
     if len(launch.extents) == 1:
-        return _map_layout(launch, group_size)
+        return _map_layout(launch, group_size, most)
     parents = launch.kernel.parents
     main = max(_children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
     order = tuple(range(len(launch.extents[0])))
-    serial = Layout(((), *(_fold_tiles(launch, loop) for loop in range(1, len(parents)))), order, group_size)
+    serial = Layout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
     streams = [s for s in _streams(launch, range(len(parents))) if any(s.access.strides[main])]
     is_busy = launch.iterations(0) >= _BUSY_ITEMS // 8
     if is_busy and not any(any(s.access.strides[0]) for s in streams):
@@ -104,9 +108,9 @@ def choose_layout(launch: Launch, group_size: int) -> Layout:
     if column is None:
         if is_short:
             return serial
-        layout = _row_layout(launch, serial, main, group_size)
+        layout = _row_layout(launch, serial, main, group_size, most)
         return replace(layout, group_size=min(group_size, _ROW_GROUP) if layout.team <= _ROW_GROUP else group_size)
-    vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, most_lanes(launch) // _FOLD_LANES))
+    vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, most // _FOLD_LANES))
     serial = replace(serial, tiles=((Tile(column, vector),), *serial.tiles[1:]), order=_to_end(order, column))
     return serial if is_short else _column_layout(launch, serial, main, group_size)
 
@@ -136,10 +140,10 @@ def is_aligned(launch: Launch, access: Access, width: int, within: set[tuple[int
     )
 
 
-def _map_layout(launch: Launch, group_size: int) -> Layout:
+def _map_layout(launch: Launch, group_size: int, most: int) -> Layout:
     extents, streams = launch.extents[0], _streams(launch, range(1))
     order = tuple(range(len(extents)))
-    last, most = order[-1], most_lanes(launch)
+    last = order[-1]
     dense = [axis for axis in reversed(order) if any(s.access.strides[0][axis] == 1 for s in streams)]
     widest = min(most, VECTOR_BYTES // max((s.itemsize for s in streams), default=4))
 
@@ -160,8 +164,9 @@ def _map_layout(launch: Launch, group_size: int) -> Layout:
         )
 
     vector = min(_vector(launch, streams, 0, last), most)
-    tiles = _aligned_tiles(launch, streams, vector) if vector > 1 else _unaligned_tiles(launch, streams, widest)
-    return Layout((tiles,), order, group_size)
+    if vector > 1:
+        return Layout((_aligned_tiles(launch, streams, vector, most),), order, group_size)
+    return Layout((_unaligned_tiles(launch, streams, widest, most),), order, group_size)
 
 
 def _pixel_tile(streams: list[_Stream], channel_axis: int, axis: int, lanes: int) -> Tile:
@@ -173,18 +178,18 @@ def _pixel_tile(streams: list[_Stream], channel_axis: int, axis: int, lanes: int
     return Tile(axis, vector) if vector > 1 else Tile(axis, repeat=min(2, lanes))
 
 
-def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int) -> tuple[Tile, ...]:
+def _aligned_tiles(launch: Launch, streams: list[_Stream], vector: int, most: int) -> tuple[Tile, ...]:
     last = len(launch.extents[0]) - 1
     loaded = sum({s.access.buffer: s.itemsize for s in streams if not s.stores}.values()) or _LOADED_BYTES
-    repeat = min(floor_power(_LOADED_BYTES // (vector * loaded)), _MOST_REPEATS, most_lanes(launch) // vector)
+    repeat = min(floor_power(_LOADED_BYTES // (vector * loaded)), _MOST_REPEATS, most // vector)
     if last == 0 or launch.extents[0][last] >= _LONG_AXIS:
         return (Tile(last, vector, repeat),)
     return Tile(last - 1, repeat=repeat), Tile(last, vector)
 
 
-def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int) -> tuple[Tile, ...]:
+def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int, most: int) -> tuple[Tile, ...]:
     """Some loads go element by element, but the stores may still be wide."""
-    last, most = len(launch.extents[0]) - 1, most_lanes(launch)
+    last = len(launch.extents[0]) - 1
     vector = min(widest, _UNALIGNED_LANES)
     for access in (s.access for s in streams if s.stores):
         while vector > 1 and not (access.strides[0][last] == 1 and is_aligned(launch, access, vector, {(0, last)})):
@@ -195,7 +200,7 @@ def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int) -> tup
     return Tile(last - 1, min(2 * _UNALIGNED_LANES, most) // vector), Tile(last, vector)
 
 
-def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> Layout:
+def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int, most: int) -> Layout:
     shared = _children(launch, 0)
 
     def with_lanes(lanes: int) -> Layout:
@@ -204,7 +209,6 @@ def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> L
             tiles[loop] = () if _children(launch, loop) else (_row_tile(launch, loop, lanes),)
         return replace(serial, tiles=tuple(tiles), sharing="rows")
 
-    most = most_lanes(launch)
     lanes = min(_ROW_LANES, most)
     kept = worth_keeping(launch.kernel, loads=True)
     is_flat = len(shared) == len(launch.extents) - 1 and all(len(launch.extents[loop]) == 1 for loop in shared)
@@ -255,10 +259,10 @@ def _column_axis(launch: Launch, streams: list[_Stream], main: int) -> int | Non
     return axis if step < min(abs(stride) for stride in strides[main] if stride) else None
 
 
-def _fold_tiles(launch: Launch, loop: int) -> tuple[Tile, ...]:
+def _fold_tiles(launch: Launch, loop: int, most: int) -> tuple[Tile, ...]:
     """The tiles of a loop that an item walks by itself."""
     extents = launch.extents[loop]
-    if _children(launch, loop) or most_lanes(launch) < _FOLD_LANES:
+    if _children(launch, loop) or most < _FOLD_LANES:
         return ()
     last = len(extents) - 1
     if extents[last] <= _SHORT_AXIS and not (loop == 1 and launch.last_extent is not None):
@@ -305,11 +309,11 @@ def _vector(launch: Launch, streams: list[_Stream], loop: int, axis: int) -> int
     return width if all(is_aligned(launch, s.access, width, {(loop, axis)}) for s in dense) else 1
 
 
-def most_lanes(launch: Launch) -> int:
+def most_lanes(launch: Launch, is_cpu: bool) -> int:
     """How many copies of the kernel's body an item may hold."""
     ops = [instruction.op for instruction in launch.kernel.instructions if instruction.op != "constant"]
     cost = sum(PRIMITIVES[op].cost if op in PRIMITIVES else _ACCESS_COST for op in ops)
-    return floor_power(_UNROLLED_COST // cost)
+    return floor_power((_CPU_UNROLLED_COST if is_cpu else _UNROLLED_COST) // cost)
 
 
 def _children(launch: Launch, loop: int) -> list[int]:

@@ -40,7 +40,7 @@ class Pool:
         return buffer, shelf
 
     def idle_bytes(self) -> int:
-        return sum(size * len(shelf) for size, shelf in self.shelves.items())
+        return sum(size * len(shelf) for size, shelf in tuple(self.shelves.items()))
 
     def trim(self, limit: int) -> bool:
         """Release idle buffers down to `limit` bytes, the sizes that grew longest ago first. True if any went."""

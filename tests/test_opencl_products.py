@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fusion.core.products import Window
+from fusion.gpu_kernels import generate
 from fusion.gpu_kernels.products import generate_product, tiled, tilings
 from fusion.gpu_kernels.products.tilings import Limits
 from tests.opencl_launches import Builder, assert_same, best_backend
@@ -119,7 +120,7 @@ def test_conv(image, weights, dtypes, window):
 DEPTHWISE = [
     ((2, 7, 5, 8), (3, 3, 8), "ff", Window(padding=(1, 1))),
     ((1, 12, 9, 3), (5, 4, 6), "ee", Window((2, 1), (2, 3), (1, 2))),
-    ((1, 9, 6, 4), (3, 3, 4), "Bb", Window((2, 2), (1, 1), (2, 1))),
+    ((1, 9, 6, 8), (3, 3, 8), "Bb", Window((2, 2), (1, 1), (2, 1))),
     ((1, 6, 3, 4), (3, 1, 4), "bb", Window(padding=(9, 0), dilation=(9, 1))),
 ]
 
@@ -133,6 +134,12 @@ def test_depthwise(image, weights, dtypes, window, as_gpu):
 def test_unaligned_operands(op, weights):
     x, w = shifted(numbers((1, 5, 5, 4), "b")), shifted(numbers(weights, "b"))
     check(op, x, w, Window(padding=(1, 1)), asymmetric=False)
+
+
+@pytest.mark.parametrize(("op", "weights"), [("conv", (4, 3, 3, 8)), ("depthwise", (3, 3, 8))])
+def test_offsets_of_64_bits(op, weights, monkeypatch):
+    monkeypatch.setattr(generate, "_NARROW_LIMIT", 0)
+    check(op, numbers((2, 5, 5, 8), "e"), numbers(weights, "e"), Window(padding=(1, 1)))
 
 
 def force(monkeypatch, tiling, itemsize=4):

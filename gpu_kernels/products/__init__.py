@@ -16,5 +16,5 @@ def generate_product(launch: Launch, limits: Limits, group_size: int) -> Call:
     if is_depthwise(product):
         return generate_depthwise(launch, product, limits, group_size)
     if is_skinny(product):
-        return generate(as_reduction(launch, product), group_size)
+        return generate(as_reduction(launch, product), group_size, limits.is_cpu)
     return generate_tiled(launch, product, limits, group_size)

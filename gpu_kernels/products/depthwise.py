@@ -12,7 +12,8 @@ from fusion.gpu_kernels.source import Call, sections
 
 # 3x3 on 64x112x112x32 float32, on an H200: 66 us with 4 or 8 pixels and 80 with 2; 70 if the taps are not unrolled.
 _PIXELS = 4
-_CHANNELS = 4
+# The same in float16: 47 us with 8 channels, 56 with 4.
+_CHANNELS, _NARROW_CHANNELS = 4, 8
 _GROUP_SIZE = 128
 # An item holds this many rows of the image at most, so that its pixels can share them.
 _MOST_ROWS = 16
@@ -31,9 +32,12 @@ def generate_depthwise(launch: Launch, product: Product, limits: Limits, group_s
     left, right, window = product.left, product.right, product.window
     taps_down, taps_across = right.layout.shape[:2] if product.op == "depthwise" else right.layout.shape[1:3]
     multiplier = outputs // left.layout.shape[3]
-    channels = _CHANNELS if multiplier == 1 and math.gcd(outputs, left.layout.offset) % _CHANNELS == 0 else 1
+    most = _NARROW_CHANNELS if left.dtype.itemsize < 4 else _CHANNELS
+    channels = math.gcd(most, outputs, left.layout.offset)
+    if multiplier > 1 or channels < _CHANNELS:
+        channels = 1
     has_wide_weights = product.op == "depthwise" and right.layout.offset % channels == 0
-    pixels = max(1, min(_PIXELS, most_lanes(launch) // channels))
+    pixels = max(1, min(_PIXELS, most_lanes(launch, limits.is_cpu) // channels))
     shared_rows = (pixels - 1) * window.stride[0] + (taps_down - 1) * window.dilation[0] + 1
     is_shared = shared_rows <= _MOST_ROWS and not limits.is_cpu
     is_unrolled = is_shared and taps_down * taps_across <= _MOST_UNROLLED_TAPS

@@ -103,7 +103,7 @@ class _Writer:
         self.patch_rows = 1
         if len(form.rows) == 1 and not limits.is_cpu:
             share = self.band * tiling.columns // tiling.group_size
-            self.patch_rows = min(_QUAD, floor_power(min(share, most_lanes(launch)) // _QUAD))
+            self.patch_rows = min(_QUAD, floor_power(min(share, most_lanes(launch, is_cpu=False)) // _QUAD))
         axes = [*form.batch, *form.rows, form.columns]
         patch = Tile(len(axes) - 2, self.patch_rows), Tile(len(axes) - 1, _QUAD)
         self.epilogue = Epilogue(over(launch, axes), product, *patch)

@@ -109,13 +109,15 @@ GPU_TILINGS = {
     Tiling(128, 16, 16, 4, 4): Pace(23, 15),
     Tiling(16, 32, 64, 4, 4, slices=8): Pace(7, 5),
 }
+# Copying straight to local memory (cp.async) is no faster for float16 with the two stages that 48 KB can hold.
 TENSOR_TILINGS = {
     Tiling(128, 128, 32, 64, 32, tensor=True): Pace(18, 2),
     Tiling(128, 64, 64, 64, 32, stages=1, tensor=True): Pace(10.5, 4),
     Tiling(64, 64, 64, 32, 32, tensor=True): Pace(5.7, 2),
     Tiling(32, 32, 128, 16, 32, slices=4, tensor=True): Pace(2.5, 1.2),
 }
-# Each element that is fetched alone takes registers, so the tile is small and the group is large.
+# Each element that is fetched alone takes registers, so the tile is small and the group is large. A float16 matmul
+# at 2047: 268 us, against 514 without tensor cores.
 UNALIGNED_TENSOR_TILING = Tiling(64, 64, 32, 16, 32, tensor=True)
 # With PoCL, 35 GFLOP/s on one core; 8 rows for each item reach 27 and take half as long again to compile.
 CPU_TILING = Tiling(32, 64, 32, 4, 32, run=16, stages=1)
