@@ -1,5 +1,6 @@
 """Threads, worker processes, interrupts, and hosts that lack a driver or vector instructions."""
 
+import functools
 import importlib.util
 import os
 import signal
@@ -225,6 +226,22 @@ def test_an_interrupt_during_a_run_neither_loses_nor_repeats_work(device, interr
             patch.setattr(Plan, "runner", property(interrupted))
             fx.evaluate(pending)
         assert_array_equal(pending, expected)
+
+
+def test_an_update_that_another_error_cuts_short_is_never_repeated(device, monkeypatch):
+    runner = Plan.runner.fget
+
+    def timed_out(plan, *args):
+        runner(plan)(*args)
+        raise TimeoutError  # as the handler of an alarm might
+
+    a = fx.asarray(np.arange(64, dtype=np.float32))
+    a[1:] += 3
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(Plan, "runner", property(lambda plan: functools.partial(timed_out, plan)))
+        fx.evaluate(a)
+    with pytest.raises(fx.FusionError, match="lost when TimeoutError"):
+        np.asarray(a)
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="sends a signal to a thread")

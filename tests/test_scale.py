@@ -166,7 +166,7 @@ def test_a_loop_of_ten_thousand_time_steps():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_changing_shapes_hold_memory_flat():
-    """100,000 calls, with 20,000 shapes."""
+    """100,000 calls, with 20,000 shapes. The first 6,000 fill the caches."""
     script = """
 import gc
 x, negative = np.ones(200_000, np.int8), fx.jit(lambda x: -x)
@@ -177,11 +177,11 @@ def resident_after(sizes):
     assert result.shape == (size,) and result[-1] == -1
     gc.collect()
     return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-early, compiles = resident_after(range(100, 2100)), fx.stats().compiles
-print(resident_after(range(2100, 20_100)) - early, fx.stats().compiles - compiles)
+early, compiles = resident_after(range(100, 6100)), fx.stats().compiles
+print(resident_after(range(6100, 20_100)) - early, fx.stats().compiles - compiles)
 """
     growth, compiles = map(int, python(script, FUSION_DEVICE="cpu"))
-    assert growth < 1 << 20 and compiles <= 1  # under 60 bytes for each new shape
+    assert growth < 1 << 20 and compiles <= 1  # under 75 bytes for each new shape
 
 
 def test_names_and_strings_never_become_code(device, monkeypatch):

@@ -19,7 +19,7 @@ from fusion._plan.streaming import fitted, is_mapped
 from fusion.core import graph
 from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray
-from fusion.core.errors import DeviceError
+from fusion.core.errors import FusionError
 from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
 
@@ -136,11 +136,13 @@ class Recording:
         with uninterrupted() if plan.written else contextlib.nullcontext():
             try:
                 plan.runner(work.scalars, *buffers)
-            except DeviceError as error:
+                self._keep(storages, work, buffers)
+            except BaseException as error:
+                lost = FusionError(f"this value was lost when {error!r} cut an update in place short")
                 for storage in storages if plan.written else ():
-                    self._fail(storage, error)
+                    if storage.node.op != "buffer":
+                        self._fail(storage, error if isinstance(error, FusionError) else lost)
                 raise
-            self._keep(storages, work, buffers)
 
     def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
         plan = work.plan

@@ -78,9 +78,14 @@ def fitted(work: Work, mapped: Callable[[Node], bool]) -> Work:
     device = cast(_Device, work.home)
     too_large = max(sizes) > device.largest_buffer or (sum(sizes) > SMALL_BYTES and sum(sizes) > free_bytes(device))
     from_file = any(_bytes_of(node) > _CHUNK_BYTES and mapped(node) for node in work.inputs)
-    if not (too_large or from_file):
+    # Other work needs the file whole anyway, and streaming would only send its temporaries to the host and back.
+    if not (too_large or (from_file and all(_is_elementwise(step.launch) for step in work.plan.steps))):
         return work
     return work._replace(plan=plan_for(work.plan.program, _streamed(device)), home=None)
+
+
+def _is_elementwise(launch: Launch) -> bool:
+    return launch.product is None and len(launch.extents) == 1
 
 
 def _bytes_of(node: Node) -> int:
@@ -140,7 +145,7 @@ class _Stream:
         self.device = device
         self.bound = functools.lru_cache(maxsize=8)(lambda launch: device.bind([launch]))
         self.owners = {each.attribute: each for each in launch.kernel.instructions if each.op in ACCESSES}
-        self.is_elementwise = launch.product is None and len(launch.extents) == 1
+        self.is_elementwise = _is_elementwise(launch)
         # For the accesses that are cut up, their buffers on the host.
         self.pieces = {
             n: launch.accesses[n].buffer
