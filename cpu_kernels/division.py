@@ -30,16 +30,10 @@ def safe_reciprocal(divisor: Vector) -> Vector:
 
 def divide(x: Vector, divisor: Vector, reciprocal: Vector) -> Vector:
     """`x / divisor`, given one lane of `safe_reciprocal`."""
-    builder = x.emitter.builder
-    with builder.if_else(reciprocal.bits.equals(0).any(), likely=False) as (plainly, quickly):
-        with plainly:
-            plain, plain_block = x / divisor, builder.block
-        with quickly:
-            reciprocal = pick([reciprocal], [0] * x.lanes)
-            estimate = x * reciprocal
-            remainder = (-estimate).multiply_add(divisor, x)
-            quick, quick_block = remainder.multiply_add(reciprocal, estimate), builder.block
-    quotient = builder.phi(x.value.type)
-    quotient.add_incoming(plain.value, plain_block)
-    quotient.add_incoming(quick.value, quick_block)
-    return Vector(x.emitter, quotient, x.dtype)
+
+    def quickly() -> Vector:
+        spread = pick([reciprocal], [0] * x.lanes)
+        estimate = x * spread
+        return (-estimate).multiply_add(divisor, x).multiply_add(spread, estimate)
+
+    return x.emitter.branch(reciprocal.bits.equals(0).any(), lambda: x / divisor, quickly)

@@ -97,6 +97,18 @@ class Emitter:
             function = ir.Function(module, ir.FunctionType(return_type, [arg.type for arg in args]), name)
         return self.builder.call(function, args)
 
+    def branch(self, is_rare: Any, rarely: Callable[[], Vector], usually: Callable[[], Vector]) -> Vector:
+        """The result of one of two functions, by an LLVM bit. Only the code of that one runs."""
+        outcomes = []
+        with self.builder.if_else(is_rare, likely=False) as arms:
+            for arm, write in zip(arms, (rarely, usually), strict=True):
+                with arm:
+                    outcomes.append((write(), self.builder.block))
+        merged = self.builder.phi(outcomes[0][0].value.type)
+        for outcome, block in outcomes:
+            merged.add_incoming(outcome.value, block)
+        return Vector(self, merged, outcomes[0][0].dtype)
+
     def shuffle(self, first: Vector, second: Vector, positions: Sequence[int]) -> Vector:
         """The lanes at `positions` of `first` followed by `second`."""
         indices = ir.Constant(ir.VectorType(_INDEX, len(positions)), list(positions))

@@ -227,13 +227,13 @@ def test_every_float32_where_the_error_budget_is_tightest(op, sign):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "sin"])
-def test_a_lane_depends_on_nothing_but_its_operand(op, dtype):
+@pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "sin", "power"])
+def test_a_lane_depends_on_nothing_but_its_operands(op, dtype):
     rng = np.random.default_rng(2)
-    x = rng.permutation(*arguments(op, dtype, 1000, rng))
-    alone = run("host", op, x, lanes=1)
+    args = rng.permutation(np.stack(arguments(op, dtype, 1000, rng)), axis=1)
+    alone = run("host", op, *args, lanes=1)
     for lanes in (2, 64):
-        assert_identical(run("host", op, x, lanes=lanes), alone, op, x)
+        assert_identical(run("host", op, *args, lanes=lanes), alone, op, *args)
 
 
 @each_target

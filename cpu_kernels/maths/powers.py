@@ -3,7 +3,7 @@
 import math
 
 from fusion.core.dtypes import FLOAT32, FLOAT64
-from fusion.cpu_kernels.maths import coefficients, integers
+from fusion.cpu_kernels.maths import coefficients, integers, table_power
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.maths.exponential import SATURATED, exp, extended_exp
 from fusion.cpu_kernels.maths.floats import (
@@ -29,6 +29,8 @@ def _is_positive_and_finite(x: Vector) -> Vector:
 
 def _magnitude_power(base: Vector, exponent: Vector) -> Vector:
     """`exp(exponent * log(base))` for a base that is not negative. The product needs more bits than the result."""
+    if base.dtype == FLOAT32 and base.emitter.has_avx512:
+        return table_power.power(base, exponent)
     if base.dtype == FLOAT32:
         return cast(exp(cast(exponent, FLOAT64) * log(cast(base, FLOAT64))), FLOAT32)
     exponent = clamp(exponent, _HUGE_EXPONENT)
@@ -44,11 +46,16 @@ def _magnitude_power(base: Vector, exponent: Vector) -> Vector:
 def power(base: Vector, exponent: Vector) -> Vector:
     if base.dtype.kind != "f":
         return integers.power(base, exponent)
-    magnitude = abs(base)
-    result = _magnitude_power(magnitude, exponent)
+    result = _magnitude_power(abs(base), exponent)
+    is_special = (base.bits < 0) | result.is_nan()
+    return base.emitter.branch(is_special.any(), lambda: _with_special_cases(result, base, exponent), lambda: result)
+
+
+def _with_special_cases(result: Vector, base: Vector, exponent: Vector) -> Vector:
+    """The power, given that of the magnitude. Only a negative base or a NaN changes anything."""
     is_whole = rint(exponent).equals(exponent)
     half = exponent * 0.5
-    result = (magnitude.equals(1) & is_whole).select(1, result)
+    result = (abs(base).equals(1) & is_whole).select(1, result)
     result = (is_whole & rint(half).differs(half)).select(with_sign(result, base), result)
     result = (_is_positive_and_finite(-base) & ~is_whole).select(math.nan, result)
     return (base.equals(1) | exponent.equals(0)).select(1, result)
