@@ -9,8 +9,6 @@ from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType
 from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD, Code, Operand, Value, Word, raw
 from fusion.cpu_kernels.vector import Emitter, Vector, element_type, vector_type
 
-# A page ahead and into L2 took layer norm of 2**24 elements from 5.0 to 2.7 ms; 1 KiB ahead, or into L1, did less.
-_PREFETCH_DISTANCE = 4096
 _INTO_L2 = 2
 
 
@@ -132,9 +130,9 @@ class Memory:
                 self.store(place, piece, 1, Span(span.lanes, left.at_most(span.lanes)))
 
     def prefetch(self, pointer: Value, size: int) -> None:
-        """Ask for the lines that a stream which now reads `size` bytes here will soon reach. It cannot fault."""
+        """Ask for the lines of `size` bytes. It cannot fault."""
         for start in range(0, size, CACHE_LINE):
-            line = self.code.advance(pointer, _PREFETCH_DISTANCE + start)
+            line = self.code.advance(pointer, start)
             self.code.call("llvm.prefetch.p0", VOID, line, INT(0), INT(_INTO_L2), INT(1))
 
     def gather(self, pointer: Value, dtype: DType, offsets: Vector) -> Vector:

@@ -13,7 +13,7 @@ from fusion.cpu_kernels.layout import operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
 from fusion.cpu_kernels.values import Values
-from fusion.cpu_kernels.variant import ALIGNS, MOST_LANES
+from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, MOST_LANES, STREAMS
 
 # The terms that a float sum adds plainly before it compensates, as many as NumPy's pairwise sum does.
 _PLAIN_TERMS = 16
@@ -24,6 +24,8 @@ _INTERLEAVED_REGISTERS = 4
 _LARGEST_STEP_COST = 800
 # A flat map this light is held up by the branches of each step, so even its bytes take several registers at a time.
 _LIGHT_STEP_COST = 16
+# A page ahead and into L2 took layer norm of 2**24 elements from 5.0 to 2.7 ms; 1 KiB ahead, or into L1, did less.
+_PREFETCH_DISTANCE = 4096
 
 # One pass serves every position of the short axis of the loop around it, such as the channels of an image. So an
 # accumulator belongs to a reduction and to such a position, which is 0 where there is no short axis.
@@ -58,9 +60,11 @@ class Passes:
         self.wide = self._choose_wide_lanes()
         self._aligns = values.parameter(ALIGNS).differs(0)
         # The processor's own prefetcher loses track of a stream that pauses while a row is swept again. Other kernels
-        # gain 5 to 30% from prefetching beyond the cache, and lose 15% within it.
+        # gain 5 to 30% from prefetching beside streamed stores. They lose 15% in the cache, and gain nothing if they
+        # only read.
         sweeps_again = not variant.loops[0].vector and sum(isinstance(statement, Pass) for statement in body) > 1
-        self._prefetches = BIT(1) if sweeps_again else values.exceeds_cache
+        self._prefetches = BIT(1) if sweeps_again else values.parameter(STREAMS).differs(0)
+        self._exceeds_cache = values.parameter(EXCEEDS_CACHE).differs(0)
         self._rows = {
             n: self.code.scratch((variant.kept_capacity + MOST_LANES) * values.instructions[n].dtype.itemsize)
             for n in variant.kept
@@ -108,6 +112,8 @@ class Passes:
         code, values = self.code, self.values
         stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == "store"]
         aligned = next((n for n in stores if values.stride(n, axis) == 1), None)
+        if aligned is not None:
+            self._prefetch_row_end(aligned, axis, start, stop, band)
         cursor = code.variable(start)
         with code.forever() as finished:
             first = cursor.get()
@@ -131,10 +137,16 @@ class Passes:
             cursor.set(limit)
             code.leave(finished, limit >= stop)
 
-    def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Accumulators) -> None:
-        """Feed a short range of the last run-time axis of a pass to the totals, one position at a time."""
-        axis = self.variant.loops[sweep.loop].axes[-1]
-        with self._block(totals) as partial, self.code.loop(start, stop) as position, self.values.at(axis, position):
+    def fold_block(self, sweep: Pass, start: Word, stop: Word, totals: Accumulators, ahead: int = 0) -> None:
+        """Feed a short range of the last run-time axis of a pass to the totals, one position at a time.
+
+        Beyond the cache, what lies `ahead` positions further on is prefetched.
+        """
+        code, values, axis = self.code, self.values, self.variant.loops[sweep.loop].axes[-1]
+        with self._block(totals) as partial, code.loop(start, stop) as position, values.at(axis, position):
+            if ahead:
+                with code.when(self._exceeds_cache), values.at(axis, code.word(ahead)):
+                    values.prefetch((n for n in sweep.body if isinstance(n, int)), axis, 0)
             self.iterate(sweep, partial)
 
     def iterate(self, sweep: Pass, accumulators: Accumulators, span: Span | None = None) -> None:
@@ -222,7 +234,8 @@ class Passes:
 
     def _prefetch(self, body: Sequence[Statement]) -> None:
         with self.code.when(self._prefetches):
-            self.values.prefetch(statement for statement in body if isinstance(statement, int))
+            own = (statement for statement in body if isinstance(statement, int))
+            self.values.prefetch(own, self.variant.loops[0].axes[0], _PREFETCH_DISTANCE)
 
     def _kept_place(self, n: int) -> Value:
         values = self.values
@@ -234,12 +247,22 @@ class Passes:
         spacing: Operand = 1 if loop.vector else values.span(n).lanes
         return values.memory.at(self._rows[n], position * spacing, step.dtype)
 
-    def _until_aligned(self, store: int, axis: int, position: Word, band: Band | None) -> Word:
-        """The elements from this position to the store's next cache line; 0 if rows are too short to care."""
+    def _address_in_row(self, store: int, axis: int, position: Word, band: Band | None) -> Value:
         values = self.values
         with values.at(axis, position), nullcontext() if band is None else values.at(band.axis, band.top):
-            address = self.code.address(values.address(store))
-        gap = (self.code.word(0) - address & CACHE_LINE - 1) // values.instructions[store].dtype.itemsize
+            return values.address(store)
+
+    def _prefetch_row_end(self, store: int, axis: int, start: Word, stop: Word, band: Band | None) -> None:
+        """The line that two rows share cannot stream, and all later stores would wait while it is fetched."""
+        with self.code.when(self._aligns):
+            end = self._address_in_row(store, axis, stop + (stop - start), band)
+            with self.code.when((self.code.address(end) & CACHE_LINE - 1).differs(0)):
+                self.values.memory.prefetch(end, 1)
+
+    def _until_aligned(self, store: int, axis: int, position: Word, band: Band | None) -> Word:
+        """The elements from this position to the store's next cache line; 0 if rows are too short to care."""
+        address = self.code.address(self._address_in_row(store, axis, position, band))
+        gap = (self.code.word(0) - address & CACHE_LINE - 1) // self.values.instructions[store].dtype.itemsize
         return self.code.select(self._aligns, gap, 0)
 
     def _choose_wide_lanes(self) -> int:

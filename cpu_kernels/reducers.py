@@ -53,7 +53,8 @@ class Reducer:
 
     def combine(self, old: Sequence[Vector], new: Sequence[Vector]) -> list[Vector]:
         if self.name in _PRIMITIVES:
-            return [emit(_PRIMITIVES[self.name], self.dtypes[0], [old[0], new[0]])]
+            # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
+            return [emit(_PRIMITIVES[self.name], self.dtypes[0], [new[0], old[0]])]
         better = new[0] < old[0] if self.name == "argmin" else new[0] > old[0]
         earlier = new[1] < old[1]
         wins = better | (new[0].equals(old[0]) & earlier)

@@ -41,8 +41,7 @@ class Values:
         self.memory = Memory(code, self.emitter)
         self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
         self.varies = self._find_variation()
-        self.exceeds_cache = self.parameter(STREAMS).differs(0)
-        self.streams = self.exceeds_cache if target.is_x86 else None
+        self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 else None
 
         self._extents = [self.parameter(EXTENTS + axis) for axis in range(variant.axis_count)]
         self._bases: list[Value] = []
@@ -150,13 +149,14 @@ class Values:
             for place, value in zip(places, values, strict=True):
                 self.memory.store(place, value, stride, span, self.streams)
 
-    def prefetch(self, instructions: Iterable[int]) -> None:
-        """Look ahead of the dense loads among the instructions, but for those that read the same in every row."""
-        rows = self.variant.loops[0].axes[0]
+    def prefetch(self, instructions: Iterable[int], rows: int, distance: int) -> None:
+        """Ask for the lines `distance` bytes after the dense loads among the instructions that move along `rows`."""
         for n in instructions:
             step = self.instructions[n]
-            if step.op == "load" and rows in self.varies[n] and isinstance(stride := self._lane_stride(n), int):
-                self.memory.prefetch(self.address(n), self._span.lanes * stride * step.dtype.itemsize)
+            leads = step.op == "load" and rows in self.varies[n] and step.attribute not in self.variant.trailing
+            if leads and isinstance(stride := self._lane_stride(n), int):
+                start = self.code.advance(self.address(n), distance)
+                self.memory.prefetch(start, self._span.lanes * stride * step.dtype.itemsize)
 
     def address(self, n: int) -> Value:
         """Where the first lane of instruction `n` is. Axes that have no position yet count as at their start."""

@@ -28,9 +28,11 @@ _LEAST_TILED_ROWS = 17
 _STREAMED_BYTES = 40 << 20
 # Rows this long repay a partial step that aligns their stores for streaming. In the cache, aligning gained nothing.
 _ALIGNED_ROW = 512
+# A load that is at most this many rows behind another finds its lines in the cache.
+_NEIGHBOURING_ROWS = 8
 
 # A task's words: these, then every axis's extent, then each access's buffer, offset and strides, then scalar cells.
-STREAMS, ALIGNS, LAST_EXTENT, EXTENTS = range(4)
+EXCEEDS_CACHE, STREAMS, ALIGNS, LAST_EXTENT, EXTENTS = range(5)
 
 
 class Loop(NamedTuple):
@@ -48,7 +50,7 @@ class Variant(NamedTuple):
     `strides[access][axis]` is None where it is known only at run time. `ragged` names the axis that counts the parts
     of a split reduction and the axis whose last part is shorter. With a `tile`, passes sweep that many columns at a
     time and keep their accumulators in memory. `staged` accesses are transposed into scratch tiles first. `kept` is
-    as for `schedule`.
+    as for `schedule`. `trailing` accesses read what another has just read, as in a stencil.
     """
 
     kernel: Kernel
@@ -58,6 +60,7 @@ class Variant(NamedTuple):
     tile: int = 0
     staged: tuple[int, ...] = ()
     kept: tuple[int, ...] = ()
+    trailing: tuple[int, ...] = ()
 
     @property
     def axis_count(self) -> int:
@@ -117,22 +120,25 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
         _tile(launch, arrangements[0], target),
         staged,
     )
-    variant = variant._replace(kept=_kept(launch, variant))
+    variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch))
     long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
-    streams = _streams(launch)
+    exceeds_cache = bytes_moved(launch, "load") + bytes_moved(launch, "store") >= _STREAMED_BYTES
+    streams = exceeds_cache and _streams(launch)
+    words = task_words(launch, extents, strides, exceeds_cache, streams, streams and long_rows)
     items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
-    return Specialised(variant, task_words(launch, extents, strides, streams, streams and long_rows), items)
+    return Specialised(variant, words, items)
 
 
 def task_words(
     launch: Launch,
     extents: Sequence[int],
     strides: Sequence[Sequence[int]],
+    exceeds_cache: bool = False,
     streams: bool = False,
     aligns: bool = False,
 ) -> tuple[int, ...]:
     """The parameters of a kernel whose axes have these extents, and whose accesses have these strides."""
-    words = [streams, aligns, launch.last_extent or 0, *extents]
+    words = [exceeds_cache, streams, aligns, launch.last_extent or 0, *extents]
     for access, row in zip(launch.accesses, strides, strict=True):
         words += [max(access.buffer, 0), access.offset, *row]
     return (*words, *launch.scalars)
@@ -230,10 +236,22 @@ def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
     return kept if needed <= variant._replace(kept=kept).kept_capacity else ()
 
 
+def _trailing(launch: Launch) -> tuple[int, ...]:
+    loads = {step.attribute: step.loop for step in launch.kernel.instructions if step.op == "load"}
+    accesses = [launch.accesses[n] for n in loads]
+
+    def trails(n: int) -> bool:
+        buffer, offset, strides = launch.accesses[n]
+        reach = _NEIGHBOURING_ROWS * sum(strides[loads[n]][-2:])
+        ahead = (other.offset for other in accesses if (other.buffer, other.strides) == (buffer, strides))
+        return any(0 < other - offset <= reach for other in ahead)
+
+    return tuple(filter(trails, loads))
+
+
 def _streams(launch: Launch) -> bool:
-    written = bytes_moved(launch, "store")
     # Results that are small beside what is read, such as a reduction's, are better left in the cache.
-    if written + bytes_moved(launch, "load") < _STREAMED_BYTES or written < _STREAMED_BYTES // 4:
+    if bytes_moved(launch, "store") < _STREAMED_BYTES // 4:
         return False
     steps = launch.kernel.instructions
     # An update in place finds its lines in the cache already.

@@ -15,7 +15,7 @@ from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.skeletons import build_kernel
 from fusion.cpu_kernels.target import host_target, parse_target
-from fusion.cpu_kernels.variant import STREAMS, specialise
+from fusion.cpu_kernels.variant import EXCEEDS_CACHE, STREAMS, specialise
 from tests.opencl_launches import Builder, assert_same
 
 HOST = host_target()
@@ -61,7 +61,7 @@ def run_on(target, build):
     runs = []
     for other in (False, True):
         words = list(parameters)
-        words[STREAMS] = int(other)
+        words[EXCEEDS_CACHE] = words[STREAMS] = int(other)
         buffers = [guarded(array, other) for array in build.arrays]
         task = runtime.Task(address, tuple(words), items, 1e6 if other else 0)
         runtime.make_runner([task], len(buffers), len(build.cells))(b"".join(build.cells), *buffers)
