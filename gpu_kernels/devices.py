@@ -14,7 +14,7 @@ An OpenCL device needs its vendor's driver:
           put the line libnvidia-opencl.so.1 in /etc/OpenCL/vendors/nvidia.icd
   AMD     ROCm's rocm-opencl-runtime, or mesa-opencl-icd with RUSTICL_ENABLE=radeonsi
   Intel   intel-opencl-icd
-  no GPU  PoCL runs OpenCL on the CPU: pocl-opencl-icd, or pip install "fusion-jit[pocl]"
+  no GPU  PoCL runs OpenCL on the CPU: pocl-opencl-icd, or pip install pocl-binary-distribution
 On Windows and macOS it comes with the graphics driver. `clinfo -l` shows what is installed."""
 
 _backends: tuple[OpenCLBackend, ...] | None = None
