@@ -1,9 +1,9 @@
 """A step of the Adam optimiser. One kernel updates the caller's three arrays in place."""
 
 import numpy as np
-from command_line import main
 
 import fusion as fx
+from examples.command_line import main
 
 
 @fx.jit

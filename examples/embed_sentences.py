@@ -1,6 +1,6 @@
 """Embed sentences with all-MiniLM-L6-v2, and show how alike they are.
 
-    python examples/embed_sentences.py ["A sentence." "Another one." ...] [--device gpu]
+    python -m examples.embed_sentences ["A sentence." "Another one." ...] [--device gpu]
 
 Needs huggingface_hub, safetensors and tokenizers. The weights (91 MB) are downloaded on the first run.
 """

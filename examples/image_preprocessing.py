@@ -1,9 +1,9 @@
 """Prepares a camera frame for a network. The crop, the channel swap and the transpose cost no pass of their own."""
 
 import numpy as np
-from command_line import main
 
 import fusion as fx
+from examples.command_line import main
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)

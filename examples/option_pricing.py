@@ -1,10 +1,10 @@
 """Prices European options by the Black-Scholes formula. Three results come out of one kernel. Needs SciPy."""
 
 import numpy as np
-from command_line import main
 from scipy.special import ndtr
 
 import fusion as fx
+from examples.command_line import main
 
 
 @fx.jit

@@ -1,9 +1,9 @@
 """The Gray-Scott model of two chemicals that react and diffuse. Each time step is one kernel."""
 
 import numpy as np
-from command_line import main
 
 import fusion as fx
+from examples.command_line import main
 
 
 def laplacian(field):

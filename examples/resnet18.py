@@ -1,6 +1,6 @@
 """Classify a photograph with ResNet-18, in float32 and in int8.
 
-    python examples/resnet18.py [PHOTO] [--device gpu]
+    python -m examples.resnet18 [PHOTO] [--device gpu]
 
 Needs huggingface_hub, safetensors, pillow and scikit-image. The weights (47 MB) are downloaded on the first run.
 """

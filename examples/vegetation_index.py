@@ -1,9 +1,9 @@
 """The vegetation index (NDVI) of a satellite scene, with gaps where there is no data or there are clouds."""
 
 import numpy as np
-from command_line import main
 
 import fusion as fx
+from examples.command_line import main
 
 NO_DATA = 0
 CLOUD_CLASSES = (3, 8, 9, 10)

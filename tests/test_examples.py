@@ -1,6 +1,8 @@
 """The examples give what their undecorated selves give, wholly in kernels, and run as commands."""
 
+import importlib
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from examples.command_line import outcome
 
 FOLDER = Path(__file__).parents[1] / "examples"
 
@@ -25,16 +28,17 @@ def run(name, monkeypatch, *options):
     """The example's globals. With options, it is run as a command."""
     if name == "option_pricing":
         pytest.importorskip("scipy")
-    monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr(sys, "argv", [name, *options])
-    return runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__") if options else vars(__import__(name))
+    if not options:
+        return vars(importlib.import_module(f"examples.{name}"))
+    monkeypatch.delitem(sys.modules, f"examples.{name}", raising=False)
+    return runpy.run_module(f"examples.{name}", run_name="__main__")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_agrees_with_its_undecorated_self(device, name, monkeypatch):
     function_name, kernels, error = EXAMPLES[name]
     example = run(name, monkeypatch)
-    outcome = sys.modules["command_line"].outcome
     plain = example[function_name].__wrapped__
     fused = fx.jit(plain, strict=True)
     for seed in range(2):
@@ -61,3 +65,11 @@ def test_an_unknown_device_is_a_usage_error(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run("adam_step", monkeypatch, "--device", "abacus")
     assert "abacus" in capsys.readouterr().err
+
+
+def test_the_readme_lists_every_example_by_a_command_that_works():
+    names = {path.stem for path in FOLDER.glob("*.py")} - {"command_line"}
+    readme = (FOLDER / "README.md").read_text()
+    assert {name for name in names if f"]({name}.py)" not in readme} == set()
+    command = [sys.executable, "-m", "examples.adam_step", "--help"]
+    assert "--device" in subprocess.run(command, cwd=FOLDER.parent, capture_output=True, text=True, check=True).stdout
