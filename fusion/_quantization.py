@@ -23,8 +23,8 @@ from fusion.quant.report import QuantizationReport
 
 __all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequantize", "quantization_report", "quantize"]
 
-# These accumulate the codes of two `QArray`s in int32, and so must see them.
-_MULTIPLY_CODES = ("matmul", "dot", "vdot", "inner", "vecdot", "tensordot")
+# These move the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
+_TAKE_CODES = frozenset((*quantized.MOVES, np.matmul, np.linalg.matmul, np.dot, np.inner))
 
 signature.IMMUTABLE.add(QParams)
 signature.CONTAINERS[QArray] = signature.Container(
@@ -38,7 +38,7 @@ dequantize = own_operator(quantized.dequantize)
 @functools.lru_cache(maxsize=512)
 def on_real_values(function: Callable[..., Any]) -> Operator:
     """One of NumPy's functions or Python's operators, as an operator for which a `QArray` is its real values."""
-    if function.__name__ in _MULTIPLY_CODES and function in IMPLEMENTATIONS:
+    if function in _TAKE_CODES:
         return Operator(function.__name__, IMPLEMENTATIONS[function], function)
 
     def definition(*args: Any, **kwargs: Any) -> Any:

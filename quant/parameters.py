@@ -135,13 +135,17 @@ def _per_channel(scales: HostArray, zero_points: HostArray, axis: int | None) ->
     return scales, zero_points
 
 
+class ChannelsLostError(ValueError):
+    """After a move, no one axis would tell which channel an element is of."""
+
+
 def rearranged(params: QParams, channels: HostArray) -> QParams:
     """The parameters of an array whose elements came from these channels of `params`."""
     moving = [axis for axis in range(channels.ndim) if channels.strides[axis] and channels.shape[axis] > 1]
     if len(moving) > 1:
         moving = [axis for axis in moving if (channels != channels.take([0], axis)).any()]
     if len(moving) > 1:
-        raise ValueError("the channels would no longer lie along one axis: dequantize the array first")
+        raise ChannelsLostError("the channels would no longer lie along one axis: dequantize the array first")
     if channels.size == 0:
         return QParams(1.0, 0, params.dtype, None, params.rounding)
     axis = moving[0] if moving else None

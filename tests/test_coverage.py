@@ -62,3 +62,12 @@ def test_fallbacks_are_right_and_are_reported(example):
     assert fx.jit(function).explain(*arguments(names)).fallbacks
     with pytest.raises(fx.UnsupportedError):
         fx.jit(function, strict=True)(*arguments(names))
+
+
+def test_a_selection_is_blamed_on_the_line_that_makes_it():
+    def positive(x):
+        picked = x[x > 0]
+        return picked
+
+    (fallback,) = fx.jit(positive).explain(np.arange(5.0)).fallbacks
+    assert "picked = x[x > 0]" in str(fallback)

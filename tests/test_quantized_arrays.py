@@ -104,6 +104,9 @@ MOVES = [
     lambda x: x.reshape(2, 2, 3, 6),
     lambda x: x.reshape(4, 18),
     lambda x: x.T.ravel(),
+    lambda x: np.moveaxis(np.flip(x, 1), 1, 0),
+    lambda x: np.squeeze(np.expand_dims(np.reshape(x, (4, 18)), 0)),
+    lambda x: fx.transpose(x, axes=(1, 2, 0)),
 ]
 
 
@@ -127,6 +130,8 @@ EXPRESSIONS = [
     lambda x: np.where(x > 0, x, 0),
     lambda x: np.concatenate([x, x]),
     lambda x: np.sort(x),
+    lambda x: np.reshape(x, (9, 8)),
+    lambda x: np.ravel(x.T, "K"),
     lambda x: np.maximum.reduce(x),
     lambda x: x.max(axis=0),
     lambda x: x.astype(np.float64),

@@ -212,3 +212,8 @@ def _output_of(script):
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def test_whole_arrays_are_compared_and_have_no_imaginary_part():
+    assert_agrees("[np.array_equal(holes, holes, nan) for nan in (False, True)], np.array_equal(x, v)", strict=False)
+    assert_agrees("np.imag(f), np.imag(n.sum())")

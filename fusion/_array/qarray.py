@@ -14,7 +14,7 @@ from fusion._jit.signature import Spec
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
 from fusion.core.graph import Buffer
-from fusion.quant.parameters import QParams, checked, rearranged
+from fusion.quant.parameters import ChannelsLostError, QParams, checked, rearranged
 
 
 def _on_real_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -50,9 +50,8 @@ def _real_method(name: str) -> Callable[..., Any]:
 
 def _moving_method(name: str) -> Callable[..., "QArray"]:
     def method(self: "QArray", *args: Any, **kwargs: Any) -> "QArray":
-        orders = {each.upper() for each in (*args, *kwargs.values()) if isinstance(each, str)}
-        if self._params.axis is not None and name != "copy" and orders & {"A", "K"}:
-            raise ValueError(f"{name} of a QArray with channels takes the order 'C' or 'F'")
+        if name != "copy":
+            self._check_order(name, *args, *kwargs.values())
         return self._moved(operator.methodcaller(name, *args, **kwargs))
 
     method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`. The result is a `QArray` of the same codes."
@@ -129,6 +128,12 @@ class QArray:
         from fusion._array.transfer import asarray
 
         return holding(asarray(self._codes, device=device), self._params)
+
+    def _check_order(self, name: str, *arguments: Any) -> None:
+        """The channels' numbers lie otherwise in memory than the codes, and cannot follow an order that asks."""
+        orders = {each.upper() for each in arguments if isinstance(each, str)}
+        if self._params.axis is not None and orders & {"A", "K"}:
+            raise ChannelsLostError(f"{name} of a QArray with channels takes the order 'C' or 'F'")
 
     def _moved(self, move: Callable[[Any], Any]) -> "QArray":
         """Rearrange the codes, and follow the channels by rearranging their numbers in the same way."""

@@ -1,5 +1,15 @@
 """The operators: NumPy's functions and ours, written over the primitives. Importing this registers them."""
 
-from fusion._ops import creation, elementwise, formulas, indexing, joining, matrices, reductions, selecting, views
-
-__all__ = ["creation", "elementwise", "formulas", "indexing", "joining", "matrices", "reductions", "selecting", "views"]
+from fusion._ops import (  # noqa: F401
+    creation,
+    einsum,
+    elementwise,
+    formulas,
+    indexing,
+    joining,
+    matrices,
+    quantized,
+    reductions,
+    selecting,
+    views,
+)

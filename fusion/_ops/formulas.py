@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fusion._array.array import Array
+from fusion._array.array import Array, Role
 from fusion._array.operands import as_array, supported
 from fusion._array.registry import call, implements
 from fusion._array.trace import Unfused
@@ -76,6 +76,22 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 @implements(np.allclose)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
     return bool(as_array(isclose(a, b, rtol, atol, equal_nan)).all())
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    first, second = as_array(a1), as_array(a2)
+    if first.shape != second.shape:
+        return False
+    same = first == second
+    return bool((same | (np.isnan(first) & np.isnan(second)) if equal_nan else same).all())
+
+
+@implements(np.imag)
+def imag(val: Any) -> Array:
+    array = as_array(val)
+    zeros = full_like(array, 0, order="A")
+    return zeros[()] if array._role is Role.SCALAR else zeros._view(zeros._layout, writeable=False)
 
 
 @implements(np.gradient)

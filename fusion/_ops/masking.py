@@ -9,7 +9,7 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.fallback import fall_back
 from fusion._array.operands import PYTHON_NUMBERS, copy_of
-from fusion._array.trace import active
+from fusion._array.trace import Fallback, active, here
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride
@@ -21,9 +21,10 @@ class Selection(Array):
     """The elements of `whole` where `mask` holds. Both are private copies, and are None once NumPy has picked the
     elements out, which it does when anything asks for the storage or the layout."""
 
-    __slots__ = ("mask", "whole")
+    __slots__ = ("cause", "mask", "whole")
 
     def __init__(self, whole: Array, mask: Array) -> None:
+        self.cause: Fallback = here("the length of x[mask] depends on the data")  # it is picked later, elsewhere
         self.whole: Array | None = whole
         self.mask: Array | None = mask
         self._role = max(whole._role, mask._role)
@@ -38,8 +39,7 @@ class Selection(Array):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_storage", "_layout"):
             return super().__getattr__(name)
-        reason = "the length of x[mask] depends on the data"
-        picked = fall_back(operator.getitem, (self.whole, self.mask), {}, reason)
+        picked = fall_back(operator.getitem, (self.whole, self.mask), {}, self.cause)
         self._storage, self._layout, self.whole, self.mask = picked._storage, picked._layout, None, None
         return getattr(self, name)
 

@@ -1,19 +1,30 @@
 """Between real values and codes. Every other operator on quantized data is an ordinary one between these two."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fusion._array.array import Array
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_foreign, result
 from fusion._array.qarray import QArray, holding
+from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused
+from fusion._ops import views  # noqa: F401  (registers the functions of MOVES)
 from fusion.core.dtypes import FLOAT32, INT32, DType
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Node
 from fusion.core.layout import contiguous
-from fusion.quant.parameters import QParams, checked
+from fusion.quant.parameters import ChannelsLostError, QParams, checked
 from fusion.quant.rounding import dequantized, per_channel, quantized
+
+# These only rearrange one array, and so give a `QArray` for a `QArray`, as its own methods do.
+MOVES = (
+    *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
+    *(np.reshape, np.ravel, np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud),
+)
 
 
 def _with_parameters(definition: Callable[..., Node], array: Array, params: QParams, dtype: DType) -> Array:
@@ -52,4 +63,18 @@ def dequantize(q: QArray) -> Array:
     return _with_parameters(dequantized, as_array(q._codes), q.params, q.params.dtype)
 
 
+def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
+    on_arrays = IMPLEMENTATIONS[function]
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is QArray:
+            with contextlib.suppress(ChannelsLostError):
+                args[0]._check_order(function.__name__, *args[1:], *kwargs.values())
+                return args[0]._moved(lambda codes: function(codes, *args[1:], **kwargs))
+        return call_as(on_arrays, function, args, kwargs)
+
+    return implementation
+
+
 STANDS_FOR_ARRAY[QArray] = dequantize
+IMPLEMENTATIONS.update({function: _moving_codes(function) for function in MOVES})
