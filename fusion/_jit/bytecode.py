@@ -10,8 +10,14 @@ from typing import NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _PASSING = ("EXTENDED_ARG", "PUSH_NULL", "CACHE")
+_GLOBAL_ACCESSES = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
 # Through these, code reaches objects behind our backs.
 _REFLECTIVE = {"globals", "eval", "exec", "vars", "__globals__", "__dict__", "__class__", "__closure__", "__code__"}
+_FILE_METHODS = {"tofile", "dump"}  # of arrays and NumPy's scalars
+# Compiled methods that write into an array, always or when given `out`. A call of a method cannot be intercepted,
+# and these would refuse a stand-in or take it for a list.
+_FILLING_METHODS = {"shuffle", "readinto", "readinto1", "recv_into"}
+_METHODS_WITH_OUT = {"random", "standard_normal", "standard_exponential", "standard_gamma", "permuted"}
 
 
 class Facts(NamedTuple):
@@ -19,10 +25,15 @@ class Facts(NamedTuple):
 
     needs_real_globals: bool
     reflects: bool
+    writes_files: bool
     catches_errors: bool
+    matches_patterns: bool
     compares_identity: bool
-    names: frozenset[str]
+    names: frozenset[str]  # of globals and attributes
+    global_names: frozenset[str]
     rebound_cells: frozenset[str]
+    called_cells: frozenset[str]  # with which nothing else is done
+    filling_methods: frozenset[str]
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -34,18 +45,44 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def facts(code: CodeType) -> Facts:
-    instructions = [instruction for each in _with_nested(code) for instruction in dis.get_instructions(each)]
+    codes = list(_with_nested(code))
+    instructions = [instruction for each in codes for instruction in dis.get_instructions(each)]
     operations = [instruction.opname for instruction in instructions]
-    names = frozenset(name for each in _with_nested(code) for name in each.co_names)
+    names = frozenset(name for each in codes for name in each.co_names)
+    rebound = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
+    binds_globals = not {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS"}.isdisjoint(operations)
     return Facts(
-        needs_real_globals=not {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS"}.isdisjoint(operations)
-        or not names.isdisjoint({"globals", "eval", "exec"}),
+        needs_real_globals=binds_globals or not names.isdisjoint({"globals", "eval", "exec"}),
         reflects=not names.isdisjoint(_REFLECTIVE),
+        writes_files=not names.isdisjoint(_FILE_METHODS),
         catches_errors=operations.count("PUSH_EXC_INFO") > operations.count("WITH_EXCEPT_START"),
+        matches_patterns=not {"MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"}.isdisjoint(operations),
         compares_identity="IS_OP" in operations,
         names=names,
-        rebound_cells=frozenset(i.argval for i in instructions if i.opname in ("STORE_DEREF", "DELETE_DEREF")),
+        global_names=frozenset(each.argval for each in instructions if each.opname in _GLOBAL_ACCESSES),
+        rebound_cells=rebound,
+        called_cells=frozenset(code.co_freevars) - rebound - _cells_used_as_values(codes),
+        filling_methods=_filling_methods(codes, instructions),
     )
+
+
+def _cells_used_as_values(codes: list[CodeType]) -> set[str]:
+    return {
+        each.argval
+        for code in codes
+        for each in dis.get_instructions(code)
+        if each.opname == "LOAD_DEREF" and _uses(code, id(code)).get(each.offset) != "call"
+    }
+
+
+def _filling_methods(codes: list[CodeType], instructions: list[dis.Instruction]) -> frozenset[str]:
+    last_attributes = frozenset(
+        each.argval
+        for each, following in itertools.pairwise(instructions)
+        if each.opname in _ATTRIBUTE_LOADS and following.opname not in _ATTRIBUTE_LOADS
+    )
+    passes_out = any(type(keywords) is tuple and "out" in keywords for code in codes for keywords in code.co_consts)
+    return last_attributes & (_FILLING_METHODS | _METHODS_WITH_OUT if passes_out else _FILLING_METHODS)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,7 +106,7 @@ def _uses(code: CodeType, identity: int) -> dict[int, str]:
 
 
 def use_of_load(depth: int) -> str:
-    """ "call", "attribute" or "value": what the frame `depth` above the caller does with what it is loading."""
+    """What the frame `depth` above the caller does with what it is loading: "call", "attribute" or "value"."""
     frame = sys._getframe(depth + 1)
     return _uses(frame.f_code, id(frame.f_code)).get(frame.f_lasti, "value")
 

@@ -7,44 +7,61 @@ when an operation reads it.
 
 import builtins
 import functools
+import inspect
 import operator
 import types
 import weakref
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.fallback import call_unknown, exposed
+from fusion._array.fallback import call_unknown, call_untraced, exposed
 from fusion._array.operands import PLAIN_ARRAYS, over_host
 from fusion._array.registry import name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, Trace, active
 from fusion._jit import purity
 from fusion._jit.aliasing import overlapping_runs
-from fusion._jit.bytecode import facts, is_importing
-from fusion._jit.escapes import Walk
+from fusion._jit.bytecode import Facts, facts, is_importing
+from fusion._jit.escapes import QUICK, THOROUGH, Effort, Replacer, Search
 from fusion._jit.namespaces import (
     MISSING,
     Module,
     NdarrayMethods,
-    call_numpy,
     cell_value,
     copy_function,
-    is_installed,
+    has_attribute,
+    is_instance,
+    is_library,
     is_numpy_callable,
     is_ufunc_or_method,
     package_of,
+    traced_numpy,
     type_of,
 )
 from fusion._jit.signature import container_of
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 
-_ALIAS_BUDGET, _ESCAPE_BUDGET = 2_000, 100_000  # objects looked at, before and after a call
 _DEEPEST = 32
+# These would see the stand-ins for what they are.
+_REPLACEMENTS: dict[int, Any] = {id(type): type_of, id(isinstance): is_instance, id(hasattr): has_attribute}
+# These are given stand-ins: they only store or show them, and some look at the frame of their caller.
+_CALLED_DIRECTLY = ("builtins", "dataclasses", "collections", "types", "warnings", "_warnings", "logging", "fusion")
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_BUFFER_READERS = (memoryview, bytes, bytearray)
+
+
+class Copy(NamedTuple):
+    """A container among the arguments that holds arrays, and the copy of it that holds their stand-ins."""
+
+    original: Any
+    copy: Any
+    labels: Any  # of the original before the call, as are the items
+    items: list[Any]
 
 
 class LiveCall:
@@ -52,37 +69,71 @@ class LiveCall:
         self.trace = trace
         self.function = function
         self.where = where
-        self.finished = False
+        self._package = package_of(function)
         self._arguments: list[tuple[HostArray, Storage]] = []
-        self._stand_ins: dict[int, Any] = {}
-        self._copies: list[tuple[Any, Any, Any]] = []  # the caller's container, our copy, and what that held at first
-        self._originals: dict[int, Any] = {}  # by the id of the copy
+        self._untraced_arguments: list[HostArray] = []
+        self._stand_ins: dict[int, Any] = {}  # by id: an argument, kept alive, and what the function gets for it
+        self._copies: dict[int, Copy] = {}  # by the id of the copy
         self._functions: dict[FunctionType, FunctionType] = {}
-        self._reachable: list[Any] = [function]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace = self.trace
+        reachable = self._reachable_otherwise(args, kwargs)
+        if (reason := self._why_untraceable(reachable)) is not None:
+            trace.note_fallback(self.where(reason))
+            return call_untraced(self.function, args, kwargs)
         trace.adapt = lambda function: self.adapt(function, "call")
+        outcome: list[Any] = []
         token = active.set(trace)
         try:
-            outcome = [self._call(args, kwargs)]
-            self._stand_ins.clear()
-            self._settle(outcome)
-            return self._restored(outcome[0])
+            outcome.append(self._call(args, kwargs, reachable))
         finally:
-            self.finished = True
             trace.strict = False
             try:
-                self._clean_up(args, kwargs)
+                self._clean_up(outcome, [self.function, args, kwargs])
             finally:
                 active.reset(token)
+        return outcome[0]
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        traced_args, traced_kwargs = self._enter((args, kwargs))
+    def _reachable_otherwise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What the function can reach other than through the containers and arrays that it is passed."""
+        roots, seen, stack = [self.function], set(), [*args, *kwargs.values()]
+        while stack:
+            value = stack.pop()
+            container = container_of(type(value))
+            if container is None and type(value) not in PLAIN_ARRAYS:
+                roots.append(value)
+            elif container is not None and id(value) not in seen:
+                seen.add(id(value))
+                roots.append(type(value))
+                stack += container.items(value)
+        return list(Search(roots, self._package, QUICK))
+
+    def _own_functions(self, reachable: list[Any]) -> list[FunctionType]:
+        return [each for each in reachable if type(each) is FunctionType and not is_library(each, self._package)]
+
+    def _why_untraceable(self, reachable: list[Any]) -> str | None:
+        if any(test(self.function) for test in _RUNS_LATER):
+            return "a generator or a coroutine does its work after the call has ended"
+        for function in self._own_functions(reachable):
+            if methods := facts(function.__code__).filling_methods:
+                return f"{function.__name__} calls {min(methods)}(), which needs a NumPy array to write to"
+        return None
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], reachable: list[Any]) -> Any:
+        arrays = [each for each in reachable if issubclass(type(each), np.ndarray)]
+        # A copy of a container would part ways with the original, and a stand-in `is` not its array.
+        untraced = [each for each in reachable if type(each) is not tuple and container_of(type(each))]
+        if arrays and any(facts(each.__code__).compares_identity for each in self._own_functions(reachable)):
+            untraced += arrays
+        self._stand_ins.update((id(each), (each, each)) for each in untraced)
+        traced_args = [self._enter(arg) for arg in args]
+        traced_kwargs = {name: self._enter(arg) for name, arg in kwargs.items()}
         for run in overlapping_runs([argument for argument, _ in self._arguments]):
             for position in run:
                 self._arguments[position][1].entangled = True
-        Walk(self._notice, _ALIAS_BUDGET)(self._reachable)
+        for array in [*arrays, *self._untraced_arguments]:
+            self._notice(array)
         return self.adapt(self.function, "call")(*traced_args, **traced_kwargs)
 
     def _enter(self, value: Any, depth: int = 0) -> Any:
@@ -97,22 +148,20 @@ class LiveCall:
             return self._trace_array(value)
         container = container_of(type(value))
         if container is None or depth > _DEEPEST:
-            self._reachable.append(value)
             return value
-        items = container.items(value)
+        labels, items = container.labels(value), container.items(value)
         entered = [self._enter(item, depth + 1) for item in items]
-        if all(new is old for new, old in zip(entered, items, strict=True)):
+        if all(map(operator.is_, entered, items)):
             return value
-        copy = container.build(type(value), container.labels(value), entered)
-        self._copies.append((value, copy, (container.labels(value), items)))
-        self._originals[id(copy)] = value
+        copy = container.build(type(value), labels, entered)
+        self._copies[id(copy)] = Copy(value, copy, labels, items)
         return copy
 
     def _trace_array(self, value: HostArray) -> Any:
         if value.dtype not in SUPPORTED or not host.is_addressable(value):
             why = "is unaligned" if value.dtype in SUPPORTED else f"holds {value.dtype} data, which has no kernels"
             self.trace.note_fallback(self.where(f"an argument {why}"))
-            self._reachable.append(value)
+            self._untraced_arguments.append(value)
             return value
         stand_in = over_host(value, self.trace.placement, Role.NDARRAY)
         stand_in._storage.pinned = True
@@ -120,62 +169,60 @@ class LiveCall:
         self._arguments.append((value, stand_in._storage))
         return stand_in
 
-    def _notice(self, value: Any) -> Any:
+    def _notice(self, array: HostArray) -> None:
         """The function can reach this array without us, so an argument that overlaps it may change at any time."""
-        if not isinstance(value, Array):
-            for argument, storage in self._arguments:
-                if np.may_share_memory(argument, value):
-                    storage.recording.expose(storage)
-                    storage.entangled = True
-        return value
+        for argument, storage in self._arguments:
+            if np.may_share_memory(argument, array):
+                storage.recording.expose(storage)
+                storage.entangled = True
 
-    def _settle(self, roots: list[Any]) -> None:
-        """Put NumPy's arrays in the place of the stand-ins in `roots`, after computing them together."""
-        storages: list[Storage] = []
-        Walk(functools.partial(_collect, storages), _ESCAPE_BUDGET)(roots)
-        self.trace.recording.evaluate(storages)
-        Walk(_real, _ESCAPE_BUDGET)(roots)
-
-    def _settle_escapes(self, roots: list[Any]) -> None:
-        """Likewise for the stand-ins that outlive the call. Those out of reach of `roots` get their values fixed."""
-        stand_ins = self.trace.stand_ins
-        self.trace.recording.evaluate([each._storage for each in list(stand_ins.values())])
-        Walk(_real, _ESCAPE_BUDGET, lambda: not stand_ins)(roots)
-        for stand_in in list(stand_ins.values()):
-            exposed(stand_in)
-
-    def _restored(self, value: Any, depth: int = 0) -> Any:
-        """The value with the caller's own containers in the place of our copies."""
-        if id(value) in self._originals:
-            return self._originals[id(value)]
-        container = container_of(type(value))
-        if container is None or not self._originals or depth > _DEEPEST:
-            return value
-        items = container.items(value)
-        restored = [self._restored(item, depth + 1) for item in items]
-        same = all(map(operator.is_, restored, items))
-        return value if same else container.build(type(value), container.labels(value), restored)
-
-    def _clean_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _clean_up(self, outcome: list[Any], roots: list[Any]) -> None:
+        """Put NumPy's arrays and the caller's containers in the place of ours, wherever the call has left them."""
         self._stand_ins.clear()
-        copies = [copy for _, copy, _ in self._copies]
-        self._settle(copies)
-        for (original, _, before), copy in zip(self._copies, copies, strict=True):
-            _write_back(original, copy, before, self._restored)
+        stand_ins = self.trace.stand_ins
+        copies = [each.copy for each in self._copies.values()]
+        self._evaluate(outcome)
+        self._restore([outcome, *copies], THOROUGH, done=lambda: False)
+        for each in self._copies.values():
+            _write_back(each)
+        roots = [*roots, *self._functions]
+        if copies:
+            self._restore(roots, QUICK, done=lambda: False)
+        del copies
         self._copies.clear()
-        self._originals.clear()
-        if self.trace.stand_ins:
-            self._settle_escapes([[*self._functions], kwargs, args, self.function])
+        for effort in (QUICK, THOROUGH):
+            self._restore(roots, effort, done=lambda: not stand_ins)
+        for stand_in in list(stand_ins.values()):
+            exposed(stand_in)  # out of reach, so its value is fixed instead
+        for _, storage in self._arguments:
+            storage.recording.release(storage)  # a lazy `Array` must not see the caller's later writes
         self._functions.clear()
         self._arguments.clear()
-        self._reachable.clear()
+        self._untraced_arguments.clear()
+
+    def _evaluate(self, outcome: list[Any]) -> None:
+        """Compute together the results, and all else that outlives the call."""
+        results = [each for each in Search(outcome, self._package, QUICK) if issubclass(type(each), Array)]
+        self.trace.recording.evaluate([each._storage for each in [*results, *self.trace.stand_ins.values()]])
+
+    def _restore(self, roots: list[Any], effort: Effort, done: Callable[[], bool]) -> None:
+        replacer = Replacer(self._real, effort, done)
+        for holder in Search(roots, self._package, effort):
+            if done():
+                return
+            replacer.replace_in(holder)
+
+    def _real(self, value: Any) -> Any:
+        if issubclass(type(value), Array) and value._role is not Role.ARRAY:
+            return exposed(value)
+        return self._copies[id(value)].original if id(value) in self._copies else value
 
     def adapt(self, value: Any, use: str) -> Any:
         """What traced code gets for a global or an attribute of a module. Values are left as they are."""
-        if self.finished:
-            return value
         if type(value) in PLAIN_ARRAYS:
-            return self._notice(value)
+            self._notice(value)
+        if active.get() is not self.trace:
+            return value  # the call has ended, or this is another thread or a library's callback
         if use == "attribute" and value is np.ndarray:
             return NdarrayMethods()
         if use == "attribute" and isinstance(value, ModuleType):
@@ -184,45 +231,40 @@ class LiveCall:
 
     def _callee(self, value: Any) -> Any:
         kind = type(value)
-        if value is type:
-            return type_of
-        if is_ufunc_or_method(value) or package_of(value) == "fusion" or hasattr(kind, "_traceable"):
+        if id(value) in _REPLACEMENTS:
+            return _REPLACEMENTS[id(value)]
+        if is_ufunc_or_method(value) or hasattr(kind, "_traceable") or id(value) in purity.PURE_PYTHON:
             return value
         if is_numpy_callable(value):
-            return functools.partial(call_numpy, value)
-        if id(value) in purity.PURE_PYTHON or (
-            package_of(value) == "builtins" and value not in (memoryview, bytes, bytearray)
-        ):
+            return traced_numpy(value)
+        if package_of(value) in _CALLED_DIRECTLY and not any(value is each for each in _BUFFER_READERS):
             return value
         if kind is types.MethodType and type(value.__func__) is FunctionType:
             return types.MethodType(self._callee(value.__func__), value.__self__)
         if kind is functools.partial:
             return functools.partial(self._callee(value.func), *value.args, **value.keywords)
-        origin = value if kind is FunctionType or isinstance(value, type) else kind
-        ours = package_of(origin) != "numpy" and (
-            not is_installed(origin) or package_of(origin) == package_of(self.function)
-        )
-        if ours or package_of(value) in ("dataclasses", "collections", "types"):
-            return self._copy(value) if kind is FunctionType and ours else value
-        return lambda *args, **kwargs: call_unknown(value, args, kwargs, f"{name_of(value)} has no kernel")
+        if is_library(value if kind is FunctionType or isinstance(value, type) else kind, self._package):
+            return lambda *args, **kwargs: call_unknown(value, args, kwargs, f"{name_of(value)} has no kernel")
+        return self._copy(value) if kind is FunctionType else value
 
     def _copy(self, function: FunctionType) -> FunctionType:
         if function not in self._functions:
             known = facts(function.__code__)
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            # Cells stay shared, but for those that hold a module, which nobody rebinds.
-            closure = tuple(
-                CellType(Module(cell_value(cell), self))
-                if isinstance(cell_value(cell), ModuleType)
-                and name not in known.rebound_cells
-                and not known.compares_identity
-                else cell
-                for name, cell in cells
-            )
+            closure = tuple(self._cell(name, cell, known) for name, cell in cells)
             copy = function if known.needs_real_globals else copy_function(function, self, closure)
             copy.__dict__ = function.__dict__
             self._functions[function] = copy
         return self._functions[function]
+
+    def _cell(self, name: str, cell: CellType, known: Facts) -> CellType:
+        """Cells stay shared, but for those that hold a module or are only called, as in a decorator."""
+        value = cell_value(cell)
+        if name in known.called_cells and callable(value):
+            return CellType(lambda *args, **kwargs: self.adapt(cell.cell_contents, "call")(*args, **kwargs))
+        if isinstance(value, ModuleType) and name not in known.rebound_cells and not known.compares_identity:
+            return CellType(Module(value, self))
+        return cell
 
     def global_value(self, namespace: dict[str, Any], name: str, use: str) -> Any:
         return self.adapt(namespace[name] if name in namespace else vars(builtins).get(name, MISSING), use)
@@ -235,25 +277,16 @@ class LiveCall:
 
     def import_module(self, *args: Any) -> Any:
         module = __import__(*args)
-        return Module(module, self) if module is np and is_importing(1) and not self.finished else module
+        return Module(module, self) if module is np and is_importing(1) and active.get() is self.trace else module
 
 
-def _collect(storages: list[Storage], value: Any) -> Any:
-    if isinstance(value, Array):
-        storages.append(value._storage)
-    return value
-
-
-def _real(value: Any) -> Any:
-    return exposed(value) if isinstance(value, Array) and value._role is not Role.ARRAY else value
-
-
-def _write_back(original: Any, copy: Any, before: Any, restored: Callable[[Any], Any]) -> None:
+def _write_back(entry: Copy) -> None:
     """Repeat in the caller's container what the function did to our copy of it."""
+    original = entry.original
     container = container_of(type(original))
     assert container is not None
-    labels, items = container.labels(copy), [restored(item) for item in container.items(copy)]
-    if isinstance(original, tuple) or (labels == before[0] and all(map(operator.is_, items, before[1]))):
+    labels, items = container.labels(entry.copy), container.items(entry.copy)
+    if isinstance(original, tuple) or (labels == entry.labels and all(map(operator.is_, items, entry.items))):
         return
     if type(original) is list:
         original[:] = items
@@ -261,7 +294,7 @@ def _write_back(original: Any, copy: Any, before: Any, restored: Callable[[Any],
         original.clear()
         original.update(zip(labels, items, strict=True))
     else:
-        for name in set(before[0]).difference(labels):
+        for name in set(entry.labels).difference(labels):
             object.__delattr__(original, name)
         for name, item in zip(labels, items, strict=True):
             object.__setattr__(original, name, item)

@@ -5,6 +5,8 @@ globals of its own catches them, without patching NumPy for anybody else.
 """
 
 import builtins
+import contextlib
+import functools
 import sys
 import sysconfig
 from collections.abc import Hashable
@@ -22,7 +24,8 @@ from fusion._jit.purity import is_numpy_function
 from fusion._ops.creation import CREATORS
 
 MISSING: Any = type("Missing", (), {})()
-_READ_DIRECTLY = ("__name__", "__file__", "__package__", "__spec__", "__loader__")  # by C code, past `__missing__`
+# C code reads these globals without asking `__missing__`.
+_READ_DIRECTLY = ("__name__", "__file__", "__package__", "__spec__", "__loader__", "__warningregistry__")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
@@ -93,7 +96,10 @@ def real_globals(function: FunctionType) -> dict[str, Any]:
 
 
 def copy_function(function: FunctionType, observer: Observer, closure: tuple[CellType, ...]) -> FunctionType:
-    copy = FunctionType(function.__code__, Globals(real_globals(function), observer), function.__name__, None, closure)
+    namespace = real_globals(function)
+    if "warn" in function.__code__.co_names:
+        namespace.setdefault("__warningregistry__", {})  # or each copy would show its warnings anew
+    copy = FunctionType(function.__code__, Globals(namespace, observer), function.__name__, None, closure)
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     copy.__qualname__, copy.__module__, copy.__doc__ = function.__qualname__, function.__module__, function.__doc__
     return copy
@@ -111,18 +117,34 @@ def package_of(value: Any) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
-def is_installed(value: Any) -> bool:
-    """Whether a function or a class comes from a library, rather than from the user's own files."""
+def is_library(value: Any, own_package: str) -> bool:
+    """Whether a function, a class or a module is installed, and not part of the jitted function's own package."""
+    package = package_of(value)
+    if package in ("numpy", "fusion"):
+        return True
+    if package == own_package:
+        return False
     if isinstance(value, FunctionType):
         return value.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
-    module = sys.modules.get(getattr(value, "__module__", ""))
-    path = getattr(module, "__file__", None)
-    return path.startswith(_INSTALLED) if isinstance(path, str) else package_of(value) in sys.stdlib_module_names
+    module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
+    path = getattr(module, "__dict__", {}).get("__file__")
+    return path.startswith(_INSTALLED) if isinstance(path, str) else package in sys.stdlib_module_names
 
 
 def type_of(*args: Any) -> Any:
-    """`type`, which answers for a stand-in as for what it stands for."""
+    """`type`, which answers for a stand-in as for what it stands for. So do the next two."""
     return args[0].__class__ if len(args) == 1 and isinstance(args[0], Array) else type(*args)
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    if issubclass(type(value), Array):
+        with contextlib.suppress(TypeError):  # a protocol with attributes can only be asked about instances
+            return issubclass(value.__class__, kinds)
+    return isinstance(value, kinds)
+
+
+def has_attribute(value: Any, name: str) -> bool:
+    return hasattr(value.__class__ if issubclass(type(value), Array) else value, name)
 
 
 def is_ufunc_or_method(value: Any) -> bool:
@@ -143,3 +165,10 @@ def call_numpy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in CREATORS or any(map(holds_array, found)):
         return call(function, *args, **kwargs)
     return fall_back(function, args, kwargs, "")
+
+
+def traced_numpy(function: Any) -> Any:
+    """What traced code gets in the place of one of NumPy's functions."""
+    stand_in: Any = functools.partial(call_numpy, function)
+    stand_in.__name__ = stand_in.__qualname__ = function.__name__
+    return stand_in

@@ -1,20 +1,23 @@
 """Stand-ins for the user's objects and classes in a sandbox: every read is guarded, and a write ends the attempt."""
 
+import collections
 import dataclasses
 import enum
 import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from fusion._array.registry import name_of
 from fusion._jit.namespaces import MISSING
 from fusion._jit.signature import container_of
 
 if TYPE_CHECKING:
     from fusion._jit.sandbox import Sandbox
 
-_HARMLESS_DESCRIPTORS = (types.FunctionType, types.MemberDescriptorType, staticmethod, classmethod)
+_FIELD_OF_TUPLE = type(vars(collections.namedtuple("Example", "field"))["field"])
+_HARMLESS_DESCRIPTORS = (types.FunctionType, types.MemberDescriptorType, staticmethod, classmethod, _FIELD_OF_TUPLE)
 
 
 @dataclasses.dataclass(slots=True)
@@ -25,18 +28,46 @@ class Inside:
     sandbox: "Sandbox"
     private: bool = False
     writeable: bool = False  # it was made during the call
+    opaque: bool = False  # it may be passed around and asked for its type, but any use ends the attempt
+
+    def refuse(self) -> NoReturn:
+        self.sandbox.give_up(f"{name_of(self.target)} is not known to be free of side effects")
 
 
 def inside(proxy: Any) -> Inside:
     return object.__getattribute__(proxy, "inside")  # type: ignore[no-any-return]
 
 
-def _kind(state: Inside) -> Any:
-    return type(state.target)
-
-
 def _class_attribute(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+def _is_method(declared: Any) -> bool:
+    """Whether a class attribute is a Python function, jitted or not."""
+    if hasattr(type(declared), "_traceable") and hasattr(type(declared), "__get__"):
+        declared = declared._traceable
+    return type(declared) is types.FunctionType
+
+
+def _is_stored(target: Any, name: str) -> bool:
+    """Whether reading an attribute runs none of the user's code."""
+    kind = type(target)
+    if isinstance(kind.__getattribute__, types.FunctionType):
+        return False
+    is_class = isinstance(target, type)
+    if is_class and name in ("__name__", "__qualname__"):
+        return True
+    if isinstance(target, enum.Enum) and name in ("name", "value"):
+        return True
+    if is_class and name in getattr(target, "_member_map_", ()):
+        return True
+    declared = _class_attribute(target if is_class else kind, name)
+    is_own = not is_class and name in getattr(target, "__dict__", ())
+    if declared is MISSING:
+        return is_own or not hasattr(kind, "__getattr__")
+    if is_own and not hasattr(type(declared), "__set__"):
+        return True
+    return not hasattr(type(declared), "__get__") or isinstance(declared, _HARMLESS_DESCRIPTORS) or _is_method(declared)
 
 
 class Object:
@@ -50,30 +81,18 @@ class Object:
         target, sandbox, kind = state.target, state.sandbox, type(state.target)
         if name == "__class__":
             return kind
-        if isinstance(target, enum.Enum) and name in ("name", "value"):
-            return sandbox.read(getattr, target, name)
+        if state.opaque:
+            state.refuse()
         declared = _class_attribute(kind, name)
         own = getattr(target, "__dict__", {})
-        if isinstance(declared, property) or (name not in own and isinstance(declared, types.FunctionType)):
-            if not state.private and not isinstance(declared, property):
-                sandbox.read(own.get, name, MISSING)  # guards that the method is not hidden later
-            found = sandbox.read(_class_attribute, kind, name)
-            return found.__get__(self, kind)
-        if isinstance(target, type):
-            declared = _class_attribute(target, name)
-        plain = name in own and not isinstance(target, type)
-        plain = plain or not hasattr(type(declared), "__get__") or isinstance(declared, _HARMLESS_DESCRIPTORS)
-        plain = (
-            plain
-            or (isinstance(target, tuple) and name in target._fields)
-            or name == "__name__"
-            or isinstance(declared, enum.Enum)
-        )  # type: ignore[attr-defined]
-        hooked = isinstance(kind.__getattribute__, types.FunctionType) or (
-            declared is MISSING and name not in own and hasattr(kind, "__getattr__")
-        )
-        if not plain or hooked:
+        if isinstance(declared, property):
+            return sandbox.read(_class_attribute, kind, name).__get__(self, kind)
+        if not _is_stored(target, name):
             sandbox.give_up(f"{kind.__name__}.{name} is computed by code that cannot be guarded")
+        if name not in own and _is_method(declared):
+            if not state.private:
+                sandbox.guard(own.get, name, MISSING)  # that the method is not hidden later
+            return sandbox.read(_class_attribute, kind, name).__get__(self, kind)
         if state.private and (name in own or hasattr(type(declared), "__set__")):
             return getattr(target, name)
         value = sandbox.read(getattr, kind if state.private else target, name, MISSING)
@@ -83,49 +102,63 @@ class Object:
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = inside(self)
-        kind = _kind(state)
-        simple = kind.__setattr__ is object.__setattr__ and not isinstance(_class_attribute(kind, name), property)
-        # `state.weights -= step` writes back the array that it read, which changes nothing.
-        if simple and state.writeable:
+        kind = type(state.target)
+        declared = _class_attribute(kind, name)
+        is_slot = type(declared) is types.MemberDescriptorType
+        hooked = kind.__setattr__ not in _PLAIN_SETTERS or (hasattr(type(declared), "__set__") and not is_slot)
+        if state.writeable and not hooked:
             setattr(state.target, name, value)
-        elif not simple or value is not getattr(self, name, MISSING):
+            return
+        # `state.weights -= step` writes back the array that it read, which changes nothing.
+        exists = is_slot or name in getattr(state.target, "__dict__", ())
+        if hooked or not exists or value is not getattr(self, name, MISSING):
             state.sandbox.give_up(f"the attribute {name!r} is set")
 
     def __delattr__(self, name: str) -> None:
         inside(self).sandbox.give_up(f"the attribute {name!r} is deleted")
 
-    def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, inside(self).target)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = inside(self)
-        if isinstance(state.target, type):
+        if isinstance(state.target, type) and not state.opaque:
             return _construct(state.target, state.sandbox, args, kwargs)
         return _special(self, "__call__", *args, **kwargs)
 
 
 def _special(proxy: Object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a special method, which Python looks up on the class."""
     state = inside(proxy)
-    kind = _kind(state)
+    if state.opaque:
+        state.refuse()
+    kind = type(state.target)
     declared = _class_attribute(kind, name)
     if name in _OF_TUPLES and declared is getattr(tuple, name):
         return declared(state.target, *args)
-    if isinstance(declared, types.FunctionType):
+    if _is_method(declared):
         return state.sandbox.read(_class_attribute, kind, name)(proxy, *args, **kwargs)
     if name in ("__eq__", "__ne__") and kind.__eq__ is object.__eq__ and declared is getattr(object, name):
-        return getattr(object, name)(proxy, *args)
+        return declared(proxy, *args)
     if name == "__bool__" and declared is MISSING:
         return not hasattr(kind, "__len__") or _special(proxy, "__len__") > 0
-    if name == "__hash__" and declared is object.__hash__:
-        return id(proxy)
+    if name in _IN_PLACE and declared is MISSING:
+        return NotImplemented  # Python goes on to the plain operator
+    if name == "__reversed__" and declared is MISSING and issubclass(kind, tuple):
+        return reversed(state.target)
+    # A hash is refused too: a stand-in that became a key could be returned in its dict.
     return state.sandbox.give_up(f"{kind.__name__}.{name} cannot be guarded")
 
 
+_PLAIN_SETTERS = (object.__setattr__, types.SimpleNamespace.__setattr__)
 _OF_TUPLES = ("__len__", "__iter__", "__getitem__")
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+_IN_PLACE = {f"__i{name}__" for name in _OPERATORS.split()}
+_OTHERS = (
+    "eq ne lt le gt ge hash bool len iter reversed next getitem setitem delitem contains repr str format "
+    "int float complex index round trunc floor ceil neg pos abs invert enter exit copy instancecheck subclasscheck"
+)
 _SPECIAL = (
-    "eq ne lt le gt ge hash bool len iter next getitem setitem contains "
-    "repr str format int float index neg abs enter exit copy"
+    *(f"__{name}__" for name in _OTHERS.split()),
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")),
+    *_IN_PLACE,
 )
 
 
@@ -133,8 +166,8 @@ def _forward(name: str) -> Callable[..., Any]:
     return lambda self, *args: _special(self, name, *args)
 
 
-for _name in (*_SPECIAL.split(), *(prefix + name for name in _OPERATORS for prefix in ("", "r"))):
-    setattr(Object, f"__{_name}__", _forward(f"__{_name}__"))
+for _name in _SPECIAL:
+    setattr(Object, _name, _forward(_name))
 
 
 class Super:
@@ -142,9 +175,10 @@ class Super:
 
     def __init__(self, *explicit: Any) -> None:
         if explicit:
-            inside(explicit[-1]).sandbox.give_up("super() is given arguments")
-        frame = sys._getframe(1)
-        self.bound = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+            self.bound = inside(explicit[0]).target, explicit[1]
+        else:
+            frame = sys._getframe(1)
+            self.bound = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
 
     def __getattribute__(self, name: str) -> Any:
         owner, proxy = object.__getattribute__(self, "bound")
@@ -165,34 +199,36 @@ def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any])
     if container_of(kind) is None or not _is_plain_record(kind):
         sandbox.give_up(f"{kind.__name__}() may have side effects")
     if hasattr(kind, "_field_defaults"):
-        given = inspect.signature(kind).bind(*args, **kwargs).arguments
-        omitted = {name: value for name, value in kind._field_defaults.items() if name not in given}
+        defaults = kind._field_defaults
     else:
-        given = inspect.signature(kind).bind(*args, **kwargs).arguments
-        omitted = {f.name: f.default for f in dataclasses.fields(kind) if f.name not in given}
-    kwargs = kwargs | {name: sandbox.read(omitted.get, name) for name in omitted}
-    return Object(Inside(kind(*args, **kwargs), sandbox, private=True, writeable=True))
-
-
-def _has_metaclass(kind: type) -> bool:
-    return type(kind) is not type
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    given = inspect.signature(kind).bind(*args, **kwargs).arguments
+    omitted = {name: sandbox.read(defaults.get, name) for name in defaults if name not in given}
+    return sandbox.record(kind(*args, **kwargs, **omitted), writeable=True)
 
 
 def _is_plain_record(kind: Any) -> bool:
-    named_tuple = hasattr(kind, "_fields")
-    generated = kind.__new__ if named_tuple else kind.__init__
-    if _has_metaclass(kind) or not getattr(generated, "__code__", None) or generated.__code__.co_filename[0] != "<":
+    is_named_tuple = hasattr(kind, "_fields")
+    code = getattr(kind.__new__ if is_named_tuple else kind.__init__, "__code__", None)
+    # The file name alone would not do: code from `exec` or `python -c` has the same one.
+    is_generated = code is not None and code.co_filename == "<string>" and _was_generated(code, is_named_tuple)
+    if type(kind) is not type or not is_generated:
         return False
-    if named_tuple:
+    if is_named_tuple:
         return kind.__init__ is tuple.__init__
     fields = dataclasses.fields(kind)
-    own_setter = "__setattr__" in vars(kind) and not kind.__dataclass_params__.frozen
-    hooks = (
-        hasattr(kind, "__post_init__")
-        or own_setter
-        or any(isinstance(vars(kind).get(f.name), property) for f in fields)
-    )
-    return not hooks and all(f.init and f.default_factory is dataclasses.MISSING for f in fields)
+    has_setter = kind.__setattr__ is not object.__setattr__ and not kind.__dataclass_params__.frozen
+    if has_setter or hasattr(kind, "__post_init__") or hasattr(kind, "__del__"):
+        return False
+    for field in fields:
+        declared = _class_attribute(kind, field.name)
+        if hasattr(type(declared), "__set__") and type(declared) is not types.MemberDescriptorType:
+            return False
+    return all(field.init and field.default_factory is dataclasses.MISSING for field in fields)
+
+
+def _was_generated(code: types.CodeType, is_named_tuple: bool) -> bool:
+    return code.co_name == "<lambda>" if is_named_tuple else code.co_qualname.startswith("__create_fn__")
 
 
 def replace(record: Any, /, **changes: Any) -> Any:

@@ -5,16 +5,18 @@ import cmath
 import collections
 import contextlib
 import copy
-import dataclasses
+import enum
 import functools
 import itertools
 import math
 import operator
 import typing
-from types import ModuleType
+from types import GenericAlias, ModuleType, UnionType
 from typing import Any
 
 import numpy as np
+
+from fusion._jit.signature import IMMUTABLE
 
 
 def _members(module: ModuleType, names: str) -> list[Any]:
@@ -41,23 +43,22 @@ _PYTHON = [
     copy.copy,
     copy.deepcopy,
     typing.cast,
-    dataclasses.is_dataclass,
     *_members(np, "dtype errstate finfo iinfo isdtype isscalar issubdtype iterable ndindex promote_types s_ index_exp"),
-    *_members(np, "broadcast_shapes"),
+    *_members(np, "broadcast_shapes mgrid ogrid r_ c_"),
 ]
 # NumPy's functions that make arrays from numbers. Those that take arrays are known by their hook.
-_NUMPY = _members(
-    np,
-    "eye identity indices tri fromfunction tril_indices triu_indices diag_indices",
-)
-_NUMPY += _members(np, "hamming hanning blackman bartlett kaiser")
-_NUMPY += _members(np.fft, "fftfreq rfftfreq")
+_NUMPY = [
+    *_members(np, "eye identity indices tri fromfunction tril_indices triu_indices diag_indices"),
+    *_members(np, "hamming hanning blackman bartlett kaiser"),
+    *_members(np.fft, "fftfreq rfftfreq"),
+]
 _WITH_EFFECTS = _members(np, "save savetxt savez savez_compressed array2string array_repr array_str")
 
 PURE_PYTHON = frozenset(map(id, _PYTHON))
 _PURE_NUMPY = frozenset(map(id, _NUMPY))
 _IMPURE_NUMPY = frozenset(map(id, _WITH_EFFECTS))
 _HOOKED = type(np.sum)
+_CONSTANT_TYPES = (float, complex, slice, range, object, np.finfo, np.iinfo, GenericAlias, UnionType)
 
 
 def is_numpy_function(value: Any) -> bool:
@@ -69,12 +70,26 @@ def is_numpy_function(value: Any) -> bool:
 
 def is_constant(value: Any) -> bool:
     """Whether this is a value that cannot change, and leads to nothing that can."""
-    if isinstance(value, type):
-        return (
-            value is np.ndarray
-            or (issubclass(value, np.generic) and value.__module__ == "numpy")
-            or value.__module__ in ("numbers", "collections.abc")
-        )
-    return type(value) in (float, complex, slice, np.finfo, np.iinfo) or isinstance(
-        value, np.number | np.bool_ | np.dtype
-    )
+    kind = type(value)
+    if kind in IMMUTABLE or kind in _CONSTANT_TYPES or issubclass(kind, np.number | np.bool_ | np.dtype):
+        return True
+    if kind is tuple:
+        return all(map(is_constant, value))
+    if issubclass(kind, enum.Enum):
+        return _is_plain_member(value)
+    if issubclass(kind, type):
+        is_scalar_type = issubclass(value, np.generic) and value.__module__ == "numpy"
+        return is_scalar_type or value is np.ndarray or value.__module__ in ("numbers", "collections.abc", "typing")
+    return kind.__module__ == "typing"  # the annotations of inner functions are evaluated
+
+
+def _is_plain_member(member: enum.Enum) -> bool:
+    """Whether a member of an enumeration has a constant value, and no code or attributes of the user's."""
+    own_classes = [base for base in type(member).__mro__ if base.__module__ not in ("enum", "builtins")]
+    for base in own_classes:
+        for name, value in vars(base).items():
+            is_member = name in type(member).__members__
+            is_machinery = name[0] == "_" and getattr(value, "__module__", None) != base.__module__
+            if not is_member and not is_machinery:
+                return False
+    return is_constant(member._value_) and all(name[0] == "_" for name in vars(member))

@@ -10,6 +10,7 @@ import builtins
 import dataclasses
 import enum
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import PLAIN_ARRAYS
-from fusion._array.registry import IMPLEMENTATIONS, name_of
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign
+from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Fallback, Trace
 from fusion._jit import objects, purity
 from fusion._jit.bytecode import facts, is_importing
@@ -28,16 +29,18 @@ from fusion._jit.namespaces import (
     MISSING,
     Module,
     NdarrayMethods,
-    call_numpy,
     cell_value,
     copy_function,
+    has_attribute,
+    is_instance,
     is_numpy_callable,
     is_ufunc_or_method,
     package_of,
+    traced_numpy,
     type_of,
 )
 from fusion._jit.objects import Inside, Object
-from fusion._jit.signature import CONTAINERS, IMMUTABLE, Spec, container_of, flatten, is_plain_set
+from fusion._jit.signature import CONTAINERS, Spec, container_of, flatten, is_plain_set
 from fusion._jit.tape import Guard, Tape
 
 _NEVER_COPIED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
@@ -51,34 +54,72 @@ def _is_written_in_python(kind: type) -> bool:
     return made_plainly and package_of(kind) not in _NEVER_COPIED
 
 
+def _can_be_guarded(value: Any) -> bool:
+    if isinstance(value, type):
+        return issubclass(value, enum.Enum) or _is_written_in_python(value)
+    return type(value) is types.SimpleNamespace or (_is_written_in_python(type(value)) and not is_foreign(value))
+
+
+def _key_of_call(getter: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A method is a new object each time that it is looked up, so its owner stands for it."""
+    owner = getattr(getter, "__self__", getter)
+    return id(owner), getter.__name__, *(arg if type(arg) is str else id(arg) for arg in args)
+
+
+def _own_attributes(function: FunctionType) -> list[str]:
+    """Those that the user has set: `functools.wraps` adds `__wrapped__`, and all that the wrapped object had."""
+    inherited = getattr(getattr(function, "__wrapped__", None), "__dict__", ())
+    return [name for name in vars(function) if name[:2] != "__" and not (name[0] == "_" and name in inherited)]
+
+
 class Sandbox:
     def __init__(self, trace: Trace, tape: Tape) -> None:
         self.trace = trace
         self.tape = tape
         self._read: dict[Any, Any] = {}
+        self._guarded: set[Any] = set()
         self._admitted: dict[int, tuple[Any, Any]] = {}  # by id: the object, kept alive, and its stand-in
+        self._cells: dict[int, CellType] = {}  # by the id of the real cell
         self._watched: list[tuple[Callable[[], list[Any]], list[Any], str]] = []
+        # A stand-in that C code can tell from the real thing, and whether the function could notice that it did.
+        self._imperfect: Inside | None = None
+        self._may_notice = False
+        # These would see the stand-ins for what they are.
+        self._replacements: dict[int, Any] = {
+            id(super): objects.Super,
+            id(type): self._type_of,
+            id(isinstance): lambda value, kinds: is_instance(self._original(value), self._classes(kinds)),
+            id(issubclass): lambda kind, kinds: issubclass(self._original(kind), self._classes(kinds)),
+            id(callable): lambda value: callable(self._original(value)),
+            id(hasattr): has_attribute,
+            id(dataclasses.is_dataclass): lambda value: dataclasses.is_dataclass(self._original(value)),
+            id(dataclasses.replace): objects.replace,
+        }
 
     def give_up(self, reason: str) -> NoReturn:
         self.trace.give_up(reason)
 
     def read(self, getter: Callable[..., Any], *args: Any) -> Any:
         """The stand-in for `getter(*args)`, which is called again before each replay to see that it has not changed."""
-        key = id(getattr(getter, "__self__", getter)), *(arg if type(arg) is str else id(arg) for arg in args)
+        key = _key_of_call(getter, args)
         if key not in self._read:
-            value = getter(*args)
-            leaves: list[Any] = []
-            self.tape.guards.append(
-                Guard(
-                    getter,
-                    args,
-                    flatten(value, leaves),
-                    object() if leaves or type(value) is set else value,
-                    len(leaves),
-                )
-            )
-            self._read[key] = self.admit_tree(value, self.tape.add_leaves(leaves)[::-1])
+            self._read[key] = self.admit_tree(*self._add_guard(getter, args))
         return self._read[key]
+
+    def guard(self, getter: Callable[..., Any], *args: Any) -> None:
+        """As `read`, for a value that holds no array and that the function does not get."""
+        key = _key_of_call(getter, args)
+        if key not in self._guarded:
+            self._guarded.add(key)
+            self._add_guard(getter, args)
+
+    def _add_guard(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[int]]:
+        value = getter(*args)
+        leaves: list[Any] = []
+        key = flatten(value, leaves)
+        can_change = bool(leaves) or type(value) is set
+        self.tape.guards.append(Guard(getter, args, key, object() if can_change else value, len(leaves)))
+        return value, self.tape.add_leaves(leaves)[::-1]
 
     def admit_tree(self, value: Any, leaves: list[int]) -> Any:
         """`leaves` is a stack of the positions that the tape gave to what `flatten` found in the value."""
@@ -92,18 +133,23 @@ class Sandbox:
             self.give_up("a container is nested too deeply")
         position = leaves.pop()
         labels = container.labels(value)
-        if isinstance(value, dict) and not all(
-            type(label) in IMMUTABLE or purity.is_constant(label) for label in labels
-        ):
+        if isinstance(value, dict) and not purity.is_constant(labels):
             self.give_up("a dict has keys that cannot be guarded")
         copy = container.build(kind, labels, [self.admit_tree(item, leaves) for item in container.items(value)])
-        if isinstance(value, list | dict):
-            self.watch(
-                lambda: [*copy, *copy.values()] if isinstance(copy, dict) else [*copy], f"a {kind.__name__} is changed"
-            )
-        stand_in = copy if kind in CONTAINERS else Object(Inside(copy, self, private=True))
+        if isinstance(value, list):
+            self.watch(lambda: [*copy], "a list is changed")
+        elif isinstance(value, dict):
+            self.watch(lambda: [*copy, *copy.values()], "a dict is changed")
+        stand_in = copy if kind in CONTAINERS else self.record(copy)
         self.tape.containers[id(stand_in)] = stand_in, position
         return stand_in
+
+    def record(self, copy: Any, writeable: bool = False) -> Object:
+        """The stand-in for a dataclass or a named tuple whose fields are stand-ins."""
+        state = Inside(copy, self, private=True, writeable=writeable)
+        if isinstance(copy, tuple):
+            self._imperfect = state
+        return Object(state)
 
     def watch(self, contents: Callable[[], list[Any]], change: str) -> None:
         self._watched.append((contents, contents(), change))
@@ -114,94 +160,132 @@ class Sandbox:
             if len(after) != len(before) or any(new is not old for new, old in zip(after, before, strict=True)):
                 self.trace.obstacle = where(change)
                 self.give_up(change)
+        if self._imperfect is not None and self._may_notice:
+            reason = f"a {type(self._imperfect.target).__name__} may meet a handler or a pattern"
+            self.trace.obstacle = self.trace.obstacle or where(reason)
+            self.give_up(reason)
 
     def admit(self, value: Any) -> Any:
         """The stand-in for a value that is neither an array nor a container."""
-        if value is MISSING or type(value) in IMMUTABLE or id(value) in purity.PURE_PYTHON or purity.is_constant(value):
+        is_safe = value is MISSING or id(value) in purity.PURE_PYTHON or purity.is_constant(value)
+        if is_safe and id(value) not in self._replacements:
             return value
         if id(value) not in self._admitted:
-            self._admitted[id(value)] = value, self._stand_in(value)
-            self.tape.originals[id(self._admitted[id(value)][1])] = self._admitted[id(value)]
+            stand_in = self._stand_in(value)
+            self._admitted[id(value)] = value, stand_in
+            self.tape.originals.setdefault(id(stand_in), (value, stand_in))
         return self._admitted[id(value)][1]
 
     def _stand_in(self, value: Any) -> Any:
         kind = type(value)
+        if id(value) in self._replacements:
+            return self._replacements[id(value)]
         if kind is ModuleType:
             return Module(value, self)
         if is_ufunc_or_method(value) and purity.is_numpy_function(getattr(value, "__self__", value)):
             return value  # its hook misses nothing
         if is_numpy_callable(value):
-            return functools.partial(call_numpy, value)
+            return traced_numpy(value)
         if hasattr(kind, "_traceable"):
-            return value if value._traceable is None else self.admit(value._traceable)
+            return value if value._traceable is None else self._admit_callable(value._traceable)
         if is_plain_set(value):
             twin = value.copy()
             self.watch(lambda: [*twin], "a set is changed")
             return twin
-        if value is super:
-            return objects.Super
-        if value is type:
-            return self._type_of
-        if value is dataclasses.replace:
-            return objects.replace
         if kind is types.MethodType:
-            if container_of(type(value.__self__)):
-                return types.MethodType(self.admit(value.__func__), self.read(getattr, value, "__self__"))
-            return types.MethodType(self.admit(value.__func__), self.admit(value.__self__))
+            owner = value.__self__
+            traced_owner = self.read(getattr, value, "__self__") if container_of(type(owner)) else self.admit(owner)
+            return types.MethodType(self.admit(value.__func__), traced_owner)
         if kind is functools.partial:
             function, args, keywords = (self.read(getattr, value, name) for name in ("func", "args", "keywords"))
             return functools.partial(function, *args, **keywords)
         if kind is property:
             return property(self.admit(value.fget))
-        if package_of(value) == "fusion" and (isinstance(value, type) or getattr(value, "_pure", False)):
+        if package_of(value) == "fusion" and isinstance(value, type):
             return value
         if kind is FunctionType and package_of(value) not in _NEVER_COPIED:
             return self._function(value)
-        if kind is types.SimpleNamespace or _is_written_in_python(value if isinstance(value, type) else kind):
+        if _can_be_guarded(value):
             return Object(Inside(value, self))
-        self.give_up(f"{name_of(value)} is not known to be free of side effects")
+        self._imperfect = Inside(value, self, opaque=True)
+        if isinstance(value, type) and issubclass(value, BaseException):
+            self._imperfect.refuse()  # `raise` and `except` take no stand-in
+        return Object(self._imperfect)
 
     def callee(self, function: Any) -> Any:
         """The stand-in for a jitted function, which may be any callable."""
-        return self._converting(
-            self.read([function].__getitem__, 0) if container_of(type(function)) else self.admit(function), "call"
-        )
+        return self._converting(self._admit_callable(function), "call")
+
+    def _admit_callable(self, function: Any) -> Any:
+        """A dataclass may be callable, and its fields need a guard."""
+        return self.read([function].__getitem__, 0) if container_of(type(function)) else self.admit(function)
+
+    def _original(self, value: Any) -> Any:
+        """What a stand-in stands for, only to ask about its type."""
+        if type(value) is Object:
+            return objects.inside(value).target
+        return self.tape.originals.get(id(value), (value,))[0]
+
+    def _classes(self, kinds: Any) -> Any:
+        """The second argument of `isinstance`, without stand-ins."""
+        if type(kinds) is tuple:
+            return tuple(map(self._classes, kinds))
+        kinds = self._original(kinds)
+        check = getattr(type(kinds), "__instancecheck__", None)
+        if type(check) is FunctionType and package_of(check) not in ("abc", "typing"):
+            self.give_up(f"{kinds!r} decides by itself what its instances are")
+        return kinds
 
     def _type_of(self, value: Any) -> Any:
-        return self.admit(value.__class__ if type(value) is Object else type_of(value))
+        return self.admit(type_of(self._original(value)))
 
     def _function(self, function: FunctionType) -> FunctionType:
-        known = facts(function.__code__)
-        if known.needs_real_globals or known.reflects:
-            code = function.__code__
-            reason = f"{function.__name__} writes to a global, defines a class, or looks at its own namespace"
-            self.trace.obstacle = self.trace.obstacle or Fallback(reason, code.co_filename, code.co_firstlineno)
-            self.give_up(reason)
-        self.trace.catches_errors |= known.catches_errors
-        self.tape.compares_identity |= known.compares_identity
-        cells = tuple(CellType() for _ in function.__closure__ or ())
+        self._vet(function)
+        real_cells = function.__closure__ or ()
+        # Functions that share a cell share its copy.
+        cells = tuple(self._cells.setdefault(id(real), CellType()) for real in real_cells)
         copy = copy_function(function, self, cells)
         self._admitted[id(function)] = function, copy  # before its cells, which may lead back to it
-        for name, cell, real in zip(function.__code__.co_freevars, cells, function.__closure__ or (), strict=True):
-            if name == "__class__":
-                cell.cell_contents = cell_value(real)  # for `super()`
-            elif (value := self.read(cell_value, real)) is not MISSING:
+        for name, cell, real in zip(function.__code__.co_freevars, cells, real_cells, strict=True):
+            if cell_value(cell) is not MISSING:
+                continue
+            value = cell_value(real) if name == "__class__" else self.read(cell_value, real)  # `super()` needs a class
+            if value is not MISSING:
                 cell.cell_contents = value
         if function.__defaults__:
             copy.__defaults__ = self.read(getattr, function, "__defaults__")
         if function.__kwdefaults__:
             copy.__kwdefaults__ = self.read(getattr, function, "__kwdefaults__")
-        for name in known.names.intersection(vars(function)) | {name for name in vars(function) if name[0] != "_"}:
+        self.guard(getattr, function, "__code__")  # which a notebook replaces when it reloads a module
+        self.guard(len, vars(function))
+        for name in _own_attributes(function):
             setattr(copy, name, self.read(vars(function).get, name, MISSING))
-        self.watch(
-            lambda: [*map(cell_value, cells), *vars(copy).values()], "a closure cell or a function attribute is set"
-        )
+        self.watch(lambda: [*map(cell_value, cells)], "a closure cell is set")
+        self.watch(lambda: [*vars(copy).values()], "a function attribute is set")
         return copy
+
+    def _vet(self, function: FunctionType) -> None:
+        """End the attempt if the function can do what no stand-in would see."""
+        code = function.__code__
+        known = facts(code)
+        deeds = {
+            "writes to a global, defines a class, or looks at its own namespace": known.needs_real_globals,
+            "looks at its own namespace, or inside an object": known.reflects,
+            "may write a file": known.writes_files,
+            "is a coroutine": inspect.iscoroutinefunction(function),
+        }
+        if deed := next((deed for deed, is_done in deeds.items() if is_done), None):
+            reason = f"{function.__name__} {deed}"
+            self.trace.obstacle = self.trace.obstacle or Fallback(reason, code.co_filename, code.co_firstlineno)
+            self.give_up(reason)
+        self.trace.catches_errors |= known.catches_errors
+        self.tape.compares_identity |= known.compares_identity
+        self._may_notice |= known.catches_errors or known.matches_patterns
 
     def _converting(self, value: Any, use: str = "value") -> Any:
         """`np.float32` stays a type, but where it is called it must see the stand-in."""
         if use == "call" and type(value) is type and value in IMPLEMENTATIONS:
-            return functools.partial(call_numpy, value)
+            return traced_numpy(value)
         if use == "attribute" and value is np.ndarray:
             return NdarrayMethods()
         if use == "call" and value is np.ndarray:

@@ -15,7 +15,7 @@ from fusion.core.dtypes import DType, Shape
 _DEEPEST = 32
 ALIGNED_AND_WRITEABLE = 0x500  # in `ndarray.flags.num`
 # Hashable values that are equal only if they act alike. `QParams` joins them.
-IMMUTABLE: set[type] = {int, bool, str, bytes, range, types.NoneType, types.EllipsisType}
+IMMUTABLE: set[type] = {int, bool, str, bytes, types.NoneType, types.EllipsisType}
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -40,7 +40,8 @@ class Container(NamedTuple):
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    declared = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    names = [field.name for field in dataclasses.fields(value)]
+    declared = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return declared | getattr(value, "__dict__", {})
 
 
@@ -98,7 +99,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         leaves.append(value)
         return array_key(value)
     if issubclass(kind, np.number | np.bool_):
-        return kind, value.tobytes()
+        return kind, value.dtype, value.tobytes()  # the dtype holds the unit of a timedelta
     if (container := container_of(kind)) is not None and depth < _DEEPEST:
         leaves.append(value)
         labels = container.labels(value)
@@ -107,7 +108,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         return kind, labels, *[flatten(item, leaves, depth + 1) for item in container.items(value)]
     if kind is types.MethodType:
         return kind, Identity(value.__func__), Identity(value.__self__)
-    if kind in (slice, complex):
+    if kind in (slice, range, complex):
         return kind, repr(value)
     if is_plain_set(value):
         return kind, *[(type(item), item) for item in value]
