@@ -83,10 +83,11 @@ def tail(name: str, stretch: Any, slope: int, limit: float, degrees: tuple[int |
 
 def polynomials() -> Iterator[Polynomial]:
     yield exponential("EXPM1", log(2) / 2 * 1.001, (4, 10), expm1)
-    for size, degrees in ((4, (1, None)), (8, (None, 5))):
-        limit = log(2) / 2 / (TABLE_BYTES // size) * 1.002
-        meaning = "exp(r) = 1 + r P(r) between entries of EXP_TABLE"
-        yield Polynomial("EXP_STEP", meaning, lambda r: expm1(r) / r, (-limit, limit), degrees, lambda r: r)
+    for name, narrow, wide in (("EXP_STEP", 1, 5), ("EXP_FINE_STEP", 2, 6)):
+        for size, degrees in ((4, (narrow, None)), (8, (None, wide))):
+            limit = log(2) / 2 / (TABLE_BYTES // size) * 1.002
+            meaning = "exp(r) = 1 + r P(r) between entries of EXP_TABLE"
+            yield Polynomial(name, meaning, lambda r: expm1(r) / r, (-limit, limit), degrees, lambda r: r)
 
     def excess(z: Any) -> Any:
         return 2 * mpmath.atanh(sqrt(z)) / sqrt(z) - 2
@@ -103,10 +104,14 @@ def polynomials() -> Iterator[Polynomial]:
         (None, 7),
         lambda z: 745 * z**2 / 2,
     )
-    for size, degrees in ((4, (2, None)), (8, (None, 7))):
+    for name, size, degrees in (
+        ("LOG_STEP", 4, (2, None)),
+        ("LOG_STEP", 8, (None, 7)),
+        ("LOG_FINE_STEP", 4, (3, None)),
+    ):
         limit = 1 / (1.5 * log_steps(size))
         meaning = "log1p(r) = r + r**2 P(r) between entries of LOG_TABLE"
-        yield Polynomial("LOG_STEP", meaning, lambda r: (log1p(r) - r) / r**2, (-limit, limit), degrees, lambda r: r)
+        yield Polynomial(name, meaning, lambda r: (log1p(r) - r) / r**2, (-limit, limit), degrees, lambda r: r)
 
     yield odd("SIN", sin, pi / 2 * 1.004, (3, 7))
     yield odd("TAN", tan, pi / 4 * 1.008, (6, 14))
@@ -168,17 +173,27 @@ def log_entry(point: Any, dtype: np.dtype[Any]) -> tuple[float, float]:
 
 
 def table_sections() -> Iterator[str]:
-    powers, reciprocals, logarithms = [], [], []
+    powers, power_errors, reciprocals, logarithms = [], [], [], []
     for dtype in (FLOAT32, FLOAT64):
         count, steps = TABLE_BYTES // dtype.itemsize, log_steps(dtype.itemsize)
-        powers.append((dtype, [rounded(2 ** (mpf(index) / count), dtype) for index in range(count)], ""))
+        exact = [2 ** (mpf(index) / count) for index in range(count)]
+        powers.append((dtype, [rounded(power, dtype) for power in exact], ""))
+        power_errors.append((dtype, [rounded(power - rounded(power, dtype), dtype) for power in exact], ""))
         first = steps * 3 // 4
         entries = [log_entry(mpf(first + (index - first) % count) / steps, dtype) for index in range(count)]
         reciprocals.append((dtype, [entry[0] for entry in entries], ""))
         logarithms.append((dtype, [entry[1] for entry in entries], ""))
     yield by_size("EXP_TABLE", "2 ** (index / length)", powers)
+    yield by_size("EXP_TABLE_LOW", "what EXP_TABLE has rounded away", power_errors)
     yield by_size("LOG_RECIPROCALS", "about LOG_STEPS / k, at k modulo the length", reciprocals)
     yield by_size("LOG_TABLE", "-log(LOG_RECIPROCALS)", logarithms)
+    exact = [-log(reciprocal) for reciprocal in reciprocals[0][1]]
+    highs = [float(mpmath.nint(logarithm * 2**16)) / 2**16 for logarithm in exact]
+    lows = [rounded(logarithm - high, FLOAT32) for logarithm, high in zip(exact, highs, strict=True)]
+    yield by_size(
+        "LOG_TABLE_HIGH", "LOG_TABLE, short enough to add exactly to multiples of LN2", [(FLOAT32, highs, "")]
+    )
+    yield by_size("LOG_TABLE_LOW", "what LOG_TABLE_HIGH has rounded away", [(FLOAT32, lows, "")])
 
 
 def split(value: Any, widths: Sequence[int]) -> list[float]:

@@ -48,8 +48,11 @@ def _joined_less_one(excess: Vector, exponent: Vector) -> Vector:
 
 
 def extended_exp(high: Vector, low: Vector) -> tuple[Vector, Vector]:
-    """`exp(high + low)` as a mantissa, little worse than correctly rounded, and an exponent."""
+    """`exp(high + low)` as a mantissa, little worse than correctly rounded, and an exponent for `scale`."""
     ln2_high, ln2_low = coefficients.LN2[high.dtype.itemsize]
+    if high.emitter.has_avx512:
+        index, exponent = table_index(high)
+        return refined_entry(index, _reduced(high, exponent) + low), exponent
     exponent = _nearest_exponent(high)
     rest, rest_error = ordered_sum(exponent.multiply_add(-ln2_high, high), exponent.multiply_add(-ln2_low, low))
     linear, linear_error = ordered_sum(rest.like(1), rest)
@@ -59,6 +62,19 @@ def extended_exp(high: Vector, low: Vector) -> tuple[Vector, Vector]:
 
 def _table_rounder(x: Vector) -> float:
     return rounder(x) / len(coefficients.EXP_TABLE[x.dtype.itemsize])
+
+
+def table_index(x: Vector) -> tuple[Vector, Vector]:
+    """The index of the entry of EXP_TABLE that is nearest to `exp(x)`, and the binary exponent that it stands for."""
+    index = x.multiply_add(1 / _LN2, _table_rounder(x))
+    return index, index - _table_rounder(x)
+
+
+def refined_entry(index: Vector, rest: Vector) -> Vector:
+    """An entry of EXP_TABLE times `exp(rest)`, little worse than correctly rounded."""
+    size = rest.dtype.itemsize
+    entry, low = (avx512.look_up(table[size], index) for table in (coefficients.EXP_TABLE, coefficients.EXP_TABLE_LOW))
+    return entry + (entry * rest).multiply_add(polynomial(rest, coefficients.EXP_FINE_STEP), low)
 
 
 def _from_table(index: Vector, exponent: Vector, rest: Vector) -> Vector:
@@ -71,8 +87,7 @@ def _from_table(index: Vector, exponent: Vector, rest: Vector) -> Vector:
 
 def exp(x: Vector) -> Vector:
     if x.emitter.has_avx512:
-        index = x.multiply_add(1 / _LN2, _table_rounder(x))
-        exponent = index - _table_rounder(x)
+        index, exponent = table_index(x)
         return _from_table(index, exponent, _reduced(x, exponent))
     excess, exponent = _split(clamp(x, SATURATED[x.dtype.itemsize]))
     return scale(excess + 1, exponent)

@@ -93,6 +93,11 @@ def scale(x: Vector, exponent: Vector) -> Vector:
     return x * power_of_two(half) * power_of_two(exponent - half)
 
 
+def rough_reciprocal(x: Vector) -> Vector:
+    """Within an eighth above `1 / x`, for a positive `x` far from the ends of the range. It spares the divider."""
+    return (2 * (exponent_bias(x) << fraction_bits(x)) - x.bits).view(x.dtype)
+
+
 def decompose(x: Vector) -> tuple[Vector, Vector]:
     """A positive finite `x` as a mantissa between sqrt(1/2) and sqrt(2), and its exponent. Both are always finite."""
     width = fraction_bits(x)

@@ -3,7 +3,15 @@
 from fusion.core.dtypes import FLOAT32
 from fusion.cpu_kernels.maths import coefficients
 from fusion.cpu_kernels.maths.exponential import extended_exp, moderate_expm1
-from fusion.cpu_kernels.maths.floats import BySize, at_most, exact_product, polynomial, scale, with_sign
+from fusion.cpu_kernels.maths.floats import (
+    BySize,
+    at_most,
+    exact_product,
+    polynomial,
+    rough_reciprocal,
+    scale,
+    with_sign,
+)
 from fusion.cpu_kernels.vector import Vector
 
 # The tails round to 0 from here on.
@@ -23,7 +31,7 @@ def _tail(x: Vector, decay: float, slope: float, fitted: BySize) -> tuple[Vector
     mantissa, exponent = extended_exp(*exact_product(x * -decay, x))
     fraction = x / (x + coefficients.TAIL_PIVOT)
     divisor = x * slope + 1
-    divisor_error = (x * slope - (divisor - 1)) / divisor
+    divisor_error = (x * slope - (divisor - 1)) * rough_reciprocal(divisor)
     excess = fraction.multiply_add(polynomial(fraction.multiply_add(2, -1), fitted), -divisor_error)
     quotient = mantissa / divisor
     return quotient.multiply_add(excess, quotient), exponent

@@ -11,16 +11,21 @@ _LN2 = math.log(2)
 _ONE_IS_NEGLIGIBLE = 2.0**60  # beside this, in either type; its square is still a float32
 
 
+def _table_parts(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """The mantissa, the exponent, and the index into the tables."""
+    # These instructions give 0, infinity and negative numbers parts that join to the right answer.
+    mantissa = avx512.mantissa(x)
+    index = mantissa.multiply_add(coefficients.LOG_STEPS[x.dtype.itemsize], rounder(x))
+    return mantissa, avx512.exponent(x) - avx512.exponent(mantissa), index
+
+
 def _logarithm(x: Vector, join: Callable[[Vector, Vector], Vector]) -> Vector:
     """Applies `join` to the binary exponent of `x` and the natural logarithm of its mantissa."""
     size = x.dtype.itemsize
     if x.emitter.has_avx512:
-        # These instructions give 0, infinity and negative numbers parts that join to the right answer.
-        mantissa = avx512.mantissa(x)
-        index = mantissa.multiply_add(coefficients.LOG_STEPS[size], rounder(x))
+        mantissa, exponent, index = _table_parts(x)
         rest = mantissa.multiply_add(avx512.look_up(coefficients.LOG_RECIPROCALS[size], index), -1)
         step = (rest * rest).multiply_add(polynomial(rest, coefficients.LOG_STEP), rest)
-        exponent = avx512.exponent(x) - avx512.exponent(mantissa)
         return join(exponent, avx512.look_up(coefficients.LOG_TABLE[size], index) + step)
     mantissa, exponent = decompose(x)
     excess = mantissa - 1
@@ -57,6 +62,23 @@ def extended_log(x: Vector) -> tuple[Vector, Vector]:
     series, series_error = ordered_sum(ratio + ratio, cubic)
     high, high_error = ordered_sum(exponent * ln2_high, series)
     return ordered_sum(high, exponent.multiply_add(ln2_low, low + series_error) + high_error)
+
+
+def extended_log_32(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """The logarithm of a float32 on AVX-512: in one float, and as a sum of two that is good to about 30 bits.
+
+    Only the former is right for 0 and infinity.
+    """
+    ln2_high, ln2_low = coefficients.LN2[4]
+    mantissa, exponent, index = _table_parts(x)
+    tables = (coefficients.LOG_RECIPROCALS, coefficients.LOG_TABLE_HIGH, coefficients.LOG_TABLE_LOW)
+    reciprocal, entry_high, entry_low = (avx512.look_up(table[4], index) for table in tables)
+    near_one, error = exact_product(mantissa, reciprocal)
+    rest = near_one - 1
+    low = exponent.multiply_add(ln2_low, entry_low) + (-rest).multiply_add(error, error)
+    low = (rest * rest).multiply_add(polynomial(rest, coefficients.LOG_FINE_STEP), low)
+    high, high_error = ordered_sum(exponent.multiply_add(ln2_high, entry_high), rest)
+    return high + low, high, low + high_error
 
 
 def log(x: Vector) -> Vector:

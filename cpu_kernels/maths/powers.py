@@ -3,9 +3,9 @@
 import math
 
 from fusion.core.dtypes import FLOAT32, FLOAT64
-from fusion.cpu_kernels.maths import coefficients, integers, table_power
+from fusion.cpu_kernels.maths import avx512, coefficients, integers
 from fusion.cpu_kernels.maths.casts import cast
-from fusion.cpu_kernels.maths.exponential import SATURATED, exp, extended_exp
+from fusion.cpu_kernels.maths.exponential import SATURATED, exp, extended_exp, refined_entry, table_index
 from fusion.cpu_kernels.maths.floats import (
     clamp,
     decompose,
@@ -16,21 +16,33 @@ from fusion.cpu_kernels.maths.floats import (
     scale,
     with_sign,
 )
-from fusion.cpu_kernels.maths.logarithm import extended_log, log
+from fusion.cpu_kernels.maths.logarithm import extended_log, extended_log_32, log
 from fusion.cpu_kernels.maths.rounding import rint
 from fusion.cpu_kernels.vector import Vector
 
 _HUGE_EXPONENT = 2.0**70  # any base but 1 overflows or underflows
+_LN2 = math.log(2)
+_LN2_SHORT = round(_LN2 * 2**11) / 2**11  # its product with an exponent from `table_index` is exact in float32
 
 
 def _is_positive_and_finite(x: Vector) -> Vector:
     return (x > 0) & (x < math.inf)
 
 
+def _power_from_tables(base: Vector, exponent: Vector) -> Vector:
+    """In float32 lanes throughout, which is nearly three times as fast as going through float64."""
+    rough, high, low = extended_log_32(base)
+    index, binary = table_index(exponent * rough)
+    rest = exponent.multiply_add(low, exponent.multiply_add(high, binary * -_LN2_SHORT))
+    # Beside a huge or infinite product `rest` is meaningless. Once it is small, `binary` alone gives the answer.
+    rest = avx512.limit_magnitude(binary.multiply_add(_LN2_SHORT - _LN2, rest), 0.125)
+    return scale(refined_entry(index, rest), binary)
+
+
 def _magnitude_power(base: Vector, exponent: Vector) -> Vector:
     """`exp(exponent * log(base))` for a base that is not negative. The product needs more bits than the result."""
     if base.dtype == FLOAT32 and base.emitter.has_avx512:
-        return table_power.power(base, exponent)
+        return _power_from_tables(base, exponent)
     if base.dtype == FLOAT32:
         return cast(exp(cast(exponent, FLOAT64) * log(cast(base, FLOAT64))), FLOAT32)
     exponent = clamp(exponent, _HUGE_EXPONENT)
