@@ -23,8 +23,8 @@ from fusion.quant.report import QuantizationReport
 
 __all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequantize", "quantization_report", "quantize"]
 
-# These move the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
-_TAKE_CODES = frozenset((*quantized.MOVES, np.matmul, np.linalg.matmul, np.dot, np.inner))
+# These move or pick the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
+_TAKE_CODES = frozenset((*quantized.MOVES, *quantized.GATHERS, np.matmul, np.linalg.matmul, np.dot, np.inner))
 
 signature.IMMUTABLE.add(QParams)
 signature.CONTAINERS[QArray] = signature.Container(
@@ -33,6 +33,7 @@ signature.CONTAINERS[QArray] = signature.Container(
 
 quantize = own_operator(quantized.quantize)
 dequantize = own_operator(quantized.dequantize)
+values_at = own_operator(quantized.values_at)
 
 
 @functools.lru_cache(maxsize=512)

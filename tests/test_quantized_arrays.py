@@ -121,6 +121,9 @@ def test_moving_the_codes_moves_the_values(params, where):
 
 
 EXPRESSIONS = [
+    lambda x: x[..., np.array([[0, 2], [1, 1]]), 1:],
+    lambda x: np.take(x, [2, 0], 1),
+    lambda x: np.take_along_axis(x, CODES % 3, 1),
     lambda x: -x + abs(x) * 2 - 1 / (x + 0.01),
     lambda x: 2 - x,
     lambda x: x**2,
@@ -146,6 +149,27 @@ def test_it_stands_for_its_real_values(where):
         assert type(result) is (fx.Array if where == "array" else np.ndarray)
         np.testing.assert_array_equal(np.asarray(result), expression(real(q)), strict=True)
     assert (np.shape(q), len(q), q.ndim, q.size, float(q[0, 0, 0])) == (CODES.shape, 4, 3, 72, real(q)[0, 0, 0])
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("look_up", [operator.getitem, lambda table, ids: np.take(table, ids, axis=0)])
+def test_an_embedding_table_is_read_as_codes(axis, look_up):
+    rng = np.random.default_rng(1)
+    values, ids = rng.standard_normal((1000, 33), np.float32), rng.integers(-1000, 1000, (3, 5))
+    table = fx.quantize(values, fx.choose_qparams(values, axis=axis))
+    embed = fx.jit(lambda table, ids: look_up(table, ids) * 2, device="cpu", strict=True)
+    for chosen in (ids, ids[::-1].copy()):
+        np.testing.assert_array_equal(embed(table, chosen), real(table)[chosen] * 2, strict=True)
+    assert len(embed.explain(table, ids).kernels) <= 2  # the check of the bounds, and the rows
+    with pytest.raises(IndexError):
+        embed(table, ids + 1000)
+
+
+def test_channels_follow_an_index_that_is_data():
+    q, ids = fx.QArray(CODES, CHANNELS), np.array([2, 0, 0])
+    for move in (lambda x, i: x[:, i], lambda x, i: x[i, None, ..., i], lambda x, i: x[i[0], i], lambda x, i: x[i, 1]):
+        for chosen in (ids, ids[::-1].copy()):
+            np.testing.assert_array_equal(real(fx.jit(move)(q, chosen)), move(real(q), chosen), strict=True)
 
 
 def test_labelled_operands_keep_their_labels():

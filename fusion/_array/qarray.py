@@ -1,5 +1,6 @@
 """The quantized array type."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
+from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, holds_array, is_foreign
 from fusion._array.trace import active
 from fusion._jit.signature import Spec
@@ -135,18 +137,28 @@ class QArray:
         if self._params.axis is not None and orders & {"A", "K"}:
             raise ChannelsLostError(f"{name} of a QArray with channels takes the order 'C' or 'F'")
 
-    def _moved(self, move: Callable[[Any], Any]) -> "QArray":
-        """Rearrange the codes, and follow the channels by rearranging their numbers in the same way."""
+    def _moved(self, move: Callable[[Any], Any], follow: Callable[[Any], Any] | None = None) -> "QArray":
+        """Rearrange the codes, and follow the channels by rearranging their numbers in the same way, or by `follow`."""
         codes, params = _with_axes(move(self._codes)), self._params
         if params.axis is not None:
             numbers = np.arange(len(params.scale), dtype=np.int32).reshape(params.channel_shape(self.shape))
-            params = rearranged(params, np.asarray(move(np.broadcast_to(numbers, self.shape))))
+            params = rearranged(params, np.asarray((follow or move)(np.broadcast_to(numbers, self.shape))))
         return holding(codes, params)
 
-    def __getitem__(self, index: Any) -> "QArray":
+    def __getitem__(self, index: Any) -> Any:
+        items = index if type(index) is tuple else (index,)
+        place = None if self._params.axis is None else _place_of_axis(items, self._params.axis, self.ndim)
+        if place is not None and not _is_mask(items[place]) and np.ndim(items[place]) > 1:
+            from fusion._quantization import values_at
+
+            return values_at(self, index)  # no one axis of the result could hold the channels
+
+        def follow(numbers: HostArray) -> Any:
+            return numbers[tuple(_known_item(item, picks_channels=n == place) for n, item in enumerate(items))]
+
         traced = active.get() is not None and holds_array(index)  # which NumPy's own indexing would miss
         source = holding(as_array(self._codes), self._params) if traced else self
-        return source._moved(operator.itemgetter(index))
+        return source._moved(operator.itemgetter(index), follow)
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -226,6 +238,26 @@ def holding(codes: Any, params: QParams) -> QArray:
     array = object.__new__(QArray)
     array._codes, array._params, array._held = codes, params, Buffer(None)
     return array
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Array | np.ndarray) and item.dtype.kind == "b"
+
+
+def _place_of_axis(items: tuple[Any, ...], axis: int, rank: int) -> int | None:
+    """Which item of an index applies to this axis."""
+    widths = [item.ndim if _is_mask(item) else int(item is not None and item is not ...) for item in items]
+    widths = [rank - sum(widths) if item is ... else width for item, width in zip(items, widths, strict=True)]
+    return next((n for n, end in enumerate(itertools.accumulate(widths)) if end > axis % rank), None)
+
+
+def _known_item(item: Any, picks_channels: bool) -> Any:
+    """An item of an index, on the host. Of integers that pick within the channels, only the shape matters."""
+    if not isinstance(item, Array):
+        return item
+    if picks_channels or _is_mask(item):
+        return read_value(item, "the parameters of this QArray depend on its index; numpy.take gives real values")
+    return np.zeros(item.shape, np.intp)
 
 
 def _is_resident(codes: Any) -> bool:

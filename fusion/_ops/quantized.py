@@ -12,7 +12,7 @@ from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_f
 from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused
-from fusion._ops import views  # noqa: F401  (registers the functions of MOVES)
+from fusion._ops import indexing, views  # noqa: F401  (registers the functions of GATHERS)
 from fusion.core.dtypes import FLOAT32, INT32, DType
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Node
@@ -25,6 +25,8 @@ MOVES = (
     *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
     *(np.reshape, np.ravel, np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud),
 )
+# These give real values, but only compute those that they pick.
+GATHERS = (np.take, np.take_along_axis)
 
 
 def _with_parameters(definition: Callable[..., Node], array: Array, params: QParams, dtype: DType) -> Array:
@@ -63,6 +65,36 @@ def dequantize(q: QArray) -> Array:
     return _with_parameters(dequantized, as_array(q._codes), q.params, q.params.dtype)
 
 
+def _picked(q: QArray, pick: Callable[[Array], Any]) -> Any:
+    """`pick(dequantize(q))`, by picking the codes and the parameters."""
+    params = q.params
+    if params.axis is None:
+        operands = [float(params.scale), params.zero_point]
+    else:
+        shape = params.channel_shape(q.shape)
+        operands = [
+            pick(views.broadcast_to(each.reshape(shape), q.shape)) for each in (params.scale, params.zero_point)
+        ]
+    return elementwise(dequantized, [pick(as_array(q._codes)), *operands], [params.dtype, FLOAT32, INT32])
+
+
+def values_at(q: QArray, index: Any) -> Any:
+    """The real values of a `QArray` at an index."""
+    return _picked(q, lambda array: array[index])
+
+
+def _gathering_codes(function: Callable[..., Any]) -> Callable[..., Any]:
+    on_arrays = IMPLEMENTATIONS[function]
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        has_out = len(args) > 3 or "out" in kwargs
+        if args and type(args[0]) is QArray and not has_out:
+            return _picked(args[0], lambda array: on_arrays(array, *args[1:], **kwargs))
+        return call_as(on_arrays, function, args, kwargs)
+
+    return implementation
+
+
 def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     on_arrays = IMPLEMENTATIONS[function]
 
@@ -78,3 +110,4 @@ def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
 
 STANDS_FOR_ARRAY[QArray] = dequantize
 IMPLEMENTATIONS.update({function: _moving_codes(function) for function in MOVES})
+IMPLEMENTATIONS.update({function: _gathering_codes(function) for function in GATHERS})
