@@ -149,11 +149,23 @@ def test_quantized_sums_are_exact(device, left, right, axis, symmetric):
         np.testing.assert_array_equal(a @ b, (real(a) @ real(b)).astype(np.float32), strict=True)
 
 
+@pytest.mark.parametrize(("axis", "symmetric"), [(None, True), (-1, True), (-1, False)])
+def test_sums_are_exact_with_parameters_for_each_row(axis, symmetric):
+    rng = np.random.default_rng(6)
+    a, b = random_qarray(rng, (2, 19, 3001), "int8", 1, symmetric), random_qarray(rng, (3001, 37), "uint8", axis)
+    exact = (real(a) @ real(b)).astype(np.float32)
+    np.testing.assert_array_equal(fx.matmul(a, b, device="cpu"), exact, strict=True)
+    np.testing.assert_array_equal(fx.inner(a[0], b.T, device="cpu"), exact[0], strict=True)
+    np.testing.assert_array_equal(fx.matmul(a, b[:, 5], device="cpu"), exact[..., 5], strict=True)
+    kinds = [kernel.kind for kernel in fx.matmul.explain(a, b, device="cpu").kernels]
+    assert kinds[-1] == "matmul" and (len(kinds) == 1) == symmetric  # the zero points need the sums of the columns
+
+
 def test_other_quantized_operands_stand_for_their_real_values():
     rng = np.random.default_rng(5)
     for (left, along), (right, axis), depth in (
         (("int16", None), ("int8", None), 9),
-        (("int8", 0), ("int8", 1), 9),
+        (("int8", 1), ("int8", 1), 9),
         (("int8", None), ("int8", 0), 9),
         (("uint8", None), ("uint8", None), 40000),  # too long for int32
     ):

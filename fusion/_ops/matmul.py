@@ -14,7 +14,7 @@ from fusion._array.trace import Unfused
 from fusion._array.writing import assign, destination
 from fusion._ops.coded import is_quantized, shape_of
 from fusion._ops.elementwise import apply_ufunc
-from fusion._ops.products import Factors, factors, product
+from fusion._ops.products import Factors, factors, for_each_row, product
 from fusion._ops.reductions import reduce
 from fusion._ops.views import broadcast_to, moveaxis
 from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
@@ -51,6 +51,19 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     return product("matmul", dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
 
 
+def _sums(operands: Factors, batch: Shape) -> Any:
+    """The kernels know one zero point on the left. Those of single rows are taken off afterwards, still in int32."""
+    if not operands.quantized or not operands.quantized[0].zero.ndim or not operands.left.size:
+        return _stacked(operands, batch)
+    first, second = operands.quantized
+    shared = first.zero[0, ...]
+    sums = _stacked(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
+    if (first.zero == shared).all():
+        return sums
+    columns = reduce("sum", second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)
+    return sums - columns * for_each_row(first.zero - shared, sums.shape)
+
+
 def _multiplied(x1: Any, x2: Any, name: str) -> Any:
     """`x1 @ x2` for arrays and `QArray`s."""
     first, second = shape_of(x1), shape_of(x2)
@@ -64,10 +77,10 @@ def _multiplied(x1: Any, x2: Any, name: str) -> Any:
         batch = np.broadcast_shapes(first[:-2], second[:-2])
     except ValueError:
         raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
-    operands = factors(x1, x2, -1 if len(second) > 1 else None, depth)
+    operands = factors(x1, x2, -1 if len(second) > 1 else None, depth, -2 if len(first) > 1 else None)
     left = operands.left[None] if len(first) == 1 else operands.left
     right = operands.right[:, None] if len(second) == 1 else operands.right
-    sums = _stacked(dataclasses.replace(operands, left=left, right=right), batch)
+    sums = _sums(dataclasses.replace(operands, left=left, right=right), batch)
     value = operands.scaled(sums).astype(operands.dtype, copy=False)
     shape = (*batch, *first[-2:-1], *(second[-1:] if len(second) > 1 else ()))
     return value.reshape(shape) if shape else copy_of(value.reshape(()), scalar=True)
@@ -109,7 +122,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
 
 @implements(np.inner)
 def inner(a: Any, b: Any, /) -> Any:
-    a, b = as_array(a), as_array(b)
+    a, b = _operand(a), _operand(b)
     if not a.shape or not b.shape:
         return apply_ufunc(np.multiply, a, b)
     return _multiplied(a, b.T, "inner") if b.ndim <= 2 else tensordot(a, b, (-1, -1))

@@ -35,15 +35,23 @@ class Factors:
         return FLOAT32 if self.quantized else self.left.dtype
 
     def scaled(self, sums: Array) -> Any:
-        """The real values of sums whose last axis runs along the channels."""
+        """The real values of sums whose last axis runs along the channels, and the one before it along the rows."""
         if self.quantized is None:
             return sums
-        return sums.astype(FLOAT32) * (self.quantized[0].scale * self.quantized[1].scale)
+        first, second = self.quantized
+        if first.scale.ndim:
+            return sums.astype(FLOAT32) * (for_each_row(first.scale, sums.shape) * second.scale)
+        return sums.astype(FLOAT32) * (first.scale * second.scale)
 
 
-def factors(left: Any, right: Any, channel_axis: int | None, terms: int) -> Factors:
-    """`channel_axis` is the axis of `right` that survives in the result, and `terms` the length of each sum."""
-    first, second = coded(left, None), coded(right, channel_axis)
+def for_each_row(values: HostArray, shape: Shape) -> Array:
+    """Repeated for every matrix of a stack, since the product's kernel may see the stack as one tall matrix."""
+    return as_array(np.broadcast_to(values[:, None], (*shape[:-1], 1)).copy())
+
+
+def factors(left: Any, right: Any, channel_axis: int | None, terms: int, row_axis: int | None = None) -> Factors:
+    """`row_axis` of `left` and `channel_axis` of `right` survive in the result; `terms` is the length of each sum."""
+    first, second = coded(left, row_axis), coded(right, channel_axis)
     if first and second and first.codes.itemsize == second.codes.itemsize == 1 and terms <= _MOST_EXACT_TERMS:
         return Factors(first.codes, second.codes, (first, second))
     left, right = as_array(left), as_array(right)
