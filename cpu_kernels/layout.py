@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, WRITES, Instruction, Kernel, Launch
 from fusion.core.primitives import PRIMITIVES
-from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
 SHORT = 4
+# Unrolling rows of 5 to 8 as well is about twice as fast. Each length is then a kernel of its own, so the launch must
+# be long enough to repay that, and light enough to compile quickly.
+_SHORT_IF_WORTHWHILE, _LEAST_ITERATIONS, _MOST_UNROLLED_COST = 8, 1 << 17, 64
 # Enough for a 3 x 3 or 3 x 4 matrix on each pixel. Every copy adds to the time to compile.
 _MOST_COPIES = 12
 # Costs are in vector instructions. Entering a row, and adding up the lanes at the end of a pass:
@@ -23,6 +25,8 @@ _ACROSS_LANES_COST = 30
 # One element moved by itself: from a line that its neighbours share, or from a line of its own.
 _NEAR_ELEMENT_COST = 1
 _FAR_ELEMENT_COST = 3
+# Lanes across float32 rows of 16 to 24 were up to 2.6 times as fast as lanes along them, and across 28 slower.
+_NEAR_BYTES = 96
 
 
 class Arrangement(NamedTuple):
@@ -56,6 +60,14 @@ def operation_cost(op: str, lanes: int) -> int:
     return {"constant": 0, "scalar": 0, "gather": lanes, "lookup": min(lanes, 8)}.get(op, 1)
 
 
+def short_limit(launch: Launch) -> int:
+    """The longest axis that is unrolled, and the longest stride that is part of the code."""
+    if max(map(launch.iterations, range(len(launch.extents)))) < _LEAST_ITERATIONS:
+        return SHORT
+    cost = sum(operation_cost(step.op, _MOST_UNROLLED_COST) for step in launch.kernel.instructions)
+    return _SHORT_IF_WORTHWHILE if cost <= _MOST_UNROLLED_COST else SHORT
+
+
 def choose_layout(launch: Launch, target: Target) -> Layout:
     """The cheapest arrangement of every loop. It does not depend on the number of threads."""
     return _Search(launch, register_lanes(launch.kernel, target)).best(0)
@@ -65,6 +77,7 @@ class _Search:
     def __init__(self, launch: Launch, lanes: int) -> None:
         self.launch = launch
         self.lanes = lanes
+        self.short = short_limit(launch)
         parents = launch.kernel.parents
         self.children = [[n for n, parent in enumerate(parents) if parent == loop] for loop in range(len(parents))]
         self.arithmetic = [0] * len(parents)
@@ -108,7 +121,9 @@ class _Search:
             if loop == 0 and self.is_fixed(0, lane_axis):
                 continue
             others = [axis for axis in axes if axis != lane_axis]
-            shorts = [axis for axis in others if extents[axis] <= SHORT and self.should_unroll(loop, axis, lane_axis)]
+            shorts = [
+                axis for axis in others if extents[axis] <= self.short and self.should_unroll(loop, axis, lane_axis)
+            ]
             short = shorts[-1] if shorts else None
             # Only the last axis is sure to be dense, so lanes leave it only when it would waste most of them.
             if lane_axis == axes[-1] or short == axes[-1] or 2 * extents[-1] <= self.lanes:
@@ -157,7 +172,7 @@ class _Search:
         """A loop without lanes, whose code the loops around it already repeat `copies` times."""
         extents = self.launch.extents[loop]
         last = len(extents) - 1
-        if 1 < extents[last] <= min(SHORT, _MOST_COPIES // copies) and not self.is_fixed(loop, last):
+        if 1 < extents[last] <= min(self.short, _MOST_COPIES // copies) and not self.is_fixed(loop, last):
             return Arrangement(tuple(range(last)), last, False)
         return Arrangement(tuple(range(last + 1)), None, False)
 
@@ -172,7 +187,7 @@ class _Search:
         return self.move_cost(self.launch.accesses[gather.attribute].strides[loop][axis], gather.dtype.itemsize, False)
 
     def move_cost(self, stride: int, itemsize: int, writes: int) -> float:
-        if -1 <= stride <= SHORT:
+        if -1 <= stride <= self.short:
             return max(1, abs(stride))
-        each = _NEAR_ELEMENT_COST if abs(stride) * itemsize < CACHE_LINE else _FAR_ELEMENT_COST
+        each = _NEAR_ELEMENT_COST if abs(stride) * itemsize <= _NEAR_BYTES else _FAR_ELEMENT_COST
         return self.lanes * each * (2 if writes else 1)

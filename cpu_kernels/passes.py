@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from fusion.core.kernel import WRITES
 from fusion.core.schedule import Pass, Statement
 from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
-from fusion.cpu_kernels.layout import operation_cost, register_lanes
+from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
 from fusion.cpu_kernels.values import Values
@@ -276,7 +276,8 @@ class Passes:
                     strides = [variant.strides[step.attribute][axis] for axis in lane_axes]
                     each = 4 * self.narrow if None in strides else 1
                 cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])
-        registers = _INTERLEAVED_REGISTERS
+        # The copies of a longer unrolled axis hide each other's latency, and their shuffles are slow to compile.
+        registers = 1 if max(self.values.unrolls.values(), default=1) > SHORT else _INTERLEAVED_REGISTERS
         while registers > 1 and registers * cost > _LARGEST_STEP_COST:
             registers //= 2
         if variant.axis_count == 1 and self.narrow == MOST_LANES and cost <= _LIGHT_STEP_COST:

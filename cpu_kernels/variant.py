@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusion.core.kernel import READS, Kernel, Launch
 from fusion.core.schedule import worth_keeping
 from fusion.cpu_kernels.code import CACHE_LINE
-from fusion.cpu_kernels.layout import SHORT, Arrangement, Layout, register_lanes
+from fusion.cpu_kernels.layout import Arrangement, Layout, register_lanes, short_limit
 from fusion.cpu_kernels.target import Target
 
 MOST_LANES = 64
@@ -115,7 +115,7 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
     variant = Variant(
         launch.kernel,
         tuple(loops),
-        tuple(_stride_classes(loops, row) for row in strides),
+        tuple(_stride_classes(loops, row, short_limit(launch)) for row in strides),
         None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
         _tile(launch, arrangements[0], target),
         staged,
@@ -165,7 +165,7 @@ def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[in
                     strides[step.attribute][loop.axes[-1]] = 1
 
 
-def _stride_classes(loops: list[Loop], strides: list[int]) -> tuple[int | None, ...]:
+def _stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[int | None, ...]:
     """Only the strides that change the code are fixed: those of lanes, and those that let a value be hoisted."""
     classes: list[int | None] = []
     for loop in loops:
@@ -173,7 +173,7 @@ def _stride_classes(loops: list[Loop], strides: list[int]) -> tuple[int | None, 
         classes += [None if moves else 0] * len(loop.axes)
         if loop.vector:
             stride = strides[loop.axes[-1]]
-            classes[-1] = stride if -1 <= stride <= SHORT else None
+            classes[-1] = stride if -1 <= stride <= limit else None
         if loop.short is not None:
             classes.append(strides[loop.short] if strides[loop.short] in (0, 1) else None)
     return tuple(classes)
@@ -191,7 +191,7 @@ def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ..
             if step.op == "load" and extents[axis] >= _LEAST_STAGED:
                 strides = launch.accesses[step.attribute].strides[0]
                 size = STAGED_ROWS * STAGED_COLUMNS * step.dtype.itemsize
-                if strides[axis] == 1 and abs(strides[lane_axis]) > SHORT and size <= room:
+                if strides[axis] == 1 and abs(strides[lane_axis]) > short_limit(launch) and size <= room:
                     staged.append(step.attribute)
                     room -= size
         if staged:

@@ -324,6 +324,13 @@ def test_channels_of_each_image_are_reduced_together(run):
     check_reductions(run, numbers(9, 70, 3).transpose(1, 2, 0), kept_axes=2)
 
 
+def test_longer_rows_are_unrolled_only_in_long_launches(run):
+    for rows, unroll in [(101, 1), (30_001, 5)]:
+        x = numbers(rows, 5)
+        assert check_sum_of_views(run, x.copy(), x, numbers(rows, 1)).loops[0].unroll == unroll
+    assert check_reductions(run, numbers(30_001, 7)).loops[1].unroll == 7
+
+
 def random_view(rng, shape, dtype, broadcasts):
     """Its axes lie in any order in memory, with gaps, reversed, or absent."""
     shape = [1 if broadcasts and rng.random() < 0.25 else extent for extent in shape]
