@@ -335,6 +335,64 @@ def a_warning_is_shown_once_from_its_own_line(jit):
     return len(caught) <= 1, all(each.filename == __file__ for each in caught)
 
 
+@scenario
+def named_tuples_as_indices(jit):
+    class Cell(typing.NamedTuple):
+        row: int
+        column: int
+
+        def flipped(self):
+            return Cell(self.column, self.row)
+
+    pick = jit(lambda x, where: x[where])
+    return pick(X, Point(1, 2)), pick(X, Cell(1, 2)), jit(lambda x: x[Cell(1, 2).flipped()])(X)
+
+
+@scenario
+def state_that_is_keyed_by_identity(jit):
+    @dataclasses.dataclass(eq=False)
+    class Parameter:
+        values: np.ndarray
+
+    steps, parameter = collections.Counter(), Parameter(X)
+    thrice(jit(lambda weights: steps.update([id(weights)])), X)
+    thrice(jit(lambda each: steps.update([each])), parameter)
+    return steps[id(X)], steps[parameter]
+
+
+@scenario
+def a_stack_that_is_reached_in_two_ways(jit):
+    stack = [1.0]
+    context = types.SimpleNamespace(stack=stack)
+
+    def scaled(x):
+        stack.append(2.0)
+        y = x * context.stack[-1]
+        stack.pop()
+        return y
+
+    return thrice(jit(scaled), X)
+
+
+@scenario
+def handlers(jit):
+    def retrying(x):
+        while True:
+            try:
+                return x * float(x.max())
+            except:  # noqa: E722
+                continue
+
+    def careful(x):
+        try:
+            with np.errstate(divide="raise"):
+                return 1 / x
+        except FloatingPointError:
+            return x
+
+    return jit(retrying)(X), jit(careful)(X)
+
+
 @pytest.mark.parametrize("program", SCENARIOS)
 def test_programs_act_as_they_do_undecorated(program):
     expected, result = program(lambda function: function), program(fx.jit)
@@ -397,6 +455,7 @@ REPLAYED = [
     lambda x: x if isinstance(x, (np.ma.MaskedArray, pathlib.Path)) else x * 2,
     lambda x: {reduce.__name__: reduce(x) for reduce in (np.sum, np.max)},
     lambda x: x * np.mgrid[:3, :4][0] * np.r_[1, 2, 3, 4],
+    lambda x: Point(x, 2)._replace(x=x * 2),
     lambda x: x * 2 if hasattr(x, "base") else x,
 ]
 

@@ -27,6 +27,7 @@ class Facts(NamedTuple):
     reflects: bool
     writes_files: bool
     catches_errors: bool
+    may_retry_forever: bool  # it has a loop, and a handler that catches even the end of an attempt
     matches_patterns: bool
     compares_identity: bool
     names: frozenset[str]  # of globals and attributes
@@ -51,11 +52,14 @@ def facts(code: CodeType) -> Facts:
     names = frozenset(name for each in codes for name in each.co_names)
     rebound = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
     binds_globals = not {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS"}.isdisjoint(operations)
+    catches_all = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(operations) or "BaseException" in names
+    loops = any("BACKWARD" in name and name != "JUMP_BACKWARD_NO_INTERRUPT" for name in operations)
     return Facts(
         needs_real_globals=binds_globals or not names.isdisjoint({"globals", "eval", "exec"}),
         reflects=not names.isdisjoint(_REFLECTIVE),
         writes_files=not names.isdisjoint(_FILE_METHODS),
         catches_errors=operations.count("PUSH_EXC_INFO") > operations.count("WITH_EXCEPT_START"),
+        may_retry_forever=catches_all and loops,
         matches_patterns=not {"MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"}.isdisjoint(operations),
         compares_identity="IS_OP" in operations,
         names=names,

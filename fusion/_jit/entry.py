@@ -4,6 +4,7 @@ The text holds only names that are made up here; every value, the user's include
 """
 
 import functools
+import math
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -78,7 +79,7 @@ class Entry:
             self._require_ndarray(self.assign(leaf, text), *key)
         elif kind is Array:
             self._require_array(self.assign(leaf, text), value)
-        elif kind in IMMUTABLE or (kind is float and value and value == value):
+        elif kind in IMMUTABLE or (kind is float and value != 0 and not math.isnan(value)):  # where `==` is exact
             same = f"{text} is {self.name(value)}"
             self.require(f"({same} or {self.call(type, text)} is {self.name(kind)} and {text} == {self.name(value)})")
         elif container is not None and len(key) <= _MOST_SPELLED_OUT and container.labels(value) == key[1]:
@@ -103,9 +104,14 @@ class Entry:
             f"((labels := {self.call(container.labels, x)}) is {labels} or labels == {labels})",
         )
         items = {f"{x}_{n}": item for n, item in enumerate(container.items(like))}
+        if isinstance(like, tuple | list):
+            contents = x
+        elif isinstance(like, dict):
+            contents = f"{x}.values()"
+        else:
+            contents = self.call(container.items, x)
         if items:
-            unpacked = x if isinstance(like, tuple | list) else f"{x}.values()" if isinstance(like, dict) else None
-            self.assign("".join(f"{name}, " for name in items), unpacked or self.call(container.items, x))
+            self.assign("".join(f"{name}, " for name in items), contents)
         for name, item in items.items():
             self._require_value(name, item)
 

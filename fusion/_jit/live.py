@@ -42,7 +42,7 @@ from fusion._jit.namespaces import (
     traced_numpy,
     type_of,
 )
-from fusion._jit.signature import container_of
+from fusion._jit.signature import CONTAINERS, Container, container_of
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 
@@ -87,8 +87,10 @@ class LiveCall:
         token = active.set(trace)
         try:
             outcome.append(self._call(args, kwargs, reachable))
+            self._stand_ins.clear()
+            self._evaluate(outcome)
         finally:
-            trace.strict = False
+            trace.strict = False  # what an error has left behind must not raise another
             try:
                 self._clean_up(outcome, [self.function, args, kwargs])
             finally:
@@ -100,7 +102,7 @@ class LiveCall:
         roots, seen, stack = [self.function], set(), [*args, *kwargs.values()]
         while stack:
             value = stack.pop()
-            container = container_of(type(value))
+            container = _copyable(value)
             if container is None and type(value) not in PLAIN_ARRAYS:
                 roots.append(value)
             elif container is not None and id(value) not in seen:
@@ -116,8 +118,13 @@ class LiveCall:
         if any(test(self.function) for test in _RUNS_LATER):
             return "a generator or a coroutine does its work after the call has ended"
         for function in self._own_functions(reachable):
-            if methods := facts(function.__code__).filling_methods:
-                return f"{function.__name__} calls {min(methods)}(), which needs a NumPy array to write to"
+            known = facts(function.__code__)
+            if known.filling_methods:
+                return f"{function.__name__} calls {min(known.filling_methods)}(), which must write to a NumPy array"
+            if "id" in known.global_names:
+                return f"{function.__name__} calls id(), which must see the caller's own arrays"
+            if "FloatingPointError" in known.global_names:
+                return f"{function.__name__} waits for a floating-point error, which no kernel raises"
         return None
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], reachable: list[Any]) -> Any:
@@ -146,7 +153,7 @@ class LiveCall:
     def _stand_in(self, value: Any, depth: int) -> Any:
         if type(value) in PLAIN_ARRAYS:
             return self._trace_array(value)
-        container = container_of(type(value))
+        container = _copyable(value)
         if container is None or depth > _DEEPEST:
             return value
         labels, items = container.labels(value), container.items(value)
@@ -181,7 +188,6 @@ class LiveCall:
         self._stand_ins.clear()
         stand_ins = self.trace.stand_ins
         copies = [each.copy for each in self._copies.values()]
-        self._evaluate(outcome)
         self._restore([outcome, *copies], THOROUGH, done=lambda: False)
         for each in self._copies.values():
             _write_back(each)
@@ -278,6 +284,12 @@ class LiveCall:
     def import_module(self, *args: Any) -> Any:
         module = __import__(*args)
         return Module(module, self) if module is np and is_importing(1) and active.get() is self.trace else module
+
+
+def _copyable(value: Any) -> Container | None:
+    """How to copy a container, unless it could be a key in a dict where its copy would not be found."""
+    kind: Any = type(value)
+    return None if kind.__hash__ is object.__hash__ and kind not in CONTAINERS else container_of(kind)
 
 
 def _write_back(entry: Copy) -> None:

@@ -83,6 +83,8 @@ class Object:
             return kind
         if state.opaque:
             state.refuse()
+        if name.startswith("__array"):
+            sandbox.give_up(f"a {kind.__name__} is used as an array or an index")
         declared = _class_attribute(kind, name)
         own = getattr(target, "__dict__", {})
         if isinstance(declared, property):
@@ -102,7 +104,7 @@ class Object:
 
     def __setattr__(self, name: str, value: Any) -> None:
         state = inside(self)
-        kind = type(state.target)
+        kind: Any = type(state.target)
         declared = _class_attribute(kind, name)
         is_slot = type(declared) is types.MemberDescriptorType
         hooked = kind.__setattr__ not in _PLAIN_SETTERS or (hasattr(type(declared), "__set__") and not is_slot)
@@ -117,6 +119,9 @@ class Object:
     def __delattr__(self, name: str) -> None:
         inside(self).sandbox.give_up(f"the attribute {name!r} is deleted")
 
+    def __instancecheck__(self, value: Any) -> bool:
+        return inside(self).sandbox.is_instance(value, self)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = inside(self)
         if isinstance(state.target, type) and not state.opaque:
@@ -129,7 +134,7 @@ def _special(proxy: Object, name: str, /, *args: Any, **kwargs: Any) -> Any:
     state = inside(proxy)
     if state.opaque:
         state.refuse()
-    kind = type(state.target)
+    kind: Any = type(state.target)
     declared = _class_attribute(kind, name)
     if name in _OF_TUPLES and declared is getattr(tuple, name):
         return declared(state.target, *args)
@@ -153,7 +158,7 @@ _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshi
 _IN_PLACE = {f"__i{name}__" for name in _OPERATORS.split()}
 _OTHERS = (
     "eq ne lt le gt ge hash bool len iter reversed next getitem setitem delitem contains repr str format "
-    "int float complex index round trunc floor ceil neg pos abs invert enter exit copy instancecheck subclasscheck"
+    "int float complex index round trunc floor ceil neg pos abs invert enter exit copy"
 )
 _SPECIAL = (
     *(f"__{name}__" for name in _OTHERS.split()),
@@ -194,7 +199,7 @@ def _inherited(owner: type, kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in later if name in vars(base)), MISSING)
 
 
-def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Object:
+def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Any:
     """Records may be made, as long as none of the user's code runs to make them."""
     if container_of(kind) is None or not _is_plain_record(kind):
         sandbox.give_up(f"{kind.__name__}() may have side effects")
@@ -204,7 +209,7 @@ def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any])
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     given = inspect.signature(kind).bind(*args, **kwargs).arguments
     omitted = {name: sandbox.read(defaults.get, name) for name in defaults if name not in given}
-    return sandbox.record(kind(*args, **kwargs, **omitted), writeable=True)
+    return sandbox.stand_in_for_record(kind(*args, **kwargs, **omitted), writeable=True)
 
 
 def _is_plain_record(kind: Any) -> bool:
@@ -212,7 +217,8 @@ def _is_plain_record(kind: Any) -> bool:
     code = getattr(kind.__new__ if is_named_tuple else kind.__init__, "__code__", None)
     # The file name alone would not do: code from `exec` or `python -c` has the same one.
     is_generated = code is not None and code.co_filename == "<string>" and _was_generated(code, is_named_tuple)
-    if type(kind) is not type or not is_generated:
+    has_metaclass = type(kind) is not type
+    if has_metaclass or not is_generated:
         return False
     if is_named_tuple:
         return kind.__init__ is tuple.__init__

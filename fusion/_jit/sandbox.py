@@ -44,6 +44,10 @@ from fusion._jit.signature import CONTAINERS, Spec, container_of, flatten, is_pl
 from fusion._jit.tape import Guard, Tape
 
 _NEVER_COPIED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
+_OF_NAMED_TUPLES = {
+    *("__new__", "__slots__", "__match_args__", "_fields", "_field_defaults"),
+    *("__doc__", "__module__", "__annotations__", "__orig_bases__"),
+}
 
 
 def _is_written_in_python(kind: type) -> bool:
@@ -58,6 +62,14 @@ def _can_be_guarded(value: Any) -> bool:
     if isinstance(value, type):
         return issubclass(value, enum.Enum) or _is_written_in_python(value)
     return type(value) is types.SimpleNamespace or (_is_written_in_python(type(value)) and not is_foreign(value))
+
+
+def _is_bare_named_tuple(kind: Any) -> bool:
+    """Whether the class has none of the user's code or data, so that an instance needs no stand-in."""
+    extras = {name: value for name, value in vars(kind).items() if name not in kind._fields}
+    return kind.__bases__ == (tuple,) and all(
+        name in _OF_NAMED_TUPLES or package_of(value) == "collections" for name, value in extras.items()
+    )
 
 
 def _key_of_call(getter: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -88,7 +100,7 @@ class Sandbox:
         self._replacements: dict[int, Any] = {
             id(super): objects.Super,
             id(type): self._type_of,
-            id(isinstance): lambda value, kinds: is_instance(self._original(value), self._classes(kinds)),
+            id(isinstance): self.is_instance,
             id(issubclass): lambda kind, kinds: issubclass(self._original(kind), self._classes(kinds)),
             id(callable): lambda value: callable(self._original(value)),
             id(hasattr): has_attribute,
@@ -140,14 +152,16 @@ class Sandbox:
             self.watch(lambda: [*copy], "a list is changed")
         elif isinstance(value, dict):
             self.watch(lambda: [*copy, *copy.values()], "a dict is changed")
-        stand_in = copy if kind in CONTAINERS else self.record(copy)
+        stand_in = copy if kind in CONTAINERS else self.stand_in_for_record(copy)
         self.tape.containers[id(stand_in)] = stand_in, position
         return stand_in
 
-    def record(self, copy: Any, writeable: bool = False) -> Object:
+    def stand_in_for_record(self, copy: Any, writeable: bool = False) -> Any:
         """The stand-in for a dataclass or a named tuple whose fields are stand-ins."""
         state = Inside(copy, self, private=True, writeable=writeable)
         if isinstance(copy, tuple):
+            if _is_bare_named_tuple(type(copy)):
+                return copy
             self._imperfect = state
         return Object(state)
 
@@ -220,6 +234,9 @@ class Sandbox:
         """A dataclass may be callable, and its fields need a guard."""
         return self.read([function].__getitem__, 0) if container_of(type(function)) else self.admit(function)
 
+    def is_instance(self, value: Any, kinds: Any) -> bool:
+        return is_instance(self._original(value), self._classes(kinds))
+
     def _original(self, value: Any) -> Any:
         """What a stand-in stands for, only to ask about its type."""
         if type(value) is Object:
@@ -272,6 +289,8 @@ class Sandbox:
             "writes to a global, defines a class, or looks at its own namespace": known.needs_real_globals,
             "looks at its own namespace, or inside an object": known.reflects,
             "may write a file": known.writes_files,
+            "catches every exception in a loop": known.may_retry_forever,
+            "waits for a floating-point error": "FloatingPointError" in known.global_names,
             "is a coroutine": inspect.iscoroutinefunction(function),
         }
         if deed := next((deed for deed, is_done in deeds.items() if is_done), None):
@@ -279,7 +298,8 @@ class Sandbox:
             self.trace.obstacle = self.trace.obstacle or Fallback(reason, code.co_filename, code.co_firstlineno)
             self.give_up(reason)
         self.trace.catches_errors |= known.catches_errors
-        self.tape.compares_identity |= known.compares_identity
+        # A list that is reached in two ways has two copies, so a change that is undone again would show in only one.
+        self.tape.compares_identity |= known.compares_identity or not known.names.isdisjoint({"pop", "remove"})
         self._may_notice |= known.catches_errors or known.matches_patterns
 
     def _converting(self, value: Any, use: str = "value") -> Any:
