@@ -112,6 +112,7 @@ def measure(benchmark, contestant, args, queued, **labels):
     time.sleep(0.05)  # lets the previous contestant's threads stop spinning
     start = time.perf_counter()
     batch(1)
-    calls = max(1, min(2000, int(0.02 / (time.perf_counter() - start))))
+    seconds = time.perf_counter() - start
+    calls = max(1, min(2000, int(0.02 / seconds)))
     benchmark.extra_info.update(labels, calls=calls)
-    benchmark.pedantic(batch, (calls,), rounds=9)
+    benchmark.pedantic(batch, (calls,), rounds=9 if seconds < 0.04 else 3)

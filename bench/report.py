@@ -12,6 +12,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from bench import odd_workloads, workloads
+
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "bench" / "results"
 PEERS = {"numpy": "NumPy", "numexpr": "numexpr", "jax": "jax.jit", "torch": "torch.compile"}
@@ -26,7 +28,7 @@ INTRODUCTION = """\
 The workloads are plain NumPy functions in `bench/workloads.py` and `bench/odd_workloads.py`, run in the default mode,
 not `fastmath`. Data is resident on the device, and every contestant allocates its result and is checked against NumPy.
 
-Times are in microseconds, the best of nine batches. **Lead** is the time of the fastest peer over ours. **Of copy** is
+Times are in microseconds, the best of several batches. **Lead** is the time of the fastest peer over ours. **Of copy** is
 the time of our own copy kernel, moving as many bytes as the workload must, over ours: near 100%, memory is the limit.
 [Quantized data](quantization.md), [networks](networks.md) and [start-up](reliability.md) have their own figures.
 """
@@ -56,12 +58,17 @@ def absorb(path):
         file.write_text(json.dumps(kept, indent=1) + "\n", encoding="utf-8")
 
 
+def _place(name):
+    names = [*workloads.WORKLOADS, *odd_workloads.WORKLOADS]
+    return names.index(name) if name in names else -1
+
+
 def load():
     """For each device: its title, its packages, and `times[section][size][name][peer]`."""
     for file in sorted(RESULTS.glob("*.json")):
         kept = json.loads(file.read_text(encoding="utf-8"))
         times = defaultdict(lambda: defaultdict(dict))
-        for key, by_peer in kept["microseconds"].items():
+        for key, by_peer in sorted(kept["microseconds"].items(), key=lambda item: _place(item[0].split("|")[2])):
             section, size, name = key.split("|")
             times[section][int(size)][name] = by_peer
         yield kept["title"], kept["packages"], times

@@ -160,3 +160,25 @@ def test_fastmath_does_not_leak_into_other_functions(device):
     assert abs(relaxed(a, a.copy())).max() < 1e-7
     assert not fx.jit(cancel)(a, a.copy()).any()
     assert not fx.jit(lambda a, b: relaxed(a, b))(a, a.copy()).any()
+
+
+def test_all_that_follows_one_product_shares_its_kernel():
+    def function(x, w):
+        z, other = x @ w + 1, x @ (w * 2)
+        return z.astype(np.float16), np.maximum(z, 0), other * 2, z > 0, other - 1
+
+    x, w = (
+        np.arange(67 * 13, dtype=np.float32).reshape(67, 13) % 5,
+        np.arange(13 * 37, dtype=np.float32).reshape(13, 37) % 3,
+    )
+    jitted = fx.jit(function, device="cpu")
+    assert [kernel.kind for kernel in jitted.explain(x, w).kernels].count("matmul") == 2
+    assert len(jitted.explain(x, w).kernels) == 3  # and the doubling of w
+    for result, expected in zip(jitted(x, w), function(x, w), strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_returned_containers_keep_their_keys_and_identity():
+    by_function = fx.jit(lambda x: {each: each(x) for each in (np.sum, np.max)}, device="cpu")(np.ones(3))
+    first, second = fx.jit(lambda x: [[x * 2]] * 2, device="cpu")(np.ones(3))
+    assert by_function == {np.sum: 3, np.max: 1} and first is second

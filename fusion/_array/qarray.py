@@ -146,7 +146,7 @@ class QArray:
         return holding(codes, params)
 
     def __getitem__(self, index: Any) -> Any:
-        items = index if type(index) is tuple else (index,)
+        items = index if isinstance(index, tuple) else (index,)
         place = None if self._params.axis is None else _place_of_axis(items, self._params.axis, self.ndim)
         if place is not None and not _is_mask(items[place]) and np.ndim(items[place]) > 1:
             from fusion._quantization import values_at

@@ -203,7 +203,7 @@ class Tape(Recording):
     def finish(self, result: Any) -> None:
         """Plan what is left: the results, and the writes to arguments."""
         arrays: list[Array] = []
-        self._describe(result, arrays.append)
+        self._describe(result, arrays.append, set())
         sharers: dict[Storage, set[int]] = {}
         for array in arrays:
             sharers.setdefault(array._storage, set()).add(id(array))
@@ -212,7 +212,7 @@ class Tape(Recording):
         for stand_in, _ in self._arguments.values():
             if stand_in._storage.node.attribute.slot in self.written and not is_injective(stand_in._layout):
                 self.trace.give_up("an argument that overlaps itself is written to")
-        self.result = self._describe(result, lambda array: self._returned(final[id(array)]))
+        self.result = self._describe(result, lambda array: self._returned(final[id(array)]), set())
 
     def _returned(self, array: Array) -> Returned | Leaf:
         stand_in, given = self._arguments.get(array._storage, (None, None))
@@ -223,7 +223,7 @@ class Tape(Recording):
             self.trace.give_up("a view is returned of an argument that must be copied for the kernels")
         return Returned(slot, array._layout, array._role, array._writeable)
 
-    def _describe(self, value: Any, on_array: Callable[[Array], Any]) -> Any:
+    def _describe(self, value: Any, on_array: Callable[[Array], Any], seen: set[int]) -> Any:
         if id(value) in self.containers:
             return Leaf(self.containers[id(value)][1])
         if id(value) in self.originals:
@@ -233,7 +233,12 @@ class Tape(Recording):
         if isinstance(value, Array):
             return on_array(value)
         if (container := container_of(type(value))) is not None:
-            items = [self._describe(item, on_array) for item in container.items(value)]
+            if isinstance(value, dict) and not purity.is_constant(tuple(value)):
+                self.trace.give_up("a dict is returned whose keys are not constants")
+            if id(value) in seen and not isinstance(value, tuple):
+                self.trace.give_up(f"one {type(value).__name__} is returned twice")
+            seen.add(id(value))
+            items = [self._describe(item, on_array, seen) for item in container.items(value)]
             return Built(type(value), container.labels(value), items)
         if type(value) not in IMMUTABLE and not purity.is_constant(value):
             self.trace.give_up(f"a {type(value).__name__} is returned")

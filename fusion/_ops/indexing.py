@@ -43,7 +43,7 @@ def _item(item: Any) -> Any:
 
 def _expand(shape: Shape, index: Any) -> tuple[list[Any], bool]:
     """The items with trailing slices filled in, and whether they pick one element as a scalar."""
-    items = [_item(item) for item in (index if type(index) is tuple else (index,))]
+    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     ellipses = [n for n, item in enumerate(items) if item is ...]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     if len(ellipses) > 1:

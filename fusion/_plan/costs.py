@@ -31,7 +31,7 @@ class Estimate:
     footprint: int
     run: int = 0
     across: bool = False  # that reduction runs across memory, as a sum over axis 0 does
-    product: bool = False  # the work is the epilogue of a matmul or a convolution
+    product: int = 0  # the latest matmul or convolution whose epilogue the work is; that is never node 0
 
 
 def own_cost(entry: Entry) -> int:
@@ -49,17 +49,18 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
         if entry.size > 1 and entry.op != "view":
             # A single value is computed outside the loop, or stored.
             args = {n: arg for n, arg in args.items() if program.entries[n].size > 1}
-        estimates.append(_estimate(entry, program.entries, list(args.values())))
+        estimates.append(_estimate(node, program.entries, list(args.values())))
         if node in reduced and estimates[node].product:
             stored.add(node)
     return estimates
 
 
-def _estimate(entry: Entry, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
+def _estimate(node: int, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
+    entry = entries[node]
     if entry.op in ("buffer", "empty", "update"):
         return Estimate(1, entry.size)
     if entry.op == "product":
-        return Estimate(_HUGE, entry.size, product=True)
+        return Estimate(_HUGE, entry.size, product=node)
     if not args:
         return Estimate(0, 1)
     cost, footprint = sum(arg.cost for arg in args), max(arg.footprint for arg in args)
@@ -72,7 +73,7 @@ def _estimate(entry: Entry, entries: tuple[Entry, ...], args: list[Estimate]) ->
         return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across)
     reducing = max(args, key=lambda arg: arg.run)
     cost = min(_HUGE, cost + (0 if entry.op == "view" else own_cost(entry)))
-    return Estimate(cost, footprint, reducing.run, reducing.across, any(arg.product for arg in args))
+    return Estimate(cost, footprint, reducing.run, reducing.across, max(arg.product for arg in args))
 
 
 def cheap_to_repeat(node: Estimate) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from fusion._plan import costs
 from fusion._plan.space import Map, Space
+from fusion.core.dtypes import Shape
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +37,7 @@ class Group:
     """One kernel. Groups are made from the last to run to the first, and so are their values."""
 
     number: int
+    kind: tuple[Shape, int]  # the shape and the product of its first value
     space: Space
     reason: str
     values: list[Value] = field(default_factory=list)

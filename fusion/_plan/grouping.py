@@ -48,7 +48,8 @@ class _Grouping:
         self.estimates = costs.estimate(program, set(self.must_store))
         self.uses: defaultdict[int, list[Use]] = defaultdict(list)
         self.groups: list[Group] = []
-        self.newest: dict[Shape, Group] = {}
+        # The group that an unrelated value may join: by its shape, and the product whose epilogue it is.
+        self.newest: dict[tuple[Shape, int], Group] = {}
         # For the base of an update: the update's group, and what that group writes to the same memory.
         self.overwritten: dict[int, tuple[Group, list[Layout]]] = {}
 
@@ -181,7 +182,8 @@ class _Grouping:
             map, reduced = space.within_runs(map, value.loop), True
         elif entry.op == "product":
             group.product = node
-            self.newest = {shape: other for shape, other in self.newest.items() if other is not group}
+            if self.newest.get(group.kind) is group:
+                del self.newest[group.kind]
         elif entry.op in ("view", "gather"):
             value.address = space.through(entry.attribute, map)
             assert value.address is not None
@@ -213,14 +215,15 @@ class _Grouping:
             wanting = places.pop(place)
         else:
             wanting = []
-            group = None if self.estimates[node].product else self.newest.get(entry.shape)
+            kind = entry.shape, self.estimates[node].product
+            group = self.newest.get(kind)
             if (
                 group is None
                 or group.number <= max(barrier, first)
                 or not group.has_room(0.75)
                 or not self.can_store(node, (group, group.space.identity), [])
             ):
-                group = self.new_group(entry.shape, reason)
+                group = self.new_group(kind, reason)
             place = (group, group.space.identity)
         wanting.append(Use(place[0], place[1]))
         place[0].stores.append((node, wanting[-1], place[1]))
@@ -243,12 +246,13 @@ class _Grouping:
             # Pieces of one array, as in `stack`, can be written side by side if nobody reads in between.
             together = not uses and all(are_disjoint(layout, other) for other in written)
             barrier = max(barrier, successor.number - together)
-        group = None if self.estimates[entry.args[1]].product else self.newest.get(layout.shape)
+        kind = layout.shape, self.estimates[entry.args[1]].product
+        group = self.newest.get(kind)
         address = None
         if group is not None and group.number > barrier and group.has_room(0.75):
             address = group.space.through(layout, group.space.identity)
         if group is None or address is None:
-            group = self.new_group(layout.shape, "the value is written into an array")
+            group = self.new_group(kind, "the value is written into an array")
             address = group.space.through(layout, group.space.identity)
             assert address is not None
         elif node in self.overwritten and group is successor:
@@ -256,7 +260,7 @@ class _Grouping:
         group.stores.append((node, self.want(entry.args[1], Use(group, group.space.identity)), address))
         self.overwritten[entry.args[0]] = (group, [*beside, layout])
 
-    def new_group(self, shape: Shape, reason: str) -> Group:
-        group = self.newest[shape] = Group(len(self.groups), Space(shape), reason)
+    def new_group(self, kind: tuple[Shape, int], reason: str) -> Group:
+        group = self.newest[kind] = Group(len(self.groups), kind, Space(kind[0]), reason)
         self.groups.append(group)
         return group
