@@ -28,7 +28,7 @@ INTRODUCTION = """\
 The workloads are plain NumPy functions in `bench/workloads.py` and `bench/odd_workloads.py`, run in the default mode,
 not `fastmath`. Data is resident on the device, and every contestant allocates its result and is checked against NumPy.
 
-Times are in microseconds, the best of several batches. **Lead** is the time of the fastest peer over ours. **Of copy** is
+Times are in microseconds, the best of several runs. **Lead** is the time of the fastest peer over ours. **Of copy** is
 the time of our own copy kernel, moving as many bytes as the workload must, over ours: near 100%, memory is the limit.
 [Quantized data](quantization.md), [networks](networks.md) and [start-up](reliability.md) have their own figures.
 """

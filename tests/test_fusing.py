@@ -101,14 +101,14 @@ def test_transcendental_chains_on_bytes_give_numpys_bytes(device, name):
 
 @pytest.mark.parametrize(
     ("function", "dtype"),
-    [(gelu, np.float16), (lambda x: fx.gelu(x / np.float32(4000)), np.int16)],
+    [(gelu, np.float16), (lambda x: fx.gelu(np.sin(x / np.float32(4000))), np.int16)],
     ids=["float16", "int16"],
 )
 def test_a_table_of_16_bit_values_changes_no_bits(device, function, dtype):
     jitted, x = fx.jit(function, strict=True), every_value(dtype)
     many = np.tile(x, 16)
     assert kinds(jitted, x) == ["map"]
-    if device == "cpu":
+    if device == "cpu" or dtype is np.int16:  # a GPU computes gelu as fast as it looks it up
         assert kinds(jitted, many) == ["table"]
     assert_same(jitted(many), np.tile(jitted(x), 16))
 
