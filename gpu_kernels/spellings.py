@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, DType, from_bits, to_bits, unsigned_like
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, from_bits, to_bits, unsigned_like
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 
 _SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf erfc "
@@ -19,6 +19,7 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
     "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
     "divide": {"f": "{0} / {1}"},
+    "divide_by_scalar": {"f": "@divide_by_scalar({0}, {1})"},
     "minimum": {"f": "({0} < {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} < {1} ? {0} : {1}"},
     "maximum": {"f": "({0} > {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} > {1} ? {0} : {1}"},
     "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
@@ -48,6 +49,7 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
     **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
+_IN_FLOAT64 = {"sin": "@wave({0}, false)", "cos": "@wave({0}, true)"}
 
 
 def spell(source: Source, op: str, operands: Sequence[str], operand_dtype: DType, dtype: DType) -> str:
@@ -57,6 +59,8 @@ def spell(source: Source, op: str, operands: Sequence[str], operand_dtype: DType
     if op == "bitcast":
         return f"as_{c_type(dtype)}({operands[0]})"
     template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
+    if operand_dtype == FLOAT64:
+        template = _IN_FLOAT64.get(op, template)
     if "@" in template:
         template = re.sub(r"@(\w+)", lambda match: source.helper(match[1], operand_dtype), template)
     return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)

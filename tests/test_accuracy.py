@@ -113,3 +113,19 @@ def test_float_power_takes_the_exact_short_cuts():
 def test_sinc():
     x = np.linspace(-5, 5, 1001, dtype=np.float32)
     np.testing.assert_array_max_ulp(fx.sinc(x), np.sinc(x), 8)
+
+
+def test_float64_division_by_a_scalar_is_exact_and_waves_stay_within_one(device):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.integers(0, 2**64, 4000, np.uint64).view(np.float64), [0.0, -0.0, np.inf, 5e-324]])
+    divide = fx.jit(lambda x, divisor: x / divisor, strict=True)
+    for divisor in (2, -0.25, 3.0, 2.0**1022, 2.0**1023, 2.0**-1022, 5e-324, 0.0, -np.inf, np.nan):
+        with np.errstate(all="ignore"):
+            expected = x / divisor
+        result = divide(x, divisor)
+        np.testing.assert_array_equal(result, expected)
+        assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all()
+    angles = np.arange(-2000, 2000) * (np.pi / 2) + rng.uniform(-2e-8, 2e-8, 4000)
+    waves = fx.jit(lambda x: (np.sin(x), np.cos(x)), strict=True)
+    assert np.abs(waves(angles)).max() == 1
+    np.testing.assert_array_equal(waves(np.array([0, np.pi / 2, np.pi]))[1][::2], [1, -1])
