@@ -30,6 +30,8 @@ not `fastmath`. Data is resident on the device, and every contestant allocates i
 
 Times are in microseconds, the best of several runs. **Lead** is the time of the fastest peer over ours. **Of copy** is
 the time of our own copy kernel, moving as many bytes as the workload must, over ours: near 100%, memory is the limit.
+On a CPU, much of the lead on large arrays comes from reusing the memory of earlier results, where the peers fault in
+fresh pages. The two-core machine is a shared one, on which a time of a few microseconds can double from run to run.
 [Quantized data](quantization.md), [networks](networks.md) and [start-up](reliability.md) have their own figures.
 """
 
@@ -100,9 +102,9 @@ def summary(devices):
         leads = {name: lead(by_peer) for name, by_peer in by_name.items()}
         worst = min(leads, key=leads.get)
         mean = math.prod(leads.values()) ** (1 / len(leads))
-        rows.append([title, section, f"2**{log2}", f"{mean:.2f}", f"{leads[worst]:.2f} ({worst})"])
+        rows.append([title, section, f"2^{log2}", f"{mean:.2f}", f"{leads[worst]:.2f} ({worst})"])
         if lost := [f"`{name}`" for name, value in leads.items() if value < 1]:
-            losses.append(f"- {title}, 2**{log2} elements: {', '.join(lost)}\n")
+            losses.append(f"- {title}, {section}, 2^{log2} elements: {', '.join(lost)}\n")
     overview = table(["Device", "Set", "Elements", "Geometric mean lead", "Worst"], rows)
     return (
         f"## Summary\n\n{overview}\n### Where we lose\n\n{''.join(losses) or 'Nowhere in these runs.'}".rstrip() + "\n"
@@ -136,7 +138,7 @@ def device_section(device):
     title, packages, times = device
     parts = [f"## {title}\n", "With " + ", ".join(f"{name} {version}" for name, version in packages.items()) + ".\n"]
     for _, section, log2, by_name in races([device]):
-        parts += [f"### {SETS[section]}, 2**{log2} elements\n", workload_table(by_name)]
+        parts += [f"### {SETS[section]}, 2^{log2} elements\n", workload_table(by_name)]
     if times["calls"]:
         parts += [
             "### Single warm calls, float32\n",
@@ -167,7 +169,8 @@ def draw(devices, path):
         axes.axvline(1, color="black", linewidth=1)
         axes.set(xscale="log", xlabel="times as fast as the fastest peer")
         axes.set_title(title, fontsize=10)
-        axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+        ticks = [2.0**n for n in range(-1, 8) if 2.0**n <= axes.get_xlim()[1]]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_xticks([], minor=True)
         axes.yaxis.set_inverted(True)
         axes.grid(alpha=0.3)

@@ -137,13 +137,16 @@ def test_too_many_operands_are_refused():
     assert fx.stats() == before
 
 
-def test_too_many_kernels_are_refused_before_any_is_compiled(device):
+@pytest.mark.parametrize("live", [False, True])
+def test_too_many_kernels_are_refused_before_any_is_compiled(device, live):
     def all_different(x):
+        if live:
+            print("a side effect")
         results = []
         for number in range(limits.MOST_KERNELS + 1):
             value = x[: number + 2]
-            for digit in np.base_repr(number, 6):
-                value = (np.add, np.subtract, np.multiply, np.bitwise_xor, np.minimum, np.maximum)[int(digit)](value, 3)
+            for digit in (number // 6**place % 6 for place in range(4)):
+                value = (np.add, np.subtract, np.multiply, np.bitwise_xor, np.minimum, np.maximum)[digit](value, 3)
             results.append(value)
         return results
 

@@ -43,6 +43,7 @@ from fusion._jit.namespaces import (
     type_of,
 )
 from fusion._jit.signature import CONTAINERS, Container, container_of
+from fusion._plan.limits import TooLargeError
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 
@@ -89,6 +90,11 @@ class LiveCall:
             outcome.append(self._call(args, kwargs, reachable))
             self._stand_ins.clear()
             self._evaluate(outcome)
+        except TooLargeError:
+            # Tidying up would compute, one by one, what has just been refused.
+            outcome.clear()
+            trace.stand_ins.clear()
+            raise
         finally:
             trace.strict = False  # what an error has left behind must not raise another
             try:
