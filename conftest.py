@@ -3,13 +3,9 @@
 import os
 
 import pytest
-from platformdirs import user_cache_dir
 
 # PoCL otherwise compiles every kernel a second time, for the work-group size, which doubles the time of the suite.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-# Two processes that compile one kernel at once can fail to rename a file in PoCL's own cache.
-if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-    os.environ["POCL_CACHE_DIR"] = os.path.join(os.environ.get("POCL_CACHE_DIR") or user_cache_dir("pocl"), worker)
 
 
 def pytest_addoption(parser):
