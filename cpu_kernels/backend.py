@@ -65,10 +65,6 @@ class CpuBackend:
         weights = weights_of(launch, host_target())
         return None if weights is None else Packing(weights, functools.partial(self._pack, weights))
 
-    def library(self, launch: Launch, /) -> str | None:
-        """None: from 256 to 2048 square, tiles were 1.1 to 1.2 times as fast as OpenBLAS."""
-        return None
-
     def source(self, launch: Launch, /) -> str:
         if launch.product is None:
             return str(build(ordinary_stage(launch, host_target()).variant, host_target()))

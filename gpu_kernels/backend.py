@@ -90,9 +90,6 @@ class OpenCLBackend:
     def packing(self, launch: Launch, /) -> Packing | None:
         return None
 
-    def library(self, launch: Launch, /) -> str | None:
-        return None
-
     def source(self, launch: Launch, /) -> str:
         return "\n".join(self._skeleton(part)(self.group_size).source for part in cut_depth(launch).launches)
 

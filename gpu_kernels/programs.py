@@ -1,6 +1,8 @@
 """Builds kernels, through the disk cache."""
 
 import contextlib
+import signal
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,20 @@ def has_tensor_cores(device: Any) -> bool:
 
 def _nvidia_generation(device: Any) -> int:
     return device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C waits for a build. A driver's LLVM would answer it by deleting its temporary files, and then fail."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @dataclass(slots=True)
@@ -53,7 +69,8 @@ class Programs:
         if source not in self._built:
             # The source is the whole of a kernel, so the key needs nothing about the code that generated it.
             key = "\n".join(("opencl", *self._identity, source))
-            kernel = self._load(key) or self._compile(key, source)
+            with _interrupts_held():
+                kernel = self._load(key) or self._compile(key, source)
             largest = kernel.get_work_group_info(pyopencl().kernel_work_group_info.WORK_GROUP_SIZE, self.device)
             self._built[source] = Program(kernel, largest)
         return self._built[source]

@@ -261,15 +261,9 @@ def press():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 for number in range(15):
     exercise(number, "{device}")
-# Compiled before the signals start: they would reach the driver's own compiler and linker too.
-x = np.arange(64, dtype=np.float32)
-a = fx.asarray(x)
-before = a * 2
-a[1:] += 3
-fx.evaluate(a, affine(x, 0))
 sys.setswitchinterval(1e-4)
 threading.Thread(target=press, daemon=True).start()
-caught = 0
+caught, x = 0, np.arange(64, dtype=np.float32)
 for number in itertools.takewhile(lambda _: caught < 100, itertools.count()):
     a = fx.asarray(x)
     before = a * 2

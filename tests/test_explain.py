@@ -34,12 +34,6 @@ def test_each_kernel_shows_its_operations_traffic_and_end():
     assert "64 positions, reducing 64" in str(total) and "result" in total.reason
 
 
-def test_a_library_is_named(monkeypatch):
-    monkeypatch.setattr("fusion.cpu_kernels.backend.CpuBackend.library", lambda self, launch: "BLAS")
-    product = layer.explain(fx.Spec((13, 17), np.float32), fx.Spec((17, 19), np.float32)).kernels[0]
-    assert product.library == "BLAS" and str(product).startswith("matmul by BLAS")
-
-
 def test_the_picture_has_a_box_for_each_kernel():
     explanation = layer.explain(X, X.T)
     picture = ElementTree.fromstring(explanation._repr_svg_())

@@ -42,12 +42,6 @@ class KernelReport:
         """Why its results go to memory, instead of staying in registers for what follows."""
         return self._step.reason
 
-    @property
-    def library(self) -> str | None:
-        """The library, such as "BLAS", that computes its product; None for generated code."""
-        launch = self._step.launch
-        return None if launch.product is None else self._backend.library(launch)
-
     @functools.cached_property
     def source(self) -> str:
         """The generated code: LLVM IR on the CPU, and OpenCL C elsewhere."""
@@ -75,8 +69,7 @@ class KernelReport:
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
         reduced = f", reducing {' and '.join(dict.fromkeys(inner))} for each" if inner else ""
-        by = f" by {self.library}" if self.library else ""
-        return f"{self.kind}{by} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
+        return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
 
     @property
     def _traffic(self) -> str:

@@ -18,11 +18,10 @@ FAULTS = -2  # stands for the buffer of faults until the buffers are counted
 
 
 class Step(NamedTuple):
-    """A launch, why its results go to memory, and the product node in it."""
+    """A launch, and why its results go to memory."""
 
     launch: Launch
     reason: str
-    product: int | None = None
 
 
 class Buffers:
@@ -65,7 +64,7 @@ def lower_groups(groups: list[Group], buffers: Buffers, alone: dict[int, str]) -
             assert group.product is not None and group.product not in alone
             alone[group.product] = "strides cannot express the operands of the next step along the product's axes"
         else:
-            placement.steps[group].insert(0, Step(launch, group.reason, group.product))
+            placement.steps[group].insert(0, Step(launch, group.reason))
     return [step for group in groups for step in (*placement.before[group], *placement.steps[group])]
 
 

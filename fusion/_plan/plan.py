@@ -55,9 +55,6 @@ class Plan:
         while True:
             buffers, known = Buffers(program), len(alone)
             steps = lower_groups(group_nodes(program, alone), buffers, alone)
-            for step in steps:
-                if step.product is not None and (library := self.backend.library(step.launch)):
-                    alone.setdefault(step.product, f"{library} computes the product")
             if len(alone) == known:
                 return buffers, steps
 

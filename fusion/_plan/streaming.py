@@ -114,9 +114,6 @@ class Streamed:
     def packing(self, launch: Launch, /) -> Packing | None:
         return None
 
-    def library(self, launch: Launch, /) -> str | None:
-        return self.device.library(launch)
-
     def source(self, launch: Launch, /) -> str:
         return self.device.source(launch)
 

@@ -67,12 +67,6 @@ class Backend(Protocol):
         change, where that can be known. A launch whose product is not `packed` must work too.
         """
 
-    def library(self, launch: Launch, /) -> str | None:
-        """The library, such as "BLAS", that computes the launch's product faster than a generated kernel would.
-
-        The product then gets a launch of its own, which only stores it, in C order; the epilogue follows as a map.
-        """
-
     def source(self, launch: Launch, /) -> str:
         """The generated code, for people to read. Compiles nothing."""
 

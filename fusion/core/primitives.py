@@ -10,6 +10,10 @@ copy      T -> T; never reaches a kernel
 bitcast   the same bits in another dtype of that width; never to or from bool
 cast      `astype`. A float that is out of an integer type's range gives an unspecified value, never a trap or
           poison; 8- and 16-bit integers are reached through int32, so that -1.0 wraps to 255 as NumPy's does.
+
+The reducers are sum, prod, min, max, argmin and argmax, and combine in any order. `min` and `max` propagate NaN and,
+alone, also take bool. `argmin` and `argmax` take (value, position) and give the position of the extreme value: NaN is
+the most extreme, and the lowest position wins a tie.
 """
 
 from dataclasses import dataclass
@@ -60,8 +64,3 @@ PRIMITIVES: dict[str, Primitive] = {
 # The attribute of a float add, subtract, multiply or divide that may be contracted, reassociated or turned into a
 # reciprocal. NaN and infinity must still work.
 RELAXED = "relaxed"
-
-# Reducers combine in any order. `min` and `max` propagate NaN and, alone, also take bool. `argmin` and `argmax` take
-# (value, position) and give the position of the extreme value: NaN is the most extreme, and the lowest position
-# wins a tie.
-REDUCERS = ("sum", "prod", "min", "max", "argmin", "argmax")
