@@ -298,7 +298,8 @@ def test_without_a_driver_the_cpu_works(tmp_path):
     script = """
 
 if len(fx.devices()) > 1:
-    sys.exit(print("built-in"))
+    print("built-in", flush=True)
+    os._exit(0)  # the PoCL wheel can crash in an exit that comes while its threads are starting
 x = np.ones(3, np.float32)
 for name in ("gpu", "opencl"):
     with pytest.raises(fx.DeviceError, match="(?s)found: none.*vendor's driver"):

@@ -16,6 +16,15 @@ from fusion.gpu_kernels.source import Source, c_type
 # Given a lane's steps down and across, an expression.
 Spelling = Callable[[int, int], str]
 
+_INTEGER_MULTIPLY_ADD = "#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))"
+# On a Zen 4 processor the PoCL wheel aborts when it compiles the built-in for wide vectors, so Clang contracts instead.
+_FLOAT_MULTIPLY_ADD = """\
+#if defined(__clang__) && defined(__x86_64__)
+#define MULTIPLY_ADD(a, b, c) ({ _Pragma("OPENCL FP_CONTRACT ON") (a) * (b) + (c); })
+#else
+#define MULTIPLY_ADD(a, b, c) fma(a, b, c)
+#endif"""
+
 
 class Epilogue(Renderer):
     """The kernel's instructions on a patch of sums, `down` by `across`.
@@ -38,7 +47,8 @@ class Epilogue(Renderer):
         """Declare `Sum`, `MULTIPLY_ADD`, the pointers `left` and `right`, and `left_zero` if there is one."""
         source = self.source
         source.line(f"typedef {self.sum_type} Sum;")
-        source.line(f"#define MULTIPLY_ADD(a, b, c) {'((a) * (b) + (c))' if self._zero_points else 'fma(a, b, c)'}")
+        for line in [_INTEGER_MULTIPLY_ADD] if self._zero_points else _FLOAT_MULTIPLY_ADD.splitlines():
+            source.line(line)
         source.line("const uint item = get_local_id(0);")
         for name, operand in (("left", product.left), ("right", product.right)):
             pointer = f"__global const {c_type(operand.dtype)} *"
