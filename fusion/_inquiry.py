@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fusion._array.trace import refusal
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
 from fusion.core.backend import DeviceInfo
 from fusion.core.counters import counters
-from fusion.core.errors import UnsupportedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ def _examine(op: Any, args: Any, device: Any, attributes: dict[str, Any]) -> tup
     function = op if isinstance(op, Jitted) else Jitted(op, None, fastmath=False, strict=False)
     explanation, result = function._examine(args, attributes, device or function._device)
     if function._strict and explanation.fallbacks:
-        raise UnsupportedError(f"{explanation.fallbacks[0]}. With strict=False this part runs in NumPy.")
+        raise refusal(explanation.fallbacks[0])
     return explanation, result
 
 

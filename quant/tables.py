@@ -27,15 +27,13 @@ class _Recent:
 
     def find(self, key: Hashable, size: int, make: Callable[[], T]) -> T:
         found: tuple[T, int] = self._entries.get(key) or (make(), size)
-        # A busy lock only costs this entry its place, so nobody waits, not even a child forked at a bad moment.
-        if self._lock.acquire(blocking=False):
-            try:
+        # A busy lock only costs this entry its place, so a child that was forked at a bad moment never waits.
+        if not self._lock.locked():
+            with self._lock:
                 self._bytes += found[1] - self._entries.pop(key, (None, 0))[1]
                 self._entries[key] = found
                 while self._bytes > _MOST_BYTES:
                     self._bytes -= self._entries.pop(next(iter(self._entries)))[1]
-            finally:
-                self._lock.release()
         return found[0]
 
 

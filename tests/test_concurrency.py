@@ -2,11 +2,12 @@
 
 import functools
 import importlib.util
+import itertools
 import os
 import signal
 import sys
 import threading
-import time  # noqa: F401  (for the child processes)
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -207,7 +208,7 @@ for call in (lambda: affine(x, 2), lambda: np.asarray(a + (a + 1))):
 def test_an_interrupt_during_a_run_neither_loses_nor_repeats_work(device, interruptible, monkeypatch, moment):
     runner = Plan.runner.fget
 
-    def interrupted(plan):
+    def pressing(plan):
         def run(*args):
             if moment == "after":
                 runner(plan)(*args)
@@ -223,7 +224,7 @@ def test_an_interrupt_during_a_run_neither_loses_nor_repeats_work(device, interr
     a[1:] += 3
     for pending, expected in ((doubled, x * 2), (a, x + 3 * (x > 0))):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Plan, "runner", property(interrupted))
+            patch.setattr(Plan, "runner", property(pressing))
             fx.evaluate(pending)
         assert_array_equal(pending, expected)
 
@@ -244,44 +245,58 @@ def test_an_update_that_another_error_cuts_short_is_never_repeated(device, monke
         np.asarray(a)
 
 
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="sends a signal to a thread")
-def test_interrupts_at_random_moments(device):
-    script = f"""
-import itertools, random
-armed = False
-def interrupt(*details):
-    global armed
-    if armed:
-        armed = False
-        raise KeyboardInterrupt
-signal.signal(signal.SIGINT, interrupt)
-def press():
-    while True:
-        time.sleep(random.uniform(0, 0.003))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-for number in range(15):
-    exercise(number, "{device}")
-sys.setswitchinterval(1e-4)
-threading.Thread(target=press, daemon=True).start()
-caught, x = 0, np.arange(64, dtype=np.float32)
-for number in itertools.takewhile(lambda _: caught < 100, itertools.count()):
+def interrupted(moment, action):
+    """Whether `action` was cut short by Ctrl-C at this one of the moments when Python looks for signals."""
+    moments = itertools.count()
+
+    def watch(frame, event, arg):
+        if event != "c_call" and next(moments) == moment:
+            sys.setprofile(None)
+            press_control_c()
+
+    try:
+        sys.setprofile(watch)
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(moments) > moment
+
+
+def tracing(x):
+    function = fx.jit(lambda x: x * 3 + 1)
+    return lambda: function(x), lambda: function(x), x * 3 + 1
+
+
+def running_live(x, function=fx.jit(lambda x: time.time() and np.sort(x * 3) + 1)):  # noqa: B008
+    return lambda: function(x), lambda: function(x), x * 3 + 1
+
+
+def updating_lazily(x):
     a = fx.asarray(x)
     before = a * 2
     a[1:] += 3
-    try:
-        armed = True
-        fx.evaluate(a)
-        affine(x, number)
-        armed = False
-    except KeyboardInterrupt:
-        caught += 1
-    assert np.array_equal(a, x + 3 * (x > 0)) and np.array_equal(before, x * 2)
-    assert type(affine(x, number)) is np.ndarray
-with ThreadPoolExecutor(1) as other:
-    print(other.submit(exercise, 1, "{device}").result(100), flush=True)
-os._exit(0)
-"""
-    assert python(HERE + script, FUSION_DEVICE=device) == ["1"]
+    return lambda: fx.evaluate(a), lambda: np.asarray(a + before), 3 * x + 3 * (x > 0)
+
+
+# One that arrives in a finalizer or in the callback of a weak reference is reported and dropped by Python.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("prepare", [tracing, running_live, updating_lazily])
+def test_an_interrupt_at_every_moment(device, interruptible, prepare):
+    x = np.arange(64, dtype=np.float32)
+    for action in prepare(x)[:2] * 2:
+        action()
+    for moment in itertools.count():
+        action, result, expected = prepare(x)
+        was_cut_short = interrupted(moment, action)
+        value = result()
+        assert type(value) is np.ndarray and np.array_equal(value, expected), moment
+        if not was_cut_short:
+            break
+    assert moment > 100
+    with ThreadPoolExecutor(1) as other:  # which would wait for any lock that was left held
+        assert other.submit(exercise, 1, device).result(100) == 1
 
 
 def test_importing_starts_compiles_and_opens_nothing():

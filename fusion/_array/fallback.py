@@ -11,7 +11,7 @@ from fusion._array.array import Array, Role
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, from_host, over_host, placement_of
 from fusion._array.registry import call_as
 from fusion._array.storage import Storage
-from fusion._array.trace import Fallback, active, here
+from fusion._array.trace import Fallback, active, located, run_under
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 from fusion.core.graph import VARIABLE
@@ -41,7 +41,7 @@ def _note(reason: str | Fallback, arrays: list[Array]) -> None:
     """Work on constants alone is no fallback: it is done once, while the call is traced."""
     trace = active.get()
     if trace is not None and any(array._storage.node.flags & VARIABLE for array in arrays):
-        trace.note_fallback(here(reason) if isinstance(reason, str) else reason)
+        trace.note_fallback(located(reason))
 
 
 def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
@@ -142,11 +142,7 @@ def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
 def call_untraced(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call code that knows nothing of the trace. Any jitted function that it calls runs on its own."""
     trace = active.get()
-    token = active.set(trace if trace is not None and trace.symbolic else None)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        active.reset(token)
+    return run_under(trace if trace is not None and trace.symbolic else None, function, *args, **kwargs)
 
 
 def call_unknown(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fallback) -> Any:

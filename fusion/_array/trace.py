@@ -5,10 +5,11 @@ import linecache
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from fusion._devices import Placement
 from fusion._plan.dispatch import Work
@@ -16,6 +17,8 @@ from fusion.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,11 @@ class Fallback:
 
     def __contains__(self, text: str) -> bool:
         return text in str(self)
+
+
+def refusal(fallback: Fallback) -> UnsupportedError:
+    """What `strict` makes of a fallback."""
+    return UnsupportedError(f"{fallback}. With strict=False this part runs in NumPy.")
 
 
 class NotReplayable(BaseException):
@@ -63,19 +71,33 @@ class Trace:
     stand_ins: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
     adapt: Any = None  # gives the function to run in place of a nested jitted one
 
-    def give_up(self, reason: str) -> NoReturn:
-        self.obstacle = self.obstacle or here(reason)
+    def give_up(self, reason: str | Fallback) -> NoReturn:
+        self.obstacle = self.obstacle or located(reason)
         raise NotReplayable
 
     def note_fallback(self, fallback: Fallback) -> None:
         if self.symbolic:
             self.give_up(fallback.reason)
         if self.strict:
-            raise UnsupportedError(f"{fallback}. With strict=False this part runs in NumPy.")
+            raise refusal(fallback)
         self.fallbacks[fallback] = None
 
 
 active: ContextVar[Trace | None] = ContextVar("fusion_trace", default=None)
+
+
+def run_under(trace: Trace | None, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Call the function with `trace` as the active one.
+
+    Ctrl-C can arrive after any call returns. A token, or a context manager's `__enter__`, would then be lost with
+    the trace still active.
+    """
+    outer = active.get()
+    try:
+        active.set(trace)
+        return function(*args, **kwargs)
+    finally:
+        active.set(outer)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,3 +116,7 @@ def user_frame() -> FrameType:
 def here(reason: str) -> Fallback:
     frame = user_frame()
     return Fallback(reason, os.fspath(frame.f_code.co_filename), frame.f_lineno)
+
+
+def located(reason: str | Fallback) -> Fallback:
+    return here(reason) if isinstance(reason, str) else reason

@@ -10,12 +10,12 @@ from fusion._array.array import Array, Role
 from fusion._array.fallback import read_value
 from fusion._array.operands import PYTHON_NUMBERS, is_foreign
 from fusion._array.storage import Storage
-from fusion._array.trace import Fallback, NotReplayable, Trace, active
+from fusion._array.trace import Fallback, Trace
 from fusion._devices import resolve
 from fusion._interop.formula import Constant, Formula, Step
 from fusion._jit.function import Jitted
 from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import IMMUTABLE, flatten, leaves_of
+from fusion._jit.signature import IMMUTABLE, flatten_arguments, leaves_of
 from fusion._jit.tape import Tape
 from fusion._ops.elementwise import is_fused
 from fusion.core import graph, host
@@ -196,23 +196,17 @@ def probe(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], immutab
     tape = _ConstantTape()
     trace = Trace(tape, resolve("auto"), symbolic=True)
     sandbox = _ProbingSandbox(trace, tape, immutable)
-    trace.adapt = sandbox.callee
-    leaves: list[Any] = []
-    arguments = args, kwargs
-    flatten(arguments, leaves)
-    token = active.set(trace)
-    try:
-        traced_args, traced_kwargs = sandbox.admit_tree(arguments, tape.add_leaves(leaves)[::-1])
-        outcome = function._in_sandbox(sandbox)(*traced_args, **traced_kwargs)
-        sandbox.check_unchanged(function._where)
+
+    def run() -> tuple[Any, dict[int, int]]:
+        outcome = sandbox.call(function, args, kwargs, flatten_arguments(args, kwargs)[1])
         results = [each for each in leaves_of(outcome) if type(each) not in (*IMMUTABLE, float)]
-        numbers = {id(each): sandbox.result(each) for each in results}
-    except (Exception, NotReplayable):
+        return outcome, {id(each): sandbox.result(each) for each in results}
+
+    if (found := sandbox.attempt(run)) is None:
         return trace.obstacle or function._where("the function does more than elementwise arithmetic")
-    finally:
-        active.reset(token)
-    if trace.obstacle or trace.catches_errors:
-        return trace.obstacle or function._where("the function catches errors")
+    if trace.catches_errors:
+        return function._where("the function catches errors")
+    outcome, numbers = found
     steps = tuple(
         step._replace(operands=tuple(sandbox.position(n) if isinstance(n, int) else n for n in step.operands))
         for step in sandbox.steps

@@ -12,7 +12,7 @@ from fusion._array.array import Array, Role
 from fusion._array.fallback import call_untraced
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide
-from fusion._array.trace import Fallback, NotReplayable, Trace, active
+from fusion._array.trace import Fallback, Trace, active
 from fusion._devices import Placement, checked_name, choose, default_name
 from fusion._interop.libraries import belongs_to
 from fusion._jit import rehearsal
@@ -21,9 +21,8 @@ from fusion._jit.explanation import Explanation, reports, reports_of_tape
 from fusion._jit.live import LiveCall
 from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import Spec, flatten, leaves_of, map_tree
+from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree
 from fusion._jit.tape import Tape
-from fusion._plan.limits import TooLargeError
 from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.backend import DeviceInfo
 
@@ -71,8 +70,8 @@ class Jitted(Generic[P, R]):
         """A call that the most recent replay did not serve."""
         if (trace := active.get()) is not None:
             return trace.adapt(self._function)(*args, **kwargs)
-        leaves: list[Any] = []
-        key = device or default_name(), len(args), *[flatten(each, leaves) for each in _given(args, kwargs)]
+        form, leaves = flatten_arguments(args, kwargs)
+        key = device or default_name(), form
         for replay in self._replays.get(key, ()):
             if (outcome := replay(args, kwargs, device)) is not STALE:
                 break
@@ -121,22 +120,7 @@ class Jitted(Generic[P, R]):
     def _record(self, trace: Trace, tape: Tape, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> bool:
         """Try the function in a sandbox. If that fails, `trace.obstacle` says why, unless the function raised."""
         sandbox = Sandbox(trace, tape)
-        trace.adapt = sandbox.callee
-        token = active.set(trace)
-        try:
-            positions = tape.add_leaves(leaves)[::-1]
-            traced_args = [sandbox.admit_tree(arg, positions) for arg in args]
-            traced_kwargs = sandbox.admit_tree(kwargs, positions) if kwargs else {}
-            outcome = self._in_sandbox(sandbox)(*traced_args, **traced_kwargs)
-            sandbox.check_unchanged(self._where)
-            tape.finish(outcome)
-        except TooLargeError:
-            raise  # running it live would compile for minutes
-        except (Exception, NotReplayable):
-            return False
-        finally:
-            active.reset(token)
-        return trace.obstacle is None
+        return sandbox.attempt(lambda: tape.finish(sandbox.call(self, args, kwargs, leaves))) is not None
 
     def _in_sandbox(self, sandbox: Sandbox) -> Any:
         return sandbox.callee(self._function)
@@ -162,9 +146,7 @@ class Jitted(Generic[P, R]):
             return self._examine_foreign(args, kwargs, device, foreign)
         name = self._name
         formal_args, formal_kwargs = map_tree(rehearsal.formal, (tuple(args), kwargs))
-        leaves: list[Any] = []
-        for value in _given(formal_args, formal_kwargs):
-            flatten(value, leaves)
+        leaves = flatten_arguments(formal_args, formal_kwargs)[1]
         tape = Tape()
         attempt = self._trace(tape, leaves, device)
         if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
@@ -242,10 +224,6 @@ class _Bound:
 
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
-
-
-def _given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return (*args, kwargs) if kwargs else args
 
 
 def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:

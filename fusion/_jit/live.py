@@ -22,7 +22,7 @@ from fusion._array.fallback import call_unknown, call_untraced, exposed
 from fusion._array.operands import PLAIN_ARRAYS, over_host
 from fusion._array.registry import name_of
 from fusion._array.storage import Storage
-from fusion._array.trace import Fallback, Trace, active
+from fusion._array.trace import Fallback, Trace, active, run_under
 from fusion._jit import purity
 from fusion._jit.aliasing import overlapping_runs
 from fusion._jit.bytecode import Facts, facts, is_importing
@@ -42,12 +42,11 @@ from fusion._jit.namespaces import (
     traced_numpy,
     type_of,
 )
-from fusion._jit.signature import CONTAINERS, Container, container_of
+from fusion._jit.signature import CONTAINERS, DEEPEST, Container, container_of
 from fusion._plan.limits import TooLargeError
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 
-_DEEPEST = 32
 # These would see the stand-ins for what they are.
 _REPLACEMENTS: dict[int, Any] = {id(type): type_of, id(isinstance): is_instance, id(hasattr): has_attribute}
 # These are given stand-ins: they only store or show them, and some look at the frame of their caller.
@@ -84,8 +83,10 @@ class LiveCall:
             trace.note_fallback(self.where(reason))
             return call_untraced(self.function, args, kwargs)
         trace.adapt = lambda function: self.adapt(function, "call")
+        return run_under(trace, self._run, args, kwargs, reachable)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], reachable: list[Any]) -> Any:
         outcome: list[Any] = []
-        token = active.set(trace)
         try:
             outcome.append(self._call(args, kwargs, reachable))
             self._stand_ins.clear()
@@ -93,14 +94,11 @@ class LiveCall:
         except TooLargeError:
             # Tidying up would compute, one by one, what has just been refused.
             outcome.clear()
-            trace.stand_ins.clear()
+            self.trace.stand_ins.clear()
             raise
         finally:
-            trace.strict = False  # what an error has left behind must not raise another
-            try:
-                self._clean_up(outcome, [self.function, args, kwargs])
-            finally:
-                active.reset(token)
+            self.trace.strict = False  # what an error has left behind must not raise another
+            self._clean_up(outcome, [self.function, args, kwargs])
         return outcome[0]
 
     def _reachable_otherwise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -160,7 +158,7 @@ class LiveCall:
         if type(value) in PLAIN_ARRAYS:
             return self._trace_array(value)
         container = _copyable(value)
-        if container is None or depth > _DEEPEST:
+        if container is None or depth > DEEPEST:
             return value
         labels, items = container.labels(value), container.items(value)
         entered = [self._enter(item, depth + 1) for item in items]

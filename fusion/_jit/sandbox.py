@@ -22,7 +22,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.registry import IMPLEMENTATIONS
-from fusion._array.trace import Fallback, Trace
+from fusion._array.trace import Fallback, NotReplayable, Result, Trace, run_under
 from fusion._jit import objects, purity
 from fusion._jit.bytecode import facts, is_importing
 from fusion._jit.namespaces import (
@@ -42,6 +42,7 @@ from fusion._jit.namespaces import (
 from fusion._jit.objects import Inside, Object
 from fusion._jit.signature import CONTAINERS, Spec, container_of, flatten, is_plain_set
 from fusion._jit.tape import Guard, Tape
+from fusion._plan.limits import TooLargeError
 
 _NEVER_COPIED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
 _OF_NAMED_TUPLES = {
@@ -88,6 +89,7 @@ class Sandbox:
     def __init__(self, trace: Trace, tape: Tape) -> None:
         self.trace = trace
         self.tape = tape
+        trace.adapt = self.callee
         self._read: dict[Any, Any] = {}
         self._guarded: set[Any] = set()
         self._admitted: dict[int, tuple[Any, Any]] = {}  # by id: the object, kept alive, and its stand-in
@@ -108,7 +110,26 @@ class Sandbox:
             id(dataclasses.replace): objects.replace,
         }
 
-    def give_up(self, reason: str) -> NoReturn:
+    def attempt(self, action: Callable[[], Result]) -> Result | None:
+        """What `action` gives under the trace. If None, `trace.obstacle` says why, unless the function raised."""
+        try:
+            outcome = run_under(self.trace, action)
+        except TooLargeError:
+            raise  # running it live would compile for minutes
+        except (Exception, NotReplayable):
+            return None
+        return outcome if self.trace.obstacle is None else None
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> Any:
+        """Call the stand-in for a jitted function on those for its arguments, in which `flatten` found `leaves`."""
+        positions = self.tape.add_leaves(leaves)[::-1]
+        traced_args = [self.admit_tree(arg, positions) for arg in args]
+        traced_kwargs = self.admit_tree(kwargs, positions) if kwargs else {}
+        outcome = function._in_sandbox(self)(*traced_args, **traced_kwargs)
+        self.check_unchanged(function._where)
+        return outcome
+
+    def give_up(self, reason: str | Fallback) -> NoReturn:
         self.trace.give_up(reason)
 
     def read(self, getter: Callable[..., Any], *args: Any) -> Any:
@@ -172,12 +193,9 @@ class Sandbox:
         for contents, before, change in self._watched:
             after = contents()
             if len(after) != len(before) or any(new is not old for new, old in zip(after, before, strict=True)):
-                self.trace.obstacle = where(change)
-                self.give_up(change)
+                self.give_up(where(change))
         if self._imperfect is not None and self._may_notice:
-            reason = f"a {type(self._imperfect.target).__name__} may meet a handler or a pattern"
-            self.trace.obstacle = self.trace.obstacle or where(reason)
-            self.give_up(reason)
+            self.give_up(where(f"a {type(self._imperfect.target).__name__} may meet a handler or a pattern"))
 
     def admit(self, value: Any) -> Any:
         """The stand-in for a value that is neither an array nor a container."""
@@ -294,9 +312,7 @@ class Sandbox:
             "is a coroutine": inspect.iscoroutinefunction(function),
         }
         if deed := next((deed for deed, is_done in deeds.items() if is_done), None):
-            reason = f"{function.__name__} {deed}"
-            self.trace.obstacle = self.trace.obstacle or Fallback(reason, code.co_filename, code.co_firstlineno)
-            self.give_up(reason)
+            self.give_up(Fallback(f"{function.__name__} {deed}", code.co_filename, code.co_firstlineno))
         self.trace.catches_errors |= known.catches_errors
         # A list that is reached in two ways has two copies, so a change that is undone again would show in only one.
         self.tape.compares_identity |= known.compares_identity or not known.names.isdisjoint({"pop", "remove"})

@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from fusion._array.array import Array, Role
 from fusion._array.operands import PLAIN_ARRAYS
 from fusion.core.dtypes import DType, Shape
 
-_DEEPEST = 32
+DEEPEST = 32  # containers inside containers
 ALIGNED_AND_WRITEABLE = 0x500  # in `ndarray.flags.num`
 # Hashable values that are equal only if they act alike. `QParams` joins them.
 IMMUTABLE: set[type] = {int, bool, str, bytes, types.NoneType, types.EllipsisType}
@@ -100,7 +100,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         return array_key(value)
     if issubclass(kind, np.number | np.bool_):
         return kind, value.dtype, value.tobytes()  # the dtype holds the unit of a timedelta
-    if (container := container_of(kind)) is not None and depth < _DEEPEST:
+    if (container := container_of(kind)) is not None and depth < DEEPEST:
         leaves.append(value)
         labels = container.labels(value)
         if container is _DICT and not all(type(label) is str for label in labels):
@@ -116,6 +116,12 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         leaves.append(value)
         return kind, value
     return Identity(value)
+
+
+def flatten_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """The key of a call's arguments, and their leaves."""
+    leaves: list[Any] = []
+    return (len(args), *[flatten(each, leaves) for each in ((*args, kwargs) if kwargs else args)]), leaves
 
 
 def is_plain_set(value: Any) -> bool:
@@ -134,7 +140,7 @@ def array_key(array: Array) -> Any:
 def map_tree(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     """The value with `function` applied to all that is not a container. What holds no change is not copied."""
     container = container_of(type(value))
-    if container is None or depth >= _DEEPEST:
+    if container is None or depth >= DEEPEST:
         return function(value)
     items = container.items(value)
     mapped = [map_tree(function, item, depth + 1) for item in items]

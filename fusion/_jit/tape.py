@@ -200,7 +200,7 @@ class Tape(Recording):
         memory.flags.writeable = False  # a write would be lost; this way it ends the attempt
         return memory
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Any) -> "Tape":
         """Plan what is left: the results, and the writes to arguments."""
         arrays: list[Array] = []
         self._describe(result, arrays.append, set())
@@ -213,6 +213,7 @@ class Tape(Recording):
             if stand_in._storage.node.attribute.slot in self.written and not is_injective(stand_in._layout):
                 self.trace.give_up("an argument that overlaps itself is written to")
         self.result = self._describe(result, lambda array: self._returned(final[id(array)]), set())
+        return self
 
     def _returned(self, array: Array) -> Returned | Leaf:
         stand_in, given = self._arguments.get(array._storage, (None, None))
