@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
+from fusion._array.trace import active
 from fusion._plan.plan import Plan
 from tests.processes import python
 
@@ -290,6 +291,7 @@ def test_an_interrupt_at_every_moment(device, interruptible, prepare):
     for moment in itertools.count():
         action, result, expected = prepare(x)
         was_cut_short = interrupted(moment, action)
+        assert active.get() is None, moment
         value = result()
         assert type(value) is np.ndarray and np.array_equal(value, expected), moment
         if not was_cut_short:
