@@ -14,15 +14,12 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
-from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
 from fusion.cpu_kernels.products.plan import Plan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
 from fusion.cpu_kernels.variant import specialise
-
-__all__ = ["CpuBackend", "get_num_threads", "set_num_threads"]
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
 _ENOUGH_ITEMS = 64

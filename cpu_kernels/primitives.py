@@ -49,7 +49,6 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
     "where": Vector.select,
-    "copy": lambda x: x,
     "bitwise_count": lambda x: x.call("ctpop"),
     "copysign": lambda x, sign: x.call("copysign", sign),
     "sqrt": lambda x: x.call("sqrt"),

@@ -8,16 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Kernel
+from fusion.core.primitives import COMBINED_BY, identity
 from fusion.cpu_kernels.code import Value
 from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
-
-_PRIMITIVES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +42,14 @@ class Reducer:
         return self.dtypes * 2 if self.drifts else self.dtypes
 
     def identity(self, emitter: Emitter, lanes: int) -> list[Vector]:
-        dtype = self.dtypes[0]
-        lowest, highest = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        value = {"sum": 0, "prod": 1, "min": highest, "max": lowest}[self.name.removeprefix("arg")]
-        positions = [emitter.constant(np.iinfo(position).max, position, lanes) for position in self.dtypes[1:]]
-        return [emitter.constant(value, dtype, lanes), *positions]
+        """Of equal values the lowest position wins, so the highest never does."""
+        parts = zip((self.name, "min"), self.dtypes, strict=False)
+        return [emitter.constant(identity(name, dtype), dtype, lanes) for name, dtype in parts]
 
     def combine(self, old: Sequence[Vector], new: Sequence[Vector]) -> list[Vector]:
-        if self.name in _PRIMITIVES:
+        if self.name in COMBINED_BY:
             # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
-            return [emit(_PRIMITIVES[self.name], self.dtypes[0], [new[0], old[0]])]
+            return [emit(COMBINED_BY[self.name], self.dtypes[0], [new[0], old[0]])]
         better = new[0] < old[0] if self.name == "argmin" else new[0] > old[0]
         earlier = new[1] < old[1]
         wins = better | (new[0].equals(old[0]) & earlier)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from llvmlite import ir
 
-from fusion.core.kernel import WRITES
+from fusion.core.kernel import WRITES, needed_for
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
 from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
@@ -194,11 +194,7 @@ class _ColumnTile:
     def _across(self, wanted: Sequence[int], write: Callable[[], None]) -> None:
         """Step over the columns, first bringing in the values of loop 0 that `wanted` depend on."""
         values = self.values
-        needed = set(wanted)
-        for n in range(max(wanted), -1, -1):
-            if n in needed and n not in self.totals:
-                needed.update(values.instructions[n].args)
-        own = [n for n in sorted(needed) if values.instructions[n].loop == 0]
+        own = [n for n in needed_for(values.instructions, wanted, self.totals) if values.instructions[n].loop == 0]
 
         def step() -> None:
             for n in own:

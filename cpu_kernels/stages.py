@@ -48,18 +48,21 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
     from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
+    from fusion.cpu_kernels.products.frame import Frame
     from fusion.cpu_kernels.skeletons import build_kernel
 
+    if isinstance(variant, Variant):
+        return build_kernel(variant, target)
+    if isinstance(variant, Epilogue):
+        return epilogue.build_epilogue(variant, target)
+    frame = Frame(target)
     match variant:
-        case Epilogue():
-            return epilogue.build_epilogue(variant, target)
         case PackVariant():
-            return panels.build_packer(variant, target)
+            return frame.over_items(panels.Packer(frame, variant).write)
         case TileVariant():
-            return tiles.build_tiles(variant, target)
+            return frame.over_items(tiles.Tiles(frame, variant).write)
         case DepthwiseVariant():
-            return depthwise.build_depthwise(variant, target)
-    return build_kernel(variant, target)
+            return frame.over_items(depthwise.Depthwise(frame, variant).write)
 
 
 def _stage(launch: Launch, layout: Layout, target: Target) -> Stage:

@@ -151,9 +151,9 @@ def synchronize() -> None:
 
 def set_num_threads(count: int) -> None:
     """Set how many threads CPU kernels use. Results do not depend on it."""
-    from fusion.cpu_kernels import backend
+    from fusion.cpu_kernels import pool
 
-    backend.set_num_threads(count)
+    pool.set_num_threads(count)
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,7 +2,6 @@
 
 from fusion._operator import numpy_operator, own_operator
 from fusion._ops import convolution, images
-from fusion._ops import matmul as _matmul  # noqa: F401  (registers NumPy's products)
 
 __all__ = [
     "avg_pool2d",

@@ -17,6 +17,7 @@ from fusion._interop.libraries import belongs_to
 from fusion._jit.entry import LIVE, STALE
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
+from fusion._jit.rehearsal import spec_of
 from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import leaves_of, map_tree
 from fusion._tracebacks import USER_ERRORS, trim, trimming
@@ -110,14 +111,14 @@ class Operator(Jitted[..., Any]):
     ) -> tuple[Explanation, Any]:
         if not self._keeps_wrapping(foreign):
             return super()._examine_foreign(args, kwargs, device, foreign)
-        from fusion._interop import calls, operators
+        from fusion._interop import operators
 
         parts: list[Explanation] = []
         with use_device(device or default_name()):
             outcome = operators.imitation(self, parts)(*args, **kwargs)
         kernels = [kernel for part in parts for kernel in part.kernels]
         fallbacks = [fallback for part in parts for fallback in part.fallbacks]
-        return Explanation(self._name, kernels, fallbacks, None), map_tree(calls.spec_of, outcome)
+        return Explanation(self._name, kernels, fallbacks, None), map_tree(spec_of, outcome)
 
     @trimming
     def explain(self, /, *args: Any, device: str | DeviceInfo | None = None, **kwargs: Any) -> Any:

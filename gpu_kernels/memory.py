@@ -22,7 +22,7 @@ class Memory:
 
 class Pool:
     """Idle buffers lie on one shelf for each size. Lending and returning one are single list operations, so need
-    no lock; `grow` and `trim` call the driver, and need the device's."""
+    no lock; `grow`, `disown` and `trim` need the device's."""
 
     def __init__(self, idle_limit: int) -> None:
         self.idle_limit = idle_limit
@@ -38,6 +38,12 @@ class Pool:
         self.held_bytes += size
         shelf = self.shelves[size] = self.shelves.pop(size, [])
         return buffer, shelf
+
+    def disown(self, memory: Memory) -> None:
+        """Let a buffer on loan leave the pool for good."""
+        if self._buffers.pop(id(memory.buffer), None) is not None:
+            self.held_bytes -= next(size for size, shelf in self.shelves.items() if shelf is memory.shelf)
+            memory.shelf = []
 
     def idle_bytes(self) -> int:
         return sum(size * len(shelf) for size, shelf in tuple(self.shelves.items()))

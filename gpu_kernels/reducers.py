@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
-from fusion.core.dtypes import BOOL, DType, to_bits, unsigned_like
+from fusion.core.dtypes import DType, to_bits, unsigned_like
+from fusion.core.primitives import COMBINED_BY, identity
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
@@ -14,7 +13,6 @@ from fusion.gpu_kernels.spellings import from_word, literal, spell
 # The variables of a partial result: a value and, for argmin and argmax, its position.
 Partial: TypeAlias = tuple[str, ...]
 
-_PRIMITIVES = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 # In groups of 256 this many results, each with a position, take at most half the local memory that OpenCL promises.
 _SHARED_AT_ONCE = 4
 
@@ -28,7 +26,7 @@ class Reducer:
         self.dtypes = dtypes
         self.types = [c_type(dtype) for dtype in dtypes]
         # Of equal values the lowest position wins, so the highest never does.
-        neutral = [_neutral(name, dtypes[0]), *(_neutral("min", dtype) for dtype in dtypes[1:])]
+        neutral = [identity(name, dtypes[0]), *(identity("min", dtype) for dtype in dtypes[1:])]
         self.neutral = [literal(to_bits(value, dtype), dtype) for value, dtype in zip(neutral, dtypes, strict=True)]
         self.is_compensated = name == "sum" and dtypes[0].kind == "f"
 
@@ -64,8 +62,8 @@ class Reducer:
 
     def _combine(self, a: Partial, b: Partial) -> Partial:
         dtype = self.dtypes[0]
-        if self.name in _PRIMITIVES:
-            return self._declare([spell(self.source, _PRIMITIVES[self.name], (a[0], b[0]), dtype, dtype)])
+        if self.name in COMBINED_BY:
+            return self._declare([spell(self.source, COMBINED_BY[self.name], (a[0], b[0]), dtype, dtype)])
         beats, is_earlier = "<" if self.name == "argmin" else ">", f"{a[1]} < {b[1]}"
         wins = f"{a[0]} {beats} {b[0]} || ({a[0]} == {b[0]} && {is_earlier})"
         if dtype.kind == "f":
@@ -106,14 +104,3 @@ def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size
                 with source.block("if (2 * reach < gap * team)"):
                     reducer.merge(result, *far)
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
-
-
-def _neutral(name: str, dtype: DType) -> float:
-    if name in ("sum", "prod"):
-        return int(name == "prod")
-    wants_lowest = name in ("min", "argmin")
-    if dtype == BOOL:
-        return wants_lowest
-    if dtype.kind == "f":
-        return np.inf if wants_lowest else -np.inf
-    return np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT64, INT64
+from fusion.core.dtypes import BOOL, FLOAT16, INT64
 from fusion.core.kernel import ACCESSES, WRITES, Launch
 from fusion.core.schedule import Pass, Statement
 from fusion.gpu_kernels.accesses import Addresses
@@ -96,10 +96,10 @@ class Renderer:
             name, operands = half
             expressions = [spell_half(source, name, [operand(lane) for operand in operands]) for lane in lanes]
         else:
-            operand_dtype = self.instructions[instruction.args[-1]].dtype
-            if (op, dtype) == ("divide", FLOAT64) and self.instructions[instruction.args[1]].op == "scalar":
-                op = "divide_by_scalar"
-            expressions = [spell(source, op, self.operands(n, lane), operand_dtype, dtype) for lane in lanes]
+            last = self.instructions[instruction.args[-1]]
+            expressions = [
+                spell(source, op, self.operands(n, lane), last.dtype, dtype, last.op == "scalar") for lane in lanes
+            ]
         return {lane: source.let(c_type(dtype), text) for lane, text in zip(lanes, expressions, strict=True)}
 
     def half_operation(self, n: int) -> tuple[str, list[Callable[[Lane], str]]] | None:

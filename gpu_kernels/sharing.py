@@ -67,9 +67,6 @@ def lend(backend: Backend, memory: Memory, shape: Shape, dtype: DType, strides: 
     """A PyOpenCL array on the back end's queue. The buffer leaves the pool, as we cannot see when it falls idle."""
     assert isinstance(backend, OpenCLBackend)
     with backend._guard.lock:
-        pool = backend.pool
-        if pool._buffers.pop(id(memory.buffer), None) is not None:
-            pool.held_bytes -= next(size for size, shelf in pool.shelves.items() if shelf is memory.shelf)
-            memory.shelf = []
+        backend.pool.disown(memory)
         kind = importlib.import_module("pyopencl.array").Array
         return kind(queue_of(backend), shape, dtype, data=memory.buffer, offset=offset, strides=strides)

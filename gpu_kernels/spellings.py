@@ -19,7 +19,6 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
     "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
     "divide": {"f": "{0} / {1}"},
-    "divide_by_scalar": {"f": "@divide_by_scalar({0}, {1})"},
     "minimum": {"f": "({0} < {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} < {1} ? {0} : {1}"},
     "maximum": {"f": "({0} > {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} > {1} ? {0} : {1}"},
     "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
@@ -50,17 +49,23 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
 _IN_FLOAT64 = {"sin": "@wave({0}, false)", "cos": "@wave({0}, true)"}
+_IN_FLOAT64_BY_SCALAR = _IN_FLOAT64 | {"divide": "@divide_by_scalar({0}, {1})"}
 
 
-def spell(source: Source, op: str, operands: Sequence[str], operand_dtype: DType, dtype: DType) -> str:
-    """An expression to assign to a variable of `dtype`. `operands` are variables, the last of `operand_dtype`."""
+def spell(
+    source: Source, op: str, operands: Sequence[str], operand_dtype: DType, dtype: DType, by_scalar: bool = False
+) -> str:
+    """An expression to assign to a variable of `dtype`.
+
+    `operands` are variables. The last is of `operand_dtype`, and with `by_scalar` the same for every item.
+    """
     if op == "cast":
         return _cast(source, operands[0], operand_dtype, dtype)
     if op == "bitcast":
         return f"as_{c_type(dtype)}({operands[0]})"
     template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
     if operand_dtype == FLOAT64:
-        template = _IN_FLOAT64.get(op, template)
+        template = (_IN_FLOAT64_BY_SCALAR if by_scalar else _IN_FLOAT64).get(op, template)
     if "@" in template:
         template = re.sub(r"@(\w+)", lambda match: source.helper(match[1], operand_dtype), template)
     return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)

@@ -202,7 +202,7 @@ def sweep(op, dtype):
 
 
 def test_every_primitive_is_spelled():
-    assert {*SPELLINGS, "cast", "bitcast"} == set(PRIMITIVES)
+    assert {*SPELLINGS, "cast", "bitcast", "copy"} == set(PRIMITIVES)
 
 
 @each_target

@@ -16,7 +16,7 @@ from fusion.cpu_kernels.products.plan import Plan
 from fusion.cpu_kernels.products.variants import sum_dtype
 from fusion.cpu_kernels.products.weights import pack_stage, weights_of
 from fusion.cpu_kernels.target import parse_target
-from tests.opencl_launches import Builder, assert_same
+from tests.launches import Builder, assert_same
 from tests.test_cpu_skeletons import HOST, guarded
 from tests.test_cpu_skeletons import TARGETS as COMMON_TARGETS
 

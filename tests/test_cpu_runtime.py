@@ -16,8 +16,9 @@ from fusion.core.counters import counters
 from fusion.core.dtypes import FLOAT32, UINT8
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.cpu_kernels import compiler, pool
-from fusion.cpu_kernels.backend import CpuBackend, get_num_threads, make_task, set_num_threads
+from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
+from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
 from fusion.cpu_kernels.runtime import build_runtime, make_runner
 from fusion.cpu_kernels.skeletons import build_kernel
 from fusion.cpu_kernels.target import parse_target

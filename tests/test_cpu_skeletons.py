@@ -16,7 +16,7 @@ from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.skeletons import build_kernel
 from fusion.cpu_kernels.target import host_target, parse_target
 from fusion.cpu_kernels.variant import EXCEEDS_CACHE, STREAMS, specialise
-from tests.opencl_launches import Builder, assert_same
+from tests.launches import Builder, assert_same
 
 HOST = host_target()
 TARGETS = {

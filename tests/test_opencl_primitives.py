@@ -7,7 +7,7 @@ from scipy import special
 
 from fusion.core.dtypes import DTYPES
 from fusion.core.primitives import PRIMITIVES
-from tests.opencl_launches import Builder, assert_same, best_backend
+from tests.launches import Builder, assert_same, best_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

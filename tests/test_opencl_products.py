@@ -7,7 +7,7 @@ from fusion.core.products import Window
 from fusion.gpu_kernels import generate
 from fusion.gpu_kernels.products import generate_product, tiled, tilings
 from fusion.gpu_kernels.products.tilings import Limits
-from tests.opencl_launches import Builder, assert_same, best_backend
+from tests.launches import Builder, assert_same, best_backend
 
 LARGE_GPU = Limits(48 << 10, 132, has_tensor_cores=True)
 

@@ -19,7 +19,7 @@ from fusion.gpu_kernels.backend import OpenCLBackend
 from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.memory import rounded_size
-from tests.opencl_launches import Builder, assert_same, best_backend
+from tests.launches import Builder, assert_same, best_backend
 
 
 @pytest.fixture
@@ -191,7 +191,7 @@ def test_a_failed_build_or_launch_is_a_device_error(fresh_backend):
 
 def test_a_device_with_small_groups(fresh_backend, monkeypatch):
     fresh_backend.group_size = 4
-    monkeypatch.setattr("tests.opencl_launches.best_backend", lambda: fresh_backend)
+    monkeypatch.setattr("tests.launches.best_backend", lambda: fresh_backend)
     x = np.arange(40 * 52, dtype="f").reshape(40, 52)
     for view in (x, x.T):
         build = Builder(view.shape[:1], view.shape[1:])

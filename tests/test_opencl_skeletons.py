@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusion.gpu_kernels import generate
-from tests.opencl_launches import Builder, assert_same, best_backend
+from tests.launches import Builder, assert_same, best_backend
 
 
 def numbers(*shape, dtype=np.float32):

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from llvmlite import ir
-
 from fusion.core.dtypes import INT16, INT32
 from fusion.cpu_kernels.code import Operand, Value, Word
 from fusion.cpu_kernels.maths.casts import cast
@@ -11,38 +9,31 @@ from fusion.cpu_kernels.memory import pick
 from fusion.cpu_kernels.products.frame import Frame, Sum
 from fusion.cpu_kernels.products.variants import (
     BLOCK_BYTES,
+    LEFT,
     OWN_WORDS,
+    RIGHT,
     STRIP,
+    ZEROS,
     DepthwiseVariant,
     DepthwiseWords,
     sum_dtype,
 )
-from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.vector import Vector
 
 
-def build_depthwise(variant: DepthwiseVariant, target: Target) -> ir.Module:
-    frame = Frame(target)
-    depthwise = _Depthwise(frame, variant)
-    with frame.code.loop(frame.begin, frame.end) as item:
-        depthwise.write(item)
-    frame.code.finish()
-    return frame.module
-
-
-class _Depthwise:
+class Depthwise:
     def __init__(self, frame: Frame, variant: DepthwiseVariant) -> None:
         self.frame, self.code, self.memory, self.variant = frame, frame.code, frame.memory, variant
-        self.words = words = DepthwiseWords(*frame.words(OWN_WORDS, len(DepthwiseWords._fields)))
+        self.words = DepthwiseWords(*frame.words(OWN_WORDS, len(DepthwiseWords._fields)))
         self.total, self.lanes = sum_dtype(variant.left), variant.lanes
-        self.images = frame.buffer(words.left_buffer, words.left_offset)
-        self.weights = frame.buffer(words.right_buffer, words.right_offset)
+        self.images = frame.operand(LEFT)
+        self.weights = frame.operand(RIGHT)
         self.block = self.code.scratch(BLOCK_BYTES)
         # What is read in place of a pixel beside the image.
         self.padding = self.code.scratch(self.lanes * variant.left.itemsize)
         self.left_zero = frame.emitter.constant(0, self.total, self.lanes)
         if self.total == INT32:
-            self.zeros = frame.buffer(words.zeros_buffer, words.zeros_offset)
+            self.zeros = frame.operand(ZEROS)
             self.left_zero = pick([self.memory.read(self.zeros, INT32, 1)], [0] * self.lanes)
         self.memory.write(self.padding, cast(self.left_zero, variant.left))
 

@@ -26,7 +26,7 @@ def build_epilogue(epilogue: Epilogue, target: Target) -> ir.Module:
     block, pitch, first_row, rows, first_column, columns = values.words
     *outer_axes, row_axis, lane_axis = variant.loops[0].axes
     body = list(flatten(schedule(variant.kernel)))
-    product = next(n for n, step in enumerate(steps) if step.op == "product")
+    product = variant.kernel.product_position
     dtype, narrow = steps[product].dtype, register_lanes(variant.kernel, target)
     values.hoist(body)
 

@@ -1,6 +1,6 @@
 """What the product kernels share: their words, their tables of axes, the call of the epilogue, and multiplication."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
@@ -18,9 +18,16 @@ class Frame:
     def __init__(self, target: Target) -> None:
         self.module = ir.Module()
         self.code = Code(self.module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
-        self.parameters, self._buffers, self._scalars, self.begin, self.end = self.code.arguments
+        self.parameters, self._buffers, self._scalars, self._begin, self._end = self.code.arguments
         self.emitter = Emitter(self.code.builder, target)
         self.memory = Memory(self.code, self.emitter)
+
+    def over_items(self, write: Callable[[Word], None]) -> ir.Module:
+        """Finish the function with a loop over its items, of which `write` does one."""
+        with self.code.loop(self._begin, self._end) as item:
+            write(item)
+        self.code.finish()
+        return self.module
 
     def words(self, first: int, count: int) -> Iterator[Word]:
         return (self.code.cell(self.parameters, first + n).get() for n in range(count))
@@ -29,6 +36,11 @@ class Frame:
         """The address `offset` bytes into a buffer."""
         start = self.code.builder.load(self.code.cell(self._buffers, number).pointer, typ=POINTER)
         return self.code.advance(start, offset)
+
+    def operand(self, word: int, offset: Operand = 0) -> Value:
+        """The address `offset` bytes into `LEFT`, `RIGHT` or `ZEROS`."""
+        number, start = self.words(word, 2)
+        return self.buffer(number, start + offset)
 
     def pair(self, table: Operand, n: Operand) -> tuple[Word, Word]:
         """Entry `n` of the table of pairs that begins at this word."""

@@ -4,32 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import INT32, DType, Shape, to_bits
+from fusion.core.dtypes import INT32, DType, Shape, Strides, to_bits
 from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
-from fusion.core.layout import Layout, contiguous
+from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.products import Operand, Product
 from fusion.cpu_kernels.products.variants import code_shift, sum_dtype
-
-Strides = tuple[int, ...]
-
-
-def product_position(kernel: Kernel) -> int:
-    return next(n for n, step in enumerate(kernel.instructions) if step.op == "product")
-
-
-def merge_axes(extents: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[Strides]]:
-    """The same positions in the same order on as few axes as all the strides allow, but at least one."""
-    sizes: list[int] = []
-    kept: list[int] = []
-    for axis, extent in enumerate(extents):
-        if extent > 1 and kept and all(row[kept[-1]] == row[axis] * extent for row in strides):
-            sizes[-1], kept[-1] = sizes[-1] * extent, axis
-        elif extent > 1:
-            sizes.append(extent)
-            kept.append(axis)
-    if not kept:
-        return (1,), [row[-1:] or (0,) for row in strides]
-    return tuple(sizes), [tuple(row[axis] for axis in kept) for row in strides]
 
 
 def window_shape(product: Product) -> tuple[int, int]:
@@ -95,7 +74,7 @@ class _Writer:
                 copies[n] = self.add(step.op, step.dtype, *args, attribute=attribute)
             return copies[n]
 
-        return copy(steps[product_position(self.source.kernel)].args[side])
+        return copy(steps[self.source.kernel.product_position].args[side])
 
     def store(self, value: int, buffer: int, layout: Layout) -> Launch:
         access = self.access(buffer, layout.offset, layout.strides)

@@ -1,39 +1,30 @@
 """Writes the kernel that packs the right operand. An item is one panel of one group."""
 
-from llvmlite import ir
-
 from fusion.core.dtypes import INT32
 from fusion.cpu_kernels.code import Operand, Value, Word
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.products.frame import Frame, Sum
 from fusion.cpu_kernels.products.variants import PackVariant, PackWords, code_shift
-from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import stage
 from fusion.cpu_kernels.variant import STAGED_COLUMNS, STAGED_ROWS
 from fusion.cpu_kernels.vector import Vector
 
 
-def build_packer(variant: PackVariant, target: Target) -> ir.Module:
+class Packer:
     """Columns and terms beyond the operand's are packed as zeros."""
-    frame = Frame(target)
-    with frame.code.loop(frame.begin, frame.end) as item:
-        _Packer(frame, variant).write(item)
-    frame.code.finish()
-    return frame.module
 
-
-class _Packer:
     def __init__(self, frame: Frame, variant: PackVariant) -> None:
         self.frame, self.code, self.memory = frame, frame.code, frame.memory
         self.variant, self.panel, self.arithmetic = variant, variant.panel, variant.panel.arithmetic
         self.words = PackWords(*frame.words(0, len(PackWords._fields)))
-        integers = self.arithmetic.total == INT32
-        self.sums = [Sum(self.memory, INT32, self.panel.lanes) for _ in range(self.panel.vectors * integers)]
+        self.sums: list[Sum] = []
 
     def write(self, item: Word) -> None:
         frame, code, memory, words, panel = self.frame, self.code, self.memory, self.words, self.panel
         dtype = self.variant.source
+        if self.arithmetic.total == INT32:
+            self.sums = [Sum(memory, INT32, panel.lanes) for _ in range(panel.vectors)]
         panels = words.columns.divided_up(panel.width)
         column = item % panels * panel.width
         columns = (words.columns - column).at_most(panel.width)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import INT32, DType, Shape
 from fusion.core.kernel import Launch
-from fusion.core.layout import contiguous
+from fusion.core.layout import contiguous, merge_axes
 from fusion.core.products import Operand, Product
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
@@ -16,7 +16,6 @@ from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, S
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
-    has_right_zero,
     pack_stage,
     product_of,
     tile_height,
@@ -81,16 +80,16 @@ class Plan:
         ]
         return padded
 
-    def _zero_points(self, with_right: bool) -> int:
-        """Where the left zero point is put, with the right one of each column after it."""
+    def _zero_points(self, with_right: bool) -> tuple[int, int]:
+        """The buffer and the offset of the left zero point, with the right one of each column after it."""
         if self._product.left.dtype.kind == "f":
-            return 0
+            return self._scratch, 0
         counts = (1, self._product.shape[-1]) if with_right else (1,)
         start = self._reserve(sum(counts) * INT32.itemsize)
         for side, count in enumerate(counts):
             store = launches.store_zero_point(self._launch, side, count, self._scratch, start // INT32.itemsize + side)
             self.stages.append(dense_stage(store, self._target))
-        return start
+        return self._scratch, start
 
     def _tiled_left(self, weights: Weights) -> Operand:
         """The left operand as tiles read it: of the multiplied type, padded, and with whole steps side by side."""
@@ -139,13 +138,8 @@ class Plan:
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
         segments, per_chunk = _segments(walk, weights)
         left_bytes = rows * weights.run * left.dtype.itemsize
+        operands = (*_place(left), right.buffer, right.offset, *self._zero_points(panel.sums_rows))
         words = variants.TileWords(
-            left.buffer,
-            left.layout.offset * left.dtype.itemsize,
-            right.buffer,
-            right.offset,
-            self._scratch,
-            self._zero_points(panel.sums_rows),
             rows=rows,
             columns=weights.columns,
             terms=weights.runs * weights.run,
@@ -172,7 +166,8 @@ class Plan:
         right_shift = variants.code_shift(product.right.dtype, panel.arithmetic.right)
         items = groups * weights.panels * -(-rows // block_rows)
         cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * panel.registers
-        self._finish(variants.TileVariant(panel, height, left_shift, right_shift), (*words, *tables), items, cycles)
+        variant = variants.TileVariant(panel, height, left_shift, right_shift)
+        self._finish(variant, (*operands, *words, *tables), items, cycles)
 
     def _depthwise(self) -> None:
         product = self._product
@@ -183,17 +178,14 @@ class Plan:
         lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
         unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
         unrolled = (taps[1], window.stride[1]) if unrolls else None
-        variant = variants.DepthwiseVariant(left.dtype, right.dtype, lanes, unrolled, has_right_zero(self._launch))
+        variant = variants.DepthwiseVariant(
+            left.dtype, right.dtype, lanes, unrolled, self._launch.kernel.has_right_zero
+        )
         room = _DEPTHWISE_BLOCK_BYTES // size
         block_channels = _even_part(channels, room // STRIP, lanes)
         block_pixels = _even_part(result_width, room // block_channels, STRIP)
+        operands = (*_place(left), *_place(right), *self._zero_points(variant.has_right_zero))
         words = variants.DepthwiseWords(
-            left.buffer,
-            left.layout.offset * left.dtype.itemsize,
-            right.buffer,
-            right.layout.offset * right.dtype.itemsize,
-            self._scratch,
-            self._zero_points(variant.has_right_zero),
             height,
             width,
             channels,
@@ -207,7 +199,7 @@ class Plan:
             block_channels,
         )
         items = images * result_height * -(-result_width // block_pixels) * -(-channels // block_channels)
-        self._finish(variant, tuple(words), items, math.prod(product.shape) * math.prod(taps) / lanes)
+        self._finish(variant, (*operands, *words), items, math.prod(product.shape) * math.prod(taps) / lanes)
 
     def _finish(
         self,
@@ -220,7 +212,7 @@ class Plan:
         lanes = register_lanes(self._launch.kernel, self._target)
         cost = sum(operation_cost(step.op, lanes) for step in self._launch.kernel.instructions)
         cycles += cost * math.prod(self._product.shape) / lanes
-        parameters = (variants.OWN_WORDS + len(words), *words, *epilogue_words)
+        parameters = (variants.LEFT + len(words), *words, *epilogue_words)
         self.stages.append(Stage(variant, parameters, items, cycles, epilogue))
 
 
@@ -243,6 +235,10 @@ class _Walk(NamedTuple):
     right_groups: Axes
     runs: list[int]
     step: int
+
+
+def _place(operand: Operand) -> tuple[int, int]:
+    return operand.buffer, operand.layout.offset * operand.dtype.itemsize
 
 
 def _walk_matrices(product: Product, left: Operand, weights: Weights, right: _Panels) -> _Walk:
@@ -272,7 +268,7 @@ def _walk_images(product: Product, left: Operand, weights: Weights, right: _Pane
 
 
 def _merged(extents: Shape, strides: tuple[int, ...]) -> Axes:
-    extents, (strides,) = launches.merge_axes(extents, [strides])
+    extents, (strides,) = merge_axes(extents, [strides])
     return list(zip(extents, strides, strict=True))
 
 
@@ -307,7 +303,7 @@ def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:
         step._replace(args=(), attribute=None) if step.op == "product" else step for step in launch.kernel.instructions
     ]
     (*outer, columns), own = launch.extents[0], [access.strides[0] for access in launch.accesses]
-    extents, rows = launches.merge_axes(tuple(outer), [each[:-1] for each in own])
+    extents, rows = merge_axes(tuple(outer), [each[:-1] for each in own])
     strides = [(*row, each[-1]) for row, each in zip(rows, own, strict=True)]
     classes = tuple(
         (*(None if stride else 0 for stride in row), last if -1 <= last <= SHORT else None) for *row, last in strides

@@ -5,29 +5,24 @@ segments at fixed offsets from there, so a convolution reads its image in place.
 at a time, which every tile of the block reads while it is in the cache.
 """
 
-from llvmlite import ir
-
 from fusion.core.dtypes import INT32
-from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD_BYTES, Value, Word
+from fusion.cpu_kernels.code import CACHE_LINE, INT, WORD_BYTES, Value, Word
 from fusion.cpu_kernels.memory import pick
 from fusion.cpu_kernels.products.frame import Frame, Sum
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, OWN_WORDS, TileVariant, TileWords
-from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.products.variants import (
+    BLOCK_BYTES,
+    LEFT,
+    MOST_BLOCK_ROWS,
+    OWN_WORDS,
+    RIGHT,
+    ZEROS,
+    TileVariant,
+    TileWords,
+)
 from fusion.cpu_kernels.vector import Vector
 
-_INTO_L2 = 2
 
-
-def build_tiles(variant: TileVariant, target: Target) -> ir.Module:
-    frame = Frame(target)
-    tiles = _Tiles(frame, variant)
-    with frame.code.loop(frame.begin, frame.end) as item:
-        tiles.write(item)
-    frame.code.finish()
-    return frame.module
-
-
-class _Tiles:
+class Tiles:
     def __init__(self, frame: Frame, variant: TileVariant) -> None:
         self.frame, self.code, self.memory = frame, frame.code, frame.memory
         self.variant, self.panel, self.total = variant, variant.panel, variant.panel.arithmetic.total
@@ -53,12 +48,11 @@ class _Tiles:
         columns = (words.columns - number * panel.width).at_most(panel.width)
         column = group * words.columns_per_group + number * panel.width
 
-        left_offset = words.left_offset + frame.offset(self.left_table, words.group_axes, group)
-        right_offset = words.right_offset + frame.offset(self.right_table, words.group_axes, group)
-        left = frame.buffer(words.left_buffer, left_offset)
+        right_offset = frame.offset(self.right_table, words.group_axes, group)
+        left = frame.operand(LEFT, frame.offset(self.left_table, words.group_axes, group))
         overlap = number * panel.width - (number * panel.width).at_most(words.last_panel)
         right_offset += number * words.panel_stride - overlap * self.total.itemsize
-        right = frame.buffer(words.right_buffer, right_offset)
+        right = frame.operand(RIGHT, right_offset)
         self._locate_rows(row, rows)
         self._start_sums(right, column)
         self._sum_block(left, right, rows)
@@ -84,7 +78,7 @@ class _Tiles:
         for start in range(0, panel.width, lanes):
             initial = memory.emitter.constant(0, self.total, lanes)
             if self.total == INT32:
-                zeros = self.frame.buffer(words.zeros_buffer, words.zeros_offset)
+                zeros = self.frame.operand(ZEROS)
                 column_sums = code.advance(right, words.panel_stride - panel.row_bytes)
                 sums = memory.read(memory.at(column_sums, start, INT32), INT32, lanes)
                 if panel.sums_rows:
@@ -127,7 +121,7 @@ class _Tiles:
                 step = code.pointer(cursor.get())
                 places = [memory.at(step, n * panel.lanes, total) for n in range(panel.registers)]
                 weights = [memory.read(place, total, panel.lanes) for place in places]
-                code.call("llvm.prefetch.p0", VOID, code.advance(step, ahead), INT(0), INT(_INTO_L2), INT(1))
+                memory.prefetch(code.advance(step, ahead), 1)
                 for start, row in zip(starts, sums, strict=True):
                     term = self._broadcast(code.advance(start, position))
                     for weight, each in zip(weights, row, strict=True):

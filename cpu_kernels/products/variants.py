@@ -1,6 +1,7 @@
 """What the code of each product kernel depends on, and the words that it is given at run time.
 
-A kernel with an epilogue finds two words before its own: the epilogue's address, and where the epilogue's words are.
+A kernel with an epilogue finds these before its own words: the epilogue's address, where the epilogue's words are, and
+a buffer and an offset in bytes for each of the left operand, the right one and the zero points.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -11,7 +12,8 @@ from fusion.cpu_kernels.variant import Variant
 
 Number = TypeVar("Number")
 
-EPILOGUE_ADDRESS, EPILOGUE_WORDS, OWN_WORDS = range(3)
+EPILOGUE_ADDRESS, EPILOGUE_WORDS = 0, 1
+LEFT, RIGHT, ZEROS, OWN_WORDS = 2, 4, 6, 8
 # The sums that wait for the epilogue. With the operands that stream past them, they must fit a 32 KiB cache.
 BLOCK_BYTES = 24 << 10
 MOST_BLOCK_ROWS = 192
@@ -135,12 +137,6 @@ class TileWords(NamedTuple, Generic[Number]):
     A panel that would begin after column `last_panel` begins there, so that a matrix is not read beyond its edge.
     """
 
-    left_buffer: Number
-    left_offset: Number
-    right_buffer: Number
-    right_offset: Number
-    zeros_buffer: Number
-    zeros_offset: Number
     rows: Number
     columns: Number
     terms: Number
@@ -169,14 +165,8 @@ class DepthwiseVariant(NamedTuple):
 
 
 class DepthwiseWords(NamedTuple, Generic[Number]):
-    """Offsets are in bytes. An item is `block_pixels` of one row of the result, in `block_channels` channels."""
+    """An item is `block_pixels` of one row of the result, in `block_channels` channels."""
 
-    left_buffer: Number
-    left_offset: Number
-    right_buffer: Number
-    right_offset: Number
-    zeros_buffer: Number
-    zeros_offset: Number
     height: Number
     width: Number
     channels: Number

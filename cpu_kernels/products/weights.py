@@ -95,7 +95,7 @@ def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> 
 def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
     dtype = product_of(launch).right.dtype
     arithmetic = variants.choose_arithmetic(dtype, target)
-    sums_rows = has_right_zero(launch) or variants.code_shift(dtype, arithmetic.right) != 0
+    sums_rows = launch.kernel.has_right_zero or variants.code_shift(dtype, arithmetic.right) != 0
     lanes = target.vector_bytes // arithmetic.total.itemsize
     widest = (4 if _registers(target) == 32 else 2) // (1 + sums_rows)
     # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
@@ -115,12 +115,6 @@ def tile_height(panel: Panel, target: Target) -> int:
 def product_of(launch: Launch) -> Product:
     assert launch.product is not None
     return launch.product
-
-
-def has_right_zero(launch: Launch) -> bool:
-    steps = launch.kernel.instructions
-    zero_points = steps[launches.product_position(launch.kernel)].args
-    return any(steps[n].op != "constant" or steps[n].attribute != 0 for n in zero_points[1:])
 
 
 def axis_table(axes: Iterable[tuple[int, int]]) -> tuple[int, ...]:

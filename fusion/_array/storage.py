@@ -10,7 +10,7 @@ from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
-from fusion.core.layout import Layout, are_disjoint, by_stride, contiguous, covers, merged
+from fusion.core.layout import Layout, are_disjoint, by_stride, contiguous, covers, merged, without_repeats
 
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
@@ -55,14 +55,9 @@ class Storage:
         """Those elements, as they are now."""
         node = self.node
         if self.exposed:
-            distinct = tuple(
-                extent if stride else 1 for extent, stride in zip(layout.shape, layout.strides, strict=True)
-            )
-            snapshot = strided(node.attribute.memory, layout._replace(shape=distinct)).copy()
-            strides = tuple(
-                new if old else 0 for new, old in zip(contiguous(distinct).strides, layout.strides, strict=True)
-            )
-            return graph.view(graph.buffer(Buffer(snapshot), distinct, node.dtype), Layout(layout.shape, strides))
+            distinct, in_copy = without_repeats(layout)
+            snapshot = strided(node.attribute.memory, distinct).copy()
+            return graph.view(graph.buffer(Buffer(snapshot), distinct.shape, node.dtype), in_copy)
         if node.op == "update":
             # What was just written need not come from memory, unless its neighbours do anyway, as in a stencil.
             if not self._stencil and merged(node.attribute) == merged(layout):

@@ -20,7 +20,8 @@ from fusion._interop.probe import Probed, probe
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
 from fusion._jit.namespaces import package_of
-from fusion._jit.signature import Spec, map_tree
+from fusion._jit.rehearsal import spec_of
+from fusion._jit.signature import map_tree
 from fusion.core.dtypes import SUPPORTED
 
 # Probing and the sample cost 0.5 to 1 ms. Chains of 3 and 5 float64 operations broke even between 2**16 and 2**19.
@@ -73,14 +74,6 @@ class FusedCall:
         values = dict(enumerate(inputs))
         values.update((n, wrap(x)) for n, wrap, x in zip(formula.outputs, self.wrappers, results, strict=True))
         return map_tree(lambda each: values[positions[id(each)]] if id(each) in positions else each, outcome)
-
-
-def spec_of(value: Any) -> Any:
-    """The `Spec` of another library's array, if it has one NumPy dtype."""
-    if belongs_to("pandas", value) and value.ndim == 2 and len(set(value.dtypes)) == 1:
-        return Spec(value.shape, value.dtypes.iloc[0]) if isinstance(value.dtypes.iloc[0], np.dtype) else value
-    has_form = hasattr(type(value), "dtype") and isinstance(value.dtype, np.dtype)
-    return Spec(value.shape, value.dtype) if has_form and all(type(n) is int for n in value.shape) else value
 
 
 def _unwrap(probed: Probed) -> Unwrapped:

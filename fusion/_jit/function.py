@@ -155,9 +155,8 @@ class Jitted(Generic[P, R]):
         trace.dry, trace.strict = True, False
         with np.errstate(all="ignore"):
             outcome = self._run_live(trace, *map_tree(rehearsal.expendable, (args, kwargs)))
-        return Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle), map_tree(
-            rehearsal.spec_of, outcome
-        )
+        explanation = Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle)
+        return explanation, map_tree(rehearsal.spec_of, outcome)
 
     def _examine_foreign(
         self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
@@ -172,7 +171,7 @@ class Jitted(Generic[P, R]):
             return fused.examine()
         with np.errstate(all="ignore"):
             outcome = call_untraced(self._function, *map_tree(rehearsal.expendable, (args, kwargs)))
-        return Explanation(self._name, [], [fused], None), map_tree(calls.spec_of, outcome)
+        return Explanation(self._name, [], [fused], None), map_tree(rehearsal.spec_of, outcome)
 
     @property
     def _name(self) -> str:

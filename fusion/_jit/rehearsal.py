@@ -9,6 +9,7 @@ from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
+from fusion._interop.libraries import belongs_to
 from fusion._jit.signature import Spec, map_tree
 from fusion._jit.tape import Built, Leaf, Returned, Tape
 from fusion.core import graph
@@ -41,7 +42,17 @@ def _twin(array: Array, held: Buffer) -> Array:
 
 
 def spec_of(value: Any) -> Any:
-    return Spec(value.shape, value.dtype) if isinstance(value, Array | np.ndarray | np.generic) else value
+    """The `Spec` of an array of any library, if it has one NumPy dtype and a known shape; else the value."""
+    if belongs_to("pandas", value) and value.ndim == 2:
+        dtype = value.dtypes.iloc[0] if len(set(value.dtypes)) == 1 else None
+    else:
+        dtype = value.dtype if isinstance(value, Array | np.ndarray | np.generic) or _is_foreign_array(value) else None
+    has_form = isinstance(dtype, np.dtype) and all(type(extent) is int for extent in value.shape)
+    return Spec(value.shape, dtype) if has_form else value
+
+
+def _is_foreign_array(value: Any) -> bool:
+    return is_foreign(value) and hasattr(type(value), "dtype")
 
 
 def specs_of(described: Any, tape: Tape) -> Any:

@@ -13,7 +13,7 @@ from fusion._jit.aliasing import overlapping_runs
 from fusion._jit.entry import LIVE, Entry
 from fusion._jit.signature import container_of, flatten
 from fusion._jit.tape import Built, Leaf, Returned, Step, Tape
-from fusion._plan.dispatch import memory_on, move
+from fusion._plan.dispatch import memory_on, move, sent_once
 from fusion._plan.packing import packed
 from fusion._plan.plan import Plan
 from fusion._plan.streaming import free_bytes
@@ -48,15 +48,6 @@ def _any_overlap(written: frozenset[int], *leaves: Any) -> bool:
     memories = [_host_memory(leaf) if isinstance(leaf, Array) else leaf for leaf in leaves]
     on_host = [n for n, memory in enumerate(memories) if memory is not None]
     return any(on_host[n] in written for run in overlapping_runs([memories[n] for n in on_host]) for n in run)
-
-
-def _sent_once(held: Buffer, memory: Any, home: Any) -> Any:
-    """A device's copy of host memory that never changes."""
-    if held.copies is None:
-        held.copies = {}
-    if home not in held.copies:
-        held.copies[home] = home.upload(memory)
-    return held.copies[home]
 
 
 def _raise_fault(plan: Plan, memory: Any) -> None:
@@ -167,7 +158,7 @@ class Writer(Entry):
             return self.name(memory_on(source, home))
         on_host = source in self.inputs and self.inputs[source].form != "array"
         if is_weight and on_host and home is not None and (held := self.holder(source)):
-            return self.call(_sent_once, held, f"s{source}", self.name(home))
+            return self.call(sent_once, held, self.name(home), f"lambda: {self.call(home.upload, f's{source}')}")
         return self.moved(source, home)
 
     def run(self, step: Step) -> None:

@@ -25,12 +25,12 @@ def blank(shape: Shape, dtype: DType, order: tuple[int, ...], sources: list[Any]
     return result(graph.empty(tuple(shape[axis] for axis in order), dtype), in_order(shape, order), sources)
 
 
-def into(out: Any, value: Any) -> Any:
+def into(out: Any, value: Any, casting: Any = "no") -> Any:
     """Deliver a function's result to its `out=`, if there is one."""
+    out = out[0] if type(out) is tuple else out
     if out is None:
         return value
-    out = out[0] if type(out) is tuple else out
-    if destination(out).shape != value.shape or out.dtype != value.dtype:
+    if destination(out).shape != value.shape or not np.can_cast(value.dtype, out.dtype, casting):
         raise Unfused("there is no kernel for an out= of another shape or dtype than the result's")
     assign(out, value)
     return out

@@ -11,8 +11,9 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, copy_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
-from fusion._array.writing import assign, destination
+from fusion._array.writing import destination
 from fusion._ops.coded import is_quantized, shape_of
+from fusion._ops.creation import into
 from fusion._ops.elementwise import apply_ufunc
 from fusion._ops.products import Factors, factors, for_each_row, product
 from fusion._ops.reductions import reduce
@@ -86,16 +87,6 @@ def _multiplied(x1: Any, x2: Any, name: str) -> Any:
     return value.reshape(shape) if shape else copy_of(value.reshape(()), scalar=True)
 
 
-def _into(out: Any, value: Any, casting: Any) -> Any:
-    out = out[0] if type(out) is tuple else out
-    if out is None:
-        return value
-    if destination(out).shape != value.shape or not np.can_cast(value.dtype, out.dtype, casting):
-        raise Unfused("a matrix product has no kernel for an out= of this shape or dtype")
-    assign(out, value)
-    return out
-
-
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     x1, x2 = _operand(x1), _operand(x2)
@@ -103,7 +94,7 @@ def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: 
         x1, x2 = (as_array(each).astype(supported(dtype), casting=casting, copy=False) for each in (x1, x2))
     elif casting in ("no", "equiv") and as_array(x1).dtype != as_array(x2).dtype:
         raise Unfused("a matrix product has no kernel for this casting=")
-    return _into(out, _multiplied(x1, x2, "matmul"), casting)
+    return into(out, _multiplied(x1, x2, "matmul"), casting)
 
 
 @implements(np.dot)
@@ -117,7 +108,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         value = tensordot(a, b, (-1, -2))
     else:
         value = _multiplied(a, b, "dot")
-    return _into(out, value, "no")
+    return into(out, value)
 
 
 @implements(np.inner)
@@ -140,7 +131,7 @@ def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
         raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
     operands = factors(x1, x2, None, x1.shape[-1])
     sums = _sum_of_products(operands.left, operands.right, axis=-1)
-    return _into(out, sums.astype(operands.dtype, copy=False), "same_kind")
+    return into(out, sums.astype(operands.dtype, copy=False), "same_kind")
 
 
 @implements(np.tensordot, np.linalg.tensordot)

@@ -20,9 +20,9 @@ from fusion._ops.views import broadcast_to
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType
 from fusion.core.layout import in_order, memory_order
+from fusion.core.primitives import COMBINED_BY, identity
 
 Axes = tuple[int, ...]
-_COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 def axes_of(array: Array, axis: Any) -> Axes:
@@ -35,14 +35,6 @@ def axes_of(array: Array, axis: Any) -> Axes:
 
 def _count(array: Array, axes: Axes) -> int:
     return math.prod(array.shape[axis] for axis in axes)
-
-
-def _identity(reducer: str, dtype: DType) -> Any:
-    if reducer in ("sum", "prod"):
-        return dtype.type(reducer == "prod")
-    if dtype.kind in "iu":
-        return dtype.type(np.iinfo(dtype).max if reducer == "min" else np.iinfo(dtype).min)
-    return dtype.type(reducer == "min" if dtype == BOOL else math.inf if reducer == "min" else -math.inf)
 
 
 def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Array:
@@ -62,7 +54,7 @@ def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Ar
     elif positional:
         node = graph.constant(0, INT64)
     elif length == 0:
-        node = graph.constant(_identity(reducer, node.dtype), node.dtype)
+        node = graph.constant(identity(reducer, node.dtype), node.dtype)
     elif length > 1 and rows:
         on_bool = {"sum": "max", "prod": "min"} if node.dtype == BOOL else {}
         node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)
@@ -88,14 +80,14 @@ def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes,
 
 def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
     if mask is not None:
-        array = choose(mask, array, _identity(reducer, array.dtype))
+        array = choose(mask, array, identity(reducer, array.dtype))
     value = reduce(reducer, array, axes, keepdims)
     if initial is None:
         return value
     if np.ndim(initial):
         raise ValueError("initial must be a single number")
     start = np.array(initial, array.dtype) if type(initial) in PYTHON_NUMBERS else as_array(initial).astype(array.dtype)
-    return apply_ufunc(_COMBINE[reducer], value, start)
+    return apply_ufunc(getattr(np, COMBINED_BY[reducer]), value, start)
 
 
 def typed(array: Array, dtype: Any) -> Array:
@@ -128,7 +120,7 @@ def _accumulation(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
 
 
 def _extreme(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
-    message = f"zero-size array to reduction operation {_COMBINE[reducer].__name__} which has no identity"
+    message = f"zero-size array to reduction operation {COMBINED_BY[reducer]} which has no identity"
 
     def extreme(
         a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
@@ -172,7 +164,7 @@ def _position(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
         if counted is None:
             value = reduce(reducer, array, axes, keepdims)
         else:
-            value = reduce(reducer, choose(counted, array, _identity(reducer[3:], array.dtype)), axes, keepdims)
+            value = reduce(reducer, choose(counted, array, identity(reducer, array.dtype)), axes, keepdims)
             value = unless(~reduce("max", counted, axes, keepdims), value, ValueError, "All-NaN slice encountered")
         return into(out, value if value.flags.c_contiguous else value.copy())
 

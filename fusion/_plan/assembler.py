@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, to_bits
-from fusion.core.kernel import WRITES, Instruction
+from fusion.core.kernel import WRITES, Instruction, needed_for
 from fusion.core.primitives import RELAXED
 
 _MOVES_BITS = ("where", "bitcast")
@@ -76,11 +76,8 @@ class Assembler:
 
     def finish(self) -> tuple[Instruction, ...]:
         """The instructions that some write depends on."""
-        needed = {n for n, instruction in enumerate(self.instructions) if instruction.op in WRITES}
-        for n in reversed(range(len(self.instructions))):
-            if n in needed:
-                needed.update(self.instructions[n].args)
-        renumbered = {old: new for new, old in enumerate(sorted(needed))}
+        writes = [n for n, instruction in enumerate(self.instructions) if instruction.op in WRITES]
+        renumbered = {old: new for new, old in enumerate(needed_for(self.instructions, writes))}
         return tuple(
             self.instructions[n]._replace(args=tuple(renumbered[arg] for arg in self.instructions[n].args))
             for n in renumbered

@@ -1,7 +1,7 @@
 """From pending nodes to a plan on one device, with the memory that it reads."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusion._devices import Placement, cpu
@@ -53,10 +53,15 @@ def memory_on(node: Node, home: Backend | None) -> Memory:
         held.memory = held.fill()
     if not held.constant or home is None or held.backend is home:
         return move(held.memory, held.backend, home, node.shape, node.dtype)
+    return sent_once(held, home, lambda: move(held.memory, held.backend, home, node.shape, node.dtype))
+
+
+def sent_once(held: Buffer, home: Backend, send: Callable[[], Memory]) -> Memory:
+    """A device's copy of a buffer that never changes."""
     if held.copies is None:
         held.copies = {}
     if home not in held.copies:
-        held.copies[home] = move(held.memory, held.backend, home, node.shape, node.dtype)
+        held.copies[home] = send()
     return held.copies[home]
 
 

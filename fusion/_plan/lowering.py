@@ -8,11 +8,11 @@ from fusion._plan.program import Entry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
-from fusion.core.layout import Layout
+from fusion.core.layout import Layout, merge_axes
 from fusion.core.products import Product
 
 
-class Placement(Protocol):
+class Addressing(Protocol):
     """Says which buffer an access goes to."""
 
     def read(self, node: int, map: Map | None) -> int:
@@ -29,8 +29,8 @@ class UnfitEpilogue(Exception):
     """Some operand of a product's epilogue does not step evenly along the product's axes."""
 
 
-def lower(group: Group, entries: tuple[Entry, ...], placement: Placement) -> Launch:
-    return _Lowering(group, entries, placement).launch()
+def lower(group: Group, entries: tuple[Entry, ...], addressing: Addressing) -> Launch:
+    return _Lowering(group, entries, addressing).launch()
 
 
 def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:
@@ -43,11 +43,11 @@ def copying(source: int, origin: Layout, target: int, destination: Layout, dtype
 
 
 class _Lowering:
-    def __init__(self, group: Group, entries: tuple[Entry, ...], placement: Placement) -> None:
+    def __init__(self, group: Group, entries: tuple[Entry, ...], addressing: Addressing) -> None:
         self.group = group
         self.space = group.space
         self.entries = entries
-        self.placement = placement
+        self.addressing = addressing
         self.assembler = Assembler()
         self.accesses: list[tuple[int, Map]] = []
         self.scalars: list[int] = []
@@ -59,7 +59,7 @@ class _Lowering:
             self.results[value] = self.emit(value)
         stored = []
         for node, use, address in reversed(self.group.stores):
-            buffer, map = self.placement.write(node, self.space.current(address))
+            buffer, map = self.addressing.write(node, self.space.current(address))
             stored.append(map)
             self.access("store", self.entries[node].dtype, (self.results[use.value],), buffer, map)
         kernel = Kernel(self.assembler.finish(), tuple(self.space.parents))
@@ -81,7 +81,7 @@ class _Lowering:
         entry = self.entries[value.node]
         args = self.operands(value.operands)
         if value.loaded:
-            return self.access("load", entry.dtype, (), self.placement.read(value.node, value.map), value.map)
+            return self.access("load", entry.dtype, (), self.addressing.read(value.node, value.map), value.map)
         match entry.op:
             case "view":
                 return args[0]
@@ -93,16 +93,16 @@ class _Lowering:
             case "iota":
                 return self.access("index", entry.dtype, (), -1, value.map)
             case "gather" | "lookup":
-                source = self.placement.read(entry.args[0], None)
+                source = self.addressing.read(entry.args[0], None)
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
             case "product":
-                left, right = (self.placement.read(arg, None) for arg in entry.args[:2])
+                left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute
                 operands = {"left": product.left._replace(buffer=left), "right": product.right._replace(buffer=right)}
                 self.product = product._replace(**operands), value.map  # type: ignore[arg-type]
                 return self.assembler.add("product", entry.dtype, args, product.op)
             case "guard":
-                self.access("check", INT64, args[1:], *self.placement.fault(value.node))
+                self.access("check", INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
             case "reduce":
                 attribute = (entry.attribute[0], value.loop)
@@ -137,23 +137,15 @@ def _arrange(
 ) -> tuple[tuple[tuple[int, ...], ...], tuple[Access, ...]]:
     """Order each loop's axes as memory has them, and merge the neighbours that every access steps through evenly."""
     strides = [dict(map.terms) for _, map in accesses]
-    extents: list[tuple[int, ...]] = []
-    leaders: list[list[int]] = []  # the innermost axis of each merged run
+    extents, by_loop = [], []
     for loop, axes in enumerate(space.loops):
         guides = [dict(map.terms) for map in stored] if loop == 0 else strides
         guides = [guide for guide in guides if all(axis in guide for axis in axes)]
-        runs: list[int] = []
-        leaders.append([])
-        for axis in sorted(axes, key=lambda axis: -sum(abs(guide[axis]) for guide in guides)):
-            extent = space.extents[axis]
-            if runs and all(each.get(leaders[-1][-1], 0) == each.get(axis, 0) * extent for each in strides):
-                runs[-1] *= extent
-                leaders[-1][-1] = axis
-            else:
-                runs.append(extent)
-                leaders[-1].append(axis)
-        extents.append(tuple(runs) or (1,))
+        order = sorted(axes, key=lambda axis: -sum(abs(guide[axis]) for guide in guides))
+        rows = [tuple(each.get(axis, 0) for axis in order) for each in strides]
+        shape, rows = merge_axes(tuple(space.extents[axis] for axis in order), rows)
+        extents.append(shape)
+        by_loop.append(rows)
     return tuple(extents), tuple(
-        Access(buffer, map.offset, tuple(tuple(each.get(axis, 0) for axis in axes) or (0,) for axes in leaders))
-        for (buffer, map), each in zip(accesses, strides, strict=True)
+        Access(buffer, map.offset, tuple(rows[n] for rows in by_loop)) for n, (buffer, map) in enumerate(accesses)
     )

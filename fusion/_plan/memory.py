@@ -55,20 +55,20 @@ def lower_groups(groups: list[Group], buffers: Buffers, alone: dict[int, str]) -
 
     A product whose epilogue turns out not to fit is added to `alone`, and the steps are then incomplete.
     """
-    placement = _Placement(buffers, groups)
+    addressing = _Addressing(buffers, groups)
     for group in groups:
-        placement.begin(group)
+        addressing.begin(group)
         try:
-            launch = lower(group, buffers.entries, placement)
+            launch = lower(group, buffers.entries, addressing)
         except UnfitEpilogue:
             assert group.product is not None and group.product not in alone
             alone[group.product] = "strides cannot express the operands of the next step along the product's axes"
         else:
-            placement.steps[group].insert(0, Step(launch, group.reason))
-    return [step for group in groups for step in (*placement.before[group], *placement.steps[group])]
+            addressing.steps[group].insert(0, Step(launch, group.reason))
+    return [step for group in groups for step in (*addressing.before[group], *addressing.steps[group])]
 
 
-class _Placement:
+class _Addressing:
     def __init__(self, buffers: Buffers, groups: list[Group]) -> None:
         self.buffers = buffers
         self.entries = buffers.entries

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fusion._plan.assembler import Assembler
 from fusion.core.dtypes import DType, Shape
-from fusion.core.kernel import ACCESSES, WRITES, Access, Instruction, Kernel, Launch
+from fusion.core.kernel import ACCESSES, WRITES, Access, Instruction, Kernel, Launch, needed_for
 from fusion.core.layout import contiguous
 
 _EXTREME_OF = {"argmin": "min", "argmax": "max"}
@@ -93,11 +93,9 @@ class _Half:
     def copy(self, wanted: int) -> int:
         """The original's instruction, with all that it needs."""
         instructions = self.original.kernel.instructions
-        needed = {wanted}
-        for n in reversed(range(wanted + 1)):
-            if n in needed and n not in self.copies:
-                needed.update(instructions[n].args)
-        for n in sorted(needed - self.copies.keys()):
+        for n in needed_for(instructions, [wanted], self.copies):
+            if n in self.copies:
+                continue
             op, dtype, args, attribute, loop = instructions[n]
             args = tuple(self.copies[arg] for arg in args)
             if op in ACCESSES:

@@ -22,7 +22,7 @@ from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.graph import Node
 from fusion.core.kernel import ACCESSES, Access, Launch
-from fusion.core.layout import contiguous
+from fusion.core.layout import Layout, without_repeats
 from fusion.core.products import Packing
 
 # For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
@@ -195,15 +195,16 @@ class _Stream:
                 continue
             # Each element is sent once, in the order of the loop, so a piece has no gaps whatever its strides were.
             dtype = self.owners[n].dtype
-            distinct = tuple(extent if stride else 1 for extent, stride in zip(shape, strides, strict=True))
+            distinct, in_copy = without_repeats(Layout(shape, strides))
             steps = [stride * dtype.itemsize for stride in strides]
-            piece: HostArray = np.ndarray(distinct, dtype, buffers[self.pieces[n]], offset * dtype.itemsize, steps)
-            packed = tuple(new if old else 0 for new, old in zip(contiguous(distinct).strides, strides, strict=True))
-            accesses.append(Access(len(memories), 0, (packed,)))
+            piece: HostArray = np.ndarray(
+                distinct.shape, dtype, buffers[self.pieces[n]], offset * dtype.itemsize, steps
+            )
+            accesses.append(Access(len(memories), 0, (in_copy.strides,)))
             if self.owners[n].op == "load":
                 memories.append(self.device.upload(np.ascontiguousarray(piece)))
             else:
-                memories.append(self.device.allocate(distinct, dtype))
+                memories.append(self.device.allocate(distinct.shape, dtype))
                 stores.append((memories[-1], piece))
         self.bound(_chunk_of(self.launch, shape, accesses))(scalars, *memories)
         for memory, piece in stores:

@@ -7,6 +7,7 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
+Strides: TypeAlias = tuple[int, ...]
 
 BOOL: DType = np.dtype("bool")
 INT8: DType = np.dtype("int8")

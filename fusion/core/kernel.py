@@ -23,6 +23,7 @@ is never computed twice, and a scope's stores come after its loads. Accesses ove
 """
 
 import math
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +60,30 @@ class Kernel(NamedTuple):
         if len(self.parents) > 1:
             return "reduce"
         return "table" if any(instruction.op == "lookup" for instruction in self.instructions) else "map"
+
+    @property
+    def product_position(self) -> int:
+        """Where the `product` instruction is, in a kernel that has one."""
+        return next(n for n, instruction in enumerate(self.instructions) if instruction.op == "product")
+
+    @property
+    def has_right_zero(self) -> bool:
+        """Whether the right operand of the product has a zero point that may not be 0."""
+        zero_points = [self.instructions[n] for n in self.instructions[self.product_position].args[1:]]
+        return any((each.op, each.attribute) != ("constant", 0) for each in zero_points)
+
+
+def needed_for(instructions: Sequence[Instruction], wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
+    """The positions `wanted` and all that they depend on, in order. What is `known` needs nothing more."""
+    needed: set[int] = set()
+    stack = list(wanted)
+    while stack:
+        n = stack.pop()
+        if n not in needed:
+            needed.add(n)
+            if n not in known:
+                stack += instructions[n].args
+    return sorted(needed)
 
 
 class Access(NamedTuple):

@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusion.core.dtypes import Shape
+from fusion.core.dtypes import Shape, Strides
 
 
 class Layout(NamedTuple):
     """Element `position` lies at `offset + sum(strides * position)`."""
 
     shape: Shape
-    strides: tuple[int, ...]
+    strides: Strides
     offset: int = 0
 
     @property
@@ -39,21 +39,37 @@ def contiguous(shape: Shape) -> Layout:
     return Layout(shape, tuple(reversed(strides)))
 
 
+def runs_of_axes(extents: Shape, strides: Sequence[Sequence[int]]) -> dict[int, int]:
+    """The runs of neighbouring axes that all the strides step through evenly: the innermost of each, with the
+    extent of the whole run. Axes of extent 1 belong to none."""
+    runs: dict[int, int] = {}
+    last = -1
+    for axis, extent in enumerate(extents):
+        if extent != 1:
+            continues = runs and all(row[last] == row[axis] * extent for row in strides)
+            runs[axis], last = extent * (runs.pop(last) if continues else 1), axis
+    return runs
+
+
+def merge_axes(extents: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[Strides]]:
+    """The same positions in the same order on as few axes as all the strides allow, but at least one."""
+    if not (runs := runs_of_axes(extents, strides)):
+        return (1,), [row[-1:] or (0,) for row in strides]
+    return tuple(runs.values()), [tuple(row[axis] for axis in runs) for row in strides]
+
+
 @functools.lru_cache(maxsize=4096)
 def merged(layout: Layout) -> Layout:
     """The same elements in the same order, on as few axes as possible."""
-    shape: list[int] = []
-    strides: list[int] = []
-    for extent, stride in zip(layout.shape, layout.strides, strict=True):
-        if extent == 1:
-            continue
-        if shape and strides[-1] == stride * extent:
-            shape[-1] *= extent
-            strides[-1] = stride
-        else:
-            shape.append(extent)
-            strides.append(stride)
-    return Layout(tuple(shape), tuple(strides), layout.offset)
+    runs = runs_of_axes(layout.shape, [layout.strides])
+    return Layout(tuple(runs.values()), tuple(layout.strides[axis] for axis in runs), layout.offset)
+
+
+def without_repeats(layout: Layout) -> tuple[Layout, Layout]:
+    """The layout with its broadcast axes cut to one element, and what it becomes in a C-ordered copy of that."""
+    distinct = tuple(extent if stride else 1 for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    strides = tuple(new if old else 0 for new, old in zip(contiguous(distinct).strides, layout.strides, strict=True))
+    return layout._replace(shape=distinct), Layout(layout.shape, strides)
 
 
 def is_contiguous(layout: Layout) -> bool:

@@ -17,6 +17,11 @@ the most extreme, and the lowest position wins a tie.
 """
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusion.core.dtypes import BOOL, DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,3 +69,16 @@ PRIMITIVES: dict[str, Primitive] = {
 # The attribute of a float add, subtract, multiply or divide that may be contracted, reassociated or turned into a
 # reciprocal. NaN and infinity must still work.
 RELAXED = "relaxed"
+
+# The primitive by which each reducer combines two values. argmin and argmax have none.
+COMBINED_BY = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+
+
+def identity(reducer: str, dtype: DType) -> Any:
+    """The value that changes no result of a reducer."""
+    if reducer in ("sum", "prod"):
+        return dtype.type(reducer == "prod")
+    wants_lowest = reducer.endswith("min")
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min)
+    return dtype.type(wants_lowest if dtype == BOOL else np.inf if wants_lowest else -np.inf)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fusion.core.kernel import WRITES, Kernel
+from fusion.core.kernel import WRITES, Kernel, needed_for
 from fusion.core.primitives import PRIMITIVES
 
 # Keeping a value costs a store and a load, so anything from a division up is cheaper kept than computed again.
@@ -83,14 +83,7 @@ class _Scheduler:
 
     def body(self, loop: int, wanted: list[int], saved: set[int]) -> tuple[tuple[Statement, ...], set[int]]:
         """The statements of one iteration of `loop` that give `wanted`, and the saved values that they use."""
-        needed: set[int] = set()
-        stack = list(wanted)
-        while stack:
-            n = stack.pop()
-            if n not in needed:
-                needed.add(n)
-                if n not in saved:
-                    stack.extend(self.instructions[n].args)
+        needed = set(needed_for(self.instructions, wanted, saved))
         own = sorted(n for n in needed - saved if self.instructions[n].loop == loop)
         inner_saved: set[int] = set()
         statements: list[Statement] = []

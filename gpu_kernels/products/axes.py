@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.core.kernel import Launch
+from fusion.core.layout import runs_of_axes
 
 
 class Axis(NamedTuple):
@@ -31,15 +32,8 @@ def axes_of(launch: Launch, left: Sequence[int] = (), right: Sequence[int] = ())
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:
     """The same positions in the same order, on as few axes as possible, but at least one if there was one."""
-    kept: list[Axis] = []
-    for axis in axes:
-        if axis.extent == 1:
-            continue
-        if kept and kept[-1].steps == tuple(step * axis.extent for step in axis.steps):
-            kept[-1] = axis._replace(extent=kept[-1].extent * axis.extent)
-        else:
-            kept.append(axis)
-    return kept or list(axes[-1:])
+    runs = runs_of_axes(tuple(axis.extent for axis in axes), list(zip(*(axis.steps for axis in axes), strict=True)))
+    return [axes[n]._replace(extent=extent) for n, extent in runs.items()] or list(axes[-1:])
 
 
 def over(launch: Launch, axes: Sequence[Axis]) -> Launch:

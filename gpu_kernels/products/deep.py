@@ -42,7 +42,7 @@ def cut_depth(launch: Launch) -> Parts:
     if rest:
         launches.append(_partial_products(launch, product, 1, rest, count, count * length))
         count += 1
-    dtype = next(instruction.dtype for instruction in launch.kernel.instructions if instruction.op == "product")
+    dtype = launch.kernel.instructions[launch.kernel.product_position].dtype
     size = math.prod(product.shape)
     partial_sums = Access(WORKSPACE, 0, (contiguous(product.shape).strides, (size,)))
     return Parts([*launches, summing(launch, [(dtype, partial_sums)], count)], count * size * dtype.itemsize)
@@ -65,7 +65,7 @@ def _partial_products(
         Instruction("constant", instruction.dtype, (), 0) if instruction.op in WRITES else instruction
         for instruction in launch.kernel.instructions
     ]
-    position = next(n for n, instruction in enumerate(instructions) if instruction.op == "product")
+    position = launch.kernel.product_position
     instructions[position + 1 :] = [
         Instruction("store", instructions[position].dtype, (position,), len(launch.accesses))
     ]

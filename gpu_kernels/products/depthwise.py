@@ -47,7 +47,7 @@ def generate_depthwise(launch: Launch, product: Product, limits: Limits, group_s
     group_size = min(group_size, _GROUP_SIZE)
     cells = {"channel": outputs // channels, "x": width, "y": -(-height // pixels)}
     count = images * math.prod(cells.values())
-    epilogue.begin(product)
+    epilogue.begin(product, limits.is_cpu)
     source.line(f"const offset place = (offset)get_group_id(0) * {group_size} + item;")
     source.line(f"if (place >= {source.size('count', count)}) return;")
     rest = "place"

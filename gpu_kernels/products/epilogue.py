@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType
-from fusion.core.kernel import Launch
+from fusion.core.kernel import Launch, needed_for
 from fusion.core.products import Operand, Product
 from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
@@ -17,12 +17,13 @@ from fusion.gpu_kernels.source import Source, c_type
 Spelling = Callable[[int, int], str]
 
 _INTEGER_MULTIPLY_ADD = "#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))"
+_FLOAT_MULTIPLY_ADD = "#define MULTIPLY_ADD(a, b, c) fma(a, b, c)"
 # On a Zen 4 processor the PoCL wheel aborts when it compiles the built-in for wide vectors, so Clang contracts instead.
-_FLOAT_MULTIPLY_ADD = """\
+_CPU_MULTIPLY_ADD = f"""\
 #if defined(__clang__) && defined(__x86_64__)
-#define MULTIPLY_ADD(a, b, c) ({ _Pragma("OPENCL FP_CONTRACT ON") (a) * (b) + (c); })
+#define MULTIPLY_ADD(a, b, c) ({{ _Pragma("OPENCL FP_CONTRACT ON") (a) * (b) + (c); }})
 #else
-#define MULTIPLY_ADD(a, b, c) fma(a, b, c)
+{_FLOAT_MULTIPLY_ADD}
 #endif"""
 
 
@@ -37,17 +38,19 @@ class Epilogue(Renderer):
         source = Source(needs_wide_offsets(launch, *_reaches(product)))
         super().__init__(launch, Layout(((down, across),), (), 1), source)
         self._axes = down.axis, across.axis
-        self._position, instruction = next((n, i) for n, i in enumerate(self.instructions) if i.op == "product")
+        self._position = launch.kernel.product_position
+        instruction = self.instructions[self._position]
         self._zero_points = instruction.args
         self._spellings: tuple[Spelling, Spelling]
-        self.asymmetric = is_asymmetric(launch)
+        self.asymmetric = launch.kernel.has_right_zero
         self.sum_type = "uint" if self._zero_points else c_type(instruction.dtype)
 
-    def begin(self, product: Product) -> None:
+    def begin(self, product: Product, is_cpu: bool) -> None:
         """Declare `Sum`, `MULTIPLY_ADD`, the pointers `left` and `right`, and `left_zero` if there is one."""
         source = self.source
         source.line(f"typedef {self.sum_type} Sum;")
-        for line in [_INTEGER_MULTIPLY_ADD] if self._zero_points else _FLOAT_MULTIPLY_ADD.splitlines():
+        of_floats = _CPU_MULTIPLY_ADD if is_cpu else _FLOAT_MULTIPLY_ADD
+        for line in (_INTEGER_MULTIPLY_ADD if self._zero_points else of_floats).splitlines():
             source.line(line)
         source.line("const uint item = get_local_id(0);")
         for name, operand in (("left", product.left), ("right", product.right)):
@@ -55,11 +58,7 @@ class Epilogue(Renderer):
             start = source.size(f"{name}_offset", operand.layout.offset)
             source.line(f"{pointer}{name} = ({pointer}){source.buffer(operand.buffer)} + {start};")
         if self._zero_points:
-            needed = {self._zero_points[0]}
-            for n in reversed(range(self._position)):
-                if n in needed:
-                    needed.update(self.instructions[n].args)
-            self.body(Scope({}, {}, {}), sorted(needed))
+            self.body(Scope({}, {}, {}), needed_for(self.instructions, self._zero_points[:1]))
             source.line(f"const int left_zero = {self.value(self._zero_points[0], frozenset())};")
 
     def piece_fields(self, name: str, operand: Operand, width: int) -> dict[str, object]:
@@ -95,13 +94,6 @@ class Epilogue(Renderer):
 
     def _widened(self, element: str, dtype: DType) -> str:
         return f"{self.source.helper('widen', FLOAT32)}({element})" if dtype == FLOAT16 else f"(Sum){element}"
-
-
-def is_asymmetric(launch: Launch) -> bool:
-    """Whether the right operand has a zero point that may not be 0."""
-    instructions = launch.kernel.instructions
-    zero_points = next(instruction.args for instruction in instructions if instruction.op == "product")
-    return any((instructions[n].op, instructions[n].attribute) != ("constant", 0) for n in zero_points[1:])
 
 
 def describe_window(source: Source, product: Product) -> None:

@@ -117,7 +117,7 @@ class _Writer:
         unit = f"{self.epilogue.sum_type}{tiling.run}"
         unit_bytes = tiling.run * max(self.held_itemsize, 4)
         source.local_array("scratch", unit, -(-tiling.local_bytes(self.held_itemsize) // unit_bytes))
-        self.epilogue.begin(self.product)
+        self.epilogue.begin(self.product, self.is_cpu)
         groups = self.place_group()
         operands = self.operand_fields("left"), self.operand_fields("right")
         for fields in operands:

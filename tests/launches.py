@@ -1,4 +1,4 @@
-"""Hand-built launches for the OpenCL tests, whose accesses are read off NumPy views."""
+"""Hand-built launches for the tests of the back ends, whose accesses are read off NumPy views."""
 
 import os
 
