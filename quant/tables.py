@@ -47,6 +47,7 @@ def remembered(node: Node, purpose: Hashable, size: int, make: Callable[[], T]) 
     for each in graph.ancestors([node]):
         positions[each] = len(positions)
         attribute = each.attribute.memory.tobytes() if each.op == "buffer" else each.attribute
+        attribute = bytes(attribute) if each.op == "scalar" else attribute
         size += _BYTES_PER_NODE + (len(attribute) if each.op == "buffer" else 0)
         key.append((each.op, tuple([positions[arg] for arg in each.args]), each.size, each.dtype, attribute))
     return _recent.find((purpose, *key), size, make)

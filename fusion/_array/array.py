@@ -65,7 +65,7 @@ def _defers_to(other: Any) -> bool:
 def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     @trimming
     def method(self: "Array", other: Any) -> Any:
-        if not isinstance(other, Array | int | float) and _defers_to(other):
+        if not isinstance(other, Array | int | float | np.generic) and _defers_to(other):
             return NotImplemented
         if self._role is Role.SCALAR and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
             return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items

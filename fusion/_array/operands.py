@@ -10,6 +10,7 @@ from fusion._array.array import Array, Role
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import Unfused, active
+from fusion._array.varying import Cell, Varying, number_type, peek, pin
 from fusion._devices import Placement, default_name, resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
@@ -21,6 +22,16 @@ PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 # Types that stand for an array in any expression, such as `QArray`, and how to get that array.
 STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
+
+
+def is_weak(value: Any) -> bool:
+    """Whether this is a Python number, which takes the dtype of the array that it meets."""
+    return number_type(value) in PYTHON_NUMBERS
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a Python number or a NumPy scalar, and no result of recorded work."""
+    return is_weak(value) or issubclass(number_type(value), np.generic)
 
 
 def supported(dtype: Any) -> DType:
@@ -54,6 +65,11 @@ def as_array(value: Any) -> Array:
                 raise RuntimeError("this array is a stand-in from a jitted call that has ended")
             trace.give_up("an Array is reached in a way that cannot be guarded")
         return value
+    if type(value) is Varying:
+        dtype = np.dtype(number_type(value))
+        if np.asarray(peek(value)).dtype == dtype:  # as it is for all but huge integers, which no replay takes
+            return _unplaced(graph.filled(number(value, dtype), ()), contiguous(()))
+        value = pin(value)
     if type(value) in STANDS_FOR_ARRAY:
         return STANDS_FOR_ARRAY[type(value)](value)
     if is_foreign(value):
@@ -71,9 +87,13 @@ def from_host(values: HostArray) -> Array:
     values = host.packed(values)
     node = graph.known(host.span(values)) if values.ndim else graph.scalar(values, values.dtype)
     node = graph.filled(node, node.shape) if values.size else graph.empty(values.shape, values.dtype)
+    return _unplaced(node, host.layout_of(values))
+
+
+def _unplaced(node: Node, layout: Layout) -> Array:
     trace = active.get()
     placement = resolve("auto") if trace is None else trace.placement._replace(named=False)
-    return Array(Storage(node, placement, current_recording()), host.layout_of(values), Role.NDARRAY)
+    return Array(Storage(node, placement, current_recording()), layout, Role.NDARRAY)
 
 
 def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
@@ -138,6 +158,8 @@ def _broadcast_shapes(shapes: tuple[Shape, ...]) -> Shape:
 
 def number(value: Any, dtype: DType) -> Node:
     """A number as a run-time scalar. As in NumPy, a Python integer must fit an integer type."""
+    if type(value) is Varying:
+        return Node("scalar", (), (), dtype, Cell(value._name, dtype, value))
     if dtype.kind == "f" and not -65504 <= value <= 65504:
         with np.errstate(over="ignore"):
             return graph.scalar(value, dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion._jit.function import Jitted
 from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import flatten
+from fusion._jit.signature import key_of
 
 
 class Declined(Exception):
@@ -23,10 +23,10 @@ class Constant:
     value: Any
 
     def __hash__(self) -> int:
-        return hash(flatten(self.value, []))
+        return hash(key_of(self.value))
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Constant and flatten(other.value, []) == flatten(self.value, [])
+        return type(other) is Constant and key_of(other.value) == key_of(self.value)
 
 
 class Step(NamedTuple):

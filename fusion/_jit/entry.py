@@ -5,7 +5,7 @@ The text holds only names that are made up here; every value, the user's include
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.trace import active
+from fusion._array.varying import NUMBERS, number_key
 from fusion._devices import default_name
-from fusion._jit.signature import ALIGNED_AND_WRITEABLE, IMMUTABLE, Container, container_of, flatten
+from fusion._jit.signature import ALIGNED_AND_WRITEABLE, Container, container_of, flatten, number_keys
 
 # What a replay returns instead of a result, before it has done anything.
 STALE: Any = object()  # the arguments or a guarded value differ
@@ -32,11 +33,23 @@ def _compiled(text: str) -> CodeType:
 
 
 class Entry:
-    """The checks say what equal keys from `flatten` would, spelled out for the usual arguments: 0.15 µs an array."""
+    """The checks say what equal keys from `flatten` would, spelled out for the usual arguments: 0.15 µs an array.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> None:
+    `leaves` are those that the trace saw. Of the numbers at the positions `varying`, only the type is checked.
+    """
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: Any,
+        leaves: Sequence[Any],
+        varying: Collection[int],
+    ) -> None:
         self.lines: list[str] = []
-        self.leaves = 0
+        self.named = 0  # leaves
+        self._leaves = leaves
+        self._varying = varying
         self._namespace: dict[str, Any] = {"__builtins__": {}, "__name__": __name__}
         self._names: dict[int, str] = {}
         self.require(f"{self.call(len, 'args')} == {len(args)} and {self.call(active.get)} is None")
@@ -71,33 +84,52 @@ class Entry:
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(STALE)}")
 
-    def require_like(self, text: str, value: Any, key: Any, leaves: int) -> None:
-        """Check that the expression has the key of `value`, and name its leaves."""
-        kind, leaf = type(value), f"x{self.leaves}"
+    def require_like(self, text: str, value: Any, form: Any, leaves: int) -> None:
+        """Check that the expression has the form and the numbers of `value`, and name its leaves."""
+        kind, leaf = type(value), f"x{self.named}"
         container = container_of(kind)
         if kind is np.ndarray:
-            self._require_ndarray(self.assign(leaf, text), *key)
+            self._require_ndarray(self.assign(leaf, text), *form)
         elif kind is Array:
             self._require_array(self.assign(leaf, text), value)
-        elif kind in IMMUTABLE or (kind is float and value != 0 and not math.isnan(value)):  # where `==` is exact
-            same = f"{text} is {self.name(value)}"
-            self.require(f"({same} or {self.call(type, text)} is {self.name(kind)} and {text} == {self.name(value)})")
-        elif container is not None and len(key) <= _MOST_SPELLED_OUT and container.labels(value) == key[1]:
+        elif kind in NUMBERS:
+            self._require_number(self.assign(leaf, text), self._leaves[self.named])
+        elif container is not None and leaves and len(form) <= _MOST_SPELLED_OUT and container.labels(value) == form[1]:
             self._require_container(self.assign(leaf, text), value, container)
             return
+        elif leaves or kind is set:
+            self._require_flattened(text, form, leaves)
         else:
-            self.assign("found", "[]")
-            self.require(f"{self.call(flatten, text, 'found')} == {self.name(key)}")
-            if leaves:
-                self.assign("".join(f"x{self.leaves + n}, " for n in range(leaves)), "found")
-        self.leaves += leaves
+            self.require(f"({text} is {self.name(value)} or {self.call(flatten, text, '[]')} == {self.name(form)})")
+        self.named += leaves
+
+    def _require_number(self, x: str, like: Any) -> None:
+        kind = type(like)
+        has_type = f"{self.call(type, x)} is {self.name(kind)}"
+        if self.named in self._varying:
+            self.require(has_type)
+        elif kind is int or (like != 0 and not math.isnan(like)):  # where `==` is exact
+            self.require(f"({x} is {self.name(like)} or {has_type} and {x} == {self.name(like)})")
+        else:
+            self.require(has_type, f"{self.call(number_key, x)} == {self.name(number_key(like))}")
+
+    def _require_flattened(self, text: str, form: Any, count: int) -> None:
+        leaves = list(self._leaves[self.named : self.named + count])
+        varying = frozenset(n for n in range(count) if self.named + n in self._varying)
+        self.assign("found", "[]")
+        self.require(f"{self.call(flatten, text, 'found')} == {self.name(form)}")
+        if keys := number_keys(leaves, varying):
+            self.require(f"{self.call(number_keys, 'found', self.name(varying))} == {self.name(keys)}")
+        for n, leaf in enumerate(leaves):
+            if type(leaf) not in NUMBERS or n in varying:
+                self.assign(f"x{self.named + n}", f"found[{n}]")
 
     def _require_value(self, text: str, value: Any) -> None:
         leaves: list[Any] = []
         self.require_like(text, value, flatten(value, leaves), len(leaves))
 
     def _require_container(self, x: str, like: Any, container: Container) -> None:
-        self.leaves += 1
+        self.named += 1
         labels = self.name(container.labels(like))
         self.require(
             f"{self.call(type, x)} is {self.name(type(like))}",

@@ -18,10 +18,11 @@ from fusion._interop.libraries import belongs_to
 from fusion._jit import rehearsal
 from fusion._jit.entry import LIVE, STALE, Replay
 from fusion._jit.explanation import Explanation, reports, reports_of_tape
+from fusion._jit.generalising import History, generalised
 from fusion._jit.live import LiveCall
 from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree
+from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree, number_keys
 from fusion._jit.tape import Tape
 from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.backend import DeviceInfo
@@ -30,7 +31,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_SIGNATURES = 256
-_MOST_REPLAYS = 8  # for one signature, which differ in the globals that they saw
+_MOST_REPLAYS = 8  # for one signature, which differ in the globals that they saw, or the branches that they took
 
 
 class Jitted(Generic[P, R]):
@@ -43,6 +44,7 @@ class Jitted(Generic[P, R]):
         self._fastmath = fastmath
         self._strict = strict
         self._replays: dict[Hashable, list[Replay]] = {}
+        self._histories: dict[Hashable, History] = {}
         self._recent: Replay = _declining
 
     @property
@@ -71,15 +73,15 @@ class Jitted(Generic[P, R]):
         if (trace := active.get()) is not None:
             return trace.adapt(self._function)(*args, **kwargs)
         form, leaves = flatten_arguments(args, kwargs)
-        key = device or default_name(), form
-        for replay in self._replays.get(key, ()):
+        kind = device or default_name(), form
+        for replay in self._replays.get(_key(kind, leaves, self._histories.get(kind)), ()):
             if (outcome := replay(args, kwargs, device)) is not STALE:
                 break
         else:
             # Before a replay is made, whose key would keep these arguments alive.
             if foreign := _foreign_in(args, kwargs):
                 return self._call_foreign(args, kwargs, device, foreign)
-            replay = self._new_replay(key, args, kwargs, leaves, device)
+            replay = self._new_replay(kind, args, kwargs, leaves, device)
             outcome = replay(args, kwargs, device)
         if outcome is STALE or outcome is LIVE:
             return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
@@ -97,19 +99,26 @@ class Jitted(Generic[P, R]):
         self._trace(process_wide, [], device).note_fallback(fused)  # which raises if that is not allowed
         return call_untraced(self._function, args, kwargs)
 
-    def _new_replay(self, key: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Replay:
+    def _new_replay(self, kind: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Replay:
         if any(type(leaf) is Spec for leaf in leaves):
             raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
         tape = Tape()
         trace = self._trace(tape, leaves, device)
-        recorded = self._record(trace, tape, args, kwargs, leaves)
-        replay = Writer(tape, args, kwargs, device).function() if recorded else _declining
-        # Without an obstacle the function raised. Running it live raises again, with the effects that come before.
-        if recorded or trace.obstacle is not None:
-            self._replays[key] = [replay, *self._replays.pop(key, ())][:_MOST_REPLAYS]
-            if len(self._replays) > _MOST_SIGNATURES:
-                for oldest in list(self._replays)[: _MOST_SIGNATURES // 4]:
-                    self._replays.pop(oldest, None)
+        history = self._histories.get(kind)
+        replay: Replay = _declining
+        if self._record(trace, tape, args, kwargs, leaves):
+
+            def record_again(tape: Tape) -> bool:
+                return self._record(self._trace(tape, leaves, device), tape, args, kwargs, leaves)
+
+            may_branch = len(self._replays.get(_key(kind, leaves, history), ())) < _MOST_REPLAYS
+            tape, history = generalised(tape, history, record_again, may_branch)
+            _keep(self._histories, kind, history)
+            replay = Writer(tape, args, kwargs, device).function()
+        elif trace.obstacle is None:
+            return replay  # the function raised. Running it live raises again, with the effects that come before
+        key = _key(kind, leaves, history)
+        _keep(self._replays, key, [replay, *self._replays.get(key, ())][:_MOST_REPLAYS])
         return replay
 
     def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
@@ -223,6 +232,18 @@ class _Bound:
 
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
+
+
+def _key(kind: Hashable, leaves: list[Any], history: History | None) -> Hashable:
+    return kind, number_keys(leaves, history.varying if history else ())
+
+
+def _keep(recent: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > _MOST_SIGNATURES:
+        for oldest in list(recent)[: _MOST_SIGNATURES // 4]:
+            recent.pop(oldest, None)
 
 
 def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:

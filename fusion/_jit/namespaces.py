@@ -19,6 +19,7 @@ from fusion._array.array import Array
 from fusion._array.fallback import fall_back, map_leaves
 from fusion._array.operands import holds_array
 from fusion._array.registry import IMPLEMENTATIONS, call
+from fusion._array.varying import peek
 from fusion._jit.bytecode import use_of_load
 from fusion._jit.purity import is_numpy_function
 from fusion._ops.creation import CREATORS
@@ -144,7 +145,7 @@ def is_instance(value: Any, kinds: Any) -> bool:
 
 
 def has_attribute(value: Any, name: str) -> bool:
-    return hasattr(value.__class__ if issubclass(type(value), Array) else value, name)
+    return hasattr(value.__class__ if issubclass(type(value), Array) else peek(value), name)
 
 
 def is_ufunc_or_method(value: Any) -> bool:

@@ -55,10 +55,12 @@ _NUMPY = [
 _WITH_EFFECTS = _members(np, "save savetxt savez savez_compressed array2string array_repr array_str")
 
 PURE_PYTHON = frozenset(map(id, _PYTHON))
+# Called on numbers, these give one. NumPy's ufuncs and scalar types do too.
+ON_NUMBERS = frozenset(map(id, [abs, float, int, np.clip, *filter(callable, vars(math).values())]))
 _PURE_NUMPY = frozenset(map(id, _NUMPY))
 _IMPURE_NUMPY = frozenset(map(id, _WITH_EFFECTS))
 _HOOKED = type(np.sum)
-_CONSTANT_TYPES = (float, complex, slice, range, object, np.finfo, np.iinfo, GenericAlias, UnionType)
+_CONSTANT_TYPES = (float, complex, range, object, np.finfo, np.iinfo, GenericAlias, UnionType)
 
 
 def is_numpy_function(value: Any) -> bool:
@@ -75,6 +77,8 @@ def is_constant(value: Any) -> bool:
         return True
     if kind is tuple:
         return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
     if issubclass(kind, enum.Enum):
         return _is_plain_member(value)
     if issubclass(kind, type):

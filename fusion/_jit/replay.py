@@ -1,7 +1,8 @@
 """Turns a tape into straight-line Python, so that a warm call costs little more than its kernels."""
 
 import collections
-from typing import Any
+import struct
+from typing import Any, SupportsBytes
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from fusion._array.array import Array, Role
 from fusion._array.qarray import QArray
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._array.varying import NUMBERS, Cell, Varying, number_type
 from fusion._jit.aliasing import overlapping_runs
-from fusion._jit.entry import LIVE, Entry
-from fusion._jit.signature import container_of, flatten
+from fusion._jit.entry import LIVE, STALE, Entry
+from fusion._jit.signature import container_of
 from fusion._jit.tape import Built, Leaf, Returned, Step, Tape
 from fusion._plan.dispatch import memory_on, move, sent_once
 from fusion._plan.packing import packed
@@ -66,12 +68,14 @@ class Writer(Entry):
     """Writes a replay."""
 
     def __init__(self, tape: Tape, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> None:
-        super().__init__(args, kwargs, device)
+        super().__init__(args, kwargs, device, tape.leaves, tape.ledger.inputs)
         self.tape = tape
         self.inputs = {each.slot: each for each in tape.inputs}
         self.returned: dict[Returned, str] = {}
         self.storages: dict[int, str] = {}
+        self.blocks: dict[tuple[SupportsBytes, ...], str] = {}
         self.check_guards()
+        self.compute_numbers()
         self.check_room()
         self.check_aliasing()
         self.load_inputs()
@@ -84,12 +88,30 @@ class Writer(Entry):
         self.lines.append(f"return {self.result(tape.result)}")
 
     def check_guards(self) -> None:
-        for getter, args, key, same, leaves in self.tape.guards:
-            value = self.call(getter, *self.names(*args))
-            if leaves:
-                self.require_like(value, self.tape.leaves[self.leaves], key, leaves)
+        for getter, args, value, form, leaves in self.tape.guards:
+            self.require_like(self.call(getter, *self.names(*args)), value, form, leaves)
+
+    def compute_numbers(self) -> None:
+        """Repeat the arithmetic on varying numbers, and pack the blocks of scalars that hold any."""
+        start = len(self.lines)
+        for function, operands, outcome in self.tape.ledger.operations:
+            text = self.call(function, *map(self.value, operands))
+            if type(outcome) is Varying:
+                self.assign(outcome._name, text)
+                self.require(f"{self.call(type, outcome._name)} is {self.name(number_type(outcome))}")
             else:
-                self.require(f"{value} is {self.name(same)} or {self.call(flatten, value, '[]')} == {self.name(key)}")
+                self.require(text if outcome else f"not {text}")
+        for cells in dict.fromkeys(step.work.cells for step in self.tape.steps if self.tape.ledger.inputs):
+            if any(type(cell) is Cell for cell in cells):
+                block = struct.Struct("=" + "".join(cell.format if type(cell) is Cell else "8s" for cell in cells))
+                values = (cell.name if type(cell) is Cell else self.name(cell) for cell in cells)
+                self.blocks[cells] = self.assign(f"c{len(self.blocks)}", self.call(block.pack, *values))
+        if body := [f"    {line}" for line in self.lines[start:]]:
+            # With its numbers known, the call raises that error itself, or has another way to go.
+            self.lines[start:] = ["try:", *body, f"except {self.name(Exception)}: return {self.name(STALE)}"]
+
+    def value(self, constant: Any) -> str:
+        return constant._name if type(constant) is Varying else self.name(constant)
 
     def check_room(self) -> None:
         """Once the device has filled up, the call is recorded anew, and then streams."""
@@ -116,8 +138,8 @@ class Writer(Entry):
 
     def check_aliasing(self) -> None:
         clashes = self.overlaps()
-        if self.tape.compares_identity and (count := len(self.tape.leaves)) > 1:
-            mutable = [n for n in range(count) if type(self.tape.leaves[n]) is not tuple]
+        mutable = [n for n, leaf in enumerate(self.tape.leaves) if type(leaf) not in (tuple, *NUMBERS)]
+        if self.tape.compares_identity and len(mutable) > 1:
             identities = ", ".join(self.call(id, f"x{n}") for n in mutable)
             clashes.append(f"{self.call(len, '{' + identities + '}')} < {len(mutable)}")
         self.lines += [f"if {clash}: return {self.name(LIVE)}" for clash in clashes]
@@ -182,7 +204,7 @@ class Writer(Entry):
             buffers.append(
                 self.assign(f"t{len(buffers)}", self.call(packed, held, *self.names(home, packing), buffers[n]))
             )
-        self.lines.append(self.call(runner, self.name(step.work.scalars), *buffers))
+        self.lines.append(self.call(runner, self.blocks.get(step.work.cells) or self.name(step.work.scalars), *buffers))
         self.lines.append(f"{self.name(counters)}.launches += {len(plan.steps)}")
         for buffer in plan.written:
             self.write_back(slots[buffer], buffers[buffer], home)
@@ -213,7 +235,7 @@ class Writer(Entry):
                 self.returned[described] = text if text.isidentifier() else self.assign(f"r{len(self.returned)}", text)
             return self.returned[described]
         if type(described) is not Built:
-            return self.name(described)
+            return self.value(described)
         items = "".join(f"{self.result(item)}, " for item in described.items)
         if described.kind is tuple:
             return f"({items})"

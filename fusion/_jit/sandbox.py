@@ -23,6 +23,7 @@ from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Fallback, NotReplayable, Result, Trace, run_under
+from fusion._array.varying import NUMBERS, on_numbers, peek, varies
 from fusion._jit import objects, purity
 from fusion._jit.bytecode import facts, is_importing
 from fusion._jit.namespaces import (
@@ -85,6 +86,11 @@ def _own_attributes(function: FunctionType) -> list[str]:
     return [name for name in vars(function) if name[:2] != "__" and not (name[0] == "_" and name in inherited)]
 
 
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    """Since Python 3.12, `sum` adds floats more exactly than `+` does."""
+    return on_numbers(lambda first, *rest: sum(rest, first), start, *items)
+
+
 class Sandbox:
     def __init__(self, trace: Trace, tape: Tape) -> None:
         self.trace = trace
@@ -109,6 +115,8 @@ class Sandbox:
             id(dataclasses.is_dataclass): lambda value: dataclasses.is_dataclass(self._original(value)),
             id(dataclasses.replace): objects.replace,
         }
+        if tape.ledger.wanted:
+            self._replacements[id(sum)] = _sum
 
     def attempt(self, action: Callable[[], Result]) -> Result | None:
         """What `action` gives under the trace. If None, `trace.obstacle` says why, unless the function raised."""
@@ -149,9 +157,7 @@ class Sandbox:
     def _add_guard(self, getter: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[int]]:
         value = getter(*args)
         leaves: list[Any] = []
-        key = flatten(value, leaves)
-        can_change = bool(leaves) or type(value) is set
-        self.tape.guards.append(Guard(getter, args, key, object() if can_change else value, len(leaves)))
+        self.tape.guards.append(Guard(getter, args, value, flatten(value, leaves), len(leaves)))
         return value, self.tape.add_leaves(leaves)[::-1]
 
     def admit_tree(self, value: Any, leaves: list[int]) -> Any:
@@ -159,6 +165,8 @@ class Sandbox:
         kind = type(value)
         if kind in PLAIN_ARRAYS or kind is Spec or issubclass(kind, Array):
             return self.tape.add_input(leaves.pop())
+        if kind in NUMBERS:
+            return self.tape.ledger.admit(leaves.pop(), value)
         container = container_of(kind)
         if container is None:
             return self.admit(value)
@@ -259,7 +267,7 @@ class Sandbox:
         """What a stand-in stands for, only to ask about its type."""
         if type(value) is Object:
             return objects.inside(value).target
-        return self.tape.originals.get(id(value), (value,))[0]
+        return self.tape.originals.get(id(value), (peek(value),))[0]
 
     def _classes(self, kinds: Any) -> Any:
         """The second argument of `isinstance`, without stand-ins."""
@@ -321,12 +329,24 @@ class Sandbox:
     def _converting(self, value: Any, use: str = "value") -> Any:
         """`np.float32` stays a type, but where it is called it must see the stand-in."""
         if use == "call" and type(value) is type and value in IMPLEMENTATIONS:
-            return traced_numpy(value)
+            return self._on_numbers(value, traced_numpy(value))
+        if use == "call" and self.tape.ledger.wanted:
+            original = self._original(value)
+            if id(original) in purity.ON_NUMBERS or type(value) is np.ufunc:
+                return self._on_numbers(original, value)
         if use == "attribute" and value is np.ndarray:
             return NdarrayMethods()
         if use == "call" and value is np.ndarray:
             self.give_up("numpy.ndarray is called")
         return value
+
+    def _on_numbers(self, function: Any, stand_in: Any) -> Any:
+        """`stand_in`, but `function` itself for numbers that vary."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return on_numbers(function, *args) if not kwargs and varies(args) else stand_in(*args, **kwargs)
+
+        return call if self.tape.ledger.wanted else stand_in
 
     def global_value(self, namespace: dict[str, Any], name: str, use: str) -> Any:
         value = self.read(namespace.get, name, MISSING)

@@ -1,15 +1,16 @@
-"""What a trace may depend on in a value, as a key; the arrays in it are gathered on the side."""
+"""What a trace may depend on in a value, as a key; the arrays and numbers in it are gathered on the side."""
 
 import dataclasses
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.operands import PLAIN_ARRAYS
+from fusion._array.varying import NUMBERS, number_key
 from fusion.core.dtypes import DType, Shape
 
 DEEPEST = 32  # containers inside containers
@@ -86,15 +87,17 @@ class Identity:
 
 
 def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
-    """The key of a value. Its arrays and containers are added to `leaves`, each container before what it holds."""
+    """The form of a value. Its arrays, numbers and containers are added to `leaves`, each container before what it
+    holds. Of a number, the form has only the type."""
     kind = type(value)
     if kind in PLAIN_ARRAYS:
         leaves.append(value)
         return value.shape, value.strides, value.dtype, value.flags.num & ALIGNED_AND_WRITEABLE
+    if kind in NUMBERS:
+        leaves.append(value)
+        return kind
     if kind in IMMUTABLE:
         return kind, value
-    if kind is float:
-        return kind, value.hex()  # which tells 0.0 from -0.0, and makes NaN equal itself
     if issubclass(kind, Array):
         leaves.append(value)
         return array_key(value)
@@ -104,7 +107,7 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
         leaves.append(value)
         labels = container.labels(value)
         if container is _DICT and not all(type(label) is str for label in labels):
-            labels = flatten(labels, [], depth + 1)
+            labels = key_of(labels, depth + 1)
         return kind, labels, *[flatten(item, leaves, depth + 1) for item in container.items(value)]
     if kind is types.MethodType:
         return kind, Identity(value.__func__), Identity(value.__self__)
@@ -118,8 +121,19 @@ def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
     return Identity(value)
 
 
+def number_keys(leaves: list[Any], varying: Collection[int] = ()) -> tuple[Hashable, ...]:
+    """The keys of the numbers among the leaves, but for those at the positions `varying`."""
+    return tuple([number_key(leaf) for n, leaf in enumerate(leaves) if type(leaf) in NUMBERS and n not in varying])
+
+
+def key_of(value: Any, depth: int = 0) -> Hashable:
+    """The form of a value, with its numbers."""
+    leaves: list[Any] = []
+    return flatten(value, leaves, depth), number_keys(leaves)
+
+
 def flatten_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """The key of a call's arguments, and their leaves."""
+    """The form of a call's arguments, and their leaves."""
     leaves: list[Any] = []
     return (len(args), *[flatten(each, leaves) for each in ((*args, kwargs) if kwargs else args)]), leaves
 

@@ -8,6 +8,7 @@ from fusion._array.operands import copy_of
 from fusion._array.recording import Recording, whole_value
 from fusion._array.storage import Storage
 from fusion._array.trace import Trace, active
+from fusion._array.varying import NUMBERS, Ledger, Varying
 from fusion._devices import Placement
 from fusion._jit import purity
 from fusion._jit.objects import Object, inside
@@ -26,12 +27,12 @@ _MOST_STEPS = 20_000  # the plans are shared, so a step is some hundred bytes
 
 
 class Guard(NamedTuple):
-    """`flatten(getter(*args))` must be `key`. It surely is if the value `is same`; `leaves` counts those in it."""
+    """`getter(*args)` must have the `form` and the numbers that `value` had; `leaves` counts those in it."""
 
     getter: Callable[..., Any]
     args: tuple[Any, ...]
-    key: Hashable
-    same: Any
+    value: Any
+    form: Hashable
     leaves: int
 
 
@@ -94,20 +95,22 @@ class Built(NamedTuple):
 class Tape(Recording):
     writes_at_once = False
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger | None = None) -> None:
         super().__init__()
+        self.ledger = ledger or Ledger()
         self.leaves: list[Any] = []
         self.guards: list[Guard] = []
         self.inputs: list[Input] = []
         self.slots: list[Slot] = []
         self.steps: list[Step] = []
         self.written: set[int] = set()  # the slots of inputs
-        self.compares_identity = False
+        self.compares_identity = self.catches_errors = False
         self.result: Any = None
         # By the id of a stand-in, which is kept alive beside it: its leaf, or the object that it stands for.
         self.containers: dict[int, tuple[Any, int]] = {}
         self.originals: dict[int, tuple[Any, Any]] = {}
         self._arguments: dict[Storage, tuple[Array, Input]] = {}
+        self._operands = 0
         self._mapped: set[int] = set()  # slots
         self._kernels: set[Kernel] = set()
 
@@ -119,7 +122,8 @@ class Tape(Recording):
 
     def add_leaves(self, leaves: list[Any]) -> list[int]:
         self.leaves += leaves
-        check_operands(len(self.leaves))
+        self._operands += sum(type(leaf) not in NUMBERS for leaf in leaves)
+        check_operands(self._operands)
         return list(range(len(self.leaves) - len(leaves), len(self.leaves)))
 
     def add_input(self, leaf: int) -> Array:
@@ -202,6 +206,7 @@ class Tape(Recording):
 
     def finish(self, result: Any) -> "Tape":
         """Plan what is left: the results, and the writes to arguments."""
+        self.catches_errors = self.trace.catches_errors
         arrays: list[Array] = []
         self._describe(result, arrays.append, set())
         sharers: dict[Storage, set[int]] = {}
@@ -241,7 +246,7 @@ class Tape(Recording):
             seen.add(id(value))
             items = [self._describe(item, on_array, seen) for item in container.items(value)]
             return Built(type(value), container.labels(value), items)
-        if type(value) not in IMMUTABLE and not purity.is_constant(value):
+        if type(value) not in (*IMMUTABLE, Varying) and not purity.is_constant(value):
             self.trace.give_up(f"a {type(value).__name__} is returned")
         return value
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import PYTHON_NUMBERS, as_array, elementwise, supported
+from fusion._array.operands import as_array, elementwise, is_number, supported
+from fusion._array.varying import on_numbers
 from fusion._ops import reductions, ufuncs
 from fusion._ops.elementwise import apply_ufunc, operand
 from fusion._ops.selecting import common_dtype
@@ -35,9 +36,7 @@ def _times(x: Node, factor: Node) -> Node:
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     """`x` limited to [min, max]; NaN stays NaN. Scalar bounds that are NaN or out of order are a ValueError."""
-    known = [
-        b for b in (min, max) if not isinstance(b, Array) and (type(b) in PYTHON_NUMBERS or isinstance(b, np.generic))
-    ]
+    known = [b for b in (min, max) if is_number(b)]
     if any(bound != bound for bound in known):
         raise ValueError(f"clamp needs bounds that are not NaN, but got min={min} and max={max}")
     if len(known) == 2 and min > max:
@@ -211,7 +210,7 @@ def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) ->
     if not array.shape:
         raise ValueError("layer_norm needs an array with at least one axis")
     centred = array - array.mean(-1, keepdims=True)
-    value = centred * (1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + float(eps)))
+    value = centred * (1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + on_numbers(float, eps)))
     for combine, parameter in ((np.multiply, gain), (np.add, bias)):
         if parameter is not None:
             parameter = operand(parameter)

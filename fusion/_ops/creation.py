@@ -1,5 +1,6 @@
 """New arrays, copies and casts."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, elementwise, holds_array, result, supported
+from fusion._array.operands import as_array, copy_of, elementwise, holds_array, is_number, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
+from fusion._array.varying import on_numbers
 from fusion._array.writing import assign, destination
 from fusion._ops.views import as_shape, axis_order, reshape
 from fusion.core import graph
@@ -36,12 +38,16 @@ def into(out: Any, value: Any, casting: Any = "no") -> Any:
     return out
 
 
+def _as_item(dtype: DType, number: Any) -> Any:
+    cell = np.empty((), dtype)
+    cell[()] = number  # raises NumPy's errors for a number that does not fit
+    return cell[()]
+
+
 def as_value(value: Any, target: Array) -> Array:
     """What is assigned to `target`, checked to broadcast to it."""
-    if type(value) in PYTHON_NUMBERS or (not isinstance(value, Array) and isinstance(value, np.generic)):
-        cell = np.empty((), target.dtype)
-        cell[()] = value  # raises NumPy's errors for a number that does not fit
-        value = cell
+    if is_number(value):
+        value = on_numbers(functools.partial(_as_item, target.dtype), value)
     elif isinstance(value, list | tuple) and not holds_array(value):
         value = np.array(value, target.dtype)
     array = as_array(value)
@@ -53,9 +59,15 @@ def as_value(value: Any, target: Array) -> Array:
     return array
 
 
+def _as_filling(dtype: DType, number: Any) -> Any:
+    return np.full((), number, dtype)[()]  # which casts where an assignment would refuse
+
+
 def _filled(array: Array, value: Any) -> Array:
     if value is not None:
-        if not holds_array(value):
+        if is_number(value):
+            value = on_numbers(functools.partial(_as_filling, array.dtype), value)
+        elif not holds_array(value):
             value = np.full(np.shape(value), value, array.dtype)
         assign(array, as_value(value, array))
     return array

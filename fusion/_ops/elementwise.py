@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, copy_of, elementwise, supported
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, is_number, is_weak, supported
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._array.trace import Unfused, active
+from fusion._array.varying import number_type
 from fusion._array.writing import assign, destination
 from fusion._ops.masking import Selection, on_selections
 from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
@@ -27,12 +28,12 @@ REDUCE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
 
 def operand(value: Any) -> Any:
     """An array, or a Python number, which stays weak."""
-    return value if type(value) in PYTHON_NUMBERS else as_array(value)
+    return value if is_weak(value) else as_array(value)
 
 
 def kind_of(value: Any) -> Any:
     """An operand as `ufunc.resolve_dtypes` takes it."""
-    return value.dtype if isinstance(value, Array) else BOOL if type(value) is bool else type(value)
+    return value.dtype if isinstance(value, Array) else BOOL if type(value) is bool else number_type(value)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,10 +62,12 @@ def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definiti
         return (lambda x: x * x) if exponent == 2 else None
     if exponent == 0.5 and (like_c or dtype == FLOAT16):  # where NumPy keeps pow's answers for -0.0 and -inf
         return lambda x: graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
-    if type(exponent) is int and exponent in (3, 4):
+    if number_type(exponent) is int and exponent in (3, 4):
         return lambda x: graph.apply("power", x, exponent)
+    if exponent == 0:
+        return lambda x: graph.constant(1, dtype)
     exact = {-1: "reciprocal", 0.5: "sqrt", 1: "positive", 2: "square"}
-    return (lambda x: graph.constant(1, dtype)) if exponent == 0 else UFUNCS.get(exact.get(exponent, ""))
+    return next((UFUNCS[name] for known, name in exact.items() if exponent == known), None)
 
 
 def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
@@ -78,7 +81,7 @@ def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
 
 def _beyond_range(inputs: list[Any], dtypes: tuple[DType, ...]) -> bool:
     return any(
-        type(value) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+        number_type(value) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
         for value, dtype in zip(inputs, dtypes, strict=False)
     )
 
@@ -106,7 +109,7 @@ def apply_ufunc(
     dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
     name = ufunc.__name__
     definition = UFUNCS[name]
-    if name in ("power", "float_power") and (type(args[1]) in PYTHON_NUMBERS or issubclass(type(args[1]), np.generic)):
+    if name in ("power", "float_power") and is_number(args[1]):
         if special := _scalar_power(args[1], dtypes[0], like_c=name == "float_power"):
             definition, inputs = special, inputs[:1]
     elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
@@ -176,9 +179,9 @@ def ufunc_implementation(ufunc: np.ufunc, method: str) -> Callable[..., Any] | N
 def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
     """`**` on an array takes NumPy's short cuts, which can change the dtype and the answers for -0.0 and -inf."""
     if isinstance(base, Array) and base._role is not Role.SCALAR:
-        if type(exponent) is int and exponent == 2:
+        if number_type(exponent) is int and exponent == 2:
             return apply_ufunc(np.square, base, out=out)
-        if type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+        if number_type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
             return apply_ufunc(np.sqrt, base, out=out)
     return apply_ufunc(np.power, base, exponent, out=out)
 

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import exposed, read_value
-from fusion._array.operands import PYTHON_NUMBERS, as_array, broadcast_shapes, read, result
+from fusion._array.operands import as_array, broadcast_shapes, is_weak, read, result
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active, here
 from fusion._array.writing import assign, destination
@@ -269,9 +269,7 @@ def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> No
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     target = destination(dst)
-    np.copyto(
-        np.empty(0, target.dtype), src if type(src) in PYTHON_NUMBERS else np.empty(0, as_array(src).dtype), casting
-    )
+    np.copyto(np.empty(0, target.dtype), src if is_weak(src) else np.empty(0, as_array(src).dtype), casting)
     mask = None if where is True else as_array(where)
     if mask is not None and (mask.dtype != BOOL or broadcast_shapes(mask.shape, target.shape) != target.shape):
         raise Unfused("the mask does not fit the array")

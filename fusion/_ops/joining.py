@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, holds_array, supported
+from fusion._array.operands import as_array, copy_of, holds_array, is_weak, supported
 from fusion._array.registry import call, implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign
@@ -25,7 +25,7 @@ def concatenate(
 ) -> Array:
     if out is not None and dtype is not None:
         raise TypeError("concatenate() only takes `out` or `dtype` as an argument, but both were provided.")
-    if axis is None and any(type(each) in PYTHON_NUMBERS for each in arrays):
+    if axis is None and any(is_weak(each) for each in arrays):
         raise Unfused("numpy.concatenate has no kernel for Python numbers")
     pieces = [as_array(each) if axis is not None else ravel(each) for each in arrays]
     axis = 0 if axis is None else axis

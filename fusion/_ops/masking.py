@@ -8,7 +8,7 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import fall_back
-from fusion._array.operands import PYTHON_NUMBERS, copy_of
+from fusion._array.operands import copy_of, is_number
 from fusion._array.trace import Fallback, active, here
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
@@ -81,7 +81,7 @@ def is_single(value: Any) -> bool:
     """Whether this is one number, without picking a selection to find out."""
     if isinstance(value, Array):
         return unpicked(value) is None and not value.shape
-    return type(value) in PYTHON_NUMBERS or isinstance(value, np.generic)
+    return is_number(value)
 
 
 def _cannot_fail(base: Any, exponent: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import PYTHON_NUMBERS, as_array, elementwise, read, result, supported
+from fusion._array.operands import as_array, elementwise, is_weak, read, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._ops.creation import into
@@ -86,7 +86,7 @@ def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: 
         return value
     if np.ndim(initial):
         raise ValueError("initial must be a single number")
-    start = np.array(initial, array.dtype) if type(initial) in PYTHON_NUMBERS else as_array(initial).astype(array.dtype)
+    start = np.array(initial, array.dtype) if is_weak(initial) else as_array(initial).astype(array.dtype)
     return apply_ufunc(getattr(np, COMBINED_BY[reducer]), value, start)
 
 

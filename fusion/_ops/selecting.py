@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import PYTHON_NUMBERS, as_array, copy_of, elementwise, supported
+from fusion._array.operands import as_array, copy_of, elementwise, is_weak, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
+from fusion._array.varying import number_type, on_numbers, peek, pin
 from fusion._array.writing import assign
 from fusion._ops import ufuncs
 from fusion._ops.elementwise import apply_ufunc, operand
@@ -24,13 +25,13 @@ _MOST_COMPARED = 4096  # beyond this NumPy's sorting wins over comparing every p
 
 
 def common_dtype(*operands: Any) -> DType:
-    return supported(np.result_type(*(each.dtype if isinstance(each, Array) else each for each in operands)))
+    return supported(np.result_type(*(each.dtype if isinstance(each, Array) else peek(each) for each in operands)))
 
 
 def _wrapping(value: Any, dtype: DType) -> Any:
     """`where` and `select` may let a Python integer wrap, where a ufunc would refuse it."""
-    if type(value) is int and dtype.kind in "iu":
-        return np.where(True, value, np.zeros((), dtype)).item()
+    if number_type(value) is int and dtype.kind in "iu":
+        return on_numbers(lambda number: np.where(True, number, np.zeros((), dtype)).item(), value)
     return value
 
 
@@ -67,8 +68,8 @@ def clip(
 @implements(np.ndarray.clip)
 def _clip_method(a: Array, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Any:
     if a.dtype.kind in "iu":
-        min = None if type(min) is int and min <= np.iinfo(a.dtype).min else min
-        max = None if type(max) is int and max >= np.iinfo(a.dtype).max else max
+        min = None if number_type(min) is int and min <= np.iinfo(a.dtype).min else min
+        max = None if number_type(max) is int and max >= np.iinfo(a.dtype).max else max
     bounds = [bound for bound in (min, max) if bound is not None]
     one_sided = np.maximum if max is None else np.minimum
     ufunc = (np.positive, one_sided, np._core.umath.clip)[len(bounds)]  # type: ignore[attr-defined]
@@ -110,7 +111,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
         return chosen
 
     dtype = common_dtype(*choices)
-    choices = [np.asarray(each).astype(dtype).item() if type(each) is int else each for each in choices]
+    choices = [np.asarray(pin(each)).astype(dtype).item() if number_type(each) is int else each for each in choices]
     dtypes = [BOOL] * len(conditions) + [dtype] * len(choices)
     return copy_of(elementwise(first_that_holds, conditions + choices, dtypes, scalar=False))
 
@@ -137,8 +138,8 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    x, y = as_array(a) if type(b) in PYTHON_NUMBERS else operand(a), operand(b)
-    y = y.astype(np.result_type(y.dtype, 1.0), copy=False) if isinstance(y, Array) else float(y)
+    x, y = as_array(a) if is_weak(b) else operand(a), operand(b)
+    y = y.astype(np.result_type(y.dtype, 1.0), copy=False) if isinstance(y, Array) else on_numbers(float, y)
     close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
 

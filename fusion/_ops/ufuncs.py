@@ -110,7 +110,7 @@ def reciprocal(x: Node) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
-    if x.dtype.kind != "i" or (y.op == "scalar" and np.frombuffer(y.attribute, y.dtype)[0] >= 0):
+    if x.dtype.kind != "i" or (y.op == "scalar" and np.frombuffer(bytes(y.attribute), y.dtype)[0] >= 0):
         return apply("power", x, y)
     value = apply("power", x, maximum(y, 0))  # NumPy may fill a table of this over every exponent
     return guard(value, minimum(y, 0), ValueError, "Integers to negative integer powers are not allowed.")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsBytes
 
 from fusion._devices import Placement, cpu
 from fusion._plan.plan import Plan, plan_for
@@ -19,9 +19,13 @@ class Work(NamedTuple):
     """A plan with its arguments. `home` is the back end of the buffers that it makes."""
 
     plan: Plan
-    scalars: bytes
+    cells: tuple[SupportsBytes, ...]
     inputs: list[Node]
     home: Backend | None
+
+    @property
+    def scalars(self) -> bytes:
+        return b"".join(map(bytes, self.cells))
 
 
 def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
@@ -31,8 +35,8 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
         tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
-    program, inputs, scalars = linearise(_with_tables(outputs, placement.backend))
-    return Work(plan_for(program, placement.backend), scalars, inputs, placement.home)
+    program, inputs, cells = linearise(_with_tables(outputs, placement.backend))
+    return Work(plan_for(program, placement.backend), cells, inputs, placement.home)
 
 
 def move(memory: Memory, source: Backend | None, target: Backend | None, shape: Shape, dtype: DType) -> Memory:
@@ -74,10 +78,10 @@ def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:
 
 def _filled_by_kernel(entries: Node, backend: Backend) -> Buffer:
     """A table whose kernel runs when it is first needed."""
-    program, inputs, scalars = linearise([entries])
+    program, inputs, cells = linearise([entries])
     if any(entry.dtype == FLOAT64 for entry in program.entries) and "float64" in backend.info.lacks:
         backend = cpu()
-    work = Work(plan_for(program, backend), scalars, inputs, Placement(backend, named=True).home)
+    work = Work(plan_for(program, backend), cells, inputs, Placement(backend, named=True).home)
     return Buffer(None, work.home, constant=True, fill=functools.partial(_fill, work))
 
 

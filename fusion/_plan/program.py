@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsBytes
 
 from fusion.core.dtypes import DType, Shape
 from fusion.core.graph import Node, ancestors
@@ -42,12 +42,12 @@ class Program(NamedTuple):
         return Program(tuple(entries), self.outputs)
 
 
-def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], bytes]:
-    """The program that computes `outputs`, the buffer nodes that it reads, and its block of scalars."""
+def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[SupportsBytes, ...]]:
+    """The program that computes `outputs`, the buffer nodes that it reads, and the cells of its block of scalars."""
     positions: dict[Node, int] = {}
     entries: list[Entry] = []
     buffers: list[Node] = []
-    scalars: list[bytes] = []
+    scalars: list[SupportsBytes] = []
     for node in ancestors(outputs):
         attribute = node.attribute
         if node.op == "buffer":
@@ -58,4 +58,4 @@ def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], bytes]:
             scalars.append(node.attribute)
         positions[node] = len(entries)
         entries.append(Entry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute))
-    return Program(tuple(entries), tuple(positions[node] for node in outputs)), buffers, b"".join(scalars)
+    return Program(tuple(entries), tuple(positions[node] for node in outputs)), buffers, tuple(scalars)

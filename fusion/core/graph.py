@@ -6,7 +6,7 @@ primitive have the node's size, or size 1. Promotion and broadcasting are explic
 op        args              attribute            value
 buffer    -                 Buffer               memory that already holds values
 empty     -                 -                    memory that holds none yet
-scalar    -                 8 bytes              a number that is passed at run time
+scalar    -                 8 bytes              a number that is passed at run time; read it by `bytes(attribute)`
 constant  -                 bit pattern          a number that is part of the kernel
 iota      -                 -                    0, 1, 2, ...
 view      source            Layout               those elements of the source

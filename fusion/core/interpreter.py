@@ -40,7 +40,7 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
         case "empty":
             return np.zeros(node.size, node.dtype)
         case "scalar":
-            return np.frombuffer(node.attribute, node.dtype, 1)
+            return np.frombuffer(bytes(node.attribute), node.dtype, 1)
         case "constant":
             return from_bits(node.attribute, node.dtype)
         case "iota":
