@@ -158,7 +158,11 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 
 def _builtin(name: str, words: Sequence[int]) -> Any:
-    return _new_builtin(_method(name), struct.pack(f"{len(words)}q", *words), None)
+    try:
+        program = struct.pack(f"{len(words)}q", *words)
+    except struct.error:
+        raise ValueError("an array, or the padded image of a convolution, is too big to address") from None
+    return _new_builtin(_method(name), program, None)
 
 
 def _python_object(code: Code, name: str) -> Word:

@@ -149,11 +149,11 @@ def synchronize() -> None:
         backend.synchronize()
 
 
-def set_num_threads(count: int) -> None:
+def set_num_threads(n: int) -> None:
     """Set how many threads CPU kernels use. Results do not depend on it."""
     from fusion.cpu_kernels import pool
 
-    pool.set_num_threads(count)
+    pool.set_num_threads(n)
 
 
 if hasattr(os, "register_at_fork"):

@@ -26,6 +26,7 @@ resize_image = own_operator(images.resize_image)
 dot = numpy_operator("dot")
 inner = numpy_operator("inner")
 matmul = numpy_operator("matmul")
+matmul.__doc__ = f"{matmul.__doc__}\n`bias=` is added to each row, as in `conv2d`."
 tensordot = numpy_operator("tensordot")
 vdot = numpy_operator("vdot")
 vecdot = numpy_operator("vecdot")

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.fallback import fall_back
 from fusion._array.operands import is_foreign
 from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused, active
-from fusion._devices import choose, default_name, use_device
+from fusion._devices import checked_name, choose, default_name, use_device
 from fusion._interop.libraries import belongs_to
 from fusion._jit.entry import LIVE, STALE
 from fusion._jit.explanation import Explanation
@@ -44,8 +43,7 @@ class Operator(Jitted[..., Any]):
             if foreign and self._definition is not None:
                 from fusion._interop import operators
 
-                reason = f"{name} is applied to another library's array"
-                value = fall_back(functools.partial(operators.apply, self), args, kwargs, reason)
+                value = operators.call(self, args, kwargs)
             else:
                 value = call_as(implementation, in_numpy, args, kwargs)
             if to is None:
@@ -89,6 +87,8 @@ class Operator(Jitted[..., Any]):
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         if active.get() is not None:
+            if device is not None:
+                checked_name(device)  # the jitted function around this call decides, but a misspelling is one still
             return self._function(*args, **kwargs)
         homes = [each._storage.placement for each in leaves_of((args, kwargs)) if isinstance(each, Array)]
         if not homes:

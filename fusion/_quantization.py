@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import is_foreign
+from fusion._array.operands import as_array, is_foreign, read_only
 from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._devices import use_device
@@ -43,8 +43,14 @@ def on_real_values(function: Callable[..., Any]) -> Operator:
         return Operator(function.__name__, IMPLEMENTATIONS[function], function)
 
     def definition(*args: Any, **kwargs: Any) -> Any:
-        convert = np.asarray if any(map(is_foreign, signature.leaves_of((args, kwargs)))) else dequantize
-        args, kwargs = map_leaves(lambda each: convert(each) if type(each) is QArray else each, (args, kwargs))
+        on_host = any(map(is_foreign, signature.leaves_of((args, kwargs))))
+
+        def real(value: Any) -> Any:
+            if type(value) is not QArray:
+                return value
+            return np.broadcast_to(np.asarray(value), value.shape) if on_host else read_only(as_array(value))
+
+        args, kwargs = map_leaves(real, (args, kwargs))  # read-only, since a write would be lost
         return function(*args, **kwargs)
 
     return Operator(function.__name__, definition, function)

@@ -1,7 +1,7 @@
 """How integer codes stand for real numbers."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class QParams:
     rounding: str
 
     # One `bytes` keeps its hash, so that parameters are cheap to find among a jitted function's signatures.
-    _key: bytes
+    _key: bytes = field(init=False)
 
     def __init__(
         self, scale: Any, zero_point: Any = 0, dtype: Any = "int8", axis: int | None = None, rounding: str = "half_even"
@@ -55,23 +55,27 @@ class QParams:
         return QParams, (self.scale, self.zero_point, self.dtype.name, self.axis, self.rounding)
 
     def __repr__(self) -> str:
-        scale, zero_point = (np.array2string(np.asarray(v), separator=", ") for v in (self.scale, self.zero_point))
+        scale, zero_point = (
+            np.array2string(np.asarray(each), separator=", ", formatter={"float_kind": str})
+            for each in (self.scale, self.zero_point)
+        )
         axis = "" if self.axis is None else f", axis={self.axis}"
         rounding = "" if self.rounding == "half_even" else f", rounding={self.rounding!r}"
         return f"QParams({scale}, {zero_point}, {self.dtype.name!r}{axis}{rounding})"
 
-    def channel_shape(self, shape: Shape) -> Shape:
-        """The shape in which `scale` and `zero_point` broadcast against an array of `shape`, which must fit them."""
-        if self.axis is None:
-            return ()
-        if not -len(shape) <= self.axis < len(shape):
-            raise ValueError(f"the channel axis {self.axis} is out of range for an array of shape {shape}")
-        if shape[self.axis] != len(self.scale):
-            raise ValueError(
-                f"the channel counts differ: the parameters have {len(self.scale)} channels, "
-                f"but axis {self.axis} of shape {shape} has {shape[self.axis]}"
-            )
-        return (len(self.scale),) + (1,) * (len(shape) - self.axis % len(shape) - 1)
+
+def channel_shape(params: QParams, shape: Shape) -> Shape:
+    """The shape in which `scale` and `zero_point` broadcast against an array of `shape`, which must fit them."""
+    if params.axis is None:
+        return ()
+    if not -len(shape) <= params.axis < len(shape):
+        raise ValueError(f"the channel axis {params.axis} is out of range for an array of shape {shape}")
+    if shape[params.axis] != len(params.scale):
+        raise ValueError(
+            f"the channel counts differ: the parameters have {len(params.scale)} channels, "
+            f"but axis {params.axis} of shape {shape} has {shape[params.axis]}"
+        )
+    return (len(params.scale),) + (1,) * (len(shape) - params.axis % len(shape) - 1)
 
 
 def checked(params: Any) -> QParams:

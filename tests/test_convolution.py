@@ -194,3 +194,31 @@ def test_impossible_convolutions_show_the_shapes(op, images, filters, attributes
         fx.validate(op, fx.Spec(images, "float32"), fx.Spec(filters, "float32"), **attributes)
     assert str(called.value) == str(validated.value)
     assert str(images) in str(called.value) and str(filters) in str(called.value)
+
+
+def ones(*shape):
+    return fx.QArray(np.ones(shape, np.int8), fx.QParams(0.5))
+
+
+def test_an_int32_bias_saturates(device):
+    bias = np.array([2**31 - 1, -(2**31), 7], np.int32)
+    x, w = ones(1, 1, 1, 4), fx.QArray(np.int8([1, -1, 1]).repeat(4).reshape(3, 1, 1, 4), fx.QParams(0.5))
+    np.testing.assert_array_equal(fx.conv2d(x, w, bias).ravel(), np.float32([2**29, -(2**29), 11 / 4]))
+
+
+def test_an_int32_bias_counts_steps_in_any_array_and_in_matmul(device):
+    bias = np.array([4, 8], np.int32)
+    assert fx.conv2d(ones(1, 1, 1, 4), ones(2, 1, 1, 4), np.ma.array(bias)).ravel().tolist() == [2, 3]
+    assert fx.matmul(ones(3, 4), ones(4, 2), bias=bias).tolist() == [[2, 3]] * 3
+    assert fx.matmul(ones(4), np.ones((4, 2), np.float32), bias=bias / 2).tolist() == [4, 6]
+
+
+@pytest.mark.parametrize(("x", "dtype"), [(np.ones((1, 1, 1, 4), np.float32), np.int32), (ones(1, 1, 1, 4), np.int64)])
+def test_a_bias_of_integers_whose_unit_is_unknown(x, dtype):
+    with pytest.raises(ValueError, match="bias of integers"):
+        fx.conv2d(x, ones(2, 1, 1, 4), np.ones(2, dtype))
+
+
+def test_a_padding_too_large_to_address():
+    with pytest.raises(ValueError, match="too big"):
+        fx.conv2d(*np.ones((2, 4, 2, 2, 8), np.float32), padding=2**30, stride=2**30, device="cpu")

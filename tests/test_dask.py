@@ -170,3 +170,17 @@ def test_on_a_cluster_of_worker_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(fx.__file__).parent.parent))
     (tmp_path / "script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True, timeout=300)
+
+
+def test_a_lookup_keeps_the_table_that_it_was_given():
+    table = np.arange(256.0)
+    looked_up = fx.lookup(table, da.from_array(np.uint8([1, 2]), 1))
+    table[:] = 0
+    assert looked_up.compute().tolist() == [1, 2]
+
+
+def test_masked_blocks_are_refused_where_the_mask_would_be_lost():
+    masked = da.ma.masked_less(da.from_array(X, 4), 0)
+    for convert in (fx.asarray, lambda x: fx.quantize(x, fx.QParams(0.1))):
+        with pytest.raises(fx.UnsupportedError, match="mask"):
+            convert(masked)

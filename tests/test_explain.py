@@ -140,3 +140,11 @@ def test_the_command_shows_and_clears_the_cache(tmp_path, monkeypatch, capsys):
     assert main(["cache", "clear"]) == 0 and os.listdir(tmp_path) == ["notes.txt"]
     monkeypatch.setenv("FUSION_CACHE_BYTES", "plenty")
     assert main(["cache", "show"]) == 1 and "FUSION_CACHE_BYTES" in capsys.readouterr().err
+
+
+def test_a_spec_can_stand_for_a_matrix_to_invert():
+    assert fx.validate(fx.jit(np.linalg.inv), fx.Spec((3, 3), "float64")) == fx.Spec((3, 3), "float64")
+
+
+def test_a_read_only_destination_is_not_valid():
+    assert not fx.is_supported(fx.add, np.ones(3), 1, out=np.broadcast_to(np.ones(3), 3))

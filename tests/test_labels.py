@@ -238,3 +238,8 @@ def test_our_operators_keep_masks():
 def test_quantizing_takes_the_values():
     for operator in (fx.relu, fx.abs):
         np.testing.assert_array_equal(operator(COUNTS, to=fx.QParams(0.5)).codes, operator(COUNTS.to_numpy()) * 2)
+
+
+def test_a_gain_with_a_further_dimension_is_refused():
+    with pytest.raises(ValueError, match="dimensions of x"):
+        fx.layer_norm(xr.DataArray(VALUES, dims="a"), xr.DataArray(VALUES, dims="b"))

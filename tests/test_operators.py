@@ -113,12 +113,10 @@ def test_slopes_broadcast_and_promote(device):
 
 def saturated(x, dtype):
     """By Python's exact arithmetic."""
-    if dtype.kind == "b":
-        return x.astype(dtype)
     if dtype.kind == "f":
         largest = np.finfo(dtype).max
         return x if x.dtype == dtype else np.clip(x.astype(dtype), -largest, largest)
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.array([0 if math.isnan(each) else round(min(max(each, low), high)) for each in x.tolist()], dtype)
 
 

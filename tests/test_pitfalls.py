@@ -96,3 +96,8 @@ def test_no_floating_point_warning_is_raised(device):
         assert_same(fx.multiply(f16([1, -1]), 1e10), f16([inf, -inf]))
         assert_same(fx.multiply(f16([1, -1]), 1e-10), f16([0, -0.0]))
         assert_same(fx.log(u8([0, 1])), f16([-inf, 0]))
+
+
+@pytest.mark.parametrize(("length", "value"), [(768, 1000.1), (768, 30000.1), (3, 1000000.1)])
+def test_layer_norm_of_a_constant_row(device, length, value):
+    assert not fx.layer_norm(np.full((2, length), value, np.float32)).any()

@@ -266,3 +266,28 @@ def test_asarray_gives_the_real_values_and_evaluate_the_codes(device):
     launches = fx.stats().launches
     assert_codes(pending, expected(np.exp, [q], PARAMS))
     assert fx.stats().launches == launches
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda q, x: fx.add(x, 1, out=q),
+        np.copyto,
+        lambda q, x: np.clip(x, 0, 1, q),
+        lambda q, x: np.putmask(q, x > 0, 1),
+    ],
+)
+def test_a_write_is_refused(write):
+    with pytest.raises((ValueError, TypeError), match=r"read-only|immutable"):
+        write(fx.QArray(CODES, PARAMS), np.ones(CODES.shape, np.float32))
+
+
+def test_parameters_print_in_full():
+    for params in (fx.QParams(1.23456e-4), fx.QParams([1.23456e-4, 3], axis=0)):
+        assert eval(repr(params), {"QParams": fx.QParams}) == params
+
+
+def test_membership_rounding_and_picking():
+    q = fx.quantize((1.0, 2.5), fx.QParams(0.5))
+    assert 2.5 in q and 2 not in q and round(q[1]) == 2
+    assert q.take([1]).tolist() == [2.5] and q.dot(q) == 7.25

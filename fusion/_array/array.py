@@ -1,6 +1,7 @@
 """The array type."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.layout import Layout, is_contiguous
 
 HOST_DLPACK_DEVICE = (1, 0)
+_FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned", "O": "owndata"}
 
 
 class Role(enum.IntEnum):
@@ -32,12 +34,12 @@ class Flags:
     def __init__(self, array: "Array") -> None:
         layout = array._layout
         self._array = array
-        self.c_contiguous = self.contiguous = self.c = is_contiguous(layout)
-        self.f_contiguous = self.fortran = self.f = is_contiguous(layout.transposed(range(array.ndim)[::-1]))
+        self.c_contiguous = self.contiguous = is_contiguous(layout)
+        self.f_contiguous = self.fortran = is_contiguous(layout.transposed(range(array.ndim)[::-1]))
         self.aligned = True
 
     def __getitem__(self, key: str) -> bool:
-        return bool(getattr(self, key.lower()))
+        return bool(getattr(self, _FLAG_LETTERS.get(key, key.lower())))
 
     @property
     def writeable(self) -> bool:
@@ -178,7 +180,8 @@ class Array:
             if (trace := active.get()) is not None and trace.symbolic:
                 trace.give_up("the flags of an array are changed")
             if self._role is Role.NDARRAY:
-                self.__array__().setflags(write=write)
+                values = self.__array__()
+                (values if self._is_argument() else values.view()).setflags(write=write)
             self._writeable = bool(write)
 
     @property
@@ -322,10 +325,10 @@ class Array:
         return numpy_attribute(self, name)
 
     def __copy__(self) -> Any:
-        return call(np.copy, self)
+        return self.copy("K")
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return call(np.copy, self)
+        return self.copy("K")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         from fusion._array.transfer import pickled
@@ -355,7 +358,7 @@ class Array:
     __int__ = _value(int, "as an int")
     __float__ = _value(float, "as a float")
     __complex__ = _value(complex, "as a complex number")
-    __round__ = _value(round, "to round it")
+    __round__, __trunc__ = _value(round, "to round it"), _value(math.trunc, "to round it")
     __contains__ = _value(operator.contains, "to search it")
     item = _value(lambda values, *index: values.item(*index), "as a number")
     tolist = _value(lambda values: values.tolist(), "as a list")

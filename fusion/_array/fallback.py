@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, from_host, over_host, placement_of
+from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, from_host, over_host, placement_of, read_only
 from fusion._array.registry import call_as
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, active, located, run_under
@@ -20,6 +20,7 @@ from fusion.core.layout import Layout, contiguous
 _IN_PLACE_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 # These write to their first argument. Any other writer is found out when it is refused a read-only array.
 _WRITERS = {setattr, operator.setitem, *(getattr(operator, f"__i{name}__") for name in _IN_PLACE_OPERATORS.split())}
+_OF_MEMMAPS = ("flush", "filename", "mode", "offset")
 _PLAIN_VALUES = (np.generic, np.dtype, bool, int, float, complex, str, bytes, slice, type(None))
 
 
@@ -53,7 +54,7 @@ def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
     if not (writeable and array._writeable):
         view = view.view()
         view.flags.writeable = False
-    return view
+    return view if array._storage.origin is None else view.view()  # never the argument itself, whose shape may be set
 
 
 def _is_on_device(storage: Storage) -> bool:
@@ -95,13 +96,23 @@ def as_ndarray(array: Array, dtype: Any, copy: bool | None) -> HostArray:
     return np.array(values, dtype)
 
 
+def _leave_sandbox(reason: str) -> None:
+    if (trace := active.get()) is not None and trace.symbolic:
+        trace.give_up(reason)
+
+
 def numpy_attribute(array: Array, name: str) -> Any:
     """An attribute of `ndarray` that `Array` does not define."""
     if name.startswith("_"):
-        if name == "__array_interface__" and array._role is Role.NDARRAY:
+        if name in ("__array_interface__", "__array_namespace__") and array._role is Role.NDARRAY:
+            if name == "__array_namespace__":
+                _leave_sandbox("an array is asked for its namespace")
             return getattr(array.__array__(), name)
         raise AttributeError(name)
     kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray
+    if name in _OF_MEMMAPS and array._storage.pinned and array._role is Role.NDARRAY:
+        _leave_sandbox(f"memmap.{name} is used")
+        return getattr((array._storage.origin or [None])[0], name)
     if not hasattr(kind, name):
         raise AttributeError(f"'{array.__class__.__name__}' object has no attribute '{name}'")
     if not callable(getattr(kind, name)):
@@ -160,21 +171,28 @@ def call_unknown(function: Any, args: Any, kwargs: dict[str, Any], reason: str |
 def fall_back(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fallback) -> Any:
     """Call a function of NumPy's on the values of the arrays among its arguments."""
     arrays: list[Array] = []
+    others: list[Any] = []
 
     def collect(value: Any) -> Any:
-        if isinstance(value, Array) or type(value) in STANDS_FOR_ARRAY:
-            value = as_array(value)
-            arrays.append(value)
+        if type(value) in STANDS_FOR_ARRAY:
+            value = read_only(as_array(value))
+        if isinstance(value, Array):
+            arrays.append(as_array(value))
+        else:
+            others.append(value)
         return value
 
     args, kwargs = map_leaves(collect, (tuple(args), kwargs))
     _note(reason, arrays)
     if not arrays:
-        return map_leaves(_constant, call_untraced(function, args, kwargs))
+        return map_leaves(lambda value: _constant(value, others), call_untraced(function, args, kwargs))
     written: list[Any] = []
-    map_leaves(written.append, kwargs.get("out"))
+    if kwargs.get("out") is not None:
+        map_leaves(written.append, kwargs["out"])
     if function in _WRITERS or getattr(function, "__name__", "") == "at":
         written.append(args[0])
+    if any(callable(each) and not isinstance(each, type | np.ufunc) for each in others):
+        return _HostCall(arrays, arrays).run(function, args, kwargs, reason)  # the user's code must not run twice
     try:
         return _HostCall(arrays, written).run(function, args, kwargs, reason)
     except ValueError as error:
@@ -183,16 +201,19 @@ def fall_back(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fa
     return _HostCall(arrays, arrays).run(function, args, kwargs, reason)
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: Any, given: list[Any]) -> Any:
+    """A new array is traced from here on. A view of one that is not stays a view."""
     trace = active.get()
-    if trace is not None and trace.symbolic and type(value) is np.ndarray and value.dtype in SUPPORTED:
-        return from_host(value)
-    return value
+    if trace is None or not trace.symbolic or type(value) is not np.ndarray or value.dtype not in SUPPORTED:
+        return value
+    is_view = any(isinstance(each, np.ndarray) and np.may_share_memory(value, each) for each in given)
+    return value if is_view else from_host(value)
 
 
 class _HostCall:
     def __init__(self, arrays: list[Array], written: list[Any]) -> None:
         self.arrays = arrays
+        self.may_repeat = not written
         self.written = {each._storage for each in written if isinstance(each, Array) and each._role is not Role.SCALAR}
         self.role = max(Role.NDARRAY, *(array._role for array in arrays))
         recording = arrays[0]._storage.recording
@@ -211,7 +232,7 @@ class _HostCall:
             for storage in self.written:
                 storage.recording.replace(storage, self.memories[storage])
         results = map_leaves(self.wrap, outcome)
-        if self.keeps_memory and self.role is not Role.ARRAY and not self.written:
+        if self.keeps_memory and self.role is not Role.ARRAY and self.may_repeat:
             return call_unknown(function, args, kwargs, reason)
         return results
 
@@ -225,7 +246,7 @@ class _HostCall:
         return view
 
     def wrap(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN_VALUES):
+        if isinstance(value, _PLAIN_VALUES) or any(value is other for other in self.others):
             return value
         for view, array in self.passed:
             if value is view:
@@ -233,13 +254,14 @@ class _HostCall:
         if not isinstance(value, np.ndarray):
             self.keeps_memory = True
             return value
+        is_copied = False
         fits = type(value) is np.ndarray and value.dtype in SUPPORTED and host.is_addressable(value)
         for storage, memory in self.memories.items():
             if np.may_share_memory(value, memory):
                 if fits and value.dtype == memory.dtype:
                     return self.view_of(storage, value)
                 self.keeps_memory = True
-                value = value.copy()
+                value, is_copied = value.copy(), True
         if not fits or any(np.may_share_memory(value, other) for other in self.others):
             return value
         if (trace := active.get()) is not None and trace.symbolic:
@@ -247,7 +269,7 @@ class _HostCall:
         array = over_host(value if value.flags.writeable else value.copy(), placement_of(self.arrays), self.role)
         if self.role is Role.ARRAY and array._storage.placement.home is not None:
             array._storage.recording.replace(array._storage, array._storage.node.attribute.memory)
-        return array
+        return read_only(array) if is_copied and self.role is Role.ARRAY else array  # a write to it would be lost
 
     def view_of(self, storage: Storage, view: HostArray) -> Array:
         start = view.__array_interface__["data"][0] - self.memories[storage].__array_interface__["data"][0]

@@ -22,6 +22,8 @@ PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 # Types that stand for an array in any expression, such as `QArray`, and how to get that array.
 STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
+# Copying this many elements takes about as long as a launch of its own.
+_WORTH_BORROWING = 1 << 16
 
 
 def is_weak(value: Any) -> bool:
@@ -78,7 +80,22 @@ def as_array(value: Any) -> Array:
         from fusion._ops.joining import stack
 
         return stack([as_array(item) for item in value])
-    return from_host(np.asarray(value))
+    values = np.asarray(value)
+    borrowed = _borrowed(values)
+    return from_host(values) if borrowed is None else borrowed
+
+
+def _borrowed(values: HostArray) -> Array | None:
+    """A large operand of a live call is read where it lies, before the operation returns."""
+    trace = active.get()
+    if trace is None or not trace.in_operation or trace.placement.home is not None:
+        return None
+    if values.size < _WORTH_BORROWING or values.dtype not in SUPPORTED or not host.is_addressable(values):
+        return None
+    array = over_host(values, trace.placement._replace(named=False), Role.NDARRAY)
+    array._storage.pinned = array._storage.entangled = True
+    trace.borrowed.append(array._storage)
+    return array
 
 
 def from_host(values: HostArray) -> Array:
@@ -105,6 +122,11 @@ def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
     return Array(storage, host.layout_of(values), role, values.flags.writeable)
 
 
+def read_only(array: Array) -> Array:
+    """A view that refuses writes."""
+    return Array(array._storage, array._layout, array._role, writeable=False)
+
+
 def placement_of(sources: Sequence[Any]) -> Placement:
     """Where work on these operands runs."""
     trace = active.get()
@@ -128,7 +150,9 @@ def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = Fa
     if node.size == 0:
         node = graph.empty(layout.shape, node.dtype)
     storage = Storage(node, placement, current_recording())
-    if node.flags & graph.GUARDED and (trace := active.get()) is not None:
+    if (trace := active.get()) is not None:
+        trace.count(node.size)
+    if node.flags & graph.GUARDED and trace is not None:
         # The user's code may be waiting to catch the error, so it must be raised here and now.
         if not trace.symbolic:
             storage.recording.evaluate([storage])

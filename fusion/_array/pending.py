@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from fusion._array.storage import Storage
-from fusion.core.graph import GUARDED, Node
+from fusion.core.graph import Node
 
 # The index is dropped once it has this many times the entries that it began with, and this many more.
 _GROWTH, _SLACK = 2, 4096
@@ -20,7 +20,6 @@ class Pending:
     def __init__(self, deep: int) -> None:
         self._deep_from = deep
         self.deep: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._guarded: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._unindexed: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._owners: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
         self._users: defaultdict[int, list[int]] = defaultdict(list)
@@ -36,19 +35,14 @@ class Pending:
         self._unindexed.add(storage)
         if storage.node.depth > self._deep_from:
             self.deep.add(storage)
-        if storage.node.flags & GUARDED:
-            self._guarded.add(storage)
 
     def discard(self, storage: Storage) -> None:
         """Call it while the storage still has the node that was pending, which may have become its result."""
-        for each in (self._unindexed, self.deep, self._guarded):
+        for each in (self._unindexed, self.deep):
             each.discard(storage)
         self._owners.pop(storage.node.serial, None)
         if not storage.node.args:
             self._recipes.discard(storage.node.serial)
-
-    def any_guarded(self) -> bool:
-        return any(storage.node.flags & GUARDED for storage in self._guarded)
 
     def owning(self, nodes: Iterable[Node]) -> list[Storage]:
         """The storages whose nodes these are."""

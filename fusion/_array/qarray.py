@@ -10,13 +10,14 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import read_value
-from fusion._array.operands import as_array, holds_array, is_foreign
+from fusion._array.operands import as_array, holds_array
 from fusion._array.trace import active
+from fusion._interop.libraries import may_be_masked
 from fusion._jit.signature import Spec
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
 from fusion.core.graph import Buffer
-from fusion.quant.parameters import ChannelsLostError, QParams, checked, rearranged
+from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, checked, rearranged
 
 
 def _on_real_values(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -80,12 +81,12 @@ class QArray:
 
     def __init__(self, codes: Any, params: QParams) -> None:
         checked(params)
-        if type(codes) is QArray or (is_foreign(codes) and np.ma.is_masked(codes)):
+        if type(codes) is QArray or may_be_masked(codes):
             raise TypeError(f"codes must be a plain array of integers, not a {type(codes).__name__}")
         own = _own_codes(codes, params.dtype)
         if own.dtype != params.dtype:
             raise ValueError(f"the codes have dtype {own.dtype}, but the parameters are for {params.dtype}")
-        params.channel_shape(own.shape)
+        channel_shape(params, own.shape)
         self._codes, self._params, self._held = own, params, Buffer(None)
 
     @property
@@ -141,7 +142,7 @@ class QArray:
         """Rearrange the codes, and follow the channels by rearranging their numbers in the same way, or by `follow`."""
         codes, params = _with_axes(move(self._codes)), self._params
         if params.axis is not None:
-            numbers = np.arange(len(params.scale), dtype=np.int32).reshape(params.channel_shape(self.shape))
+            numbers = np.arange(len(params.scale), dtype=np.int32).reshape(channel_shape(params, self.shape))
             params = rearranged(params, np.asarray((follow or move)(np.broadcast_to(numbers, self.shape))))
         return holding(codes, params)
 
@@ -205,6 +206,8 @@ class QArray:
 
     __hash__ = None  # type: ignore[assignment]
     __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
+    __contains__ = _reading(operator.contains)
+    __round__ = _reading(lambda values, *digits: round(values[()], *digits))
     item, tolist = _reading(np.ndarray.item), _reading(np.ndarray.tolist)
 
     __neg__, __pos__, __abs__ = _operator(operator.neg), _operator(operator.pos), _operator(operator.abs)
@@ -220,6 +223,12 @@ class QArray:
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+
+    dot = _operator(np.dot)
+
+    def take(self, *args: Any, **kwargs: Any) -> Any:
+        """As `numpy.ndarray.take`, of the real values."""
+        return np.take(self, *args, **kwargs)
 
     reshape, ravel, flatten = _moving_method("reshape"), _moving_method("ravel"), _moving_method("flatten")
     transpose, swapaxes, squeeze = _moving_method("transpose"), _moving_method("swapaxes"), _moving_method("squeeze")

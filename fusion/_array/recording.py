@@ -68,7 +68,8 @@ class Recording:
             self.evaluate([storage, *_worth_storing([each for each in deep if each.thread == storage.thread])])
 
     def has_unchecked_guards(self) -> bool:
-        return not self.writes_at_once and self._pending.any_guarded()
+        """Whether an error may be waiting that must come before a write to the caller's memory."""
+        return False
 
     def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
         """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
@@ -127,7 +128,7 @@ class Recording:
     def _run(self, storages: list[Storage], work: Work) -> None:
         if (trace := active.get()) is not None and trace.dry:
             trace.work.append(work)
-            return self._interpret(storages)
+            return self.interpret(storages)
         plan = work.plan
         inputs = [memory_on(node, work.home) for node in work.inputs]
         weights = [packed(work.inputs[n].attribute, work.home, how, inputs[n]) for n, how in plan.packings]
@@ -159,7 +160,8 @@ class Recording:
                     work.home.download(buffers[result], held.memory)
             self._finish(storage, held)
 
-    def _interpret(self, storages: list[Storage]) -> None:
+    def interpret(self, storages: list[Storage]) -> None:
+        """Evaluate them with NumPy instead of kernels."""
         values = [whole_value(storage.node) for storage in storages]
         for storage, value in zip(storages, values, strict=True):
             if storage.pinned:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fusion._array.trace import Unfused
+from fusion._array.trace import Unfused, active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,6 +32,10 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_as(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (trace := active.get()) is not None and not trace.symbolic and not trace.in_operation:
+        from fusion._array.handover import operate
+
+        return operate(trace, lambda: call_as(implementation, function, args, kwargs))
     if implementation is None:
         reason = f"{name_of(function)} has no kernel"
     else:

@@ -10,10 +10,21 @@ from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
-from fusion.core.layout import Layout, are_disjoint, by_stride, contiguous, covers, merged, without_repeats
+from fusion.core.layout import (
+    Layout,
+    are_disjoint,
+    by_stride,
+    contiguous,
+    covers,
+    is_injective,
+    merged,
+    without_repeats,
+)
 
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
+
+SEALED = "an array is written to while a copy stands for a view of it"
 
 
 class Storage:
@@ -53,6 +64,8 @@ class Storage:
 
     def read(self, layout: Layout) -> Node:
         """Those elements, as they are now."""
+        if self.node.flags & GUARDED and not self.recording.writes_at_once:
+            self._check_whole(layout)
         node = self.node
         if self.exposed:
             distinct, in_copy = without_repeats(layout)
@@ -66,6 +79,11 @@ class Storage:
             self._stencil |= merged(node.attribute) != merged(layout) and not are_disjoint(node.attribute, layout)
         return graph.view(node, layout)
 
+    def _check_whole(self, layout: Layout) -> None:
+        """A kernel checks only the elements that it computes, but NumPy raises for those that are sliced away too."""
+        if not is_injective(distinct := without_repeats(layout)[0]) or distinct.size < self.node.size:
+            self.recording.evaluate([self])
+
     def whole(self) -> Node:
         """All the elements, for reading at computed addresses."""
         node = self.node
@@ -76,11 +94,13 @@ class Storage:
 
     def write(self, layout: Layout, value: Node) -> None:
         """`value` holds the layout's elements in C order, or one element for all."""
-        if self.sealed and (trace := active.get()) is not None and trace.symbolic:
-            trace.give_up("a view at a computed position is written to")
+        trace = active.get()
+        if self.sealed and trace is not None and trace.symbolic:
+            trace.give_up(SEALED)
+        may_overlap = self.entangled or (trace is not None and bool(trace.borrowed))
         recording = self.recording
         with recording.lock:
-            if self.entangled or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
+            if may_overlap or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
                 value = recording.settle(value, self.placement, everything=self.pinned)
             node = self.node
             order = by_stride(layout)

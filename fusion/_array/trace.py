@@ -17,8 +17,13 @@ from fusion.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
+    from fusion._array.storage import Storage
 
 Result = TypeVar("Result")
+
+# A loop over single elements is far faster in NumPy than as thousands of recorded operations. A time step that sets
+# its boundaries is no such loop.
+_FREE_ACCESSES, _ELEMENTS_PER_ACCESS = 256, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +69,27 @@ class Trace:
     symbolic: bool = False
     dry: bool = False
     catches_errors: bool = False
+    loops: bool = False  # some function of the call has a loop
     element_accesses: int = 0
+    arrays: int = 0  # that were given or made
+    elements: int = 0  # of all those
+    in_operation: bool = False
+    borrowed: list["Storage"] = field(default_factory=list)  # untraced arrays that the operation reads in place
     obstacle: Fallback | None = None  # why the call cannot be replayed
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     work: list[Work] = field(default_factory=list)  # kept for symbolic and dry calls
     stand_ins: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
     adapt: Any = None  # gives the function to run in place of a nested jitted one
+
+    @property
+    def visits_elements(self) -> bool:
+        """Whether reading and writing single elements outweighs the work on arrays."""
+        return self.element_accesses > _FREE_ACCESSES + self.elements // _ELEMENTS_PER_ACCESS
+
+    def count(self, size: int) -> None:
+        """Take note of an array."""
+        self.elements += size
+        self.arrays += 1
 
     def give_up(self, reason: str | Fallback) -> NoReturn:
         self.obstacle = self.obstacle or located(reason)

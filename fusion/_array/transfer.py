@@ -6,12 +6,12 @@ import numpy as np
 
 from fusion._array.array import HOST_DLPACK_DEVICE, Array, Role
 from fusion._array.fallback import read_value
-from fusion._array.operands import as_array, copy_of, holds_array, is_foreign, over_host
+from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import active
 from fusion._devices import Placement, default_name, resolve
-from fusion._interop.libraries import belongs_to
+from fusion._interop.libraries import belongs_to, may_be_masked
 from fusion._jit.signature import leaves_of
 from fusion._plan.dispatch import move
 from fusion.core import graph, host
@@ -38,7 +38,7 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
         x = np.asarray(x)
     if belongs_to("pyopencl.array", x):
         return _from_pyopencl(x, dtype, device, copy)
-    if is_foreign(x) and np.ma.is_masked(x):
+    if may_be_masked(x):
         raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
     values = np.asarray(_through_dlpack(x) if _prefers_dlpack(x) else x, dtype, copy=False if copy is False else None)
     placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)

@@ -31,3 +31,10 @@ def belongs_to(name: str, value: Any) -> bool:
 
 def is_dask(value: Any) -> bool:
     return belongs_to("dask.array", value)
+
+
+def may_be_masked(value: Any) -> bool:
+    """Whether some element is masked, or, of a Dask array, could turn out to be."""
+    if is_dask(value):
+        return belongs_to("numpy.ma", value._meta)
+    return belongs_to("numpy.ma", value) and bool(module("numpy.ma").is_masked(value))

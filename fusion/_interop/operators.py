@@ -3,13 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusion._array.fallback import fall_back, map_leaves
 from fusion._array.operands import is_foreign
+from fusion._array.qarray import QArray
 from fusion._interop import for_dask, for_pandas, for_xarray
-from fusion._interop.libraries import belongs_to, is_dask
+from fusion._interop.libraries import belongs_to, is_dask, may_be_masked
 from fusion._interop.probe import Probe
 from fusion._jit.explanation import Explanation
 from fusion._jit.signature import Spec, map_tree
@@ -25,6 +27,29 @@ _ALONG_AN_AXIS = ("softmax", "log_softmax", "layer_norm")  # the result has the 
 @functools.cache
 def _signature(operator: Any) -> inspect.Signature:
     return inspect.signature(operator._definition)
+
+
+class _Codes(NamedTuple):
+    """A `QArray` on its way through `fall_back`, which would put its real values in its place."""
+
+    codes: Any
+    params: Any
+
+
+def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of our operators, with another library's array among its arguments."""
+    name = operator.__name__
+    if name not in ELEMENTWISE and name not in _ALONG_AN_AXIS:
+        args, kwargs = map_leaves(lambda x: _Codes(x.codes, x.params) if type(x) is QArray else x, (args, kwargs))
+
+    def on_host(*args: Any, **kwargs: Any) -> Any:
+        return apply(operator, *map(_rejoined, args), **{key: _rejoined(each) for key, each in kwargs.items()})
+
+    return fall_back(on_host, args, kwargs, f"{name} is applied to another library's array")
+
+
+def _rejoined(value: Any) -> Any:
+    return QArray(*value) if type(value) is _Codes else value
 
 
 def apply(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,8 +86,8 @@ def _lifted(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, An
     """Takes off one library's wrapping, outermost first, and comes back for the next."""
     name = operator.__name__
     keeps_shape = name in ELEMENTWISE or name in _ALONG_AN_AXIS
-    plain = (np.ndarray, list) if keeps_shape else np.ndarray  # elsewhere a list may be a size or a padding
-    operands = {key: x for key, x in arguments.items() if is_foreign(x) or isinstance(x, plain)}
+    plain = (np.ndarray, list, tuple) if keeps_shape else np.ndarray  # elsewhere a list may be a size or a padding
+    operands = {key: x for key, x in arguments.items() if is_foreign(x) or (isinstance(x, plain) and key != "axis")}
     options = {key: value for key, value in arguments.items() if key not in operands}
     foreign = [each for each in operands.values() if is_foreign(each)]
     if not foreign:
@@ -74,6 +99,9 @@ def _lifted(operator: Any, on_plain: Callable[..., Any], arguments: dict[str, An
     if name == "lookup" and is_foreign(operands.get("codes")):
         return _lifted_lookup(operator, on_plain, arguments)
     if labelled := {key: each for key, each in operands.items() if belongs_to("xarray", each)}:
+        dimensions = {dimension for each in labelled.values() for dimension in each.dims}
+        if name in _ALONG_AN_AXIS and "x" in labelled and dimensions != set(labelled["x"].dims):
+            raise ValueError(f"{name} works along the dimensions of x, but another operand has more: {dimensions}")
         if keeps_shape:
             return for_xarray.apply_operator(inner, operands)
         return inner(**{key: each.data for key, each in labelled.items()})
@@ -99,7 +127,7 @@ def _lifted_lookup(operator: Any, on_plain: Callable[..., Any], arguments: dict[
     if belongs_to("pandas", codes):
         return for_pandas.apply_operator(inner, {"codes": codes}, elementwise=True)
     if is_dask(codes):
-        return for_dask.apply_operator(operator, on_plain, {"codes": codes}, {"table": table}, ())
+        return for_dask.apply_operator(operator, on_plain, {"codes": codes}, {"table": table.copy()}, ())
     return _masked(inner, {"codes": codes}) if isinstance(codes, np.ma.MaskedArray) else inner(_plain("lookup", codes))
 
 
@@ -124,7 +152,7 @@ def _plain(name: str, value: Any) -> Any:
     """The values, of an array that has nothing else that the result would need."""
     if belongs_to("pandas", value):
         value = for_pandas._values(value)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if may_be_masked(value):
         raise UnsupportedError(f"{name} has no meaning for masked values: fill them first, with x.filled(value)")
     hook = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
     if hook is not np.ndarray.__array_ufunc__ and not is_dask(value):

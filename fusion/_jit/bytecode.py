@@ -27,6 +27,7 @@ class Facts(NamedTuple):
     reflects: bool
     writes_files: bool
     catches_errors: bool
+    loops: bool
     may_retry_forever: bool  # it has a loop, and a handler that catches even the end of an attempt
     matches_patterns: bool
     compares_identity: bool
@@ -59,6 +60,7 @@ def facts(code: CodeType) -> Facts:
         reflects=not names.isdisjoint(_REFLECTIVE),
         writes_files=not names.isdisjoint(_FILE_METHODS),
         catches_errors=operations.count("PUSH_EXC_INFO") > operations.count("WITH_EXCEPT_START"),
+        loops=loops,
         may_retry_forever=catches_all and loops,
         matches_patterns=not {"MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"}.isdisjoint(operations),
         compares_identity="IS_OP" in operations,

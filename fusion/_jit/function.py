@@ -1,5 +1,6 @@
 """A jitted function: finds the replay for its arguments, records one, or runs live."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -32,6 +33,8 @@ R = TypeVar("R")
 
 _MOST_SIGNATURES = 256
 _MOST_REPLAYS = 8  # for one signature, which differ in the globals that they saw, or the branches that they took
+# A live call spends about 30 µs on each operation, in which NumPy gets through this many elements.
+FEWEST_IN_LIVE_LOOP = 1 << 15
 
 
 class Jitted(Generic[P, R]):
@@ -83,6 +86,8 @@ class Jitted(Generic[P, R]):
                 return self._call_foreign(args, kwargs, device, foreign)
             replay = self._new_replay(kind, args, kwargs, leaves, device)
             outcome = replay(args, kwargs, device)
+        if replay is _in_numpy:
+            return self._function(*args, **kwargs)
         if outcome is STALE or outcome is LIVE:
             return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
         self._recent = replay
@@ -117,6 +122,8 @@ class Jitted(Generic[P, R]):
             replay = Writer(tape, args, kwargs, device).function()
         elif trace.obstacle is None:
             return replay  # the function raised. Running it live raises again, with the effects that come before
+        elif _better_in_numpy(trace, leaves):
+            replay = _in_numpy
         key = _key(kind, leaves, history)
         _keep(self._replays, key, [replay, *self._replays.get(key, ())][:_MOST_REPLAYS])
         return replay
@@ -160,6 +167,8 @@ class Jitted(Generic[P, R]):
         attempt = self._trace(tape, leaves, device)
         if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
             return Explanation(name, reports_of_tape(tape), [], None), rehearsal.specs_of(tape.result, tape)
+        if reason := _better_in_numpy(attempt, leaves):
+            return self._examine_undecorated(args, kwargs, reason, attempt.obstacle)
         trace = self._trace(process_wide, leaves, device)
         trace.dry, trace.strict = True, False
         with np.errstate(all="ignore"):
@@ -178,9 +187,14 @@ class Jitted(Generic[P, R]):
         fused = calls.fused_call(self, args, kwargs, device, foreign)
         if not isinstance(fused, Fallback):
             return fused.examine()
+        return self._examine_undecorated(args, kwargs, fused, None)
+
+    def _examine_undecorated(
+        self, args: Any, kwargs: dict[str, Any], reason: Fallback, obstacle: Fallback | None
+    ) -> tuple[Explanation, Any]:
         with np.errstate(all="ignore"):
             outcome = call_untraced(self._function, *map_tree(rehearsal.expendable, (args, kwargs)))
-        return Explanation(self._name, [], [fused], None), map_tree(rehearsal.spec_of, outcome)
+        return Explanation(self._name, [], [reason], obstacle), map_tree(rehearsal.spec_of, outcome)
 
     @property
     def _name(self) -> str:
@@ -219,10 +233,24 @@ class _Bound:
     def __init__(self, function: Jitted[..., Any], instance: Any) -> None:
         self.__func__ = function
         self.__self__ = instance
+        self.__doc__ = function.__doc__
 
     @property
     def _traceable(self) -> Any:
         return types.MethodType(self.__func__._function, self.__self__)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._traceable)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__func__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Bound and other.__func__ is self.__func__ and other.__self__ is self.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.__func__, id(self.__self__)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
@@ -254,6 +282,25 @@ def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _declining(args: Any, kwargs: Any, device: Any) -> Any:
     """The replay of a call that must run live."""
     return LIVE
+
+
+def _in_numpy(args: Any, kwargs: Any, device: Any) -> Any:
+    """The replay of a call that runs undecorated."""
+    return LIVE
+
+
+def _better_in_numpy(attempt: Trace, leaves: list[Any]) -> Fallback | None:
+    """Why a call that cannot be replayed is not run live either, unless kernels were asked for."""
+    insists = attempt.strict or attempt.placement.home is not None or any(isinstance(each, Array) for each in leaves)
+    if insists or attempt.obstacle is None:
+        return None
+    if attempt.visits_elements:
+        why = "and so the whole function runs in NumPy"
+    elif attempt.loops and attempt.elements < attempt.arrays * FEWEST_IN_LIVE_LOOP:
+        why = "and a function with a loop over small arrays is then quicker in NumPy"
+    else:
+        return None
+    return dataclasses.replace(attempt.obstacle, reason=f"{attempt.obstacle.reason}, {why}")
 
 
 @overload

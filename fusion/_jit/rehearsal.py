@@ -13,6 +13,7 @@ from fusion._interop.libraries import belongs_to
 from fusion._jit.signature import Spec, map_tree
 from fusion._jit.tape import Built, Leaf, Returned, Tape
 from fusion.core import graph
+from fusion.core.dtypes import HostArray
 from fusion.core.graph import Buffer
 
 
@@ -28,10 +29,21 @@ def expendable(value: Any) -> Any:
     if isinstance(value, Array):
         return _twin(value, Buffer(whole_value(value._storage.node)))
     if type(value) is Spec:
-        return np.zeros(value.shape, value.dtype)
+        return _made_up(value)
     if is_foreign(value):
         return copy.deepcopy(value)
-    return value.copy("K") if type(value) in PLAIN_ARRAYS else value
+    if type(value) not in PLAIN_ARRAYS:
+        return value
+    twin = value.copy("K")
+    twin.flags.writeable = value.flags.writeable
+    return twin
+
+
+def _made_up(spec: Spec) -> HostArray:
+    """Zeros are valid indices, but as floats they would make every matrix singular."""
+    if spec.dtype.kind not in "fc":
+        return np.zeros(spec.shape, spec.dtype)
+    return np.array(np.random.default_rng(0).random(spec.shape), spec.dtype)
 
 
 def _twin(array: Array, held: Buffer) -> Array:

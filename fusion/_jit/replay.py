@@ -251,6 +251,8 @@ class Writer(Entry):
         text = self.storages[slot]
         if layout != contiguous(shape) or slot in self.inputs:
             text = self.call(host.strided, text, self.name(layout))
+        if slot in self.inputs:
+            text += ".view()"  # never the argument itself, whose shape may be set
         if returned.role is Role.SCALAR:
             return f"{text}[()]"
         return text if returned.writeable else self.call(_read_only, text)

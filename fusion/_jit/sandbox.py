@@ -246,6 +246,7 @@ class Sandbox:
         if kind is FunctionType and package_of(value) not in _NEVER_COPIED:
             return self._function(value)
         if _can_be_guarded(value):
+            self.guard(type, value)
             return Object(Inside(value, self))
         self._imperfect = Inside(value, self, opaque=True)
         if isinstance(value, type) and issubclass(value, BaseException):
@@ -311,6 +312,7 @@ class Sandbox:
         """End the attempt if the function can do what no stand-in would see."""
         code = function.__code__
         known = facts(code)
+        self.trace.loops |= known.loops
         deeds = {
             "writes to a global, defines a class, or looks at its own namespace": known.needs_real_globals,
             "looks at its own namespace, or inside an object": known.reflects,

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusion._array.array import Array, Role
 from fusion._array.operands import copy_of
 from fusion._array.recording import Recording, whole_value
-from fusion._array.storage import Storage
+from fusion._array.storage import SEALED, Storage
 from fusion._array.trace import Trace, active
-from fusion._array.varying import NUMBERS, Ledger, Varying
+from fusion._array.varying import Ledger, Varying
 from fusion._devices import Placement
 from fusion._jit import purity
 from fusion._jit.objects import Object, inside
@@ -19,11 +21,12 @@ from fusion._plan.streaming import SMALL_BYTES, is_mapped, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
 from fusion.core.dtypes import SUPPORTED, DType, HostArray, Shape
-from fusion.core.graph import VARIABLE, Buffer, Node
+from fusion.core.graph import GUARDED, VARIABLE, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
 
 _MOST_STEPS = 20_000  # the plans are shared, so a step is some hundred bytes
+_MOST_CONTAINERS = 10_000
 
 
 class Guard(NamedTuple):
@@ -110,7 +113,9 @@ class Tape(Recording):
         self.containers: dict[int, tuple[Any, int]] = {}
         self.originals: dict[int, tuple[Any, Any]] = {}
         self._arguments: dict[Storage, tuple[Array, Input]] = {}
-        self._operands = 0
+        self._arrays = self._containers = 0
+        self._guards: list[Node] = []  # which may not have run yet
+        self._guarded: set[int] = set()  # the serials of the nodes that were searched for them
         self._mapped: set[int] = set()  # slots
         self._kernels: set[Kernel] = set()
 
@@ -122,8 +127,11 @@ class Tape(Recording):
 
     def add_leaves(self, leaves: list[Any]) -> list[int]:
         self.leaves += leaves
-        self._operands += sum(type(leaf) not in NUMBERS for leaf in leaves)
-        check_operands(self._operands)
+        self._arrays += sum(isinstance(leaf, np.ndarray | Array) for leaf in leaves)
+        self._containers += sum(container_of(type(leaf)) is not None for leaf in leaves)
+        check_operands(self._arrays)
+        if self._containers > _MOST_CONTAINERS:
+            self.trace.give_up(f"more than {_MOST_CONTAINERS:,} containers would have to be checked on each call")
         return list(range(len(self.leaves) - len(leaves), len(self.leaves)))
 
     def add_input(self, leaf: int) -> Array:
@@ -155,6 +163,7 @@ class Tape(Recording):
         self.inputs.append(Input(leaf, len(self.slots), form, layout))
         storage = Storage(graph.buffer(self._new_slot(shape, dtype, home, placement), shape, dtype), placement, self)
         storage.pinned = True
+        self.trace.count(layout.size)
         stand_in = Array(storage, layout, role, writeable)
         self._arguments[storage] = stand_in, self.inputs[-1]
         return stand_in
@@ -162,6 +171,33 @@ class Tape(Recording):
     def _new_slot(self, shape: Shape, dtype: DType, home: Backend | None, placement: Placement) -> Buffer:
         self.slots.append(Slot(shape, dtype, home, placement))
         return Buffer(None, home, slot=len(self.slots) - 1)
+
+    def track(self, storage: Storage) -> None:
+        stack = [storage.node]
+        while stack:
+            node = stack.pop()
+            if node.flags & GUARDED and node.serial not in self._guarded:
+                self._guarded.add(node.serial)
+                self._guards += [node] * (node.op == "guard")
+                stack += node.args
+        super().track(storage)
+
+    def has_unchecked_guards(self) -> bool:
+        self._guards = [node for node in self._guards if node.op == "guard" and not node.computed]
+        return bool(self._guards)
+
+    def _run_unused_guards(self) -> None:
+        """NumPy raises for a bad index even if nothing is done with what it picks."""
+        if self.has_unchecked_guards():
+            self.evaluate(
+                [Storage(graph.filled(node, node.shape), self.trace.placement, self) for node in self._guards]
+            )
+
+    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
+        settled = super().settle(value, placement, everything)
+        if everything:
+            self._run_unused_guards()
+        return settled
 
     def _is_mapped(self, node: Node) -> bool:
         return node.attribute.slot in self._mapped
@@ -196,12 +232,15 @@ class Tape(Recording):
         """Only constants are changed on the host, and they get new memory each time."""
 
     def replace(self, storage: Storage, memory: HostArray) -> None:
+        if storage.sealed:
+            self.trace.give_up(SEALED)
         storage.node = graph.filled(graph.known(memory.copy()), memory.shape)
         self.track(storage)
 
     def expose(self, storage: Storage) -> HostArray:
         memory = self.host_memories([storage])[storage]
         memory.flags.writeable = False  # a write would be lost; this way it ends the attempt
+        storage.sealed = True
         return memory
 
     def finish(self, result: Any) -> "Tape":
@@ -214,6 +253,7 @@ class Tape(Recording):
             sharers.setdefault(array._storage, set()).add(id(array))
         final = {id(array): _compact(array) if len(sharers[array._storage]) == 1 else array for array in arrays}
         self.evaluate([*(array._storage for array in final.values()), *self._arguments])
+        self._run_unused_guards()
         for stand_in, _ in self._arguments.values():
             if stand_in._storage.node.attribute.slot in self.written and not is_injective(stand_in._layout):
                 self.trace.give_up("an argument that overlaps itself is written to")

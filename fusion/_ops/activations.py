@@ -14,7 +14,7 @@ from fusion._ops.elementwise import apply_ufunc, operand
 from fusion._ops.selecting import common_dtype
 from fusion._ops.ufuncs import in_float32, maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
 from fusion.core.graph import Node, apply, where
 
 
@@ -138,8 +138,10 @@ def squared_difference(x: Any, y: Any) -> Any:
 
 def saturated(x: Node, dtype: DType) -> Node:
     """The nearest value of `dtype`, with ties to even and NaN to 0."""
-    if dtype == BOOL or x.dtype == BOOL:
+    if x.dtype == BOOL:
         return graph.cast(x, dtype)
+    if dtype == BOOL:
+        return graph.cast(saturated(x, UINT8), BOOL)
     if dtype.kind == "f":
         largest = float(np.finfo(dtype).max)
         x = graph.cast(x, FLOAT32) if dtype == FLOAT16 and x.dtype.kind != "f" else x
@@ -210,7 +212,10 @@ def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) ->
     if not array.shape:
         raise ValueError("layer_norm needs an array with at least one axis")
     centred = array - array.mean(-1, keepdims=True)
-    value = centred * (1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + on_numbers(float, eps)))
+    # What the rounding of the mean has left in every element. It is summed in the same pass as the squares.
+    excess = centred.mean(-1, keepdims=True)
+    variance = np.maximum((centred * centred).mean(-1, keepdims=True) - excess * excess, 0)
+    value = (centred - excess) * (1 / np.sqrt(variance + on_numbers(float, eps)))
     for combine, parameter in ((np.multiply, gain), (np.add, bias)):
         if parameter is not None:
             parameter = operand(parameter)

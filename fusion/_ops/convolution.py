@@ -9,8 +9,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import as_array, copy_of
 from fusion._ops.coded import shape_of
-from fusion._ops.elementwise import kind_of, operand
-from fusion._ops.products import Factors, counts_steps, factors, product
+from fusion._ops.products import Factors, check_bias, factors, finished, product
 from fusion._ops.reductions import reduce
 from fusion._ops.windows import Sweep, check_images, sweeps, windows
 from fusion.core.dtypes import FLOAT16, FLOAT32
@@ -38,14 +37,14 @@ def conv2d(
     if filters[0] % groups:
         raise ValueError(f"{call}: {filters[0]} output channels do not divide into {groups} groups")
     moves = sweeps(images, filters[1:3], stride, padding, dilation, call)
-    _check_bias(bias, filters[0], call)
+    check_bias(bias, filters[0], call)
     operands = factors(x, w, 0, math.prod(filters[1:]))
     if groups > 1 and filters[3] == 1:
         by_tap = operands.right[..., 0].transpose(1, 2, 0)
         sums = _sums("depthwise", dataclasses.replace(operands, right=by_tap), moves, filters[0])
     else:
         sums = _sums("conv", operands, moves, filters[0], int(groups))
-    return _finished(sums, operands, bias, x, w)
+    return finished(sums, operands, bias, x, w, 0)
 
 
 def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Any:
@@ -61,14 +60,9 @@ def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, paddi
     if filters[2] % images[3] if images[3] else filters[2]:
         raise ValueError(f"{call}: the {filters[2]} filters are not a multiple of the {images[3]} channels")
     moves = sweeps(images, filters[:2], stride, padding, dilation, call)
-    _check_bias(bias, filters[2], call)
+    check_bias(bias, filters[2], call)
     operands = factors(x, w, 2, filters[0] * filters[1])
-    return _finished(_sums("depthwise", operands, moves, filters[2]), operands, bias, x, w)
-
-
-def _check_bias(bias: Any, channels: int, call: str) -> None:
-    if bias is not None and shape_of(bias) not in ((), (1,), (channels,)):
-        raise ValueError(f"{call}: bias must have the shape ({channels},), not {shape_of(bias)}")
+    return finished(_sums("depthwise", operands, moves, filters[2]), operands, bias, x, w, 2)
 
 
 def _in_c_order(array: Array) -> Array:
@@ -98,24 +92,3 @@ def _by_reduction(images: Array, filters: Array, down: Sweep, across: Sweep, gro
     grouped = seen.reshape(*seen.shape[:3], groups, 1, depth, height, width)
     terms = grouped * filters.transpose(0, 3, 1, 2).reshape(groups, channels // groups, depth, height, width)
     return _in_c_order(reduce("sum", terms, (5, 6, 7)).reshape(*seen.shape[:3], channels))
-
-
-def _finished(sums: Any, operands: Factors, bias: Any, x: Any, w: Any) -> Any:
-    """Scaled, biased, and only then rounded to float16."""
-    if bias is None:
-        return operands.scaled(sums).astype(operands.dtype, copy=False)
-    bias = operand(bias)
-    if counts_steps(bias, x, w):
-        if operands.quantized:
-            return operands.scaled(sums + bias)
-        return sums + bias.astype(FLOAT32) * _unit(x, w)
-    dtype = np.add.resolve_dtypes((operands.dtype, kind_of(bias), None))[2]
-    return (operands.scaled(sums) + bias).astype(dtype, copy=False)
-
-
-def _unit(x: Any, w: Any) -> Any:
-    """The real value of one step of an int32 bias."""
-    channel_axis = 0 if len(w.shape) == 4 else 2
-    if x.params.axis is not None or (w.params.axis is not None and w.params.axis % len(w.shape) != channel_axis):
-        raise ValueError("an int32 bias needs one scale for x, and one for w or for each of its output channels")
-    return np.asarray(x.params.scale, FLOAT32) * np.asarray(w.params.scale, FLOAT32)

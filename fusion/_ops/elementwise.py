@@ -54,14 +54,19 @@ def _relaxed(definition: Definition) -> Definition:
     return relax
 
 
+def _root_like_c(x: Node) -> Node:
+    """Where NumPy keeps the answers of `pow(x, 0.5)` for -0.0 and -inf."""
+    return graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
+
+
 def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definition | None:
     """The exponents for which NumPy does not call `pow`, and the two for which two multiplications do."""
     if dtype.kind != "f":
         if np.asarray(exponent, dtype) < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")
         return (lambda x: x * x) if exponent == 2 else None
-    if exponent == 0.5 and (like_c or dtype == FLOAT16):  # where NumPy keeps pow's answers for -0.0 and -inf
-        return lambda x: graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
+    if exponent == 0.5 and (like_c or dtype == FLOAT16):
+        return _root_like_c
     if number_type(exponent) is int and exponent in (3, 4):
         return lambda x: graph.apply("power", x, exponent)
     if exponent == 0:
@@ -98,6 +103,8 @@ def apply_ufunc(
 ) -> Any:
     if not ufunc.nin <= len(args) <= ufunc.nargs or order not in ("K", "C", "F", "A"):
         raise Unfused(f"numpy.{ufunc.__name__} has no kernel for these arguments")
+    if len(args) > ufunc.nin and out is not None:
+        raise TypeError("cannot specify 'out' as both a positional and keyword argument")
     outs = args[ufunc.nin :] or (out if type(out) is tuple else (out,))
     outs += (None,) * (ufunc.nout - len(outs))
     if any(type(arg) is Selection for arg in args):
@@ -183,6 +190,8 @@ def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
             return apply_ufunc(np.square, base, out=out)
         if number_type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
             return apply_ufunc(np.sqrt, base, out=out)
+    elif isinstance(base, Array) and is_weak(exponent) and base.dtype.kind == "f" and exponent == 0.5:
+        return elementwise(_root_like_c, [base], [base.dtype])
     return apply_ufunc(np.power, base, exponent, out=out)
 
 

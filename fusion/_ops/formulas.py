@@ -25,7 +25,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     if returned:
         raise Unfused("numpy.average has no kernel for returned=")
     if weights is None:
-        return reductions.mean(a, axis, keepdims=keepdims)
+        return reductions.mean(a, tuple(axis) if isinstance(axis, list) else axis, keepdims=keepdims)
     array, weights = as_array(a), as_array(weights)
     axes = None if axis is None else normalize_axis_tuple(axis, array.ndim)
     if weights.shape != array.shape:

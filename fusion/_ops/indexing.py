@@ -21,9 +21,6 @@ from fusion.core.graph import VARIABLE, Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous
 
-# A loop over single elements is far faster in NumPy than as thousands of recorded operations.
-_MOST_ELEMENT_ACCESSES = 256
-
 
 def _item(item: Any) -> Any:
     """An int, a slice, None, `...` or an array."""
@@ -102,9 +99,9 @@ def _in_element_loop(array: Array) -> bool:
     if trace is None or array._role is not Role.NDARRAY:
         return False
     trace.element_accesses += 1
-    if trace.element_accesses > _MOST_ELEMENT_ACCESSES:
+    if trace.visits_elements:
         trace.note_fallback(here("a loop visits single elements"))
-    return trace.element_accesses > _MOST_ELEMENT_ACCESSES
+    return trace.visits_elements
 
 
 @implements(operator.getitem)
@@ -248,7 +245,7 @@ def setitem(array: Array, index: Any, value: Any) -> None:
     if as_scalar and not layout.shape and not is_single(value) and np.ndim(value):
         raise Unfused("a sequence is assigned to one element")
     target = array._view(layout)
-    return assign(target, as_value(value, target))
+    return assign(target, as_value(value, target, must_fit=True))
 
 
 def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> None:
@@ -290,4 +287,4 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
 def fill(array: Array, value: Any) -> None:
     if not is_single(value):
         raise Unfused("an array is filled with something other than a number")
-    assign(array, as_value(value, destination(array)))
+    assign(array, as_value(value, destination(array), must_fit=True))

@@ -114,7 +114,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         raise Unfused("numpy.pad has no kernel for these arguments")
     constants = _constants(0 if constant_values is _UNSET else constant_values, source.ndim)
     shape = tuple(before + extent + after for (before, after), extent in zip(widths, source.shape, strict=True))
-    fortran = source.flags.f and not source.flags.c
+    fortran = source.flags.f_contiguous and not source.flags.c_contiguous
     target = blank(shape, source.dtype, tuple(range(source.ndim))[:: -1 if fortran else 1], [source])
     inner = [slice(before, before + extent) for (before, _), extent in zip(widths, source.shape, strict=True)]
     target[tuple(inner)] = source

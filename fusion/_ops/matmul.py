@@ -15,7 +15,7 @@ from fusion._array.writing import destination
 from fusion._ops.coded import is_quantized, shape_of
 from fusion._ops.creation import into
 from fusion._ops.elementwise import apply_ufunc
-from fusion._ops.products import Factors, factors, for_each_row, product
+from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, product
 from fusion._ops.reductions import reduce
 from fusion._ops.views import broadcast_to, moveaxis
 from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
@@ -65,8 +65,8 @@ def _sums(operands: Factors, batch: Shape) -> Any:
     return sums - columns * for_each_row(first.zero - shared, sums.shape)
 
 
-def _multiplied(x1: Any, x2: Any, name: str) -> Any:
-    """`x1 @ x2` for arrays and `QArray`s."""
+def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
+    """`x1 @ x2 + bias` for arrays and `QArray`s."""
     first, second = shape_of(x1), shape_of(x2)
     call = f"{name} of shapes {first} and {second}"
     if not first or not second:
@@ -78,23 +78,27 @@ def _multiplied(x1: Any, x2: Any, name: str) -> Any:
         batch = np.broadcast_shapes(first[:-2], second[:-2])
     except ValueError:
         raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
-    operands = factors(x1, x2, -1 if len(second) > 1 else None, depth, -2 if len(first) > 1 else None)
+    channel_axis = -1 if len(second) > 1 else None
+    check_bias(bias, second[-1] if channel_axis else 1, call)
+    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None)
     left = operands.left[None] if len(first) == 1 else operands.left
     right = operands.right[:, None] if len(second) == 1 else operands.right
     sums = _sums(dataclasses.replace(operands, left=left, right=right), batch)
-    value = operands.scaled(sums).astype(operands.dtype, copy=False)
+    value = finished(sums, operands, bias, x1, x2, channel_axis)
     shape = (*batch, *first[-2:-1], *(second[-1:] if len(second) > 1 else ()))
     return value.reshape(shape) if shape else copy_of(value.reshape(()), scalar=True)
 
 
 @implements(np.matmul, np.linalg.matmul)
-def matmul(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+def matmul(
+    x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind", bias: Any = None
+) -> Any:
     x1, x2 = _operand(x1), _operand(x2)
     if dtype is not None:
         x1, x2 = (as_array(each).astype(supported(dtype), casting=casting, copy=False) for each in (x1, x2))
     elif casting in ("no", "equiv") and as_array(x1).dtype != as_array(x2).dtype:
         raise Unfused("a matrix product has no kernel for this casting=")
-    return into(out, _multiplied(x1, x2, "matmul"), casting)
+    return into(out, _multiplied(x1, x2, "matmul", bias), casting)
 
 
 @implements(np.dot)

@@ -7,7 +7,8 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.operands import as_array, read, result
-from fusion._ops.coded import Coded, coded, is_quantized
+from fusion._ops.coded import Coded, coded, is_quantized, shape_of
+from fusion._ops.elementwise import kind_of, operand
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, HostArray, Shape
 from fusion.core.graph import Node
@@ -83,6 +84,41 @@ def product(op: str, operands: Factors, shape: Shape, window: Window = Window())
     return result(node, contiguous(shape), [left, right])
 
 
-def counts_steps(bias: Any, left: Any, right: Any) -> bool:
+def check_bias(bias: Any, channels: int, call: str) -> None:
+    if bias is not None and shape_of(bias) not in ((), (1,), (channels,)):
+        raise ValueError(f"{call}: bias must have the shape ({channels},), not {shape_of(bias)}")
+
+
+def finished(sums: Any, operands: Factors, bias: Any, x: Any, w: Any, channel_axis: int | None) -> Any:
+    """The sums of `x` by `w`: scaled, biased, and only then rounded to float16."""
+    if bias is None:
+        return operands.scaled(sums).astype(operands.dtype, copy=False)
+    bias = operand(bias)
+    if not _counts_steps(bias, x, w):
+        dtype = np.add.resolve_dtypes((operands.dtype, kind_of(bias), None))[2]
+        return (operands.scaled(sums) + bias).astype(dtype, copy=False)
+    if not operands.quantized:
+        return sums + bias.astype(FLOAT32) * _unit(x, w, channel_axis)
+    limits = np.iinfo(INT32)  # the bias of a channel with tiny weights is often at one of them
+    return operands.scaled(sums.clip(limits.min - np.minimum(bias, 0), limits.max - np.maximum(bias, 0)) + bias)
+
+
+def _counts_steps(bias: Any, x: Any, w: Any) -> bool:
     """Whether a bias is in units of the product of the two scales, rather than real."""
-    return is_quantized(left) and is_quantized(right) and getattr(bias, "dtype", None) == INT32
+    if not isinstance(bias, Array) or bias.dtype.kind not in "iu" or not (is_quantized(x) or is_quantized(w)):
+        return False
+    if bias.dtype != INT32 or not (is_quantized(x) and is_quantized(w)):
+        raise ValueError(
+            "a bias of integers counts steps of x.scale * w.scale, so it must be int32 and both operands QArrays, but "
+            f"it is {bias.dtype} and {'both are' if is_quantized(x) and is_quantized(w) else 'only one is'}. "
+            "Pass a real bias as floats; pooling, padding and arithmetic give a QArray only with to=."
+        )
+    return True
+
+
+def _unit(x: Any, w: Any, channel_axis: int | None) -> Any:
+    """The real value of one step of an int32 bias."""
+    first, second = coded(x, None), coded(w, channel_axis)
+    if first is None or second is None:
+        raise ValueError("an int32 bias needs one scale for x, and one for w or for each of its output channels")
+    return first.scale * second.scale

@@ -17,7 +17,7 @@ from fusion.core.dtypes import FLOAT32, INT32, DType
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Node
 from fusion.core.layout import contiguous
-from fusion.quant.parameters import ChannelsLostError, QParams, checked
+from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, checked
 from fusion.quant.rounding import dequantized, per_channel, quantized
 
 # These only rearrange one array, and so give a `QArray` for a `QArray`, as its own methods do.
@@ -34,7 +34,7 @@ def _with_parameters(definition: Callable[..., Node], array: Array, params: QPar
     if params.axis is None:
         operands = [float(params.scale), params.zero_point]
     else:
-        layout = contiguous(params.channel_shape(array.shape))
+        layout = contiguous(channel_shape(params, array.shape))
         operands = [result(per_channel(values), layout, [array]) for values in (params.scale, params.zero_point)]
     value: Array = elementwise(definition, [array, *operands], [dtype, FLOAT32, INT32], scalar=False)
     return value
@@ -46,7 +46,7 @@ def quantize(x: Any, params: QParams) -> QArray:
     `x` is first cast to float32, and the division is a true one in float32. NaN becomes the lowest code.
     """
     checked(params)
-    if type(x) is tuple:
+    if type(x) is tuple and any(isinstance(each, Array | np.ndarray) for each in x):
         raise TypeError("only one array can be quantized, not a tuple of them")
     if is_foreign(x):
         raise UnsupportedError(f"a QArray cannot keep the labels or mask of a {type(x).__name__}: pass a plain array")
@@ -71,7 +71,7 @@ def _picked(q: QArray, pick: Callable[[Array], Any]) -> Any:
     if params.axis is None:
         operands = [float(params.scale), params.zero_point]
     else:
-        shape = params.channel_shape(q.shape)
+        shape = channel_shape(params, q.shape)
         operands = [
             pick(views.broadcast_to(each.reshape(shape), q.shape)) for each in (params.scale, params.zero_point)
         ]

@@ -21,7 +21,8 @@ from fusion.core.graph import Node
 
 _MISSING: Any = object()
 _COMPARED_ONE_BY_ONE = 16
-_MOST_COMPARED = 4096  # beyond this NumPy's sorting wins over comparing every pair
+# Beyond this, comparing every pair loses to NumPy: to its table of integers, and to its sorting of floats.
+_MOST_INTEGERS, _MOST_FLOATS = 64, 1024
 
 
 def common_dtype(*operands: Any) -> DType:
@@ -160,8 +161,9 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: None = None
 ) -> Any:
     array, members = as_array(element), ravel(test_elements)
-    if members.size > _MOST_COMPARED or kind is not None:
-        raise Unfused(f"numpy.isin has no kernel for more than {_MOST_COMPARED} values, or with kind=")
+    most = _MOST_FLOATS if "f" in (array.dtype.kind, members.dtype.kind) else _MOST_INTEGERS
+    if members.size > most or kind is not None:
+        raise Unfused(f"numpy.isin has no kernel for more than {most} values, or with kind=")
     if 0 < members.size <= _COMPARED_ONE_BY_ONE:
         found = functools.reduce(operator.or_, (array == members[n, ...] for n in range(members.size)))
     else:

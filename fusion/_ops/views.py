@@ -96,7 +96,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
     array = as_array(a)
     shape = outline(array).reshape(shape, order=order).shape  # type: ignore[call-overload]
     letter = (order or "C").upper()
-    if letter == "F" or (letter == "A" and array.flags.f and not array.flags.c):
+    if letter == "F" or (letter == "A" and array.flags.f_contiguous and not array.flags.c_contiguous):
         return transpose(reshape(transpose(array), shape[::-1], copy=copy))
     layout = None if copy else reshaped(array._layout, shape)
     if layout is None and copy is False:

@@ -25,6 +25,6 @@ def check_kernels(distinct: Collection[Kernel]) -> None:
 def check_operands(count: int) -> None:
     if count > MOST_OPERANDS:
         raise TooLargeError(
-            f"this call takes more than {MOST_OPERANDS:,} arrays and containers. "
+            f"this call takes more than {MOST_OPERANDS:,} arrays. "
             "Stack those of one shape into one array, or call it on a part of them at a time."
         )

@@ -1,0 +1,253 @@
+"""Where traced arrays meet untraced ones, libraries and plain Python, a call still does what it does undecorated."""
+
+import copy
+import dataclasses
+import inspect
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import fusion as fx
+
+X = np.linspace(-2, 3, 12).reshape(3, 4)
+LARGE = np.arange(1 << 17, dtype=np.float32).reshape(512, 256) % 7
+
+
+def assert_alike(function, *args):
+    jitted = fx.jit(function)
+    for _ in range(2):
+        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+        result, expected = jitted(*ours), function(*theirs)
+        assert type(result) is type(expected)
+        np.testing.assert_equal((result, ours), (expected, theirs))
+
+
+def centring_a_grid(x):
+    _, columns = np.mgrid[0:3.0, 0:4.0]
+    view = np.asarray(columns)
+    view -= 1.5
+    return x * columns
+
+
+def filling_real_parts(x):
+    z = np.zeros(4, complex)
+    np.real(z)[:] = np.arange(4)
+    return abs(z) * x
+
+
+def writing_beneath_a_view_in_another_dtype(x):
+    k = np.array([1.0, 2.0])
+    raw = k.view(np.uint8)
+    k[0] = 0
+    return raw.sum() * x
+
+
+def scattering_beneath_a_computed_row(x):
+    table = np.arange(6.0).reshape(2, 3)
+    row = table[x[0, :2].argmax()]
+    table[[0, 1], [0, 0]] = -1
+    return row + 0
+
+
+def jittering_rows(x):
+    rng = np.random.default_rng(0)
+    return np.apply_along_axis(lambda row: row.__iadd__(rng.normal()), 1, x)
+
+
+@dataclasses.dataclass
+class Summary:
+    largest: float
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        centring_a_grid,
+        filling_real_parts,
+        writing_beneath_a_view_in_another_dtype,
+        scattering_beneath_a_computed_row,
+        jittering_rows,
+        lambda x: copy.deepcopy(x.max()),
+        lambda x: json.JSONEncoder().encode(dataclasses.asdict(Summary(x.max()))),
+        lambda x: slice((x[0] > -1).argmax(), None),
+        lambda x: np.random.default_rng((x > 0).sum()).permutation((x > 1).sum()),
+        lambda x: math.trunc(x.max()),
+        lambda x: x.__array_namespace__().max(x),
+        lambda x: (x.flags["W"], x.T.flags["F"]),
+        lambda x: (x[0, 0] * np.inf) ** 0.5,
+    ],
+)
+def test_as_undecorated(function):
+    assert_alike(function, X)
+
+
+def test_an_update_of_an_untraced_neighbour_runs_once():
+    def step(position, velocity):
+        position += velocity
+
+    particles = np.zeros(5, [("position", "f8"), ("velocity", "f4")])
+    particles["velocity"] = 1
+    fx.jit(step)(particles["position"], particles["velocity"])
+    assert_array_equal(particles["position"], 1)
+    z = np.array([2 + 1j, 3 + 1j])
+    fx.jit(step)(z, z.real)
+    assert_array_equal(z, [4 + 1j, 6 + 1j])
+
+
+def test_a_view_of_all_of_an_argument_is_not_the_argument(device):
+    def frozen(x):
+        view = x.view()
+        view.flags.writeable = False
+        return view
+
+    x = np.ones(6)
+    assert not fx.jit(frozen)(x).flags.writeable and x.flags.writeable
+    flat = fx.jit(lambda x: x.reshape(-1))(x)
+    assert flat is not x and flat.base is x
+
+
+def test_a_number_in_a_frame_is_a_number():
+    pd = pytest.importorskip("pandas")
+
+    def summarise(x):
+        frame = pd.DataFrame({"a": x[0]})
+        frame["largest"] = x.max()
+        return frame.iloc[x[0].argmax()].to_numpy()
+
+    assert_alike(summarise, X)
+
+
+@pytest.mark.parametrize(("value", "error"), [(np.nan, ValueError), (1e30, OverflowError)])
+def test_a_number_that_an_integer_cannot_hold(device, value, error):
+    def store(x):
+        counts = np.zeros(2, np.int64)
+        counts[0] = x.max()
+        return counts
+
+    def cast(x):
+        counts = np.zeros(2, np.int8)
+        counts[counts == 0] = x.max()
+        return counts
+
+    assert_alike(store, X)
+    assert_alike(cast, X + 300)
+    for function in (store, fx.jit(store, strict=True)):
+        with pytest.raises(error):
+            function(np.full((3, 4), value))
+
+
+def test_a_bad_index_raises_even_if_its_element_is_not_used(device):
+    def unused(x, ids, total):
+        x[ids]
+        total += 1
+
+    x, total = np.ones(3), np.zeros(3)
+    for function in (unused, lambda x, ids, _: x[ids][:1], lambda x, ids, _: (x[ids], x + 1)[1]):
+        jitted = fx.jit(function, strict=True)
+        with pytest.raises(IndexError, match="9 is out of bounds"):
+            jitted(x, np.array([0, 9]), total)
+        assert not total.any()
+        assert_alike(function, x, np.array([0, 2]), total)
+
+
+def test_a_change_of_class_is_seen():
+    class On:
+        def gate(self, x):
+            return x
+
+    class Off:
+        def gate(self, x):
+            return -x
+
+    state = On()
+    gated = fx.jit(lambda x: state.gate(x) * 2)
+    assert_array_equal(gated(X), X * 2)
+    state.__class__ = Off
+    assert_array_equal(gated(X), X * -2)
+
+
+def test_a_memmap_can_be_flushed(tmp_path):
+    def fill(mapped):
+        mapped[:] = 1
+        mapped.flush()
+
+    fx.jit(fill)(np.memmap(tmp_path / "data", np.float64, "w+", shape=4))
+    assert_array_equal(np.fromfile(tmp_path / "data"), np.ones(4))
+
+
+def test_many_containers_without_arrays():
+    assert_alike(lambda x, edges: x[np.array(edges)[:, 0]], X, [(n % 3, n % 2) for n in range(12_000)])
+
+
+def test_a_jitted_method_is_like_any_other():
+    class Model:
+        @fx.jit
+        def curve(self, t, rate):
+            """Decay."""
+            return np.exp(-rate * t)
+
+    model = Model()
+    assert str(inspect.signature(model.curve)) == "(t, rate)"
+    assert (model.curve.__name__, model.curve.__doc__) == ("curve", "Decay.")
+    assert len({model.curve, model.curve, Model().curve}) == 2
+
+
+def test_a_lazy_view_in_another_dtype_refuses_writes(device):
+    with pytest.raises(ValueError, match="read-only"):
+        fx.asarray(np.zeros(2, np.float32)).view(np.int32)[:] = 1
+
+
+def test_a_large_untraced_operand_is_read_before_it_changes(device):
+    def update(x):
+        time.time()
+        table = np.sort(LARGE.tolist())  # from a list, so not traced
+        product = x * table
+        view = np.atleast_2d(x, table)[1]
+        x += table[::-1]
+        table[:] = 0
+        return product + x, view.sum() if device == "cpu" else None
+
+    assert_alike(update, LARGE.astype(np.float64))
+
+
+def halving(x):
+    while x.max() > 1:
+        x = x / 2
+    return x
+
+
+def running_total(x):
+    for n in range(1, 2000):
+        x[n] += x[n - 1]
+
+
+@pytest.mark.parametrize(("function", "x"), [(halving, X), (running_total, LARGE.ravel())])
+def test_loops_that_need_python_and_gain_nothing_run_in_numpy(function, x):
+    before = fx.stats().launches
+    assert_alike(function, x)
+    explanation = fx.jit(function).explain(x)
+    assert fx.stats().launches == before and not explanation.kernels
+    assert "in NumPy" in explanation.fallbacks[0].reason
+    with pytest.raises(fx.UnsupportedError):
+        fx.jit(function, strict=True)(x.copy())
+
+
+def test_a_loop_over_large_arrays_is_fused_and_explained():
+    before = fx.stats().launches
+    assert_array_equal(fx.jit(halving)(LARGE), halving(LARGE))
+    assert fx.stats().launches - before == len(fx.jit(halving).explain(LARGE).kernels) > 0
+
+
+def test_boundaries_do_not_stop_a_time_loop_from_being_replayed():
+    def advance(u):
+        for _ in range(200):
+            u[1:-1] = 0.5 * (u[2:] + u[:-2])
+            u[0], u[-1] = 0, 1
+
+    u = LARGE[:16].ravel()
+    assert fx.jit(advance).explain(u).not_replayed is None
+    assert_alike(advance, u)
