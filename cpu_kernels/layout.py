@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusion.core.kernel import ACCESSES, WRITES, Instruction, Kernel, Launch
+from fusion.core.kernel import ACCESSES, Instruction, Kernel, Launch
 from fusion.core.primitives import PRIMITIVES
 from fusion.cpu_kernels.target import Target
 
@@ -19,7 +19,7 @@ SHORT = 4
 _SHORT_IF_WORTHWHILE, _LEAST_ITERATIONS, _MOST_UNROLLED_COST = 8, 1 << 17, 64
 # Enough for a 3 x 3 or 3 x 4 matrix on each pixel. Every copy adds to the time to compile.
 _MOST_COPIES = 12
-# Costs are in vector instructions. Entering a row, and adding up the lanes at the end of a pass:
+# Costs are in vector instructions. Entering a row, and combining the lanes after a pass (thrice that with positions):
 _ROW_COST = 6
 _ACROSS_LANES_COST = 30
 # One element moved by itself: from a line that its neighbours share, or from a line of its own.
@@ -27,6 +27,10 @@ _NEAR_ELEMENT_COST = 1
 _FAR_ELEMENT_COST = 3
 # Lanes across float32 rows of 16 to 24 were up to 2.6 times as fast as lanes along them, and across 28 slower.
 _NEAR_BYTES = 96
+# Rows up to this long can be transposed in square blocks of this side, so that each lane takes one.
+LONGEST_STAGED_ROW, ROW_BLOCK = 64, 8
+# Softmax over float32 rows of 10 to 33 was then 1.3 to 3 times as fast as otherwise, and over rows of 64 level.
+_STAGED_COST = 8
 
 
 class Arrangement(NamedTuple):
@@ -68,6 +72,15 @@ def short_limit(launch: Launch) -> int:
     return _SHORT_IF_WORTHWHILE if cost <= _MOST_UNROLLED_COST else SHORT
 
 
+def can_stage_rows(launch: Launch, step: Instruction, lane_axis: int) -> bool:
+    """Whether an instruction loads or stores a short, dense row at each position of an axis of loop 0."""
+    if step.op not in ("load", "store") or launch.kernel.parents[step.loop] != 0 or launch.last_extent is not None:
+        return False
+    strides, (length, *others) = launch.accesses[step.attribute].strides, launch.extents[step.loop]
+    is_row = not others and strides[step.loop] == (1,) and ROW_BLOCK < length <= LONGEST_STAGED_ROW
+    return is_row and abs(strides[0][lane_axis]) > ROW_BLOCK
+
+
 def choose_layout(launch: Launch, target: Target) -> Layout:
     """The cheapest arrangement of every loop. It does not depend on the number of threads."""
     return _Search(launch, register_lanes(launch.kernel, target)).best(0)
@@ -81,18 +94,20 @@ class _Search:
         parents = launch.kernel.parents
         self.children = [[n for n, parent in enumerate(parents) if parent == loop] for loop in range(len(parents))]
         self.arithmetic = [0] * len(parents)
-        self.moves: list[list[tuple[tuple[tuple[int, ...], ...], int, bool]]] = [[] for _ in parents]
+        self.moves: list[list[Instruction]] = [[] for _ in parents]
         self.gathers: list[list[Instruction]] = [[] for _ in parents]
         for step in launch.kernel.instructions:
             if step.op == "gather":
                 self.gathers[step.loop].append(step)
             elif step.op in ("load", "store"):
-                strides = launch.accesses[step.attribute].strides
-                self.moves[step.loop].append((strides, step.dtype.itemsize, step.op in WRITES))
+                self.moves[step.loop].append(step)
             else:
-                self.arithmetic[step.attribute[1] if step.op == "reduce" else step.loop] += operation_cost(
-                    step.op, lanes
-                )
+                loop = step.attribute[1] if step.op == "reduce" else step.loop
+                self.arithmetic[loop] += operation_cost(step.op, lanes)
+
+    def strides_in(self, loop: int) -> list[tuple[tuple[int, ...], ...]]:
+        """Those of the loop's loads and stores."""
+        return [self.launch.accesses[step.attribute].strides for step in self.moves[loop]]
 
     def best(self, loop: int) -> Layout:
         """The best layout of a loop that no loop with lanes encloses."""
@@ -135,26 +150,32 @@ class _Search:
         if extents[axis] == 1 or self.is_fixed(loop, axis):
             return False
         return axis == len(extents) - 1 or any(
-            strides[loop][axis] == 1 and strides[loop][lane_axis] == extents[axis] for strides, _, _ in self.moves[loop]
+            strides[loop][axis] == 1 and strides[loop][lane_axis] == extents[axis] for strides in self.strides_in(loop)
         )
 
     def with_lanes(self, loop: int, arrangement: Arrangement) -> Layout:
         axis = arrangement.order[-1]
         extent = self.launch.extents[loop][axis]
         steps = math.ceil(extent / self.lanes) / extent
-        cost = self.launch.iterations(loop) / extent * (_ROW_COST + (_ACROSS_LANES_COST if loop else 0))
+        cost = self.launch.iterations(loop) / extent * (_ROW_COST + self.across_lanes_cost(loop))
         loops = {loop: arrangement}
         pending = [(loop, 1)]
         while pending:
             inner, copies = pending.pop()
             if (short := loops[inner].short) is not None:
                 copies *= self.launch.extents[inner][short]
-            moves = sum(self.move_cost(strides[loop][axis], *rest) for strides, *rest in self.moves[inner])
+            may_stage = loop == 0 and arrangement.short is None
+            moves = sum(self.move_cost(step, loop, axis, may_stage) for step in self.moves[inner])
             moves += sum(self.gather_cost(step, loop, axis) for step in self.gathers[inner])
             cost += self.launch.iterations(inner) * steps * (self.arithmetic[inner] + moves)
             loops.update({child: self.fold(child, copies) for child in self.children[inner]})
             pending += [(child, copies) for child in self.children[inner]]
         return Layout(cost, loops)
+
+    def across_lanes_cost(self, loop: int) -> int:
+        reductions = [step for step in self.launch.kernel.instructions if step.op == "reduce"]
+        has_positions = any(len(step.args) > 1 and step.attribute[1] == loop for step in reductions)
+        return 0 if loop == 0 else _ACROSS_LANES_COST * (3 if has_positions else 1)
 
     def around_lanes(self, loop: int) -> Arrangement:
         """A loop whose inner loops have the lanes. Its last axis is unrolled if that fills the gaps in their loads."""
@@ -162,7 +183,7 @@ class _Search:
         interleaved = any(
             strides[loop][-1] == 1 and strides[child][-1] == extents[-1]
             for child in self.children[loop]
-            for strides, _, _ in self.moves[child]
+            for strides in self.strides_in(child)
         )
         if interleaved and len(extents) > 1:
             return self.fold(loop)
@@ -184,10 +205,14 @@ class _Search:
             varies.append(moves or any(varies[arg] for arg in step.args))
         if varies[-1]:
             return operation_cost(gather.op, self.lanes)
-        return self.move_cost(self.launch.accesses[gather.attribute].strides[loop][axis], gather.dtype.itemsize, False)
+        return self.move_cost(gather, loop, axis)
 
-    def move_cost(self, stride: int, itemsize: int, writes: int) -> float:
+    def move_cost(self, step: Instruction, loop: int, axis: int, may_stage: bool = False) -> float:
+        """With lanes along this axis."""
+        stride = self.launch.accesses[step.attribute].strides[loop][axis]
         if -1 <= stride <= self.short:
             return max(1, abs(stride))
-        each = _NEAR_ELEMENT_COST if abs(stride) * itemsize <= _NEAR_BYTES else _FAR_ELEMENT_COST
-        return self.lanes * each * (2 if writes else 1)
+        if may_stage and can_stage_rows(self.launch, step, axis):
+            return _STAGED_COST
+        each = _NEAR_ELEMENT_COST if abs(stride) * step.dtype.itemsize <= _NEAR_BYTES else _FAR_ELEMENT_COST
+        return self.lanes * each * (2 if step.op == "store" else 1)

@@ -162,7 +162,8 @@ class Passes:
             for _ in values.unrolled([self.variant.loops[sweep.loop].short]):
                 for n in sweep.reductions:
                     accumulator = accumulators[n, member]
-                    accumulator.add([values.get(arg, accumulator.lanes) for arg in values.instructions[n].args], active)
+                    operands = [values.get(arg, accumulator.lanes) for arg in values.instructions[n].args]
+                    accumulator.add(operands, active, self._counts_up(n, sweep.loop))
         for n in sweep.saves:
             values.memory.write(self._kept_place(n), values.get(n, values.span(n).lanes))
 
@@ -174,6 +175,11 @@ class Passes:
         with self.code.loop(band.top, band.bottom) as row, self.values.at(band.axis, row):
             self.values.hoist(flatten(hoisted))
             yield
+
+    def _counts_up(self, n: int, loop: int) -> bool:
+        """Whether an argmin or an argmax meets its positions in order within a block, which lies along one axis."""
+        steps = self.values.instructions
+        return self.variant.loops[loop].short is None and [steps[arg].op for arg in steps[n].args[1:]] == ["index"]
 
     def _members(self, sweep: Pass) -> Iterator[int]:
         """Take each position of the short axis of the loop around a pass."""

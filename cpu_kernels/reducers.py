@@ -46,10 +46,14 @@ class Reducer:
         parts = zip((self.name, "min"), self.dtypes, strict=False)
         return [emitter.constant(identity(name, dtype), dtype, lanes) for name, dtype in parts]
 
-    def combine(self, old: Sequence[Vector], new: Sequence[Vector]) -> list[Vector]:
+    def combine(self, old: Sequence[Vector], new: Sequence[Vector], is_later: bool = False) -> list[Vector]:
+        """`is_later` promises that each new position lies after the old one, unless that is still the identity's."""
         if self.name in COMBINED_BY:
             # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
             return [emit(COMBINED_BY[self.name], self.dtypes[0], [new[0], old[0]])]
+        if is_later:
+            wins = ~(new[0] >= old[0] if self.name == "argmin" else new[0] <= old[0]) & old[0].equals(old[0])
+            return [wins.select(new[0], old[0]), wins.select(new[1], old[1].call("smin", new[1]))]
         better = new[0] < old[0] if self.name == "argmin" else new[0] > old[0]
         earlier = new[1] < old[1]
         wins = better | (new[0].equals(old[0]) & earlier)
@@ -88,7 +92,7 @@ class Accumulator:
     def state(self) -> list[Vector]:
         return self._get()[: len(self.reducer.dtypes)]
 
-    def add(self, values: Sequence[Vector], active: Vector | None = None) -> None:
+    def add(self, values: Sequence[Vector], active: Vector | None = None, is_later: bool = False) -> None:
         """Take in the instruction's arguments, or another state, in the lanes that are `active`."""
         values = [to_stored(value) for value in values]
         if active is not None:
@@ -96,7 +100,7 @@ class Accumulator:
             values = [active.select(value, other) for value, other in zip(values, identity, strict=True)]
         values = self.reducer.narrowed(values, self.lanes)
         if not self._is_compensated:
-            self._set(self.reducer.combine(self._get(), values))
+            self._set(self.reducer.combine(self._get(), values, is_later))
             return
         total, lost = self._get()
         term = values[0] + lost

@@ -8,10 +8,11 @@ from llvmlite import ir
 from fusion.core.kernel import WRITES, needed_for
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
+from fusion.cpu_kernels.layout import LONGEST_STAGED_ROW, ROW_BLOCK
 from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
 from fusion.cpu_kernels.reducers import Accumulator, Reducer
 from fusion.cpu_kernels.target import Target
-from fusion.cpu_kernels.transpose import stage
+from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.values import Values
 from fusion.cpu_kernels.variant import MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, Variant
 
@@ -29,7 +30,8 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
     body = schedule(variant.kernel, variant.kept)
     passes = Passes(values, body)
     values.hoist(flatten(body))
-    skeleton = _transposed_tiles if variant.staged else _column_tiles if variant.tile else _row
+    transposed = _transposed_tiles if len(variant.loops) == 1 else _transposed_rows
+    skeleton = transposed if variant.staged else _column_tiles if variant.tile else _row
     with _bands(values) as (positions, band, start, stop):
         if band is None:
             skeleton(passes, body, positions, start, stop)
@@ -113,27 +115,54 @@ def _map_rows(
 def _transposed_tiles(
     passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word
 ) -> None:
-    values, code, memory = passes.values, passes.code, passes.values.memory
+    values, code = passes.values, passes.code
     *outer, top = positions
     row_axis, lane_axis = len(outer), len(positions)
-    loads = [n for n, step in enumerate(values.instructions) if step.op == "load"]
-    staged = {n: values.instructions[n] for n in loads if values.instructions[n].attribute in values.variant.staged}
-    # A partial step reads whole registers, and may begin anywhere in the last row.
-    tiles = {
-        n: code.scratch((STAGED_ROWS * STAGED_COLUMNS + MOST_LANES) * step.dtype.itemsize) for n, step in staged.items()
-    }
+    tiles = {n: _tile(values, n, STAGED_ROWS) for n in _staged(values)}
     rows = (values.extent(row_axis) - top).at_most(STAGED_ROWS)
     with _at(values, outer, body), code.loop(start, stop, STAGED_COLUMNS) as left:
         columns = (stop - left).at_most(STAGED_COLUMNS)
         with values.at(row_axis, top), values.at(lane_axis, left):
-            for n, step in staged.items():
-                stride = code.word(values.stride(n, lane_axis))
-                stage(memory, tiles[n], values.address(n), stride, step.dtype, rows, columns)
-        with code.loop(0, rows) as row, values.at(row_axis, top + row):
-            for n, step in staged.items():
-                values.staged_rows[step.attribute] = memory.at(tiles[n], row * STAGED_COLUMNS - left, step.dtype)
+            for n, tile in tiles.items():
+                source = Lines(values.address(n), values.stride(n, lane_axis), columns)
+                transpose(values.memory, Lines(tile, STAGED_COLUMNS, rows), source, values.instructions[n].dtype)
+                values.redirect(n, tile, row_axis, top * STAGED_COLUMNS + left)
+        with code.loop(top, top + rows) as row, values.at(row_axis, row):
             values.hoist(flatten(body))
             passes.steps(lane_axis, left, left + columns, lambda: passes.run(body, 0), ())
+
+
+def _transposed_rows(passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word) -> None:
+    """Each lane takes a short row. Those that lie in memory one after another pass through tiles, in and out."""
+    values, code, lane_axis = passes.values, passes.code, len(positions)
+    tiles = {n: _tile(values, n, LONGEST_STAGED_ROW) for n in _staged(values)}
+    with _at(values, positions, body), code.loop(start, stop, STAGED_COLUMNS) as first:
+        rows = (stop - first).at_most(STAGED_COLUMNS)
+        stores = []
+        with values.at(lane_axis, first):
+            for n, tile in tiles.items():
+                step = values.instructions[n]
+                (axis,) = values.variant.loops[step.loop].axes
+                in_tile = Lines(tile, STAGED_COLUMNS, values.extent(axis))
+                in_memory = Lines(values.address(n), values.stride(n, lane_axis), rows)
+                values.redirect(n, tile, axis, first)
+                if step.op == "load":
+                    transpose(values.memory, in_tile, in_memory, step.dtype, ROW_BLOCK)
+                else:
+                    stores.append((in_memory, in_tile, step.dtype))
+        passes.steps(lane_axis, first, first + rows, lambda: passes.run(body, 0), ())
+        for store in stores:
+            transpose(values.memory, *store, ROW_BLOCK)
+
+
+def _staged(values: Values) -> list[int]:
+    moves = [n for n, step in enumerate(values.instructions) if step.op in ("load", "store")]
+    return [n for n in moves if values.instructions[n].attribute in values.variant.staged]
+
+
+def _tile(values: Values, n: int, rows: int) -> Value:
+    """A partial step moves whole registers, and may begin anywhere in the last row."""
+    return values.code.scratch((rows * STAGED_COLUMNS + MOST_LANES) * values.instructions[n].dtype.itemsize)
 
 
 def _column_tiles(passes: Passes, body: Sequence[Statement], positions: list[Word], start: Word, stop: Word) -> None:

@@ -1,34 +1,46 @@
-"""Copies a tile of a transposed operand to scratch space, so that a kernel reads it along its lanes."""
+"""Transposes tiles to and from scratch space, so that a kernel reads and writes them along its lanes."""
+
+from typing import NamedTuple
 
 from fusion.core.dtypes import DType
-from fusion.cpu_kernels.code import Value, Word
+from fusion.cpu_kernels.code import Operand, Value, Word
 from fusion.cpu_kernels.memory import Memory, pick, stored_as
-from fusion.cpu_kernels.variant import STAGED_COLUMNS
+from fusion.cpu_kernels.vector import Vector
 
 # A block must fit the registers, of which there are at least 16.
 _LARGEST_BLOCK = 16
 
 
-def stage(memory: Memory, tile: Value, source: Value, stride: Word, dtype: DType, rows: Word, columns: Word) -> None:
-    """`tile[row * STAGED_COLUMNS + column] = source[column * stride + row]`."""
+class Lines(NamedTuple):
+    """`number` runs of consecutive elements, `stride` elements apart."""
+
+    start: Value
+    stride: Operand
+    number: Word
+
+
+def transpose(memory: Memory, to: Lines, source: Lines, dtype: DType, largest_block: int = _LARGEST_BLOCK) -> None:
+    """Element n of each line of `source` goes to line n of `to`. The two do not overlap."""
     code, dtype = memory.code, stored_as(dtype)
-    block = min(_LARGEST_BLOCK, memory.emitter.target.vector_bytes // dtype.itemsize)
+    block = min(largest_block, memory.emitter.target.vector_bytes // dtype.itemsize)
 
-    def places(row: Word, column: Word) -> tuple[Value, Value]:
-        return memory.at(tile, row * STAGED_COLUMNS + column, dtype), memory.at(source, column * stride + row, dtype)
+    def at(lines: Lines, line: Word, element: Operand) -> Value:
+        return memory.at(lines.start, line * lines.stride + element, dtype)
 
-    whole_rows, whole_columns = rows & -block, columns & -block
-    with code.loop(0, whole_columns, block) as column, code.loop(0, whole_rows, block) as row:
-        _transpose_block(memory, *places(row, column), stride, dtype, block)
-    with code.when(code.builder.or_(whole_rows < rows, whole_columns < columns)), code.loop(0, columns) as column:
-        row = code.select(column < whole_columns, whole_rows, 0)
-        to, start = places(row, column)
-        memory.copy(to, STAGED_COLUMNS, start, 1, dtype, rows - row)
+    with code.builder.if_else(source.number.at_most(to.number) >= block) as (in_blocks, singly):
+        with in_blocks, code.loop(0, source.number, block) as first, code.loop(0, to.number, block) as second:
+            # The last block each way is moved back, to end with the last line.
+            line, element = first.at_most(source.number - block), second.at_most(to.number - block)
+            vectors = [memory.read(at(source, line + n, element), dtype, block) for n in range(block)]
+            for n, vector in enumerate(_transposed(vectors)):
+                memory.write(at(to, element + n, line), vector)
+        with singly, code.loop(0, source.number) as line:
+            memory.copy(at(to, code.word(0), line), to.stride, at(source, line, 0), 1, dtype, to.number)
 
 
-def _transpose_block(memory: Memory, tile: Value, source: Value, stride: Word, dtype: DType, size: int) -> None:
-    vectors = [memory.read(memory.at(source, stride * n, dtype), dtype, size) for n in range(size)]
+def _transposed(vectors: list[Vector]) -> list[Vector]:
     # Each round exchanges one bit of the row's number with the same bit of the lane's.
+    size = len(vectors)
     bit = size // 2
     while bit:
         low = [lane - bit + size if lane & bit else lane for lane in range(size)]
@@ -38,5 +50,4 @@ def _transpose_block(memory: Memory, tile: Value, source: Value, stride: Word, d
                 pair = [vectors[n], vectors[n + bit]]
                 vectors[n], vectors[n + bit] = pick(pair, low), pick(pair, high)
         bit //= 2
-    for n, vector in enumerate(vectors):
-        memory.write(memory.at(tile, n * STAGED_COLUMNS, dtype), vector)
+    return vectors

@@ -18,7 +18,7 @@ from fusion.cpu_kernels.memory import Memory, Span, pick
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.tables import prepare_lookup
 from fusion.cpu_kernels.target import Target
-from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STREAMS, Variant
+from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STAGED_COLUMNS, STREAMS, Variant
 from fusion.cpu_kernels.vector import Emitter, Vector
 
 _SINGLE = Span(1)
@@ -55,7 +55,7 @@ class Values:
 
         self.positions: dict[int, Word] = {}
         self.short_positions: dict[int, int] = {}
-        self.staged_rows: dict[int, Value] = {}
+        self._tiles: dict[int, tuple[Value, int]] = {}
         self._lane_axis: int | None = None
         self._span = _SINGLE
         self._known: dict[tuple[int, ...], Vector] = {}
@@ -138,6 +138,9 @@ class Values:
         """Write a store or a check, for every position of its loop's short axis."""
         step, span = self.instructions[n], self.span(n)
         values = [self.get(step.args[0], span.lanes) for _ in self.unrolled([short])]
+        if n in self._tiles:
+            self.memory.write(self._place_in_tile(n), *values)
+            return
         places = [self.address(n) for _ in self.unrolled([short])]
         stride = self._lane_stride(n)
         if step.op == "check":
@@ -165,6 +168,16 @@ class Values:
 
     def stride(self, n: int, axis: int) -> Operand:
         return self._strides[int(self.instructions[n].attribute)][axis]
+
+    def redirect(self, n: int, tile: Value, axis: int, origin: Word) -> None:
+        """Let a load or a store use a tile, with a row for each position of `axis`. It starts at element `origin`."""
+        self._tiles[n] = self.memory.at(tile, origin * -1, self.instructions[n].dtype), axis
+
+    def _place_in_tile(self, n: int) -> Value:
+        assert self._lane_axis is not None
+        tile, axis = self._tiles[n]
+        offset = self.positions[axis] * STAGED_COLUMNS + self.positions[self._lane_axis]
+        return self.memory.at(tile, offset, self.instructions[n].dtype)
 
     def _find_variation(self) -> list[frozenset[int]]:
         """The axes along which each instruction's value varies."""
@@ -223,9 +236,8 @@ class Values:
             case "scalar":
                 cell = self.parameter(self.variant.access_word(len(self._bases)) + step.attribute)
                 return memory.read(self.code.advance(self._scalars, cell * WORD_BYTES), step.dtype, 1)
-            case "load" if step.attribute in self.staged_rows and self._lane_axis is not None:
-                place = memory.at(self.staged_rows[step.attribute], self.positions[self._lane_axis], step.dtype)
-                return memory.read(place, step.dtype, span.lanes)
+            case "load" if n in self._tiles:
+                return memory.read(self._place_in_tile(n), step.dtype, span.lanes)
             case "load":
                 phases = (position for axis, position in self.short_positions.items() if self._is_grouped(n, axis))
                 return memory.load(self.address(n), step.dtype, self._lane_stride(n), span, next(phases, None))

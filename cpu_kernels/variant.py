@@ -8,7 +8,14 @@ from typing import NamedTuple
 from fusion.core.kernel import READS, Kernel, Launch
 from fusion.core.schedule import worth_keeping
 from fusion.cpu_kernels.code import CACHE_LINE
-from fusion.cpu_kernels.layout import Arrangement, Layout, register_lanes, short_limit
+from fusion.cpu_kernels.layout import (
+    LONGEST_STAGED_ROW,
+    Arrangement,
+    Layout,
+    can_stage_rows,
+    register_lanes,
+    short_limit,
+)
 from fusion.cpu_kernels.target import Target
 
 MOST_LANES = 64
@@ -49,7 +56,7 @@ class Variant(NamedTuple):
 
     `strides[access][axis]` is None where it is known only at run time. `ragged` names the axis that counts the parts
     of a split reduction and the axis whose last part is shorter. With a `tile`, passes sweep that many columns at a
-    time and keep their accumulators in memory. `staged` accesses are transposed into scratch tiles first. `kept` is
+    time and keep their accumulators in memory. `staged` accesses pass through transposed tiles. `kept` is
     as for `schedule`. `trailing` accesses read what another has just read, as in a stencil.
     """
 
@@ -70,7 +77,7 @@ class Variant(NamedTuple):
     def item_extents(self) -> tuple[int, ...]:
         """How many positions of each of loop 0's axes make one item of work."""
         sizes = [1] * len(self.loops[0].axes)
-        if self.staged:
+        if self.staged and len(self.loops) == 1:
             sizes[-2:] = STAGED_ROWS, STAGED_COLUMNS
         elif self.loops[0].vector:
             sizes[-1] = self.tile or MOST_LANES
@@ -98,6 +105,9 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
     """The variant that runs `launch` in this layout."""
     arrangements = [layout.loops[loop] for loop in range(len(launch.extents))]
     staged, arrangements[0] = _stage_transposes(launch, arrangements[0])
+    tile = _tile(launch, arrangements[0], target)
+    if len(arrangements) > 1 and not tile:
+        staged = _stage_rows(launch, arrangements[0])
     places: list[tuple[int, int]] = []
     loops = []
     for number, (order, short, vector) in enumerate(arrangements):
@@ -117,7 +127,7 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
         tuple(loops),
         tuple(_stride_classes(loops, row, short_limit(launch)) for row in strides),
         None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
-        _tile(launch, arrangements[0], target),
+        tile,
         staged,
     )
     variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch))
@@ -198,6 +208,17 @@ def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ..
             order = (*(other for other in outer.order[:-1] if other != axis), axis, lane_axis)
             return tuple(staged), outer._replace(order=order)
     return (), outer
+
+
+def _stage_rows(launch: Launch, outer: Arrangement) -> tuple[int, ...]:
+    """The loads and stores of short rows, of which each lane takes one."""
+    staged, room = [], SCRATCH_BYTES
+    for step in launch.kernel.instructions if outer.vector and outer.short is None else ():
+        size = LONGEST_STAGED_ROW * STAGED_COLUMNS * step.dtype.itemsize
+        if can_stage_rows(launch, step, outer.order[-1]) and size <= room:
+            staged.append(step.attribute)
+            room -= size
+    return tuple(staged)
 
 
 def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:

@@ -14,6 +14,7 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.skeletons import build_kernel
+from fusion.cpu_kernels.stages import ordinary_stage
 from fusion.cpu_kernels.target import host_target, parse_target
 from fusion.cpu_kernels.variant import EXCEEDS_CACHE, STREAMS, specialise
 from tests.launches import Builder, assert_same
@@ -322,6 +323,19 @@ def test_integers_over_one_divisor_are_correctly_rounded(run, dtype):
 def test_channels_of_each_image_are_reduced_together(run):
     assert check_reductions(run, numbers(2, 333, 3).transpose(0, 2, 1), kept_axes=2).loops[0].unroll == 3
     check_reductions(run, numbers(9, 70, 3).transpose(1, 2, 0), kept_axes=2)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+def test_short_rows_pass_through_transposed_tiles(run, dtype):
+    for rows, length in ((3, 9), (8, 16), (65, 13), (141, 17)):
+        x = numbers(rows, length, dtype=dtype)
+        build = Builder((rows,), (length,))
+        element = build.load(x, 1)
+        expected = x.max(1, keepdims=True) - x
+        build.store(x, build.op("subtract", build.reduce("max", 1, element), element), 1)
+        assert rows < 65 or ordinary_stage(build.launch(), HOST).variant.staged == (0, 1)
+        run(build)
+        assert_same(x, expected)
 
 
 def test_longer_rows_are_unrolled_only_in_long_launches(run):

@@ -6,7 +6,7 @@ from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.products.frame import Frame, Sum
 from fusion.cpu_kernels.products.variants import PackVariant, PackWords, code_shift
-from fusion.cpu_kernels.transpose import stage
+from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.variant import STAGED_COLUMNS, STAGED_ROWS
 from fusion.cpu_kernels.vector import Vector
 
@@ -38,7 +38,7 @@ class Packer:
             term_stride: Operand = words.term_stride
             if self.variant.dense == "terms":
                 tile = code.scratch(STAGED_ROWS * STAGED_COLUMNS * dtype.itemsize)
-                stage(memory, tile, start, words.column_stride, dtype, terms, columns)
+                transpose(memory, Lines(tile, STAGED_COLUMNS, terms), Lines(start, words.column_stride, columns), dtype)
                 start, term_stride = tile, STAGED_COLUMNS
             with code.loop(0, terms, self.arithmetic.depth) as term:
                 place = memory.at(start, term * term_stride, dtype)

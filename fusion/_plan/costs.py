@@ -93,5 +93,5 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
 def starves_device(rows: int, run: int, across: bool) -> bool:
     """Whether a kernel that keeps each row within one thread or work-group would leave most of a device idle."""
     if across:
-        return rows < 4096 and run > 1 << 12 and rows * run > 1 << 20
+        return rows < 4096 and run > 1 << 12 and rows * run > 1 << 18
     return rows < 64 and run > 1 << 18

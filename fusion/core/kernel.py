@@ -18,6 +18,8 @@ check     value          n                writes `value` (int64) to access n if 
 float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
 cast to and from float32. bool is one byte in memory, 0 or 1 when stored and true if not 0 when loaded.
 
+The position of an argmin or an argmax, if it is an `index`, never falls along an axis.
+
 A store may address the very elements that a load of the same launch addresses (an update in place), so an element
 is never computed twice, and a scope's stores come after its loads. Accesses overlap a store in no other way.
 """
