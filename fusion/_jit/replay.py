@@ -7,7 +7,6 @@ from typing import Any, SupportsBytes
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.qarray import QArray
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
 from fusion._array.varying import NUMBERS, Cell, Varying, number_type
@@ -25,7 +24,6 @@ from fusion.core.dtypes import BOOL
 from fusion.core.graph import Buffer
 from fusion.core.layout import contiguous
 
-_FRESH = Buffer(None, shared=True)  # stands for memory that nothing is known about
 # Comparing two arrays takes 0.2 µs, and finding the bounds of one 3 µs.
 _PAIRS_PER_ARRAY = 12
 
@@ -172,8 +170,7 @@ class Writer(Entry):
         leaf, _, form, _ = self.inputs[source]
         if form == "array":
             return f"x{leaf}._storage.node.attribute"
-        # A container is the leaf before what it holds, and a `QArray` holds nothing but its codes.
-        return f"x{leaf - 1}._held" if leaf and type(self.tape.leaves[leaf - 1]) is QArray else None
+        return f"x{leaf - 1}._held" if self.tape.is_in_qarray(leaf) else None
 
     def operand(self, source: Any, home: Any, is_weight: bool) -> str:
         if type(source) is not int:
@@ -200,7 +197,8 @@ class Writer(Entry):
         if plan.faults:
             buffers.append(self.assign(f"t{len(buffers)}", self.call(plan.no_faults)))
         for n, packing in plan.packings:
-            held = self.holder(step.inputs[n]) or self.name(_FRESH)
+            held = self.holder(step.inputs[n])
+            assert held is not None
             buffers.append(
                 self.assign(f"t{len(buffers)}", self.call(packed, held, *self.names(home, packing), buffers[n]))
             )

@@ -7,6 +7,7 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.operands import copy_of
+from fusion._array.qarray import QArray
 from fusion._array.recording import Recording, whole_value
 from fusion._array.storage import SEALED, Storage
 from fusion._array.trace import Trace, active
@@ -161,16 +162,22 @@ class Tape(Recording):
             if is_mapped(usable):
                 self._mapped.add(len(self.slots))
         self.inputs.append(Input(leaf, len(self.slots), form, layout))
-        storage = Storage(graph.buffer(self._new_slot(shape, dtype, home, placement), shape, dtype), placement, self)
+        held = self._new_slot(shape, dtype, home, placement)
+        held.shared = form != "array" and not self.is_in_qarray(leaf)
+        storage = Storage(graph.buffer(held, shape, dtype), placement, self)
         storage.pinned = True
         self.trace.count(layout.size)
         stand_in = Array(storage, layout, role, writeable)
         self._arguments[storage] = stand_in, self.inputs[-1]
         return stand_in
 
+    def is_in_qarray(self, leaf: int) -> bool:
+        """A container is the leaf before what it holds, and a `QArray` holds nothing but its codes."""
+        return leaf > 0 and type(self.leaves[leaf - 1]) is QArray
+
     def _new_slot(self, shape: Shape, dtype: DType, home: Backend | None, placement: Placement) -> Buffer:
         self.slots.append(Slot(shape, dtype, home, placement))
-        return Buffer(None, home, slot=len(self.slots) - 1)
+        return Buffer(None, home, slot=len(self.slots) - 1, shared=True)
 
     def track(self, storage: Storage) -> None:
         stack = [storage.node]

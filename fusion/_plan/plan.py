@@ -42,10 +42,8 @@ class Plan:
         self._exposure = _exposure(program, buffers.guards)
         self.fault_buffer = buffers.inputs + len(self.allocations)
         self.packings: list[tuple[int, Packing]] = []
-        updated = {buffers.owner[n] for n, entry in enumerate(program.entries) if entry.op == "update"}
-        steady = {
-            entry.attribute for n, entry in enumerate(program.entries) if entry.op == "buffer" and n not in updated
-        }
+        updated = [program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op == "update"]
+        steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == "buffer")
         self.steps = [self._with_packing(step, steady) for step in steps]
         self.kernels = frozenset(step.launch.kernel for step in self.steps)
         check_kernels(self.kernels)
@@ -65,7 +63,7 @@ class Plan:
         first, second = split(step.launch, parts, buffers.allocate)
         return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
 
-    def _with_packing(self, step: Step, steady: set[int]) -> Step:
+    def _with_packing(self, step: Step, steady: frozenset[int]) -> Step:
         product = step.launch.product
         if product is None or product.right.buffer not in steady or not (how := self.backend.packing(step.launch)):
             return step

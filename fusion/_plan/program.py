@@ -24,8 +24,11 @@ class Entry(NamedTuple):
 
 
 class Program(NamedTuple):
+    """`lasting` are the buffers, of those that a product takes on its right, whose packed forms could be kept."""
+
     entries: tuple[Entry, ...]
     outputs: tuple[int, ...]
+    lasting: frozenset[int] = frozenset()
 
     def only_shape(self) -> Shape | None:
         """The shape of all the arrays, if the program is plain arithmetic on those and on single values."""
@@ -48,6 +51,7 @@ def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[Suppo
     entries: list[Entry] = []
     buffers: list[Node] = []
     scalars: list[SupportsBytes] = []
+    lasting: set[int] = set()
     for node in ancestors(outputs):
         attribute = node.attribute
         if node.op == "buffer":
@@ -56,6 +60,9 @@ def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[Suppo
         elif node.op == "scalar":
             attribute = len(scalars)
             scalars.append(node.attribute)
+        elif node.op == "product" and (weights := node.args[1]).op == "buffer" and not weights.attribute.shared:
+            lasting.add(entries[positions[weights]].attribute)
         positions[node] = len(entries)
         entries.append(Entry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute))
-    return Program(tuple(entries), tuple(positions[node] for node in outputs)), buffers, tuple(scalars)
+    program = Program(tuple(entries), tuple(positions[node] for node in outputs), frozenset(lasting))
+    return program, buffers, tuple(scalars)

@@ -63,8 +63,8 @@ class Backend(Protocol):
     def packing(self, launch: Launch, /) -> Packing | None:
         """How to prepare the right operand of the launch's product ahead of time, if that helps. Compiles nothing.
 
-        Asked when the operand exists before the plan runs. The result is kept for as long as the operand does not
-        change, where that can be known. A launch whose product is not `packed` must work too.
+        Asked when the operand exists before the plan runs, and cannot change unseen. The result is kept until it
+        does. A launch whose product is not `packed` must work too.
         """
 
     def source(self, launch: Launch, /) -> str:
