@@ -54,7 +54,7 @@ def remembered(node: Node, purpose: Hashable, size: int, make: Callable[[], T]) 
 
 
 def table_of(entries: Node, filler: Hashable, make: Callable[[], Buffer]) -> Node:
-    held = remembered(entries, filler, entries.size * entries.dtype.itemsize, make)
+    held = remembered(entries, filler, entries.nbytes, make)
     # A new node each time, so that its place in the program does not depend on when the table was made.
     return graph.buffer(held, (entries.size,), entries.dtype)
 

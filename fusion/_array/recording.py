@@ -55,7 +55,7 @@ class Recording:
     def _holds_much(self, node: Node) -> bool:
         nodes = graph.ancestors([node])
         self._until_look = max(_HELD_INTERVAL, len(nodes) // _NODES_PER_OPERATION)
-        sizes = [each.size * each.dtype.itemsize for each in nodes if each.op == "buffer"]
+        sizes = [each.nbytes for each in nodes if each.op == "buffer"]
         return len(sizes) >= _HELD_ARRAYS and sum(sizes) > _HELD_BYTES
 
     def _cut(self, storage: Storage) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, SupportsBytes
 
 from fusion._devices import Placement, cpu
+from fusion._plan.joins import without_joins
 from fusion._plan.plan import Plan, plan_for
 from fusion._plan.program import linearise
 from fusion.core import graph
@@ -35,7 +36,9 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
         tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
-    program, inputs, cells = linearise(_with_tables(outputs, placement.backend))
+    # On a device each box of a join would be a launch of its own, which costs as much as copying megabytes.
+    rewritten = _with_tables(outputs, placement.backend)
+    program, inputs, cells = linearise(without_joins(rewritten) if placement.home is None else rewritten)
     return Work(plan_for(program, placement.backend), cells, inputs, placement.home)
 
 

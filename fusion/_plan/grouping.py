@@ -106,7 +106,10 @@ class _Grouping:
         if entry.op == "view":
             return "strides cannot express a reshape of the value"
         reduced = any(use.reduced for wanting in places.values() for use in wanting)
-        if len(places) > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, len(places), reduced):
+        times = len(places)
+        if times > 1 and entry.size > 1:  # places that share the elements out between them cost no more than one
+            times = min(times, math.ceil(sum(group.space.evaluations(map) for group, map in places) / entry.size))
+        if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
             return "the value is costly and is needed in several places"
         if entry.op == "reduce" and len({group for group, _ in places}) < len(places):
             return "the reduction is needed at several positions"

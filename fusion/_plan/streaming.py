@@ -63,9 +63,9 @@ def streamable_bytes(work: Work) -> list[int]:
     """The sizes of the buffers that a run would add to its device; none if its data is mostly there already."""
     if work.home is None:
         return []
-    sent = [_bytes_of(node) for node in work.inputs if node.attribute.backend is not work.home]
+    sent = [node.nbytes for node in work.inputs if node.attribute.backend is not work.home]
     resident = [node for node in work.inputs if node.attribute.backend is work.home and not node.attribute.constant]
-    if resident and sum(map(_bytes_of, resident)) >= sum(sent):
+    if resident and sum(node.nbytes for node in resident) >= sum(sent):
         return []
     return sent + [math.prod(shape) * dtype.itemsize for shape, dtype in work.plan.allocations]
 
@@ -77,7 +77,7 @@ def fitted(work: Work, mapped: Callable[[Node], bool]) -> Work:
         return work
     device = cast(_Device, work.home)
     too_large = max(sizes) > device.largest_buffer or (sum(sizes) > SMALL_BYTES and sum(sizes) > free_bytes(device))
-    from_file = any(_bytes_of(node) > _CHUNK_BYTES and mapped(node) for node in work.inputs)
+    from_file = any(node.nbytes > _CHUNK_BYTES and mapped(node) for node in work.inputs)
     # Other work needs the file whole anyway, and streaming would only send its temporaries to the host and back.
     if not (too_large or (from_file and all(_is_elementwise(step.launch) for step in work.plan.steps))):
         return work
@@ -86,10 +86,6 @@ def fitted(work: Work, mapped: Callable[[Node], bool]) -> Work:
 
 def _is_elementwise(launch: Launch) -> bool:
     return launch.product is None and len(launch.extents) == 1
-
-
-def _bytes_of(node: Node) -> int:
-    return node.size * node.dtype.itemsize
 
 
 class Streamed:

@@ -36,6 +36,7 @@ from fusion.core.products import Product
 VARIABLE = 1  # data that may differ from call to call
 GUARDED = 2  # a check that has not run yet
 NARROW = 4  # an 8- or 16-bit value, which the table pass looks for
+UPDATED = 8  # an update, which may be part of a join
 
 _serial = itertools.count()
 
@@ -82,7 +83,7 @@ class Node:
             flags |= arg.flags
             if arg.depth > depth:
                 depth = arg.depth
-        self.flags: int = flags
+        self.flags: int = flags | UPDATED if op == "update" else flags
         self.depth: int = depth + 1 if args and op != "view" else depth
 
     def become(self, held: Buffer) -> None:
@@ -90,6 +91,10 @@ class Node:
         self.op, self.args, self.attribute, self.depth = "buffer", (), held, 0
         self.computed = False
         self.flags = buffer(held, self.shape, self.dtype).flags
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"

@@ -1,0 +1,167 @@
+"""Reads an array that is put together from pieces, as by `roll`, `pad` or `concatenate`, without storing it.
+
+Elementwise work on such an array is cut into boxes, each of which lies within one piece of every such operand. A box
+then reads the piece's own source. A periodic stencil becomes its interior, its edges and its corners.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusion.core import graph
+from fusion.core.dtypes import Shape
+from fusion.core.graph import UPDATED, Node
+from fusion.core.layout import Layout, contiguous, reshaped
+from fusion.core.primitives import PRIMITIVES
+
+# A smaller array stays in the first caches, and storing it costs less than compiling a kernel for each shape of box.
+_LEAST_ELEMENTS = 1 << 14
+# Enough for a periodic stencil in three dimensions.
+_MOST_BOXES = 27
+# How many pieces and operations may lie between a value and the start of a join. Each is a level of recursion.
+_MOST_LEVELS = 64
+
+
+class _Box(NamedTuple):
+    """Part of an array in C order. `axes[n]` is the axis of a layout that runs along axis n, if any does."""
+
+    starts: Shape
+    extents: Shape
+    axes: tuple[int | None, ...]
+
+
+class _Straddles(Exception):
+    """A box must be cut across `axis`, after `length` elements."""
+
+    def __init__(self, axis: int, length: int) -> None:
+        self.axis, self.length = axis, length
+
+
+def without_joins(outputs: Sequence[Node]) -> list[Node]:
+    """Equal outputs that store fewer joined arrays."""
+    if not any(output.flags & UPDATED for output in outputs):
+        return list(outputs)
+    nodes = graph.ancestors(outputs)
+    rewrite = _Rewrite(nodes, set(outputs))
+    if not rewrite.joins:
+        return list(outputs)
+    for node in nodes:
+        rewrite.visit(node)
+    return [rewrite.copies[output] for output in outputs]
+
+
+class _Rewrite:
+    def __init__(self, nodes: list[Node], outputs: set[Node]) -> None:
+        self.outputs = outputs
+        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for arg in node.args:
+                self.users[arg].append(node)
+        self.joins = self._find_joins(nodes)
+        self.copies: dict[Node, Node] = {}
+        # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
+        self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
+        self.parts: dict[tuple[Node, Layout], Node] = {}
+
+    def _find_joins(self, nodes: list[Node]) -> set[Node]:
+        """The updates of a new array that is not kept, and that nothing needs in memory."""
+        joins: set[Node] = set()
+        for node in nodes:
+            if node.op == "update" and node.size >= _LEAST_ELEMENTS and _box_of(node.attribute, node.shape):
+                base = node.args[0]
+                if base in joins or base.op == "empty" or (base.op == "copy" and base.args[0].size == 1):
+                    joins.add(node)
+        for node in reversed(nodes):
+            is_free = (user in joins or user.op == "view" or user.op in PRIMITIVES for user in self.users[node])
+            if node in joins and (node in self.outputs or not all(is_free)):
+                joins.remove(node)
+        return joins
+
+    def visit(self, node: Node) -> None:
+        # Every operation is made anew, so that reads and updates keep their order.
+        args = tuple(self.copies[arg] for arg in node.args)
+        self.copies[node] = Node(node.op, args, node.shape, node.dtype, node.attribute) if args else node
+        beneath = [self.open[arg] for arg in node.args if arg in self.open]
+        if node not in self.joins and not (beneath and node.size > 1 and (node.op == "view" or node.op in PRIMITIVES)):
+            return
+        level = 1 + max((level for level, _ in beneath), default=0)
+        joins = frozenset({node} if node in self.joins else ()).union(*(joins for _, joins in beneath))
+        if level > _MOST_LEVELS:
+            return
+        self.open[node] = level, joins.difference(node.args[:1] if node in self.joins else ())
+        ends_here = node in self.outputs or any(user.op not in PRIMITIVES for user in self.users[node])
+        if node.op in PRIMITIVES and ends_here:
+            # Its boxes are stored, which is a cost of their own unless it is a result.
+            if node in self.outputs or sum(join.nbytes for join in self.open[node][1]) > node.nbytes:
+                self.copies[node] = self._in_boxes(node) or self.copies[node]
+            del self.open[node]
+
+    def _in_boxes(self, node: Node) -> Node | None:
+        whole = graph.empty(node.shape, node.dtype)
+        boxes, count = [contiguous(node.shape)], 1
+        while boxes:
+            layout = boxes.pop()
+            try:
+                whole = graph.update(whole, self._part(node, layout), layout)
+            except _Straddles as cut:
+                if (count := count + 1) > _MOST_BOXES:
+                    return None
+                boxes += reversed(_halves(layout, cut.axis, cut.length))
+        return whole if count > 1 else None
+
+    def _part(self, node: Node, layout: Layout) -> Node:
+        """Those elements of the node."""
+        if (node, layout) not in self.parts:
+            part = self._through(node, layout) if node in self.open else None
+            self.parts[node, layout] = part or graph.view(self.copies[node], layout)
+        return self.parts[node, layout]
+
+    def _through(self, node: Node, layout: Layout) -> Node | None:
+        if node.op in PRIMITIVES:
+            args = tuple([self._part(arg, layout) for arg in node.args])
+            return Node(node.op, args, layout.shape, node.dtype, node.attribute)
+        if (box := _box_of(layout, node.shape)) is None:
+            return None
+        if node.op == "view":
+            return self._part(node.args[0], _picked(node.attribute, box, layout.shape))
+        piece = _box_of(node.attribute, node.shape)
+        assert piece is not None
+        starts = tuple(own - other for own, other in zip(box.starts, piece.starts, strict=True))
+        sides = list(zip(starts, box.extents, piece.extents, box.axes, strict=True))
+        if any(start >= length or start + extent <= 0 for start, extent, length, _ in sides):
+            return self._part(node.args[0], layout)
+        for start, extent, length, axis in sides:
+            if axis is not None and (start < 0 or start + extent > length):
+                raise _Straddles(axis, -start if start < 0 else length - start)
+        return self._part(node.args[1], _picked(contiguous(piece.extents), box._replace(starts=starts), layout.shape))
+
+
+def _box_of(layout: Layout, shape: Shape) -> _Box | None:
+    """What the layout picks from an array of this shape, if that is a box in its own order."""
+    units = contiguous(shape).strides
+    moving = [axis for axis, extent in enumerate(layout.shape) if extent != 1]
+    axes = [
+        moving.pop(0) if moving and extent != 1 and layout.strides[moving[0]] == unit else None
+        for extent, unit in zip(shape, units, strict=True)
+    ]
+    starts = tuple(layout.offset // unit % extent for extent, unit in zip(shape, units, strict=True))
+    extents = tuple(1 if axis is None else layout.shape[axis] for axis in axes)
+    fits = all(start + extent <= length for start, extent, length in zip(starts, extents, shape, strict=True))
+    return _Box(starts, extents, tuple(axes)) if fits and not moving else None
+
+
+def _picked(layout: Layout, box: _Box, shape: Shape) -> Layout:
+    """A box of the layout's elements, in a shape that differs from the box's only by axes of one element."""
+    offset = layout.offset + sum(start * stride for start, stride in zip(box.starts, layout.strides, strict=True))
+    picked = reshaped(Layout(box.extents, layout.strides, offset), shape)
+    assert picked is not None
+    return picked
+
+
+def _halves(layout: Layout, axis: int, length: int) -> list[Layout]:
+    before, after = layout.shape[:axis], layout.shape[axis + 1 :]
+    second = Layout((*before, layout.shape[axis] - length, *after), layout.strides)
+    return [
+        layout._replace(shape=(*before, length, *after)),
+        second._replace(offset=layout.offset + length * layout.strides[axis]),
+    ]

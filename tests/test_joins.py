@@ -1,0 +1,113 @@
+"""Work on rolled, padded and concatenated arrays reads their pieces, and gives NumPy's answers."""
+
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import fusion as fx
+from tests.random_programs import random_program
+from tests.test_random_programs import check_jitted, check_lazy
+
+GRID = np.random.default_rng(0).integers(0, 2, (200, 300)).astype(np.float32)
+
+
+def periodic(u):
+    return u + 0.25 * (np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -1, 1) - 4 * u)
+
+
+def life(cells):
+    count = sum(np.roll(np.roll(cells, i, 0), j, 1) for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j)
+    return ((count == 3) | ((cells == 1) & (count == 2))).astype(cells.dtype)
+
+
+def padded(u, mode="constant"):
+    p = np.pad(u, 1, mode)
+    return p[2:, 1:-1] + p[:-2, 1:-1] - p[1:-1, 2:] * p[1:-1, :-2]
+
+
+def half_turned(x):
+    return x * 3 + np.concatenate([-x[:, 150:], x[:, :150]], 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [(periodic, GRID), (life, GRID.astype(np.uint8)), (padded, GRID), (half_turned, GRID)]
+    + [(lambda u, mode=mode: padded(u, mode), GRID) for mode in ("edge", "wrap", "reflect")],
+)
+def test_only_the_result_is_stored(function, x):
+    jitted = fx.jit(function, device="cpu", strict=True)
+    assert_array_equal(jitted(x), function(x), strict=True)
+    assert sum(kernel.bytes_written for kernel in jitted.explain(x).kernels) == x.nbytes
+    tracemalloc.start()
+    jitted(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * x.nbytes
+
+
+def test_steps_in_place_share_their_kernels():
+    def advance(u, steps):
+        for _ in range(steps):
+            u[...] = periodic(u) % 3
+
+    jitted, ours, theirs = fx.jit(advance, device="cpu", strict=True), GRID.copy(), GRID.copy()
+    for steps in (30, 90):
+        before = fx.stats()
+        jitted(ours, steps)
+        advance(theirs, steps)
+        assert_array_equal(ours, theirs)
+    assert (fx.stats().compiles, fx.stats().cache_loads) == (before.compiles, before.cache_loads)
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr("fusion._plan.joins._LEAST_ELEMENTS", 2)
+    with fx.use_device("cpu"):
+        yield
+
+
+def random_joins(rng, shape):
+    """A function of an array of this shape, which it may write to."""
+    lines, names = [], ["x"]
+    for n in range(rng.randint(2, 6)):
+        a, b, axis = rng.choice(names), rng.choice(names), rng.randrange(len(shape))
+        lead, cut = ":, " * axis, rng.randint(0, shape[axis])
+        window = ", ".join(f"{start}:{start + extent}" for extent in shape for start in [rng.randint(0, 2)])
+        value = rng.choice(
+            [
+                f"np.roll({a}, {rng.randint(-2, 2)}, {rng.choice([axis, axis, None])})",
+                f"np.pad({a}, 1, {rng.choice(['constant', 'edge', 'wrap', 'symmetric'])!r})[{window}]",
+                f"np.concatenate([{a}[{lead}{cut}:], 2 * {b}[{lead}:{cut}]], {axis})",
+                f"np.flip({a}, {axis})",
+                f"{a} - {b}.max({axis}, keepdims=True)",
+                "np.ones_like(x)",
+            ]
+        )
+        lines.append(f"v{n} = {value}{rng.choice(['', f' + {b}', f' * 2 - {a}'])}")
+        names.append(f"v{n}")
+        if rng.random() < 0.3:
+            lines.append(f"{rng.choice(names)}[{lead}{cut}:] = {rng.choice(names)}[{lead}{cut}:] + 1")
+    lines.append(f"return {names[-1]} + {rng.choice(names)}, {rng.choice(names)} * 2")
+    namespace = {"np": np, "__name__": __name__}
+    exec("def function(x):\n    " + "\n    ".join(lines), namespace)
+    return namespace["function"], lines
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_joins(at_any_size, seed):
+    rng = random.Random(seed)
+    shape = rng.choice([(9,), (5, 7), (1, 6), (4, 3, 5)])
+    function, lines = random_joins(rng, shape)
+    x = np.random.default_rng(seed).integers(-9, 9, shape).astype(np.float32, order=rng.choice("CCF"))
+    ours = x.copy("K")
+    np.testing.assert_equal((fx.jit(function, strict=True)(ours), ours), (function(x), x), "\n".join(lines))
+
+
+@pytest.mark.parametrize("seed", range(9000, 9006))
+def test_random_programs(at_any_size, seed):
+    program = random_program(seed, 10)
+    check_jitted(program, impure=False)
+    check_lazy(program)
