@@ -115,4 +115,4 @@ def measure(benchmark, contestant, args, queued, **labels):
     seconds = time.perf_counter() - start
     calls = max(1, min(2000, int(0.02 / seconds)))
     benchmark.extra_info.update(labels, calls=calls)
-    benchmark.pedantic(batch, (calls,), rounds=9 if seconds < 0.04 else 3)
+    benchmark.pedantic(batch, (calls,), rounds=21 if seconds < 0.04 else 3)

@@ -63,6 +63,15 @@ def sobel(u):
     return np.sqrt(across * across + down * down)
 
 
+def class_probabilities(logits):
+    weights = np.exp(logits - np.max(logits, axis=-1, keepdims=True))
+    return weights / np.sum(weights, axis=-1, keepdims=True)
+
+
+def periodic_step(u):
+    return u + 0.1 * (np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -1, 1) - 4 * u)
+
+
 def _odd(n):
     return n - n // 13 | 1
 
@@ -95,4 +104,6 @@ WORKLOADS = {
     "log_sum_exp": (log_sum_exp, lambda r, n: (_matrix(r, n),)),
     "column_peak": (column_peak, lambda r, n: (_matrix(r, n),)),
     "sobel": (sobel, lambda r, n: (_matrix(r, n),)),
+    "class_probabilities": (class_probabilities, lambda r, n: (r.standard_normal((_odd(n // 21), 21), dtype=F32),)),
+    "periodic_step": (periodic_step, lambda r, n: (_matrix(r, n),)),
 }

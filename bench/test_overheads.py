@@ -1,5 +1,7 @@
 """What a call costs beside its kernel: single calls beside NumPy's, compiling, and the trip to a device and back."""
 
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -43,6 +45,24 @@ def test_single_call(benchmark, device, name, size, peer):
     measure(
         benchmark, Contestant(function), args, False, section="calls", name=name, size=size, peer=peer, device="cpu"
     )
+
+
+def decayed(x, t):
+    return x * math.exp(-t) + (1 - t)
+
+
+@pytest.mark.parametrize("peer", ["fusion", "numpy"])
+@pytest.mark.parametrize("size", [10, 1 << 16])
+def test_a_new_number_in_each_call(benchmark, device, size, peer):
+    if device != "cpu":
+        pytest.skip("NumPy runs on the CPU")
+    function, times = fx.jit(decayed) if peer == "fusion" else decayed, itertools.count(0, 1e-6)
+    x = np.random.default_rng(0).standard_normal(size, np.float32)
+    for t in (0.1, 0.2, 0.3):
+        np.testing.assert_array_equal(function(x, t), decayed(x, t))
+    benchmark.group = f"a new number, {size} elements"
+    labels = {"section": "calls", "name": "x * exp(-t) + (1 - t), new t", "size": size, "peer": peer, "device": "cpu"}
+    measure(benchmark, Contestant(lambda x: function(x, next(times))), [x], False, **labels)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -181,6 +181,26 @@ def test_many_branches_are_all_kept(traces):
     assert len(traces) == 2 * before
 
 
+def test_an_occasional_effect_does_not_end_the_replays(traces, capsys):
+    @fx.jit
+    def step(x, n):
+        if n % 10 == 0:
+            print(n)
+        return x * n
+
+    for n in range(35):
+        assert np.array_equal(step(X, n), X * n)
+    assert capsys.readouterr().out.split() == ["0", "10", "20", "30"] and len(traces) == 6
+
+
+def test_a_function_that_is_never_pure_is_not_tried_with_every_float(traces):
+    log = []
+    step = fx.jit(lambda x, t: log.append(t) or x * t)
+    for n in range(9):
+        assert np.array_equal(step(X, n / 7), X * (n / 7))
+    assert len(log) == 9 and len(traces) == 2
+
+
 @pytest.mark.filterwarnings("error")
 def test_suppressed_warnings_stay_suppressed(recwarn):
     @fx.jit

@@ -17,13 +17,13 @@ from fusion._array.trace import Fallback, Trace, active
 from fusion._devices import Placement, checked_name, choose, default_name
 from fusion._interop.libraries import belongs_to
 from fusion._jit import rehearsal
+from fusion._jit.archive import Archive
 from fusion._jit.entry import LIVE, STALE, Replay
 from fusion._jit.explanation import Explanation, reports, reports_of_tape
-from fusion._jit.generalising import History, generalised
 from fusion._jit.live import LiveCall
 from fusion._jit.replay import Writer
 from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree, number_keys
+from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree
 from fusion._jit.tape import Tape
 from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.backend import DeviceInfo
@@ -31,8 +31,6 @@ from fusion.core.backend import DeviceInfo
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_SIGNATURES = 256
-_MOST_REPLAYS = 8  # for one signature, which differ in the globals that they saw, or the branches that they took
 # A live call spends about 30 µs on each operation, in which NumPy gets through this many elements.
 FEWEST_IN_LIVE_LOOP = 1 << 15
 
@@ -46,8 +44,7 @@ class Jitted(Generic[P, R]):
         self._device = device
         self._fastmath = fastmath
         self._strict = strict
-        self._replays: dict[Hashable, list[Replay]] = {}
-        self._histories: dict[Hashable, History] = {}
+        self._archive = Archive()
         self._recent: Replay = _declining
 
     @property
@@ -77,7 +74,7 @@ class Jitted(Generic[P, R]):
             return trace.adapt(self._function)(*args, **kwargs)
         form, leaves = flatten_arguments(args, kwargs)
         kind = device or default_name(), form
-        for replay in self._replays.get(_key(kind, leaves, self._histories.get(kind)), ()):
+        for replay in self._archive.candidates(kind, leaves):
             if (outcome := replay(args, kwargs, device)) is not STALE:
                 break
         else:
@@ -109,24 +106,17 @@ class Jitted(Generic[P, R]):
             raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
         tape = Tape()
         trace = self._trace(tape, leaves, device)
-        history = self._histories.get(kind)
-        replay: Replay = _declining
         if self._record(trace, tape, args, kwargs, leaves):
 
             def record_again(tape: Tape) -> bool:
                 return self._record(self._trace(tape, leaves, device), tape, args, kwargs, leaves)
 
-            may_branch = len(self._replays.get(_key(kind, leaves, history), ())) < _MOST_REPLAYS
-            tape, history = generalised(tape, history, record_again, may_branch)
-            _keep(self._histories, kind, history)
-            replay = Writer(tape, args, kwargs, device).function()
-        elif trace.obstacle is None:
-            return replay  # the function raised. Running it live raises again, with the effects that come before
-        elif _better_in_numpy(trace, leaves):
-            replay = _in_numpy
-        key = _key(kind, leaves, history)
-        _keep(self._replays, key, [replay, *self._replays.get(key, ())][:_MOST_REPLAYS])
-        return replay
+            return self._archive.learn(
+                kind, leaves, tape, record_again, lambda tape: Writer(tape, args, kwargs, device).function()
+            )
+        if trace.obstacle is None:
+            return _declining  # the function raised. Running it live raises again, with the effects that come before
+        return self._archive.refuse(kind, leaves, _in_numpy if _better_in_numpy(trace, leaves) else _declining)
 
     def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
         homes = [leaf._storage.placement for leaf in leaves if isinstance(leaf, Array) and leaf._role is Role.ARRAY]
@@ -260,18 +250,6 @@ class _Bound:
 
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
-
-
-def _key(kind: Hashable, leaves: list[Any], history: History | None) -> Hashable:
-    return kind, number_keys(leaves, history.varying if history else ())
-
-
-def _keep(recent: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    recent.pop(key, None)
-    recent[key] = value
-    if len(recent) > _MOST_SIGNATURES:
-        for oldest in list(recent)[: _MOST_SIGNATURES // 4]:
-            recent.pop(oldest, None)
 
 
 def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
