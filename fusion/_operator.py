@@ -10,7 +10,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import is_foreign
 from fusion._array.registry import IMPLEMENTATIONS, call_as
-from fusion._array.trace import Unfused, active
+from fusion._array.trace import Trace, Unfused, active
 from fusion._devices import checked_name, choose, default_name, use_device
 from fusion._interop.libraries import belongs_to
 from fusion._jit.entry import LIVE, STALE
@@ -95,6 +95,9 @@ class Operator(Jitted[..., Any]):
             return self._call(args, kwargs, device)
         choose(device, homes)  # refuses an Array that lives elsewhere
         return self._function(*args, **kwargs)
+
+    def _better_in_numpy(self, attempt: Trace, leaves: list[Any]) -> None:
+        """Never: with no trace around it, the function only records."""
 
     def _keeps_wrapping(self, foreign: list[Any]) -> bool:
         """Whether it is for us to keep labels and masks, since no library knows this operator."""

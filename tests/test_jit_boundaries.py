@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import fusion as fx
 
 X = np.linspace(-2, 3, 12).reshape(3, 4)
-LARGE = np.arange(1 << 17, dtype=np.float32).reshape(512, 256) % 7
+LARGE = np.arange(1 << 18, dtype=np.float32).reshape(1024, 256) % 7
 
 
 def assert_alike(function, *args):
@@ -58,6 +58,35 @@ def jittering_rows(x):
     return np.apply_along_axis(lambda row: row.__iadd__(rng.normal()), 1, x)
 
 
+def copying_unless_converted(x):
+    y = np.asarray_chkfinite(x)
+    y = y.copy() if y is x else y
+    y -= 1
+    return y
+
+
+def copying_unless_reshaped(x):
+    for y in (np.atleast_2d(x), np.squeeze(x), np.broadcast_arrays(x, x[0])[0]):
+        y = y.copy() if y is x else y
+        y -= 1
+    return y
+
+
+def copying_a_view(x):
+    y = x * 2
+    z = y.T.copy() if y.T.base is not None else y.T
+    z += 1
+    return y, y.base is None
+
+
+class Curves(dict):
+    def __call__(self):
+        raise AssertionError
+
+
+CURVES = Curves(steep=np.square)
+
+
 @dataclasses.dataclass
 class Summary:
     largest: float
@@ -71,6 +100,12 @@ class Summary:
         writing_beneath_a_view_in_another_dtype,
         scattering_beneath_a_computed_row,
         jittering_rows,
+        copying_unless_converted,
+        copying_unless_reshaped,
+        copying_a_view,
+        lambda x: CURVES["steep"](x),
+        lambda x: [hasattr(x, name) for name in ("__call__", "__name__", "mro", "shape", "cumsum")],
+        lambda x: np.linalg.diagonal(x * 2).flags.writeable,
         lambda x: copy.deepcopy(x.max()),
         lambda x: json.JSONEncoder().encode(dataclasses.asdict(Summary(x.max()))),
         lambda x: slice((x[0] > -1).argmax(), None),
@@ -152,6 +187,23 @@ def test_a_bad_index_raises_even_if_its_element_is_not_used(device):
             jitted(x, np.array([0, 9]), total)
         assert not total.any()
         assert_alike(function, x, np.array([0, 2]), total)
+
+
+def test_a_compiled_function_gets_numpys_arrays():
+    def factorise(x):
+        from scipy.linalg import lu
+
+        return lu(x * x)
+
+    assert_alike(factorise, X)
+    assert_alike(pytest.importorskip("scipy.linalg").lu, LARGE[:256])
+
+
+def test_memory_whose_owner_is_its_own_base():
+    class Owner(bytearray):
+        base = property(lambda self: self)
+
+    assert_array_equal(fx.add(np.frombuffer(Owner(16)), 1), [1, 1])
 
 
 def test_a_change_of_class_is_seen():
@@ -251,3 +303,39 @@ def test_boundaries_do_not_stop_a_time_loop_from_being_replayed():
     u = LARGE[:16].ravel()
     assert fx.jit(advance).explain(u).not_replayed is None
     assert_alike(advance, u)
+
+
+def writing_from_a_callback(x):
+    y = x * 2
+
+    def visit(row):
+        y[1] += 7
+        return row.sum()
+
+    return np.apply_along_axis(visit, 1, y), y
+
+
+def keeping_from_a_callback(x):
+    y, rows = x * 2, []
+    np.apply_along_axis(lambda row: rows.append(row) or 0, 1, y)
+    y += 1
+    return rows[0] + 0
+
+
+@pytest.mark.parametrize("function", [writing_from_a_callback, keeping_from_a_callback])
+def test_a_callback_sees_the_array_itself(function):
+    assert_alike(function, X)
+
+
+@pytest.mark.parametrize("name", ["stack", "hstack", "column_stack"])
+def test_an_operator_that_visits_elements_gives_a_numpy_array(name):
+    values = np.arange(300.0)
+    result = getattr(fx, name)(values)
+    assert type(result) is np.ndarray
+    assert_array_equal(result, getattr(np, name)(values), strict=True)
+
+
+@pytest.mark.parametrize("upload", [lambda x: fx.asarray(x), lambda x: [fx.asarray(x) for _ in range(2)].pop()])
+def test_new_arrays_go_to_the_device_of_the_call(device, upload):
+    with fx.use_device(device):
+        assert fx.jit(upload, device="cpu")(X).device == "cpu"

@@ -228,3 +228,45 @@ def test_random_arithmetic(seed):
     for _ in range(10):
         number = expression(3)
         assert_agrees(lambda x, t: (x * number(t), number(t)), X, FLOATS + INTEGERS[:12] + SCALARS)  # noqa: B023
+
+
+EVERYTHING = -1
+
+
+class Quiet:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        return True
+
+
+QUIET = Quiet()
+
+
+def swallowing(x, t):
+    factor = 1.0
+    with QUIET:
+        factor = 1 / t
+    return x * factor
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x, fill: x if fill is np.nan else x + fill, [1.5, 2.5, 3.5, np.nan]),
+        (lambda x, fill: x if fill in (None, np.nan) else x + fill, [1.5, 2.5, 3.5, np.nan]),
+        (lambda x, n: x if n is EVERYTHING else x * n, [5, 6, 7, -1]),
+        (lambda x, n: x if operator.is_(n, EVERYTHING) else x * n, [5, 6, 7, -1]),
+        (swallowing, [1.0, 0.0, 2.0, 4.0]),
+        (lambda x, t: (x.astype(np.int8) + t, x * 2)[1], [1, 2, 3, 300]),
+        (lambda x, t: np.zeros_like(t), [1, 2, 3, 2**63]),
+    ],
+)
+def test_uses_of_a_number_that_reach_no_kernel(function, values):
+    assert_agrees(function, X, values)
+
+
+def test_a_test_for_none_is_no_obstacle(traces):
+    assert_agrees(lambda x, t: x if t is None else x + t, X, [n / 4 for n in range(3, 20)])
+    assert len(traces) == 2

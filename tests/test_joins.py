@@ -11,7 +11,7 @@ import fusion as fx
 from tests.random_programs import random_program
 from tests.test_random_programs import check_jitted, check_lazy
 
-GRID = np.random.default_rng(0).integers(0, 2, (200, 300)).astype(np.float32)
+GRID = np.random.default_rng(0).integers(0, 2, (701, 800)).astype(np.float32)
 
 
 def periodic(u):
@@ -29,7 +29,7 @@ def padded(u, mode="constant"):
 
 
 def half_turned(x):
-    return x * 3 + np.concatenate([-x[:, 150:], x[:, :150]], 1)
+    return x * 3 + np.concatenate([-x[:, 400:], x[:, :400]], 1)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class Array:
     functions take it, and `numpy.asarray` brings its values to the host.
     """
 
-    __slots__ = ("__weakref__", "_layout", "_role", "_storage", "_writeable")
+    __slots__ = ("__weakref__", "_is_view", "_layout", "_role", "_storage", "_writeable")
     __module__ = "fusion"
     __array_priority__ = 0.0
 
@@ -142,13 +142,16 @@ class Array:
         self._layout = layout
         self._role = role
         self._writeable = writeable
+        self._is_view = False
         if role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
             trace.stand_ins[id(self)] = self
 
     def _view(self, layout: Layout, writeable: bool = True) -> "Array":
         if self._role is Role.SCALAR:
             return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
-        return Array(self._storage, layout, self._role, self._writeable and writeable)
+        view = Array(self._storage, layout, self._role, self._writeable and writeable)
+        view._is_view = True
+        return view
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -121,20 +121,25 @@ def numpy_attribute(array: Array, name: str) -> Any:
 
 
 def base_of(array: Array) -> Any:
-    """`ndarray.base`: None for an array that is all of its memory, else an array that is."""
+    """`ndarray.base`: None for an array that is no view, else an array that is all of its memory."""
     storage = array._storage
     if storage.pinned and array._role is Role.NDARRAY:
         _note("the base of an argument is asked for", [array])
         base = exposed(array).base
         argument, stand_in = storage.origin or (None, lambda: None)
         return stand_in() if base is argument and stand_in() is not None else base
-    whole = contiguous(storage.node.shape)
-    return None if array.size == whole.size and array._layout.offset == 0 else array._view(whole)
+    if not array._is_view and _is_whole(array):
+        return None
+    return Array(storage, contiguous(storage.node.shape), array._role)
+
+
+def _is_whole(array: Array) -> bool:
+    return array.size == array._storage.node.size and array._layout.offset == 0
 
 
 def resized(array: Array, shape: tuple[Any, ...]) -> tuple[Storage, Layout]:
     """The storage and the layout that `ndarray.resize` leaves."""
-    if array._storage.pinned or base_of(array) is not None:
+    if array._storage.pinned or not _is_whole(array):
         raise ValueError("cannot resize this array: it does not own its data")
 
     def resize(values: HostArray) -> HostArray:
@@ -192,7 +197,11 @@ def fall_back(function: Any, args: Any, kwargs: dict[str, Any], reason: str | Fa
     if function in _WRITERS or getattr(function, "__name__", "") == "at":
         written.append(args[0])
     if any(callable(each) and not isinstance(each, type | np.ufunc) for each in others):
-        return _HostCall(arrays, arrays).run(function, args, kwargs, reason)  # the user's code must not run twice
+        # The user's code must not run twice, and may keep what it is given, or write to it by another way.
+        if all(array._role is not Role.ARRAY for array in arrays):
+            _leave_sandbox("NumPy is given a function to call")
+            return call_unknown(function, args, kwargs, reason)
+        return _HostCall(arrays, arrays).run(function, args, kwargs, reason)
     try:
         return _HostCall(arrays, written).run(function, args, kwargs, reason)
     except ValueError as error:

@@ -10,7 +10,7 @@ from fusion._array.array import Array, Role
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import Unfused, active
-from fusion._array.varying import Cell, Varying, number_type, peek, pin
+from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
 from fusion._devices import Placement, default_name, resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
@@ -22,8 +22,8 @@ PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 # Types that stand for an array in any expression, such as `QArray`, and how to get that array.
 STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
-# Copying this many elements takes about as long as a launch of its own.
-_WORTH_BORROWING = 1 << 16
+# Copying this many elements takes about as long as planning and launching the operation on its own.
+_WORTH_BORROWING = 1 << 17
 
 
 def is_weak(value: Any) -> bool:
@@ -183,6 +183,8 @@ def _broadcast_shapes(shapes: tuple[Shape, ...]) -> Shape:
 def number(value: Any, dtype: DType) -> Node:
     """A number as a run-time scalar. As in NumPy, a Python integer must fit an integer type."""
     if type(value) is Varying:
+        if dtype.kind in "iu" and number_type(value) is int:
+            on_numbers(dtype.type, value)  # which a replay repeats, even if no kernel comes to read the number
         return Node("scalar", (), (), dtype, Cell(value._name, dtype, value))
     if dtype.kind == "f" and not -65504 <= value <= 65504:
         with np.errstate(over="ignore"):

@@ -41,6 +41,8 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
     if may_be_masked(x):
         raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
     values = np.asarray(_through_dlpack(x) if _prefers_dlpack(x) else x, dtype, copy=False if copy is False else None)
+    if device is None and trace is not None and trace.placement.named:
+        device = trace.placement.backend.info
     placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)
     if copy is False:
         if placement.home is not None or not host.is_addressable(values):

@@ -56,19 +56,34 @@ class Ledger:
         return self._outcomes[key]
 
     def _call(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        outcome = function(*map(peek, operands))
         sources = frozenset().union(*(each._sources for each in operands if type(each) is Varying))
+        try:
+            outcome = function(*map(peek, operands))
+        except Exception:
+            self.pinned |= sources  # a context manager may swallow it
+            raise
         # A replay does not enter the function's `with np.errstate(...)`, and would warn.
         is_repeatable = len(self.operations) < _MOST_OPERATIONS and np.geterr() == self._error_handling
         if is_repeatable and type(outcome) in NUMBERS:
             outcome = Varying(self, f"n{len(self.operations)}", outcome, sources)
-        elif is_repeatable and type(outcome) in (bool, np.bool_):
+        elif is_repeatable and type(outcome) in (bool, np.bool_) and not _may_be_identity(function, operands):
             self.compared |= sources
         else:
             self.pinned |= sources
             return outcome
         self.operations.append(Operation(function, operands, outcome))
         return outcome
+
+
+def _may_be_identity(function: Callable[..., Any], operands: tuple[Any, ...]) -> bool:
+    """Containers try `is` before `==`, so `np.nan in (None, np.nan)` holds although the comparison does not."""
+    if function is not operator.eq:
+        return False
+    left, right = operands
+    return all(
+        issubclass(number_type(each), float | np.floating) and (type(each) is Varying or math.isnan(each))
+        for each in (left, right)
+    )
 
 
 class Varying:

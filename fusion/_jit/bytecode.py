@@ -1,5 +1,6 @@
 """The few facts about a function's code that tracing needs."""
 
+import builtins
 import dis
 import functools
 import itertools
@@ -31,6 +32,8 @@ class Facts(NamedTuple):
     may_retry_forever: bool  # it has a loop, and a handler that catches even the end of an attempt
     matches_patterns: bool
     compares_identity: bool
+    compares_variables: bool  # by identity, as in `if converted is x`, rather than with a constant or a name
+    may_identify_numbers: bool  # as in `if fill is np.nan`
     names: frozenset[str]  # of globals and attributes
     global_names: frozenset[str]
     rebound_cells: frozenset[str]
@@ -64,12 +67,26 @@ def facts(code: CodeType) -> Facts:
         may_retry_forever=catches_all and loops,
         matches_patterns=not {"MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"}.isdisjoint(operations),
         compares_identity="IS_OP" in operations,
+        compares_variables=any(
+            second == "IS_OP" and first.startswith(("LOAD_FAST", "LOAD_DEREF", "CALL"))
+            for first, second in itertools.pairwise(operations)
+        ),
+        may_identify_numbers=not names.isdisjoint({"is_", "is_not"})
+        or any(
+            second.opname == "IS_OP" and _may_load_number(first) for first, second in itertools.pairwise(instructions)
+        ),
         names=names,
         global_names=frozenset(each.argval for each in instructions if each.opname in _GLOBAL_ACCESSES),
         rebound_cells=rebound,
         called_cells=frozenset(code.co_freevars) - rebound - _cells_used_as_values(codes),
         filling_methods=_filling_methods(codes, instructions),
     )
+
+
+def _may_load_number(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "LOAD_GLOBAL":
+        return not isinstance(getattr(builtins, instruction.argval, None), type)
+    return instruction.opname != "LOAD_CONST" or type(instruction.argval) in (int, float)
 
 
 def _cells_used_as_values(codes: list[CodeType]) -> set[str]:
@@ -95,24 +112,26 @@ def _filling_methods(codes: list[CodeType], instructions: list[dis.Instruction])
 def _uses(code: CodeType, identity: int) -> dict[int, str]:
     """By offset, what is done next with the value that an instruction loads. Equal code may differ in its positions."""
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _PASSING]
-    calls: dict[tuple[object, object], int] = {}
-    for each in instructions:
-        if each.opname.startswith("CALL") and each.positions and each.positions.col_offset is not None:
-            calls[each.positions.lineno, each.positions.col_offset] = each.offset
+    calls = {each.positions for each in instructions if each.opname.startswith("CALL")}
+    # A call begins in the source where its callee does, and nothing else that begins there comes between them.
+    enclosing: dict[tuple[object, object], dis.Positions] = {}
     uses: dict[int, str] = {}
-    for each, following in itertools.pairwise(instructions):
+    for following, each in itertools.pairwise(reversed(instructions)):
+        if following.positions and following.positions.col_offset is not None:
+            enclosing[following.positions.lineno, following.positions.col_offset] = following.positions
         # A specialised instruction may report any of the cache entries that follow it as the frame's position.
         where, offsets = each.positions, range(each.offset, following.offset, 2)
         if following.opname in _ATTRIBUTE_LOADS:
             uses |= dict.fromkeys(offsets, "attribute")
-        elif where and calls.get((where.lineno, where.col_offset), -1) > each.offset:
-            # A call begins in the source where its callee does. So does `table[key](x)`, but a table is not callable.
+        elif each.opname == "IMPORT_FROM":
+            uses |= dict.fromkeys(offsets, "import")
+        elif where and enclosing.get((where.lineno, where.col_offset)) in calls:
             uses |= dict.fromkeys(offsets, "call")
     return uses
 
 
 def use_of_load(depth: int) -> str:
-    """What the frame `depth` above the caller does with what it is loading: "call", "attribute" or "value"."""
+    """The use that the frame `depth` above the caller makes of its load: "call", "attribute", "import" or "value"."""
     frame = sys._getframe(depth + 1)
     return _uses(frame.f_code, id(frame.f_code)).get(frame.f_lasti, "value")
 

@@ -1,5 +1,6 @@
 """A jitted function: finds the replay for its arguments, records one, or runs live."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -14,7 +15,7 @@ from fusion._array.fallback import call_untraced
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide
 from fusion._array.trace import Fallback, Trace, active
-from fusion._devices import Placement, checked_name, choose, default_name
+from fusion._devices import Placement, checked_name, choose, default_name, use_device
 from fusion._interop.libraries import belongs_to
 from fusion._jit import rehearsal
 from fusion._jit.archive import Archive
@@ -84,7 +85,8 @@ class Jitted(Generic[P, R]):
             replay = self._new_replay(kind, args, kwargs, leaves, device)
             outcome = replay(args, kwargs, device)
         if replay is _in_numpy:
-            return self._function(*args, **kwargs)
+            with use_device(device) if device else contextlib.nullcontext():
+                return self._function(*args, **kwargs)
         if outcome is STALE or outcome is LIVE:
             return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
         self._recent = replay
@@ -116,7 +118,20 @@ class Jitted(Generic[P, R]):
             )
         if trace.obstacle is None:
             return _declining  # the function raised. Running it live raises again, with the effects that come before
-        return self._archive.refuse(kind, leaves, _in_numpy if _better_in_numpy(trace, leaves) else _declining)
+        return self._archive.refuse(kind, leaves, _in_numpy if self._better_in_numpy(trace, leaves) else _declining)
+
+    def _better_in_numpy(self, attempt: Trace, leaves: list[Any]) -> Fallback | None:
+        """Why a call that cannot be replayed is not run live either, unless kernels were asked for."""
+        insists = attempt.strict or attempt.placement.home is not None
+        if insists or attempt.obstacle is None or any(isinstance(each, Array) for each in leaves):
+            return None
+        if attempt.visits_elements:
+            why = "and so the whole function runs in NumPy"
+        elif attempt.loops and attempt.elements < attempt.arrays * FEWEST_IN_LIVE_LOOP:
+            why = "and a function with a loop over small arrays is then quicker in NumPy"
+        else:
+            return None
+        return dataclasses.replace(attempt.obstacle, reason=f"{attempt.obstacle.reason}, {why}")
 
     def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
         homes = [leaf._storage.placement for leaf in leaves if isinstance(leaf, Array) and leaf._role is Role.ARRAY]
@@ -157,7 +172,7 @@ class Jitted(Generic[P, R]):
         attempt = self._trace(tape, leaves, device)
         if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
             return Explanation(name, reports_of_tape(tape), [], None), rehearsal.specs_of(tape.result, tape)
-        if reason := _better_in_numpy(attempt, leaves):
+        if reason := self._better_in_numpy(attempt, leaves):
             return self._examine_undecorated(args, kwargs, reason, attempt.obstacle)
         trace = self._trace(process_wide, leaves, device)
         trace.dry, trace.strict = True, False
@@ -265,20 +280,6 @@ def _declining(args: Any, kwargs: Any, device: Any) -> Any:
 def _in_numpy(args: Any, kwargs: Any, device: Any) -> Any:
     """The replay of a call that runs undecorated."""
     return LIVE
-
-
-def _better_in_numpy(attempt: Trace, leaves: list[Any]) -> Fallback | None:
-    """Why a call that cannot be replayed is not run live either, unless kernels were asked for."""
-    insists = attempt.strict or attempt.placement.home is not None or any(isinstance(each, Array) for each in leaves)
-    if insists or attempt.obstacle is None:
-        return None
-    if attempt.visits_elements:
-        why = "and so the whole function runs in NumPy"
-    elif attempt.loops and attempt.elements < attempt.arrays * FEWEST_IN_LIVE_LOOP:
-        why = "and a function with a loop over small arrays is then quicker in NumPy"
-    else:
-        return None
-    return dataclasses.replace(attempt.obstacle, reason=f"{attempt.obstacle.reason}, {why}")
 
 
 @overload

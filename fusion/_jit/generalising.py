@@ -39,7 +39,7 @@ def generalised(
         return tape, History(numbers)
     changed = {n for n, key in numbers.items() if history.last.get(n, key) != key}
     history = History(numbers, (history.varying | changed) - history.fixed, history.fixed)
-    while 0 < len(history.varying) <= _MOST_VARYING and not tape.catches_errors:
+    while 0 < len(history.varying) <= _MOST_VARYING and not tape.needs_real_numbers:
         ledger = Ledger(history.varying)
         general = Tape(ledger)
         recorded = record(general)

@@ -125,6 +125,10 @@ class LiveCall:
             known = facts(function.__code__)
             if known.filling_methods:
                 return f"{function.__name__} calls {min(known.filling_methods)}(), which must write to a NumPy array"
+            if known.compares_variables:
+                return (
+                    f"{function.__name__} uses `is`, and a stand-in is not the array that a library gives back for it"
+                )
             if "id" in known.global_names:
                 return f"{function.__name__} calls id(), which must see the caller's own arrays"
             if "FloatingPointError" in known.global_names:
@@ -235,9 +239,10 @@ class LiveCall:
             return value  # the call has ended, or this is another thread or a library's callback
         if use == "attribute" and value is np.ndarray:
             return NdarrayMethods()
-        if use == "attribute" and isinstance(value, ModuleType):
+        if use in ("attribute", "import") and isinstance(value, ModuleType):
             return Module(value, self)
-        return self._callee(value) if use == "call" and callable(value) else value
+        is_called = use == "call" or (use == "import" and inspect.isroutine(value))
+        return self._callee(value) if is_called and callable(value) else value
 
     def _callee(self, value: Any) -> Any:
         kind = type(value)
@@ -253,7 +258,8 @@ class LiveCall:
             return types.MethodType(self._callee(value.__func__), value.__self__)
         if kind is functools.partial:
             return functools.partial(self._callee(value.func), *value.args, **value.keywords)
-        if is_library(value if kind is FunctionType or isinstance(value, type) else kind, self._package):
+        is_compiled = inspect.isroutine(value) and kind is not FunctionType
+        if is_compiled or is_library(value if kind is FunctionType or isinstance(value, type) else kind, self._package):
             return lambda *args, **kwargs: call_unknown(value, args, kwargs, f"{name_of(value)} has no kernel")
         return self._copy(value) if kind is FunctionType else value
 
@@ -287,7 +293,7 @@ class LiveCall:
 
     def import_module(self, *args: Any) -> Any:
         module = __import__(*args)
-        return Module(module, self) if module is np and is_importing(1) and active.get() is self.trace else module
+        return Module(module, self) if is_importing(1) and active.get() is self.trace else module
 
 
 def _copyable(value: Any) -> Container | None:

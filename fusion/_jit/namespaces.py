@@ -31,7 +31,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib"
 
 
 class Observer(Protocol):
-    """Decides what traced code gets. `use` is "call", "attribute" or "value"."""
+    """Decides what traced code gets. `use` is as from `use_of_load`."""
 
     def global_value(self, namespace: dict[str, Any], name: str, use: str) -> Any: ...
 
@@ -145,7 +145,10 @@ def is_instance(value: Any, kinds: Any) -> bool:
 
 
 def has_attribute(value: Any, name: str) -> bool:
-    return hasattr(value.__class__ if issubclass(type(value), Array) else peek(value), name)
+    if not issubclass(type(value), Array):
+        return hasattr(peek(value), name)
+    kinds = (*value.__class__.__mro__, *[np.ndarray] * (value.__class__ is Array and name[:1] != "_"))
+    return any(name in vars(kind) for kind in kinds)
 
 
 def is_ufunc_or_method(value: Any) -> bool:

@@ -10,6 +10,7 @@ import builtins
 import dataclasses
 import enum
 import functools
+import importlib.util
 import inspect
 import sys
 import types
@@ -326,6 +327,7 @@ class Sandbox:
         self.trace.catches_errors |= known.catches_errors
         # A list that is reached in two ways has two copies, so a change that is undone again would show in only one.
         self.tape.compares_identity |= known.compares_identity or not known.names.isdisjoint({"pop", "remove"})
+        self.tape.needs_real_numbers |= known.may_identify_numbers
         self._may_notice |= known.catches_errors or known.matches_patterns
 
     def _converting(self, value: Any, use: str = "value") -> Any:
@@ -369,6 +371,7 @@ class Sandbox:
     def import_module(self, name: str, *rest: Any) -> Any:
         if not is_importing(1):
             return __import__(name, *rest)  # C code imports through the calling frame's builtins too
-        if name not in sys.modules:
+        namespace, _, _, level = rest
+        if importlib.util.resolve_name("." * level + name, namespace.get("__package__")) not in sys.modules:
             self.give_up(f"{name} is imported")
         return self.admit(__import__(name, *rest))

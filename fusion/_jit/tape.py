@@ -108,7 +108,7 @@ class Tape(Recording):
         self.slots: list[Slot] = []
         self.steps: list[Step] = []
         self.written: set[int] = set()  # the slots of inputs
-        self.compares_identity = self.catches_errors = False
+        self.compares_identity = self.needs_real_numbers = False
         self.result: Any = None
         # By the id of a stand-in, which is kept alive beside it: its leaf, or the object that it stands for.
         self.containers: dict[int, tuple[Any, int]] = {}
@@ -252,7 +252,7 @@ class Tape(Recording):
 
     def finish(self, result: Any) -> "Tape":
         """Plan what is left: the results, and the writes to arguments."""
-        self.catches_errors = self.trace.catches_errors
+        self.needs_real_numbers |= self.trace.catches_errors
         arrays: list[Array] = []
         self._describe(result, arrays.append, set())
         sharers: dict[Storage, set[int]] = {}

@@ -38,6 +38,11 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return array._view(_diagonal_layout(array, offset, axis1, axis2), writeable=False)
 
 
+@implements(np.linalg.diagonal)
+def _last_diagonal(x: Any, /, *, offset: int = 0) -> Array:
+    return diagonal(x, offset, -2, -1)
+
+
 @implements(np.trace)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Any:
     return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype, out)

@@ -138,7 +138,9 @@ def _by_shape(function: Callable[..., Any]) -> None:
         if args and function not in (np.squeeze, np.expand_dims):
             return tuple(implementation(each) for each in (a, *args))
         array = as_array(a)
-        return reshape(array, function(outline(array), *args, **kwargs).shape)
+        like = outline(array)
+        answer = function(like, *args, **kwargs)
+        return array if answer is like and array._role is not Role.SCALAR else reshape(array, answer.shape)
 
 
 for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d):
@@ -155,7 +157,12 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
     arrays = [as_array(arg) for arg in args]
     shape = broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
-    return tuple(array._view(broadcast(array._layout, shape)) for array in arrays)
+    return tuple(
+        array
+        if array.shape == shape and array._role is not Role.SCALAR
+        else array._view(broadcast(array._layout, shape))
+        for array in arrays
+    )
 
 
 @implements(sliding_window_view)

@@ -14,8 +14,8 @@ from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.primitives import PRIMITIVES
 
-# A smaller array stays in the first caches, and storing it costs less than compiling a kernel for each shape of box.
-_LEAST_ELEMENTS = 1 << 14
+# A smaller array stays in the caches, where storing it is as quick, and each shape of box costs a compilation.
+_LEAST_ELEMENTS = 1 << 19
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
 # How many pieces and operations may lie between a value and the start of a join. Each is a level of recursion.

@@ -31,6 +31,8 @@ _CHUNK_BYTES = 64 << 20
 _USABLE_SHARE = 0.8
 # Below this a plan is not worth cutting up, and a replay does not look at the device's free memory.
 SMALL_BYTES = 1 << 20
+# The chain from a view to the owner of its memory need not end: a Cython array is its own base.
+_MOST_OWNERS = 16
 
 
 class _Pool(Protocol):
@@ -54,9 +56,11 @@ def free_bytes(backend: Backend) -> int:
 
 def is_mapped(memory: Any) -> bool:
     """Whether a host array is a view of a memory-mapped file."""
-    while memory is not None and not isinstance(memory, mmap.mmap):
+    for _ in range(_MOST_OWNERS):
+        if memory is None or isinstance(memory, mmap.mmap):
+            return memory is not None
         memory = memory.obj if type(memory) is memoryview else getattr(memory, "base", None)
-    return memory is not None
+    return False
 
 
 def streamable_bytes(work: Work) -> list[int]:
