@@ -144,7 +144,7 @@ def test_too_many_kernels_are_refused_before_any_is_compiled(device, live):
             print("a side effect")
         results = []
         for number in range(limits.MOST_KERNELS + 1):
-            value = x[: number + 2]
+            value = x[number:]
             for digit in (number // 6**place % 6 for place in range(4)):
                 value = (np.add, np.subtract, np.multiply, np.bitwise_xor, np.minimum, np.maximum)[digit](value, 3)
             results.append(value)
@@ -152,7 +152,7 @@ def test_too_many_kernels_are_refused_before_any_is_compiled(device, live):
 
     before = fx.stats()
     with pytest.raises(fx.UnsupportedError, match="more than 1,000 different kernels"):
-        fx.jit(all_different)(np.arange(2000))
+        fx.jit(all_different)(np.arange(1 << 16, dtype=np.int32))  # a live loop over small arrays would run in NumPy
     assert fx.stats() == before
 
 
