@@ -311,12 +311,12 @@ print("pyopencl" in sys.modules)
     assert python(script, FUSION_DEVICE="auto") == ["1", "0", "False"]
 
 
-def test_without_a_driver_the_cpu_works(tmp_path):
+def test_without_a_driver_the_cpu_works(tmp_path, monkeypatch):
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)  # an empty one crashes the loader in PyOpenCL's wheel
     script = """
-
 if len(fx.devices()) > 1:
-    print("built-in", flush=True)
-    os._exit(0)  # the PoCL wheel can crash in an exit that comes while its threads are starting
+    print("built-in")
+    sys.exit()
 x = np.ones(3, np.float32)
 for name in ("gpu", "opencl"):
     with pytest.raises(fx.DeviceError, match="(?s)found: none.*vendor's driver"):
@@ -324,7 +324,7 @@ for name in ("gpu", "opencl"):
 fx.synchronize()
 print(fx.asarray(x).device, exercise(1, "auto"))
 """
-    printed = python(HERE + script, OCL_ICD_VENDORS=tmp_path, OCL_ICD_FILENAMES="", FUSION_DEVICE="auto")
+    printed = python(HERE + script, OCL_ICD_VENDORS=tmp_path, FUSION_DEVICE="auto")
     if printed == ["built-in"]:
         pytest.skip("this OpenCL finds its drivers elsewhere")
     assert printed == ["cpu", "1"]
