@@ -29,6 +29,7 @@ Skeleton: TypeAlias = Callable[[int], Call]
 
 # Groups of 128 are within 1% of this on an H200, and long rows need the larger.
 _GROUP_SIZE = 256
+_LARGEST_GROUP = 1024
 # A driver may keep a little local memory for itself.
 _DRIVER_LOCAL_BYTES = 64
 # The share of a device's memory that may lie idle in the pool. A CPU device shares its memory with everything else.
@@ -45,8 +46,9 @@ class OpenCLBackend:
         self.info = info
         self.largest_buffer: int = device.max_mem_alloc_size
         self.pool = Pool(int(info.memory * _IDLE_SHARE[info.type]))
-        allowed = min(_GROUP_SIZE, device.max_work_group_size, device.max_work_item_sizes[0])
-        self.group_size: int = 1 << (allowed.bit_length() - 1)
+        allowed = layout.floor_power(min(_LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0]))
+        self.group_size = min(_GROUP_SIZE, allowed)
+        self.growth = allowed // self.group_size if info.type == "gpu" else 1
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
         self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
         self._device = device
@@ -114,7 +116,7 @@ class OpenCLBackend:
 
     def _skeleton(self, launch: Launch) -> Skeleton:
         if launch.product is None:
-            return partial(generate, launch, is_cpu=self.limits.is_cpu)
+            return partial(generate, launch, is_cpu=self.limits.is_cpu, growth=self.growth)
         return partial(generate_product, launch, self.limits)
 
     def _step(self, session: Session, skeleton: Skeleton) -> Step:

@@ -20,14 +20,14 @@ _BYTE_TABLE_ENTRIES = 256
 _LOCAL_TABLE_BYTES = 8192
 
 
-def generate(launch: Launch, group_size: int, is_cpu: bool = False) -> Call:
-    """The kernel for a launch, in groups of at most `group_size` items, a power of two."""
+def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int = 1) -> Call:
+    """The kernel for a launch, in groups of at most `group_size` items, or `growth` times that: powers of two."""
     if launch.extents == ((1,),):
         # The strides of a single element mean nothing; as 1 they choose the kernel of every other length.
         dense = {i.attribute for i in launch.kernel.instructions if i.op in ("load", "store")}
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
-    return _Generator(launch, choose_layout(launch, group_size, is_cpu)).call()
+    return _Generator(launch, choose_layout(launch, group_size, is_cpu, growth)).call()
 
 
 def needs_wide_offsets(launch: Launch, *others: int) -> bool:
@@ -83,8 +83,9 @@ class _Generator(Renderer):
         with self.loops.sweep(outer, sweep.loop) as scope:
             self.body(scope, sweep.body)
             inner = lanes_of(self.unrolled[sweep.loop])
+            counts = replace(scope, live=()).exists  # the results of a team beyond the end are never written
             for n, lane in results:
-                folded = reducers[n].fold([(scope.exists(step), self.operands(n, lane | step)) for step in inner])
+                folded = reducers[n].fold([(counts(step), self.operands(n, lane | step)) for step in inner])
                 if is_unrolled:
                     totals[n, lane] = folded
                 else:

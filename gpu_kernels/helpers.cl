@@ -1,5 +1,6 @@
 // Functions that generated kernels call. Each section is copied into a kernel that uses it, once for each type, with
-// $T the type, $U the unsigned type that its arithmetic wraps in, and $f the suffix of a literal of that type.
+// $T the type, $bits its width, $U the unsigned type that its arithmetic wraps in, and $f the suffix of its literals.
+// An at sign calls another section, of this file, maths.cl or polynomials.cl.
 
 //# widen
 // Private half conversions need no extension, and are one instruction each on GPUs. For x86 processors PoCL spells
@@ -66,51 +67,20 @@ double divide_by_scalar_$T(double x, double divisor) {
     return x / divisor;
 }
 
-//# wave
-// sin or cos in float64, within 2 ULP in a sweep: the Taylor series of sin, after taking out half turns. It needs no
-// table and no conversion to an integer. On an H200 the haversine formula took 0.91 ms with it, and 1.10 with the
-// built-ins.
-double wave_$T(double x, bool cosine) {
-    const double size = fabs(x);
-    if (!(size < 1e9)) return cosine ? cos(x) : sin(x);
-    // Adding this rounds to a whole number, which is left in the low bits.
-    const double rounder = 0x1.8p52;
-    const double rounded = cosine ? fma(size, M_1_PI, 0.5) + rounder : fma(size, M_1_PI, rounder);
-    const double half_turns = cosine ? (rounded - rounder) - 0.5 : rounded - rounder;
-    double rest = fma(-half_turns, M_PI, size);
-    rest = fma(-half_turns, 1.2246467991473532e-16, rest);  // pi, in three parts
-    rest = fma(-half_turns, -2.9947698097183397e-33, rest);
-    const double square = rest * rest;
-    double series = 1.0 / 51090942171709440000.0;
-    series = fma(series, square, -1.0 / 121645100408832000.0);
-    series = fma(series, square, 1.0 / 355687428096000.0);
-    series = fma(series, square, -1.0 / 1307674368000.0);
-    series = fma(series, square, 1.0 / 6227020800.0);
-    series = fma(series, square, -1.0 / 39916800.0);
-    series = fma(series, square, 1.0 / 362880.0);
-    series = fma(series, square, -1.0 / 5040.0);
-    series = fma(series, square, 1.0 / 120.0);
-    series = fma(series, square, -1.0 / 6.0);
-    const double value = fma(rest * square, series, rest);
-    const ulong sign = (as_ulong(rounded) << 63) ^ (cosine ? 0 : as_ulong(x) & (1UL << 63));
-    return as_double(as_ulong(fabs(value) < 1 ? value : copysign(1.0, value)) ^ sign);
+//# invert
+// A negative divisor is not safe, since it would give a zero the wrong sign.
+$T invert_$T($T divisor, bool *safe) {
+    *safe &= divisor >= 0x1p-32$f & divisor <= 0x1p32$f;
+    return 1 / divisor;
 }
 
-//# expit
-$T expit_$T($T x) {
-    const $T small = exp(-fabs(x));
-    return (x < 0 ? small : 1) / (1 + small);
-}
-
-//# ndtr
-$T ndtr_$T($T x) {
-    // The lower tail magnifies the rounding of x / sqrt(2) by x * x, so the part lost is put back by the derivative.
-    const $T high = 0.707106781186547524401$f;
-    const $T low = sizeof($T) == 4 ? 1.21016171044789704e-8$f : -4.83364665672645652e-17$f;
-    const $T t = -x * high;
-    const $T lost = fma(-x, high, -t) - x * low;
-    const $T tail = 0.5$f * erfc(t);
-    return (x < 0 && x > -40) ? tail - lost * 0.564189583547756287$f * exp(-t * t) : tail;
+//# divide_by_inverse
+// An overflow of the estimate shows as NaN. Above the limit, the remainder and the quotient are far from underflow.
+$T divide_by_inverse_$T($T x, $T divisor, $T inverse, bool *safe) {
+    const $T estimate = x * inverse;
+    const $T quotient = fma(-fma(estimate, divisor, -x), inverse, estimate);
+    *safe &= (fabs(x) >= 0x1p-64$f | x == 0) & quotient == quotient;
+    return quotient;
 }
 
 //# accumulate
@@ -121,6 +91,41 @@ void accumulate_$T($T *total, $T *excess, $T x) {
     const $T error = (sum - *total) - term;
     *excess = fabs(error) < INFINITY ? error : 0;
     *total = sum;
+}
+
+//# exchange
+// The word of the item whose place differs by the bits of `reach`, which is under EXCHANGE_REACH. All items must ask.
+#ifdef HAS_PTX_SHUFFLE
+#define EXCHANGE_REACH 32
+uint exchange_uint(uint word, int reach) {
+    uint other;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(word), "r"(reach));
+    return other;
+}
+#else
+#define EXCHANGE_REACH 1
+uint exchange_uint(uint word, int reach) { return word; }
+#endif
+#define exchange_ulong(word, reach) upsample(exchange_uint((word) >> 32, reach), exchange_uint(word, reach))
+
+//# minimum
+$T minimum_$T($T a, $T b) {
+#if defined(HAS_PTX_EXTREMES) && $bits == 32
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
+//# maximum
+$T maximum_$T($T a, $T b) {
+#if defined(HAS_PTX_EXTREMES) && $bits == 32
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
 }
 
 //# quotient
@@ -148,16 +153,16 @@ void report_$T(__global long *cell, long value) { *cell = value; }
 // 1 - 2 / (1 + exp(2x)) from the hardware's approximations is off by under 1e-6, a small share of a float16 step
 // except near zero, where tanh(x) rounds to x.
 ushort half_tanh(ushort bits) {
-    const float x = widen_float(bits);
+    const float x = @widen(bits);
     float power, inverse;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 2.88539008f));
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(power + 1.0f));
-    return narrow_float(fabs(x) < 0.025f ? x : fma(inverse, -2.0f, 1.0f));
+    return @narrow(fabs(x) < 0.025f ? x : fma(inverse, -2.0f, 1.0f));
 }
 #else
-ushort half_tanh(ushort bits) { return narrow_float(tanh(widen_float(bits))); }
+ushort half_tanh(ushort bits) { return @narrow(tanh(@widen(bits))); }
 #define HALF_OPERATION(name, instruction, symbol) \
-    ushort half_##name(ushort a, ushort b) { return narrow_float(widen_float(a) symbol widen_float(b)); }
+    ushort half_##name(ushort a, ushort b) { return @narrow(@widen(a) symbol @widen(b)); }
 #endif
 HALF_OPERATION(add, "add.rn.f16", +)
 HALF_OPERATION(subtract, "sub.rn.f16", -)

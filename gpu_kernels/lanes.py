@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from fusion.gpu_kernels.layout import Tile
@@ -45,22 +45,23 @@ class Scope:
 
     `starts` is the position of the first lane, `spacings` the distance between runs, and `remaining` how many
     elements are left from the start, for axes that a tile may overhang. The first lane exists if all of `live` hold.
+    Along the axes in `certain`, that many runs are known to be whole; the next may be missing, even if it is the first.
     """
 
     starts: dict[tuple[int, int], str]
     spacings: dict[tuple[int, int], str]
     remaining: dict[tuple[int, int], str]
     live: tuple[str, ...] = ()
+    certain: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def exists(self, lane: Lane) -> str:
         """The condition that the lane is inside the iteration space; empty if it always is."""
-        distances: dict[tuple[int, int], list[str]] = {}
-        for direction, steps in sorted(lane):
-            key = direction.loop, direction.axis
-            if key in self.remaining:
-                distance = f"{steps} * {self.spacings[key]}" if direction.spaced else str(steps)
-                distances.setdefault(key, []).append(distance)
-        inside = (f"{' + '.join(terms)} < {self.remaining[key]}" for key, terms in distances.items())
+        inside = []
+        for key, remaining in self.remaining.items():
+            taken = [(direction.spaced, steps) for direction, steps in sorted(lane) if direction[:2] == key]
+            distances = [f"{steps} * {self.spacings[key]}" if spaced else str(steps) for spaced, steps in taken]
+            if dict(taken).get(True, 0) >= self.certain[key] if key in self.certain else taken:
+                inside.append(f"{' + '.join(distances) or 0} < {remaining}")
         return " && ".join((*self.live, *inside))
 
 

@@ -19,10 +19,21 @@ _UNALIGNED_LANES = 4
 # In tiles, where the stores are wide and where they are not. A transpose: 140 us at 4 and 150 at 16; one with odd
 # sides: 190 us at 32 and 205 at 16.
 _BLOCK_WIDTHS = (4, 32)
-# An item's share of a row. Softmax: 156 us with 8, 133 with 16, 147 with 32.
+# From this many elements a reduction outlasts its launch, and its kernel is fitted to the length of its rows. On an
+# H100, where a copy takes 182 us, softmax over rows of 21 then takes 183 against 418, and layer norm over 769 183
+# against 211.
+_FITTED_ELEMENTS = 1 << 21
+# An item's share of a row, unless it is fitted.
 _ROW_LANES = 16
-# Small teams wait less in small groups. Layer norm: 137 us in groups of 64, 146 in groups of 256.
-_ROW_GROUP = 64
+# A fitted team grows to a warp, whose members may exchange registers, while they have this few lanes each, and
+# further only to spare them this many.
+_WARP, _FEW_LANES, _MANY_LANES = 32, 8, 28
+_MOST_LANES = 64
+# Small teams wait less in small groups. Layer norm over 769, in float16 on an H100: 119 us, and 147 in groups of 256.
+_ROW_GROUP = 128
+# Larger groups have fewer rows under way, which then stay in the cache between passes. Softmax over 50,257 on an
+# H100: 281 us in groups of 1,024, 456 in groups of 256.
+_VERY_LONG_ROW = 1 << 15
 # Tiles for each member when there are many rows. Row sums: 77 us with 1, 75 with 2 or 4.
 _ROW_ROUNDS = 2
 # Column sums: 70 us when an item takes 2 or 8 rows at a time, 68 with 4.
@@ -70,7 +81,8 @@ class Layout:
 
     With `sharing`, a team of `team` items works on each tile of loop 0 and divides the loops directly inside it.
     Its members are neighbours for "rows", and as far apart as the group allows for "columns". The team's size is a
-    run-time value. With `kept`, one tile for each member covers those loops, and these values stay in registers.
+    run-time value, unless it is `fitted`. If `held`, one tile for each member covers those loops, and the values
+    `kept` stay in registers.
 
     With `block_width`, a group takes a rectangle of the last two axes of `order`, this many tiles wide.
     """
@@ -80,6 +92,8 @@ class Layout:
     group_size: int
     sharing: Literal["rows", "columns"] | None = None
     team: int = 1
+    fitted: bool = False
+    held: bool = False
     kept: tuple[int, ...] = ()
     block_width: int = 0
 
@@ -90,15 +104,19 @@ class _Stream(NamedTuple):
     stores: bool
 
 
-def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False) -> Layout:
-    """The layout depends on sizes only through a few classes, so that new sizes reuse compiled kernels."""
+def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth: int = 1) -> Layout:
+    """The layout depends on sizes only through a few classes, so that new sizes reuse compiled kernels.
+
+    Groups have at most `group_size` items, but for very long rows, which may have `growth` times as many.
+    """
     most = most_lanes(launch, is_cpu)
     if len(launch.extents) == 1:
         return _map_layout(launch, group_size, most)
     parents = launch.kernel.parents
     main = max(_children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
     order = tuple(range(len(launch.extents[0])))
-    serial = Layout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
+    folds = (_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))
+    serial = Layout(((), *folds), order, group_size, fitted=launch.iterations(main) >= _FITTED_ELEMENTS)
     streams = [s for s in _streams(launch, range(len(parents))) if any(s.access.strides[main])]
     is_busy = launch.iterations(0) >= _BUSY_ITEMS // 8
     if is_busy and not any(any(s.access.strides[0]) for s in streams):
@@ -106,10 +124,7 @@ def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False) -> Layo
     is_short = math.prod(launch.extents[main]) <= _SERIAL_LOOP
     column = _column_axis(launch, streams, main)
     if column is None:
-        if is_short:
-            return serial
-        layout = _row_layout(launch, serial, main, group_size, most)
-        return replace(layout, group_size=min(group_size, _ROW_GROUP) if layout.team <= _ROW_GROUP else group_size)
+        return serial if is_short else _row_layout(launch, serial, main, most, growth)
     vector = min(_vector(launch, streams, 0, column), _COLUMN_LANES, max(1, most // _FOLD_LANES))
     serial = replace(serial, tiles=((Tile(column, vector),), *serial.tiles[1:]), order=_to_end(order, column))
     return serial if is_short else _column_layout(launch, serial, main, group_size)
@@ -200,29 +215,51 @@ def _unaligned_tiles(launch: Launch, streams: list[_Stream], widest: int, most: 
     return Tile(last - 1, min(2 * _UNALIGNED_LANES, most) // vector), Tile(last, vector)
 
 
-def _row_layout(launch: Launch, serial: Layout, main: int, group_size: int, most: int) -> Layout:
-    shared = _children(launch, 0)
-
-    def with_lanes(lanes: int) -> Layout:
-        tiles = list(serial.tiles)
-        for loop in shared:
-            tiles[loop] = () if _children(launch, loop) else (_row_tile(launch, loop, lanes),)
-        return replace(serial, tiles=tuple(tiles), sharing="rows")
-
-    lanes = min(_ROW_LANES, most)
+def _row_layout(launch: Launch, serial: Layout, main: int, most: int, growth: int) -> Layout:
     kept = worth_keeping(launch.kernel, loads=True)
+    layout = _held_rows(launch, serial, main, most, kept) or _swept_rows(
+        launch, serial, main, most, growth if kept else 1
+    )
+    return replace(layout, group_size=max(layout.team, min(serial.group_size, _ROW_GROUP)))
+
+
+def _held_rows(launch: Launch, serial: Layout, main: int, most: int, kept: tuple[int, ...]) -> Layout | None:
+    """A row in the registers of its team, if it fits."""
+    shared = _children(launch, 0)
     is_flat = len(shared) == len(launch.extents) - 1 and all(len(launch.extents[loop]) == 1 for loop in shared)
-    length = math.prod(launch.extents[main])
-    if kept and is_flat and launch.last_extent is None:
-        needed = max(lanes, _ceiling_power(-(-length // group_size)))
-        kept_bytes = sum(launch.kernel.instructions[n].dtype.itemsize for n in kept)
-        if needed <= most and needed * kept_bytes <= _HELD_BYTES:
-            return replace(with_lanes(needed), team=_ceiling_power(-(-length // needed)), kept=kept)
-    layout = with_lanes(lanes)
-    taken = math.prod(tile.vector * tile.repeat for tile in layout.tiles[main])
+    if not is_flat or launch.last_extent is not None or not (kept or serial.fitted):
+        return None
+    (length,) = launch.extents[main]
+    kept_bytes = sum(launch.kernel.instructions[n].dtype.itemsize for n in kept)
+    room = min(most, _MOST_LANES, floor_power(_HELD_BYTES // max(kept_bytes, 1)))
+    vectors = {loop: _row_tile(launch, loop, room).vector for loop in shared}
+    if serial.fitted:
+        team = min(_WARP, _ceiling_power(-(-length // max(_FEW_LANES, 2 * vectors[main]))))
+        team = min(max(team, _ceiling_power(-(-length // min(room, _MANY_LANES)))), serial.group_size)
+        runs = {loop: -(-launch.extents[loop][0] // (team * vector)) for loop, vector in vectors.items()}
+        runs = {loop: count + -count % run_step(count) for loop, count in runs.items()}
+    else:
+        lanes = max(min(_ROW_LANES, room), _ceiling_power(-(-length // serial.group_size)))
+        team = _ceiling_power(-(-length // lanes))
+        runs = {loop: -(-lanes // vector) for loop, vector in vectors.items()}
+    if runs[main] * vectors[main] > room:
+        return None
+    tiles = ((), *((Tile(0, vectors[loop], runs[loop]),) for loop in shared))
+    return replace(serial, tiles=tiles, sharing="rows", team=team, held=True, kept=kept)
+
+
+def _swept_rows(launch: Launch, serial: Layout, main: int, most: int, growth: int) -> Layout:
+    length, lanes, largest = math.prod(launch.extents[main]), _ROW_LANES, serial.group_size
+    if length >= _VERY_LONG_ROW and growth > 1:
+        lanes, largest = _FEW_LANES, largest * growth
+    tiles = list(serial.tiles)
+    for loop in _children(launch, 0):
+        tiles[loop] = () if _children(launch, loop) else (_row_tile(launch, loop, min(lanes, most)),)
+    taken = math.prod(tile.vector * tile.repeat for tile in tiles[main])
     # With few rows every item helps; with many, a smaller team spends less on combining its results.
     rounds = _ROW_ROUNDS if launch.iterations(main) >= _BUSY_ITEMS * taken else 1
-    return replace(layout, team=min(group_size, _ceiling_power(-(-length // (taken * rounds)))))
+    team = min(largest, _ceiling_power(-(-length // (taken * rounds))))
+    return replace(serial, tiles=tuple(tiles), sharing="rows", team=team)
 
 
 def _row_tile(launch: Launch, loop: int, lanes: int) -> Tile:
@@ -322,6 +359,11 @@ def _children(launch: Launch, loop: int) -> list[int]:
 
 def _to_end(order: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*(other for other in order if other != axis), axis)
+
+
+def run_step(runs: int) -> int:
+    """Fitted rows take a multiple of this many runs, which makes four sizes between one power of two and the next."""
+    return max(1, _ceiling_power(runs) // 8)
 
 
 def floor_power(n: int) -> int:

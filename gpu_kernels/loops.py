@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Scope, either
-from fusion.gpu_kernels.layout import Layout, Tile
+from fusion.gpu_kernels.layout import Layout, Tile, run_step
 from fusion.gpu_kernels.source import Source
 
 # Spaced runs start a multiple of this many tiles apart, so that they start on a memory sector as the first does.
@@ -44,7 +44,9 @@ class Loops:
             source.line(f"if (place >= {source.size('count0', math.prod(self.grid))}) return;")
         else:
             self._form_teams()
-            source.line(f"const bool live = place < {source.size('count0', math.prod(self.grid))};")
+            is_alone = layout.fitted and layout.team == self.group_size
+            inside = "true" if is_alone else f"place < {source.size('count0', math.prod(self.grid))}"
+            source.line(f"const bool live = {inside};")
         outside = Scope({}, {}, {}, ("live",) if layout.sharing else ())
         return self._scope(outside, 0, self._split(0, "place", layout.order, self.grid))
 
@@ -55,8 +57,7 @@ class Loops:
         axes = range(len(extents))
         if self.is_held(loop):
             scope = self._scope(outer, loop, {0: "member"})
-            started = [f"0 < {scope.remaining[loop, 0]}"] if (loop, 0) in scope.remaining else []
-            yield replace(scope, live=(*scope.live, *started))
+            yield replace(scope, certain={**scope.certain, (loop, 0): self._certain_runs(loop)})
         elif self.is_unrolled(loop):
             yield self._scope(outer, loop, {0: "0"})
         else:
@@ -76,7 +77,7 @@ class Loops:
         return self.layout.sharing is not None and self.launch.kernel.parents[loop] == 0
 
     def is_held(self, loop: int) -> bool:
-        return bool(self.layout.kept) and self.is_shared(loop)
+        return self.layout.held and self.is_shared(loop)
 
     def is_unrolled(self, loop: int) -> bool:
         """Whether one tile is all that an item sees of an inner loop."""
@@ -85,15 +86,25 @@ class Loops:
     def _form_teams(self) -> None:
         source, team = self.source, self.layout.team
         teams = self.group_size // team
-        source.line(f"const int team = {source.size('team', team)};")
+        source.line(f"const int team = {self._team_size('team', team)};")
         if self.layout.sharing == "rows":
             source.line("const int gap = 1, member = item & (team - 1);")
-            slot = f"(item >> {source.size('team_bits', team.bit_length() - 1)})"
+            slot = f"(item >> {self._team_size('team_bits', team.bit_length() - 1)})"
         else:
-            bits = source.size("gap_bits", teams.bit_length() - 1)
+            bits = self._team_size("gap_bits", teams.bit_length() - 1)
             source.line(f"const int gap = 1 << {bits}, member = item >> {bits};")
             slot = "(item & (gap - 1))"
-        source.line(f"const offset place = (offset)get_group_id(0) * {source.size('teams', teams)} + {slot};")
+        source.line(f"const offset place = (offset)get_group_id(0) * {self._team_size('teams', teams)} + {slot};")
+
+    def _team_size(self, name: str, value: int) -> str:
+        return str(value) if self.layout.fitted else self.source.size(name, value)
+
+    def _certain_runs(self, loop: int) -> int:
+        """How many runs of a held loop are whole for every length that shares this kernel."""
+        tile = self._tile(loop, 0)
+        least = tile.repeat - run_step(tile.repeat)
+        fills = self.launch.extents[loop][0] >= least * tile.vector * self.layout.team
+        return least if self.layout.fitted and fills else 0
 
     def _enter_block(self) -> Scope:
         source, (height, width) = self.source, self.block
@@ -117,14 +128,15 @@ class Loops:
 
     def _scope(self, outer: Scope, loop: int, cells: dict[int, str]) -> Scope:
         source = self.source
-        scope = Scope(dict(outer.starts), dict(outer.spacings), dict(outer.remaining), outer.live)
+        scope = replace(outer, starts={**outer.starts}, spacings={**outer.spacings}, remaining={**outer.remaining})
         for axis, cell in sorted(cells.items()):
             tile, key = self._tile(loop, axis), (loop, axis)
             if tile.whole:
                 continue
             scope.starts[key] = cell if tile.vector == 1 else source.let("offset", f"{cell} * {tile.vector}", "start")
             if tile.repeat > 1:
-                scope.spacings[key] = source.size(f"spacing{loop}_{axis}", self._cells(loop, axis) * tile.vector)
+                size = self._team_size if self.is_held(loop) else source.size
+                scope.spacings[key] = size(f"spacing{loop}_{axis}", self._cells(loop, axis) * tile.vector)
             if self._may_overhang(loop, axis):
                 extent = source.size(f"extent{loop}_{axis}", self.launch.extents[loop][axis])
                 if key == (1, 0) and self.launch.last_extent is not None:

@@ -11,10 +11,10 @@ from fusion.core.counters import counters
 from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.source import KERNEL_NAME
 
-# The first NVIDIA generation in which every card has fast float16 arithmetic.
-_HALF_FROM = 7
-# The first whose tensor cores take the fragments of products/tiled.cl.
+# The first NVIDIA generation whose tensor cores take the fragments of products/tiled.cl.
 _MMA_FROM = 8
+# The first in which every card has each of the instructions that the .cl files ask for. All have portable twins.
+_PTX_FROM = {"RECIPROCAL": 7, "HALF": 7, "SHUFFLE": 7, "EXTREMES": 8, "MMA": _MMA_FROM}
 
 
 def has_tensor_cores(device: Any) -> bool:
@@ -58,10 +58,8 @@ class Programs:
         self.options = "-cl-std=CL1.2 -w"
         if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        if _nvidia_generation(device) >= _HALF_FROM:
-            self.options += " -DHAS_PTX_HALF"
-        if has_tensor_cores(device):
-            self.options += " -DHAS_PTX_MMA"
+        generation = _nvidia_generation(device)
+        self.options += "".join(f" -DHAS_PTX_{name}" for name, first in _PTX_FROM.items() if generation >= first)
         self._identity = (device.platform.version, device.name, device.version, device.driver_version, self.options)
         self._built: dict[str, Program] = {}
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from fusion.core.dtypes import DType, to_bits, unsigned_like
+from fusion.core.dtypes import UINT32, DType, to_bits, unsigned_like
 from fusion.core.primitives import COMBINED_BY, identity
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
@@ -13,8 +13,8 @@ from fusion.gpu_kernels.spellings import from_word, literal, spell
 # The variables of a partial result: a value and, for argmin and argmax, its position.
 Partial: TypeAlias = tuple[str, ...]
 
-# In groups of 256 this many results, each with a position, take at most half the local memory that OpenCL promises.
-_SHARED_AT_ONCE = 4
+# This many results of items, each with a position, take at most half the local memory that OpenCL promises.
+_SHARED_AT_ONCE = 1024
 
 
 class Reducer:
@@ -80,19 +80,38 @@ class Reducer:
 
 
 def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size: int) -> None:
-    """Replace each member's results by the whole team's: a butterfly, four members at a step."""
-    for first in range(0, len(results), _SHARED_AT_ONCE):
-        batch = results[first : first + _SHARED_AT_ONCE]
-        with source.block("for (int reach = gap; reach < gap * team; reach *= 4)"):
+    """Replace each member's results by the whole team's: a butterfly, through registers as far as the device can."""
+    source.helper("exchange", UINT32)
+    with source.block("for (int reach = gap; reach < gap * team && reach < EXCHANGE_REACH; reach *= 2)"):
+        for reducer, result in results:
+            fields = zip(result, reducer.dtypes, strict=True)
+            reducer.merge(result, [from_word(_exchanged(name, dtype), dtype) for name, dtype in fields])
+    _share_in_memory(source, results, group_size)
+
+
+def _exchanged(name: str, dtype: DType) -> str:
+    return f"exchange_{wrapping_type(dtype)}({_as_word(name, dtype)}, reach)"
+
+
+def _as_word(name: str, dtype: DType) -> str:
+    return f"as_{c_type(unsigned_like(dtype))}({name})"
+
+
+def _share_in_memory(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size: int) -> None:
+    """The rest of the butterfly, four members at a step."""
+    count = _SHARED_AT_ONCE // group_size
+    for first in range(0, len(results), count):
+        batch = results[first : first + count]
+        with source.block("for (int reach = max(gap, EXCHANGE_REACH); reach < gap * team; reach *= 4)"):
             rows: Counter[str] = Counter()
             places: dict[str, str] = {}
             for reducer, result in batch:
                 for name, dtype in zip(result, reducer.dtypes, strict=True):
                     word = wrapping_type(dtype)
-                    array = source.local_array(f"exchange_{word}", word, (rows[word] + 1) * group_size)
+                    array = source.local_array(f"shared_{word}", word, (rows[word] + 1) * group_size)
                     places[name] = f"({array} + {rows[word] * group_size})"
                     rows[word] += 1
-                    source.line(f"{places[name]}[item] = as_{c_type(unsigned_like(dtype))}({name});")
+                    source.line(f"{places[name]}[item] = {_as_word(name, dtype)};")
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
             for reducer, result in batch:
                 fields = list(zip(result, reducer.dtypes, strict=True))

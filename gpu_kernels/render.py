@@ -1,12 +1,14 @@
 """Writes a kernel's instructions as OpenCL C, once for each lane. Every skeleton builds on this."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fusion.core.dtypes import BOOL, FLOAT16, INT64
 from fusion.core.kernel import ACCESSES, WRITES, Launch
 from fusion.core.schedule import Pass, Statement
 from fusion.gpu_kernels.accesses import Addresses
+from fusion.gpu_kernels.division import LEAST_SHARING, divide_all
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, directions_of, lanes_of, project, when
 from fusion.gpu_kernels.layout import Layout
 from fusion.gpu_kernels.reducers import Partial
@@ -79,6 +81,8 @@ class Renderer:
             return self.addresses(scope, n).gather(
                 self.directions[n], self.directions[offset], partial(self.value, offset)
             )
+        if op == "divide" and self.is_divisor_shared(n):
+            return divide_all(source, dtype, {lane: self.operands(n, lane) for lane in lanes})
         if op == "constant":
             expressions = [literal(instruction.attribute, dtype)]
         elif op == "scalar":
@@ -102,6 +106,12 @@ class Renderer:
             ]
         return {lane: source.let(c_type(dtype), text) for lane, text in zip(lanes, expressions, strict=True)}
 
+    def is_divisor_shared(self, n: int) -> bool:
+        """Constants are left to the compiler, which knows the powers of two."""
+        divisor = self.instructions[n].args[1]
+        sharing = len(lanes_of(self.directions[n] - self.directions[divisor]))
+        return sharing >= LEAST_SHARING and self.instructions[divisor].op != "constant"
+
     def half_operation(self, n: int) -> tuple[str, list[Callable[[Lane], str]]] | None:
         """If `n` rounds one of `HALF_OPERATIONS` on float16 values, that operation and its operands, as float16."""
         rounding = self.instructions[n]
@@ -122,7 +132,7 @@ class Renderer:
     def write(self, scope: Scope, n: int) -> None:
         instruction = self.instructions[n]
         if instruction.loop == 0 and self.layout.sharing is not None:
-            scope = Scope(scope.starts, scope.spacings, scope.remaining, (*scope.live, "member == 0"))
+            scope = replace(scope, live=(*scope.live, "member == 0"))
         addresses = self.addresses(scope, n)
         if instruction.op == "store":
             addresses.store(self.directions[n], lambda lane: self.operands(n, lane)[0])

@@ -17,6 +17,7 @@ CELL_BYTES = 8
 # The least that OpenCL promises for a kernel's arguments, less room for padding between them.
 _ARGUMENT_BYTES = 1024 - 16
 _POINTER_BYTES = 8
+_HELPER_FILES = ("helpers.cl", "maths.cl", "polynomials.cl")
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
@@ -111,12 +112,18 @@ class Source:
         return name
 
     def helper(self, name: str, dtype: DType) -> str:
-        """The name of a function of helpers.cl, for this type."""
+        """The name of a function of `_HELPER_FILES`, for this type."""
         function = f"{name}_{c_type(dtype)}"
         if function not in self._helpers:
-            fields = {"T": c_type(dtype), "U": wrapping_type(dtype), "f": "f" if dtype == FLOAT32 else ""}
-            self._helpers[function] = sections("helpers.cl")[name].substitute(fields).strip()
+            template = next(sections(file)[name] for file in _HELPER_FILES if name in sections(file))
+            suffix = "f" if dtype == FLOAT32 else ""
+            text = template.substitute(T=c_type(dtype), U=wrapping_type(dtype), f=suffix, bits=8 * dtype.itemsize)
+            self._helpers[function] = self.with_helpers(text.strip(), dtype)
         return function
+
+    def with_helpers(self, text: str, dtype: DType) -> str:
+        """The text with each `@name` replaced by that helper."""
+        return re.sub(r"@(\w+)", lambda match: self.helper(match[1], dtype), text)
 
     def divisor(self, name: str, divisor: int) -> str:
         """The sizes `name`, `name_multiplier` and `name_shift`. Returns the last two, for the helper `quotient`."""

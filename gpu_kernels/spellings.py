@@ -1,6 +1,5 @@
 """How each primitive is written in OpenCL C, on scalars. A bool is a `uchar` that holds 0 or 1."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,14 +12,14 @@ _SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin
 HALF_OPERATIONS = ("add", "subtract", "multiply", "tanh")
 
 # Primitive -> kinds of the last operand -> expression. {U} is the type in which integers wrap, {bits} the width, and
-# @name a function of helpers.cl. The result is converted to the instruction's type, which wraps narrow integers.
+# @name a helper of `Source`. The result is converted to the instruction's type, which wraps narrow integers.
 _SPELLINGS: dict[str, dict[str, str]] = {
     "add": {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
     "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
     "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
     "divide": {"f": "{0} / {1}"},
-    "minimum": {"f": "({0} < {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} < {1} ? {0} : {1}"},
-    "maximum": {"f": "({0} > {1} || {0} != {0}) ? {0} : {1}", "biu": "{0} > {1} ? {0} : {1}"},
+    "minimum": {"f": "@minimum({0}, {1})", "biu": "{0} < {1} ? {0} : {1}"},
+    "maximum": {"f": "@maximum({0}, {1})", "biu": "{0} > {1} ? {0} : {1}"},
     "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
     "absolute": {"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}", "u": "{0}"},
     "equal": {"iuf": "{0} == {1}"},
@@ -48,7 +47,12 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
     **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
-_IN_FLOAT64 = {"sin": "@wave({0}, false)", "cos": "@wave({0}, true)"}
+_IN_FLOAT64 = {
+    "sin": "@wave({0}, false)",
+    "cos": "@wave({0}, true)",
+    "erfc": "@wide_erfc({0})",
+    "ndtr": "@wide_ndtr({0})",
+}
 _IN_FLOAT64_BY_SCALAR = _IN_FLOAT64 | {"divide": "@divide_by_scalar({0}, {1})"}
 
 
@@ -66,15 +70,13 @@ def spell(
     template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
     if operand_dtype == FLOAT64:
         template = (_IN_FLOAT64_BY_SCALAR if by_scalar else _IN_FLOAT64).get(op, template)
-    if "@" in template:
-        template = re.sub(r"@(\w+)", lambda match: source.helper(match[1], operand_dtype), template)
+    template = source.with_helpers(template, operand_dtype)
     return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)
 
 
 def spell_half(source: Source, op: str, operands: Sequence[str]) -> str:
     """One of `HALF_OPERATIONS` on float16 operands, rounded to float16."""
-    for name in ("widen", "narrow", "half_arithmetic"):
-        source.helper(name, FLOAT32)
+    source.helper("half_arithmetic", FLOAT32)
     return f"half_{op}({', '.join(operands)})"
 
 

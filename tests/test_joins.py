@@ -8,6 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
+from fusion._plan.picking import by_position
+from tests.launches import best_backend
 from tests.random_programs import random_program
 from tests.test_random_programs import check_jitted, check_lazy
 
@@ -48,6 +50,27 @@ def test_only_the_result_is_stored(function, x):
     assert peak < 1.5 * x.nbytes
 
 
+@pytest.mark.parametrize(
+    ("function", "kernels"), [(periodic, 1), (padded, 2), (lambda u: np.pad(u, (1, 2), constant_values=7), 1)]
+)
+def test_a_device_needs_no_launch_for_each_piece(function, kernels):
+    jitted, sources = fx.jit(function, device=best_backend().info.name, strict=True), set()
+    for x in (GRID[:31, :45].copy(), GRID[:77, :53].copy()):
+        assert_array_equal(jitted(x), function(x), strict=True)
+        assert len(jitted.explain(x).kernels) == kernels
+        sources.add(tuple(kernel.source for kernel in jitted.explain(x).kernels))
+    assert len(sources) == 1
+
+
+@pytest.mark.parametrize(("function", "is_picked"), [(periodic, True), (padded, False), (life, False)])
+def test_a_device_stores_no_large_join(monkeypatch, function, is_picked):
+    monkeypatch.setattr("fusion._plan.costs.BOXES_ON_DEVICE", 1000)
+    jitted, x = fx.jit(function, device=best_backend().info.name, strict=True), GRID[:31, :45].copy()
+    assert_array_equal(jitted(x), function(x), strict=True)
+    kernels = jitted.explain(x).kernels
+    assert sum(kernel.bytes_written for kernel in kernels) == x.nbytes and (len(kernels) == 1) == is_picked
+
+
 def test_steps_in_place_share_their_kernels():
     def advance(u, steps):
         for _ in range(steps):
@@ -62,10 +85,15 @@ def test_steps_in_place_share_their_kernels():
     assert (fx.stats().compiles, fx.stats().cache_loads) == (before.compiles, before.cache_loads)
 
 
-@pytest.fixture
-def at_any_size(monkeypatch):
-    monkeypatch.setattr("fusion._plan.joins._LEAST_ELEMENTS", 2)
-    with fx.use_device("cpu"):
+@pytest.fixture(params=["boxes on the CPU", "picked on the CPU", "boxes on the device", "picked on the device"])
+def at_any_size(request, monkeypatch):
+    how, _, where = request.param.partition(" on ")
+    if request.param == "picked on the CPU":  # whose kernels are quick to compile
+        monkeypatch.setattr("fusion._plan.dispatch.in_boxes", lambda outputs, _: by_position(outputs, 1 << 20, 1 << 20))
+    elif how == "boxes":
+        monkeypatch.setattr("fusion._plan.costs.BOXES_ON_HOST", 2)
+        monkeypatch.setattr("fusion._plan.costs.BOXES_ON_DEVICE", 2)
+    with fx.use_device("cpu" if where == "the CPU" else best_backend().info.name):
         yield
 
 

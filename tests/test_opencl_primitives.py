@@ -73,6 +73,24 @@ def test_exact_primitives_and_casts(dtype):
         assert_same(actual[valid], a[valid].astype(actual.dtype), f"cast to {actual.dtype}")
 
 
+@pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
+def test_lanes_that_share_a_divisor_get_the_bits_of_a_division(dtype):
+    rng, one = np.random.default_rng(0), dtype.type(1)
+    limits = np.ldexp(one, [-64, -32, 0, 32, 64])
+    hard = np.concatenate([limits, np.nextafter(limits, 0), np.nextafter(limits, np.inf)])
+    divisors = np.concatenate([samples(dtype, 0, 64)[702:], hard, np.exp2(rng.uniform(-33, 33, 501)).astype(dtype)])
+    # Dividends whose quotients lie nearest to a tie between two floats.
+    quotients = rng.uniform(1, 2, (1024, 1)).astype(dtype)
+    ties = (quotients.astype(np.longdouble) + np.spacing(quotients) / 2) * divisors
+    others = np.concatenate([np.repeat(hard, 8), samples(dtype, 1, 1024)])[:, None]
+    x = np.concatenate([ties.astype(dtype), np.repeat(others, divisors.size, 1)])
+    build = Builder(x.shape)
+    result = build.result(build.op("divide", build.load(x), build.load(divisors)))
+    build.run()
+    assert "divide_by_inverse" in best_backend().source(build.launch())
+    assert_same(result, x / divisors)
+
+
 def test_float16_conversions_of_every_value_and_tie():
     halves = np.arange(65536).astype(np.uint16).view(np.float16)
     wide = halves.astype(np.float32)
@@ -146,6 +164,18 @@ def test_transcendentals(dtype):
             f"{name}({a[n]!r}, {b[n]!r}) = {actual[n]!r}, not {rounded[n]!r}" for n in np.flatnonzero(~is_right)[:4]
         ]
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("name", ["erfc", "ndtr"])
+def test_float64_tails_down_to_zero(name):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(-40, 40, 4000), rng.standard_normal(4000)])
+    build = Builder(x.shape)
+    result, centre = (build.result(build.op(name, build.load(each))) for each in (x, x * 0))
+    build.run()
+    true = true_values(name, x)
+    assert (abs(result - true) <= 6 * np.spacing(true.astype(np.float64))).all()
+    assert (centre == getattr(special, name)(0)).all()
 
 
 @pytest.mark.parametrize("name", ["add", "subtract", "multiply"])

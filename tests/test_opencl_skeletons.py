@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusion.gpu_kernels import generate
+from fusion.gpu_kernels import generate, layout
 from tests.launches import Builder, assert_same, best_backend
 
 
@@ -129,6 +129,14 @@ def test_gathered_rows_are_wide_loads_where_aligned(dtype):
     assert "wide" in best_backend().source(build.launch())
 
 
+@pytest.fixture(params=["for any length", "fitted"])
+def either_kernel(request, monkeypatch):
+    """Small launches also get the kernels of large ones, with the lanes of a GPU."""
+    if request.param == "fitted":
+        monkeypatch.setattr(layout, "_FITTED_ELEMENTS", 1)
+        monkeypatch.setattr(layout, "_CPU_UNROLLED_COST", layout._UNROLLED_COST)
+
+
 def check_reducers(x, kept_axes=1):
     """Reduce the trailing axes of a view in every way."""
     outer, inner = x.shape[:kept_axes], x.shape[kept_axes:]
@@ -146,7 +154,7 @@ def check_reducers(x, kept_axes=1):
 
 @pytest.mark.parametrize("shape", [(70, 3), (70, 7), (37, 20), (5, 101), (3, 1024), (1, 9001)])
 @pytest.mark.parametrize("along", ["rows", "columns"])
-def test_reductions(shape, along):
+def test_reductions(either_kernel, shape, along):
     x = numbers(*shape) if along == "rows" else numbers(*shape[::-1]).T
     if len(x) > 2:
         x[0, 1:3] = np.nan
@@ -155,7 +163,7 @@ def test_reductions(shape, along):
     check_reducers(x)
 
 
-def test_reductions_of_wide_columns_and_several_axes():
+def test_reductions_of_wide_columns_and_several_axes(either_kernel):
     check_reducers(numbers(70, 136, dtype="h")[:, :133].T)
     check_reducers(numbers(4, 3, 2, 132, dtype="d").transpose(1, 2, 0, 3), kept_axes=2)
     check_reducers(numbers(9, 5, 4, dtype="B")[..., :3].transpose(1, 0, 2))
@@ -176,7 +184,7 @@ def test_product_any_all_and_a_sum_of_a_constant():
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (9, 10), (19, 100), (5, 1024), (2, 4100), (1, 17000), (-40, 36)])
-def test_softmax_in_place(shape):
+def test_softmax_in_place(either_kernel, shape):
     x = numbers(*shape) if shape[0] > 0 else numbers(shape[1], -shape[0]).T
     expected = np.exp(x - x.max(1, keepdims=True).astype(np.float64))
     build = Builder(x.shape[:1], x.shape[1:])
@@ -188,6 +196,40 @@ def test_softmax_in_place(shape):
     build.run()
     np.testing.assert_allclose(totals, expected.sum(1), 1e-6)
     np.testing.assert_allclose(x, expected / expected.sum(1, keepdims=True), 1e-6, 1e-37)
+
+
+@pytest.mark.parametrize("length", [9, 16, 17, 255, 257, 768, 769, 896, 897, 7169])
+def test_rows_of_two_lengths_at_the_edges_of_their_classes(either_kernel, length):
+    x, y = numbers(5, length), numbers(5, length // 3 + 4, dtype="h")[:, :-2]
+    build = Builder((5,), (length,), y.shape[1:])
+    value, top = build.load(x, 1), build.reduce("max", 2, build.op("cast", build.load(y, 2), dtype="f"))
+    scaled = np.zeros((5, length + 4), "f")
+    build.store(scaled[:, :length], build.op("subtract", value, build.op("add", build.reduce("sum", 1, value), top)), 1)
+    build.run()
+    assert_same(scaled, np.pad(x - (x.sum(1) + y.max(1))[:, None], ((0, 0), (0, 4))))
+
+
+def test_fitted_rows_need_few_kernels():
+    def source(length):
+        x = np.empty(((1 << 21) // length + 1, length), "f")
+        build = Builder(x.shape[:1], x.shape[1:])
+        build.result(build.reduce("sum", 1, build.load(x, 1)))
+        return generate.generate(build.launch(), 256).source
+
+    assert len({source(length) for length in range(513, 1024, 2)}) <= 5
+
+
+def test_very_long_rows_take_larger_groups(monkeypatch):
+    monkeypatch.setattr(best_backend(), "growth", 4)
+    x = numbers(2, 33_001)
+    build = Builder((2,), (33_001,))
+    value = build.load(x, 1)
+    excess = build.op("subtract", value, build.reduce("min", 1, value))
+    results = [build.result(build.reduce(name, 1, excess)) for name in ("sum", "max")]
+    build.run()
+    assert "reqd_work_group_size(1024" in best_backend().source(build.launch())
+    assert_same(results[0], (x - x.min(1, keepdims=True)).sum(1))
+    assert_same(results[1], np.ptp(x, 1))
 
 
 @pytest.mark.parametrize(("count", "dimensions"), [(5, 3), (40, 3), (40, 13)])
@@ -205,7 +247,7 @@ def test_nested_reductions(count, dimensions):
     ("length", "last", "columns"),
     [(600, 1, 1), (601, 333, 1), (4, 3, 1), (512, 512, 1), (40, 7, 12), (64, 64, 8), (3, 1, 8)],
 )
-def test_the_last_part_of_a_split_is_shorter(length, last, columns):
+def test_the_last_part_of_a_split_is_shorter(either_kernel, length, last, columns):
     x = numbers(2 * length + last, columns)
     parts = np.zeros((3, columns), np.float32)
     build = Builder((3, columns), (length,), last_extent=last)

@@ -1,9 +1,10 @@
-"""Fits every polynomial and table of the CPU's vector maths, and writes cpu_kernels/maths/coefficients.py.
+"""Fits every polynomial and table, and writes cpu_kernels/maths/coefficients.py and gpu_kernels/polynomials.cl.
 
 Run it from the repository's root: python -m tools.fit_polynomials
 """
 
 import itertools
+import runpy
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from tools.minimax import Fit, Function, fit, rounded
 mpmath.mp.prec = 320
 
 OUTPUT = Path(__file__).parent.parent / "cpu_kernels" / "maths" / "coefficients.py"
+OPENCL_OUTPUT = Path(__file__).parent.parent / "gpu_kernels" / "polynomials.cl"
+ON_OPENCL = ("EXPM1", "ERF", "ERFC", "NDTR")  # in float64
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 TABLE_BYTES = 128  # two AVX-512 registers, which one instruction can index
 ERF_LIMIT = {4: 4.0, 8: 6.0}  # erf rounds to 1 from here on
@@ -268,9 +271,20 @@ def piece_sections() -> Iterator[str]:
     yield parabola_pieces("ERF_PIECES_64", erf, FLOAT64, slope=4.2, bend=0.27, limit=5.95, degree=10)
 
 
+def opencl_sections(fitted: dict[str, Any]) -> Iterator[str]:
+    yield "// Written by tools/fit_polynomials.py, which says what each is: change that, not this.\n"
+    yield f"//# tail_pivot\n#define tail_pivot_$T {TAIL_PIVOT}\n"
+    for name in ON_OPENCL:
+        last, *others = reversed(fitted[name][FLOAT64.itemsize])
+        steps = "".join(f"    sum = fma(sum, x, {coefficient!r});\n" for coefficient in others)
+        head = f"//# {name.lower()}_fit\ndouble {name.lower()}_fit_$T(double x) {{\n"
+        yield f"{head}    double sum = {last!r};\n{steps}    return sum;\n}}\n"
+
+
 def main() -> None:
     sections = [*constant_sections(), *polynomial_sections(), *table_sections(), *piece_sections()]
     OUTPUT.write_text(HEADER + "\n".join(sections))
+    OPENCL_OUTPUT.write_text("\n".join(opencl_sections(runpy.run_path(str(OUTPUT)))))
 
 
 if __name__ == "__main__":

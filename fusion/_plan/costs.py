@@ -13,6 +13,11 @@ MAX_SCALARS = 64
 MAX_COST = 1200
 MAX_LOOP_DEPTH = 3
 
+# From this many elements, work on a join is cut into boxes, each shape of which costs a compilation. On the host a
+# smaller join stays in the caches, where storing it is as quick; on a device its elements pick their pieces.
+BOXES_ON_HOST = 1 << 19
+BOXES_ON_DEVICE = 1 << 23
+
 # In vector instructions an element. Storing a value and loading it again costs about _STORING.
 _FREE_UNDER_BROADCAST = 4
 _STORING = 8
@@ -95,3 +100,8 @@ def starves_device(rows: int, run: int, across: bool) -> bool:
     if across:
         return rows < 4096 and run > 1 << 12 and rows * run > 1 << 18
     return rows < 64 and run > 1 << 18
+
+
+def picking_limit(memory: int) -> int:
+    """From how many elements a device with these bytes does not pick pieces: sources to pick from cannot stream."""
+    return min(memory // 512, 1 << 30)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, SupportsBytes
 
 from fusion._devices import Placement, cpu
-from fusion._plan.joins import without_joins
+from fusion._plan import costs
+from fusion._plan.boxes import in_boxes
+from fusion._plan.picking import by_position
 from fusion._plan.plan import Plan, plan_for
 from fusion._plan.program import linearise
 from fusion.core import graph
@@ -36,9 +38,7 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
         tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
-    # On a device each box of a join would be a launch of its own, which costs as much as copying megabytes.
-    rewritten = _with_tables(outputs, placement.backend)
-    program, inputs, cells = linearise(without_joins(rewritten) if placement.home is None else rewritten)
+    program, inputs, cells = linearise(_without_joins(_with_tables(outputs, placement.backend), placement))
     return Work(plan_for(program, placement.backend), cells, inputs, placement.home)
 
 
@@ -70,6 +70,13 @@ def sent_once(held: Buffer, home: Backend, send: Callable[[], Memory]) -> Memory
     if home not in held.copies:
         held.copies[home] = send()
     return held.copies[home]
+
+
+def _without_joins(outputs: Sequence[Node], placement: Placement) -> list[Node]:
+    if placement.home is None:
+        return in_boxes(outputs, costs.BOXES_ON_HOST)
+    limit = costs.picking_limit(placement.backend.info.memory)
+    return in_boxes(by_position(outputs, costs.BOXES_ON_DEVICE, limit), costs.BOXES_ON_DEVICE)
 
 
 def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:

@@ -20,7 +20,7 @@ guard     value, fault      (error, message)     the value; the run raises if an
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -256,6 +256,13 @@ def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Nod
     node = Node("guard", (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, (error, message))
     node.flags |= GUARDED
     return node
+
+
+def remade(node: Node, copies: Mapping[Node, Node]) -> Node:
+    """The node over the copies of its operands. A pass remakes them all, so that reads and updates keep their order."""
+    if not node.args:
+        return node
+    return Node(node.op, tuple([copies[arg] for arg in node.args]), node.shape, node.dtype, node.attribute)
 
 
 def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:

@@ -6,28 +6,18 @@ then reads the piece's own source. A periodic stencil becomes its interior, its 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from fusion._plan.pieces import Box, box_of, is_blank
 from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.primitives import PRIMITIVES
 
-# A smaller array stays in the caches, where storing it is as quick, and each shape of box costs a compilation.
-_LEAST_ELEMENTS = 1 << 19
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
 # How many pieces and operations may lie between a value and the start of a join. Each is a level of recursion.
 _MOST_LEVELS = 64
-
-
-class _Box(NamedTuple):
-    """Part of an array in C order. `axes[n]` is the axis of a layout that runs along axis n, if any does."""
-
-    starts: Shape
-    extents: Shape
-    axes: tuple[int | None, ...]
 
 
 class _Straddles(Exception):
@@ -37,12 +27,12 @@ class _Straddles(Exception):
         self.axis, self.length = axis, length
 
 
-def without_joins(outputs: Sequence[Node]) -> list[Node]:
-    """Equal outputs that store fewer joined arrays."""
+def in_boxes(outputs: Sequence[Node], least: int) -> list[Node]:
+    """Equal outputs that store fewer joined arrays of `least` elements or more."""
     if not any(output.flags & UPDATED for output in outputs):
         return list(outputs)
     nodes = graph.ancestors(outputs)
-    rewrite = _Rewrite(nodes, set(outputs))
+    rewrite = _Rewrite(nodes, set(outputs), least)
     if not rewrite.joins:
         return list(outputs)
     for node in nodes:
@@ -51,25 +41,25 @@ def without_joins(outputs: Sequence[Node]) -> list[Node]:
 
 
 class _Rewrite:
-    def __init__(self, nodes: list[Node], outputs: set[Node]) -> None:
+    def __init__(self, nodes: list[Node], outputs: set[Node], least: int) -> None:
         self.outputs = outputs
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
             for arg in node.args:
                 self.users[arg].append(node)
-        self.joins = self._find_joins(nodes)
+        self.joins = self._find_joins(nodes, least)
         self.copies: dict[Node, Node] = {}
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
         self.parts: dict[tuple[Node, Layout], Node] = {}
 
-    def _find_joins(self, nodes: list[Node]) -> set[Node]:
+    def _find_joins(self, nodes: list[Node], least: int) -> set[Node]:
         """The updates of a new array that is not kept, and that nothing needs in memory."""
         joins: set[Node] = set()
         for node in nodes:
-            if node.op == "update" and node.size >= _LEAST_ELEMENTS and _box_of(node.attribute, node.shape):
+            if node.op == "update" and node.size >= least and box_of(node.attribute, node.shape):
                 base = node.args[0]
-                if base in joins or base.op == "empty" or (base.op == "copy" and base.args[0].size == 1):
+                if base in joins or is_blank(base):
                     joins.add(node)
         for node in reversed(nodes):
             is_free = (user in joins or user.op == "view" or user.op in PRIMITIVES for user in self.users[node])
@@ -78,9 +68,7 @@ class _Rewrite:
         return joins
 
     def visit(self, node: Node) -> None:
-        # Every operation is made anew, so that reads and updates keep their order.
-        args = tuple(self.copies[arg] for arg in node.args)
-        self.copies[node] = Node(node.op, args, node.shape, node.dtype, node.attribute) if args else node
+        self.copies[node] = graph.remade(node, self.copies)
         beneath = [self.open[arg] for arg in node.args if arg in self.open]
         if node not in self.joins and not (beneath and node.size > 1 and (node.op == "view" or node.op in PRIMITIVES)):
             return
@@ -120,11 +108,11 @@ class _Rewrite:
         if node.op in PRIMITIVES:
             args = tuple([self._part(arg, layout) for arg in node.args])
             return Node(node.op, args, layout.shape, node.dtype, node.attribute)
-        if (box := _box_of(layout, node.shape)) is None:
+        if (box := box_of(layout, node.shape)) is None:
             return None
         if node.op == "view":
             return self._part(node.args[0], _picked(node.attribute, box, layout.shape))
-        piece = _box_of(node.attribute, node.shape)
+        piece = box_of(node.attribute, node.shape)
         assert piece is not None
         starts = tuple(own - other for own, other in zip(box.starts, piece.starts, strict=True))
         sides = list(zip(starts, box.extents, piece.extents, box.axes, strict=True))
@@ -136,21 +124,7 @@ class _Rewrite:
         return self._part(node.args[1], _picked(contiguous(piece.extents), box._replace(starts=starts), layout.shape))
 
 
-def _box_of(layout: Layout, shape: Shape) -> _Box | None:
-    """What the layout picks from an array of this shape, if that is a box in its own order."""
-    units = contiguous(shape).strides
-    moving = [axis for axis, extent in enumerate(layout.shape) if extent != 1]
-    axes = [
-        moving.pop(0) if moving and extent != 1 and layout.strides[moving[0]] == unit else None
-        for extent, unit in zip(shape, units, strict=True)
-    ]
-    starts = tuple(layout.offset // unit % extent for extent, unit in zip(shape, units, strict=True))
-    extents = tuple(1 if axis is None else layout.shape[axis] for axis in axes)
-    fits = all(start + extent <= length for start, extent, length in zip(starts, extents, shape, strict=True))
-    return _Box(starts, extents, tuple(axes)) if fits and not moving else None
-
-
-def _picked(layout: Layout, box: _Box, shape: Shape) -> Layout:
+def _picked(layout: Layout, box: Box, shape: Shape) -> Layout:
     """A box of the layout's elements, in a shape that differs from the box's only by axes of one element."""
     offset = layout.offset + sum(start * stride for start, stride in zip(box.starts, layout.strides, strict=True))
     picked = reshaped(Layout(box.extents, layout.strides, offset), shape)
