@@ -5,7 +5,8 @@ from collections.abc import Callable
 from fusion.core.dtypes import BOOL, DType
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, either, lanes_of, when
-from fusion.gpu_kernels.layout import VECTOR_BYTES, Layout, is_aligned
+from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, Layout
+from fusion.gpu_kernels.layouts.streams import is_aligned
 from fusion.gpu_kernels.source import Source, c_type
 from fusion.gpu_kernels.spellings import from_word
 

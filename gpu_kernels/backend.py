@@ -12,9 +12,10 @@ from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
-from fusion.gpu_kernels import layout
 from fusion.gpu_kernels.driver import Guard, pyopencl
 from fusion.gpu_kernels.generate import generate
+from fusion.gpu_kernels.layouts.base import floor_power
+from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
 from fusion.gpu_kernels.products import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
@@ -46,7 +47,7 @@ class OpenCLBackend:
         self.info = info
         self.largest_buffer: int = device.max_mem_alloc_size
         self.pool = Pool(int(info.memory * _IDLE_SHARE[info.type]))
-        allowed = layout.floor_power(min(_LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0]))
+        allowed = floor_power(min(_LARGEST_GROUP, device.max_work_group_size, device.max_work_item_sizes[0]))
         self.group_size = min(_GROUP_SIZE, allowed)
         self.growth = allowed // self.group_size if info.type == "gpu" else 1
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
@@ -87,7 +88,7 @@ class OpenCLBackend:
                 self.pool.trim(self.pool.idle_limit)
 
     def reduction_parts(self, launch: Launch, /) -> int:
-        return layout.reduction_parts(launch, self.group_size)
+        return reduction_parts(launch, self.group_size)
 
     def packing(self, launch: Launch, /) -> Packing | None:
         return None

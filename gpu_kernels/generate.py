@@ -7,7 +7,8 @@ from fusion.core.dtypes import UINT8
 from fusion.core.kernel import WRITES, Launch
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.gpu_kernels.lanes import Scope, lanes_of
-from fusion.gpu_kernels.layout import Layout, choose_layout
+from fusion.gpu_kernels.layouts.base import Layout
+from fusion.gpu_kernels.layouts.choice import choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import Reducer, share
 from fusion.gpu_kernels.render import Renderer

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from fusion.gpu_kernels.layout import Tile
+from fusion.gpu_kernels.layouts.base import Tile
 
 
 class Direction(NamedTuple):

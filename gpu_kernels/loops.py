@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Scope, either
-from fusion.gpu_kernels.layout import Layout, Tile, run_step
+from fusion.gpu_kernels.layouts.base import Layout, Tile, run_step
 from fusion.gpu_kernels.source import Source
 
 # Spaced runs start a multiple of this many tiles apart, so that they start on a memory sector as the first does.

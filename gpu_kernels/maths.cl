@@ -36,74 +36,56 @@ $T expit_$T($T x) {
     return (x < 0 ? small : 1) / (1 + small);
 }
 
-//# ndtr
-float ndtr_$T(float x) {
-    // The lower tail magnifies the rounding of x / sqrt(2) by x * x, so the part lost is put back by the derivative.
-    const float high = 0.707106781186547524401f, low = 1.21016171044789704e-8f;
-    const float t = -x * high;
-    const float lost = fma(-x, high, -t) - x * low;
-    const float tail = 0.5f * erfc(t);
-    return (x < 0 && x > -40) ? tail - lost * 0.564189583547756287f * exp(-t * t) : tail;
-}
-
 //# reciprocal
-// Of a double of moderate size, within 1 ULP.
-double reciprocal_$T(double x) {
+// Of a number of moderate size, within 1 ULP.
+$T reciprocal_$T($T x) {
 #ifdef HAS_PTX_RECIPROCAL
-    double rough;
+    $T rough;
+#if $bits == 32
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(x));
+#else
     asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(rough) : "d"(x));
-    const double error = fma(-x, rough, 1.0);
-    return fma(fma(error, error, error), rough, rough);
+#endif
+    const $T error = fma(-x, rough, ($T)1);
+    return fma($bits == 32 ? error : fma(error, error, error), rough, rough);
 #else
     return 1 / x;
 #endif
 }
 
-//# split_exp
-// exp(high + low) is (1 + the result) * 2**n, with n in the low bits of `exponent`.
-double split_exp_$T(double high, double low, ulong *exponent) {
-    const double rounded = fma(high, M_LOG2E, 0x1.8p52), doublings = rounded - 0x1.8p52;
-    const double rest = fma(doublings, -M_LN2, high) + fma(doublings, -2.3190468138462996e-17, low);
-    *exponent = as_ulong(rounded);
-    return fma(rest * rest, @expm1_fit(rest), rest);
-}
-
 //# gaussian
-// exp(-decay * x**2) / (1 + slope * x), over `scale`, which keeps it from underflow. The fitted part of a tail is a
-// function of `fraction`. Having no branch, these let the lanes of an item overlap and share their coefficients.
-double gaussian_$T(double x, double decay, double slope, double *fraction, double *scale) {
-    const double decayed = x * -decay, power = decayed * x;
-    ulong exponent;
-    const double excess = @split_exp(power, fma(decayed, x, -power), &exponent);
-    const double pivoted = x + @tail_pivot, divisor = fma(x, slope, 1.0), inverse = @reciprocal(pivoted * divisor);
-    const double factor = pivoted * inverse * 0x1p-100;
+// exp(-decay * x**2) / (1 + slope * x), over `scale`, which keeps it from underflow. What a tail has beside that is a
+// polynomial in `fraction`. Having no branch, this lets the lanes of an item overlap and share their coefficients.
+$T gaussian_$T($T x, $T decay, $T slope, $T *fraction, $T *scale) {
+    // Adding this rounds to a whole number, which is left in the low bits.
+    const $T rounder = $bits == 32 ? 0x1.8p23$f : 0x1.8p52$f;
+    const $T ln2 = 0.693147180559945309417$f, ln2_low = $bits == 32 ? -1.90465430e-9$f : 2.3190468138462996e-17$f;
+    const $T decayed = x * -decay, power = decayed * x, power_low = fma(decayed, x, -power);
+    const $T rounded = fma(power, 1.44269504088896340736$f, rounder), doublings = rounded - rounder;
+    const $T rest = fma(doublings, -ln2, power) + fma(doublings, -ln2_low, power_low);
+    const $T excess = fma(rest * rest, @expm1_fit(rest), rest);
+    const $T pivoted = x + @tail_pivot, divisor = fma(x, slope, ($T)1), inverse = @reciprocal(pivoted * divisor);
+    const $T factor = pivoted * inverse * 0x1p-90$f;
     *fraction = x * divisor * inverse;
-    *scale = as_double((exponent + 1023 + 100) << 52);
+    *scale = as_$T((as_$U(rounded) << ($bits == 32 ? 23 : 52)) + as_$U(0x1p90$f));
     return fma(factor, excess, factor);
 }
 
-//# wide_erfc
-// On an H100, 2**26 elements took 0.40 ms, and 0.61 with the built-in.
-double wide_erfc_$T(double x) {
-    double fraction, scale;
-    const double leading = @gaussian(fabs(x) > 27.5 ? 27.5 : fabs(x), 1, 2, &fraction, &scale);
-    const double tail = fma(leading * fraction, @erfc_fit(fma(fraction, 2.0, -1.0)), leading) * scale;
-    return as_long(x) < 0 ? 2 - tail : tail;
+//# erfc
+// On an H100, 2**26 float64 elements took 0.40 ms, and 0.61 with the built-in. From the limit on, a tail rounds to 0.
+$T erfc_$T($T x) {
+    const $T limit = $bits == 32 ? 10.5$f : 27.5$f;
+    $T fraction, scale;
+    const $T leading = @gaussian(fabs(x) > limit ? limit : fabs(x), 1, 2, &fraction, &scale);
+    const $T tail = fma(leading * fraction, @erfc_fit(fma(fraction, ($T)2, ($T)-1)), leading) * scale;
+    return x < 0 ? 2 - tail : tail;
 }
 
-//# wide_ndtr
-double wide_ndtr_$T(double x) {
-    double fraction, scale;
-    const double leading = 0.5 * @gaussian(fabs(x) > 39 ? 39 : fabs(x), 0.5, 1, &fraction, &scale);
-    const double tail = fma(leading * fraction, @ndtr_fit(fma(fraction, 2.0, -1.0)), leading) * scale;
-    return as_long(x) < 0 ? tail : 1 - tail;
-}
-
-//# wide_erf
-double wide_erf_$T(double x) {
-    const double size = fabs(x) > 6 ? 6 : fabs(x);
-    ulong exponent;
-    const double excess = @split_exp(-fma(size, @erf_fit(size), size), 0, &exponent);
-    const double scale = as_double((exponent + 1023) << 52);
-    return copysign(fma(scale, excess, scale - 1), x);
+//# ndtr
+$T ndtr_$T($T x) {
+    const $T limit = $bits == 32 ? 14.5$f : 39.0$f;
+    $T fraction, scale;
+    const $T leading = 0.5$f * @gaussian(fabs(x) > limit ? limit : fabs(x), 0.5$f, 1, &fraction, &scale);
+    const $T tail = fma(leading * fraction, @ndtr_fit(fma(fraction, ($T)2, ($T)-1)), leading) * scale;
+    return x > 0 ? 1 - tail : tail;
 }

@@ -69,9 +69,14 @@ class Programs:
             key = "\n".join(("opencl", *self._identity, source))
             with _interrupts_held():
                 kernel = self._load(key) or self._compile(key, source)
-            largest = kernel.get_work_group_info(pyopencl().kernel_work_group_info.WORK_GROUP_SIZE, self.device)
-            self._built[source] = Program(kernel, largest)
+            self._built[source] = Program(kernel, self._largest_group(kernel))
         return self._built[source]
+
+    def _largest_group(self, kernel: Any) -> int:
+        if _nvidia_generation(self.device):
+            # This driver answers 256 for every kernel, and fits its registers to the size that it requires.
+            return int(self.device.max_work_group_size)
+        return int(kernel.get_work_group_info(pyopencl().kernel_work_group_info.WORK_GROUP_SIZE, self.device))
 
     def _load(self, key: str) -> Any:
         cl, binary = pyopencl(), cache.load(key)

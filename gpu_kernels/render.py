@@ -10,7 +10,7 @@ from fusion.core.schedule import Pass, Statement
 from fusion.gpu_kernels.accesses import Addresses
 from fusion.gpu_kernels.division import LEAST_SHARING, divide_all
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, directions_of, lanes_of, project, when
-from fusion.gpu_kernels.layout import Layout
+from fusion.gpu_kernels.layouts.base import Layout
 from fusion.gpu_kernels.reducers import Partial
 from fusion.gpu_kernels.source import Source, c_type
 from fusion.gpu_kernels.spellings import HALF_OPERATIONS, from_word, half_literal, literal, spell, spell_half

@@ -7,7 +7,7 @@ import numpy as np
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, from_bits, to_bits, unsigned_like
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 
-_SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf erfc "
+_SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf"
 # What helpers.cl does on float16 directly.
 HALF_OPERATIONS = ("add", "subtract", "multiply", "tanh")
 
@@ -42,16 +42,13 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     "power": {"f": "pow({0}, {1})", "iu": "@power({0}, {1})"},
     "arctan2": {"f": "atan2({0}, {1})"},
     "hypot": {"f": "hypot({0}, {1})"},
-    "expit": {"f": "@expit({0})"},
-    "ndtr": {"f": "@ndtr({0})"},
+    **{name: {"f": f"@{name}({{0}})"} for name in ("expit", "erfc", "ndtr")},
     **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
     **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
 _IN_FLOAT64 = {
     "sin": "@wave({0}, false)",
     "cos": "@wave({0}, true)",
-    "erfc": "@wide_erfc({0})",
-    "ndtr": "@wide_ndtr({0})",
 }
 _IN_FLOAT64_BY_SCALAR = _IN_FLOAT64 | {"divide": "@divide_by_scalar({0}, {1})"}
 

@@ -167,14 +167,15 @@ def test_transcendentals(dtype):
 
 
 @pytest.mark.parametrize("name", ["erfc", "ndtr"])
-def test_float64_tails_down_to_zero(name):
+@pytest.mark.parametrize(("dtype", "limit", "count"), [(np.float32, 15, 1 << 20), (np.float64, 40, 4000)])
+def test_tails_down_to_zero(name, dtype, limit, count):
     rng = np.random.default_rng(0)
-    x = np.concatenate([rng.uniform(-40, 40, 4000), rng.standard_normal(4000)])
+    x = np.concatenate([rng.uniform(-limit, limit, count), rng.standard_normal(count)]).astype(dtype)
     build = Builder(x.shape)
     result, centre = (build.result(build.op(name, build.load(each))) for each in (x, x * 0))
     build.run()
     true = true_values(name, x)
-    assert (abs(result - true) <= 6 * np.spacing(true.astype(np.float64))).all()
+    assert (abs(result - true) <= 6 * np.spacing(true.astype(dtype))).all()
     assert (centre == getattr(special, name)(0)).all()
 
 

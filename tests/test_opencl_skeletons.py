@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusion.gpu_kernels import generate, layout
+from fusion.gpu_kernels import generate
 from tests.launches import Builder, assert_same, best_backend
 
 
@@ -133,8 +133,8 @@ def test_gathered_rows_are_wide_loads_where_aligned(dtype):
 def either_kernel(request, monkeypatch):
     """Small launches also get the kernels of large ones, with the lanes of a GPU."""
     if request.param == "fitted":
-        monkeypatch.setattr(layout, "_FITTED_ELEMENTS", 1)
-        monkeypatch.setattr(layout, "_CPU_UNROLLED_COST", layout._UNROLLED_COST)
+        monkeypatch.setattr("fusion.gpu_kernels.layouts.rows._FITTED_ELEMENTS", 1)
+        monkeypatch.setattr("fusion.gpu_kernels.layouts.base._CPU_UNROLLED_COST", 4096)
 
 
 def check_reducers(x, kept_axes=1):
@@ -198,7 +198,7 @@ def test_softmax_in_place(either_kernel, shape):
     np.testing.assert_allclose(x, expected / expected.sum(1, keepdims=True), 1e-6, 1e-37)
 
 
-@pytest.mark.parametrize("length", [9, 16, 17, 255, 257, 768, 769, 896, 897, 7169])
+@pytest.mark.parametrize("length", [9, 10, 16, 17, 100, 255, 257, 768, 769, 896, 897, 7169])
 def test_rows_of_two_lengths_at_the_edges_of_their_classes(either_kernel, length):
     x, y = numbers(5, length), numbers(5, length // 3 + 4, dtype="h")[:, :-2]
     build = Builder((5,), (length,), y.shape[1:])
@@ -211,7 +211,7 @@ def test_rows_of_two_lengths_at_the_edges_of_their_classes(either_kernel, length
 
 def test_fitted_rows_need_few_kernels():
     def source(length):
-        x = np.empty(((1 << 21) // length + 1, length), "f")
+        x = np.empty(((1 << 23) // length + 1, length), "f")
         build = Builder(x.shape[:1], x.shape[1:])
         build.result(build.reduce("sum", 1, build.load(x, 1)))
         return generate.generate(build.launch(), 256).source
@@ -219,10 +219,11 @@ def test_fitted_rows_need_few_kernels():
     assert len({source(length) for length in range(513, 1024, 2)}) <= 5
 
 
-def test_very_long_rows_take_larger_groups(monkeypatch):
+@pytest.mark.parametrize("length", [20_001, 33_001])
+def test_very_long_rows_take_larger_groups(either_kernel, monkeypatch, length):
     monkeypatch.setattr(best_backend(), "growth", 4)
-    x = numbers(2, 33_001)
-    build = Builder((2,), (33_001,))
+    x = numbers(2, length)
+    build = Builder((2,), (length,))
     value = build.load(x, 1)
     excess = build.op("subtract", value, build.reduce("min", 1, value))
     results = [build.result(build.reduce(name, 1, excess)) for name in ("sum", "max")]

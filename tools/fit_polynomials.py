@@ -21,7 +21,7 @@ mpmath.mp.prec = 320
 
 OUTPUT = Path(__file__).parent.parent / "cpu_kernels" / "maths" / "coefficients.py"
 OPENCL_OUTPUT = Path(__file__).parent.parent / "gpu_kernels" / "polynomials.cl"
-ON_OPENCL = ("EXPM1", "ERF", "ERFC", "NDTR")  # in float64
+ON_OPENCL = ("EXPM1", "ERFC", "NDTR")
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 TABLE_BYTES = 128  # two AVX-512 registers, which one instruction can index
 ERF_LIMIT = {4: 4.0, 8: 6.0}  # erf rounds to 1 from here on
@@ -271,14 +271,18 @@ def piece_sections() -> Iterator[str]:
     yield parabola_pieces("ERF_PIECES_64", erf, FLOAT64, slope=4.2, bend=0.27, limit=5.95, degree=10)
 
 
+def horner(coefficients: Sequence[float]) -> str:
+    last, *others = reversed(coefficients)
+    return f"    $T sum = {last!r}$f;\n" + "".join(f"    sum = fma(sum, x, {each!r}$f);\n" for each in others)
+
+
 def opencl_sections(fitted: dict[str, Any]) -> Iterator[str]:
     yield "// Written by tools/fit_polynomials.py, which says what each is: change that, not this.\n"
     yield f"//# tail_pivot\n#define tail_pivot_$T {TAIL_PIVOT}\n"
     for name in ON_OPENCL:
-        last, *others = reversed(fitted[name][FLOAT64.itemsize])
-        steps = "".join(f"    sum = fma(sum, x, {coefficient!r});\n" for coefficient in others)
-        head = f"//# {name.lower()}_fit\ndouble {name.lower()}_fit_$T(double x) {{\n"
-        yield f"{head}    double sum = {last!r};\n{steps}    return sum;\n}}\n"
+        narrow, wide = (horner(fitted[name][dtype.itemsize]) for dtype in (FLOAT32, FLOAT64))
+        head = f"//# {name.lower()}_fit\n$T {name.lower()}_fit_$T($T x) {{\n"
+        yield f"{head}#if $bits == 32\n{narrow}#else\n{wide}#endif\n    return sum;\n}}\n"
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import math
 from fusion.core.kernel import Launch
 from fusion.core.products import Product
 from fusion.gpu_kernels.lanes import Scope
-from fusion.gpu_kernels.layout import Tile, most_lanes
+from fusion.gpu_kernels.layouts.base import Tile, most_lanes
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.source import Call, sections

@@ -9,7 +9,7 @@ from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
 from fusion.gpu_kernels.generate import needs_wide_offsets
 from fusion.gpu_kernels.lanes import Lane, Scope, Values, lanes_of
-from fusion.gpu_kernels.layout import Layout, Tile
+from fusion.gpu_kernels.layouts.base import Layout, Tile
 from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Source, c_type
 

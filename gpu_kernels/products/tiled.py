@@ -8,7 +8,7 @@ from fusion.core.dtypes import FLOAT16, FLOAT32, INT8
 from fusion.core.kernel import Launch
 from fusion.core.products import Operand, Product
 from fusion.gpu_kernels.lanes import Scope
-from fusion.gpu_kernels.layout import VECTOR_BYTES, Tile, floor_power, most_lanes
+from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, Tile, floor_power, most_lanes
 from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
 from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, TENSOR_MARGIN_BYTES, Limits, Problem, choose_tiling
