@@ -71,6 +71,30 @@ def test_a_device_stores_no_large_join(monkeypatch, function, is_picked):
     assert sum(kernel.bytes_written for kernel in kernels) == x.nbytes and (len(kernels) == 1) == is_picked
 
 
+def ends_of_a_computed_array(u):
+    y = np.sqrt(u.ravel() + 2)
+    return np.concatenate([y[:3], y[-5:]])
+
+
+def ends_before_a_write(u):
+    ends = np.concatenate([u[0, :2], u[-1, -3:]])
+    u[0, :5] += 1
+    u[0, 5:9] = 7
+    return ends * u[0, :5]
+
+
+@pytest.mark.parametrize("function", [ends_of_a_computed_array, ends_before_a_write])
+def test_a_small_join_does_not_store_a_large_source(function):
+    jitted = fx.jit(function, device=best_backend().info.name, strict=True)
+    assert_array_equal(jitted(GRID.copy()), function(GRID.copy()), strict=True)
+    assert sum(kernel.bytes_written for kernel in jitted.explain(GRID.copy()).kernels) < 100
+
+
+def test_joins_of_one_shape_still_share_their_launches():
+    jitted = fx.jit(lambda u: [np.roll(u * k, 1, 0) for k in range(2, 12)], device=best_backend().info.name)
+    assert len(jitted.explain(GRID).kernels) == 2
+
+
 def test_steps_in_place_share_their_kernels():
     def advance(u, steps):
         for _ in range(steps):

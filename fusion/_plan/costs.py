@@ -104,4 +104,4 @@ def starves_device(rows: int, run: int, across: bool) -> bool:
 
 def picking_limit(memory: int) -> int:
     """From how many elements a device with these bytes does not pick pieces: sources to pick from cannot stream."""
-    return min(memory // 512, 1 << 30)
+    return min(memory // 512, 1 << 29)

@@ -38,7 +38,13 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
         tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
-    program, inputs, cells = linearise(_without_joins(_with_tables(outputs, placement.backend), placement))
+    forms = _without_joins(_with_tables(outputs, placement.backend), placement)
+    works = [_work(form, placement) for form in forms]
+    return min(works, key=lambda work: len(work.plan.steps))
+
+
+def _work(outputs: Sequence[Node], placement: Placement) -> Work:
+    program, inputs, cells = linearise(outputs)
     return Work(plan_for(program, placement.backend), cells, inputs, placement.home)
 
 
@@ -72,11 +78,12 @@ def sent_once(held: Buffer, home: Backend, send: Callable[[], Memory]) -> Memory
     return held.copies[home]
 
 
-def _without_joins(outputs: Sequence[Node], placement: Placement) -> list[Node]:
+def _without_joins(outputs: list[Node], placement: Placement) -> list[list[Node]]:
+    """Equal forms of the outputs. Many joins of one shape can share their launches, so picking does not always win."""
     if placement.home is None:
-        return in_boxes(outputs, costs.BOXES_ON_HOST)
-    limit = costs.picking_limit(placement.backend.info.memory)
-    return in_boxes(by_position(outputs, costs.BOXES_ON_DEVICE, limit), costs.BOXES_ON_DEVICE)
+        return [in_boxes(outputs, costs.BOXES_ON_HOST)]
+    picked = by_position(outputs, costs.BOXES_ON_DEVICE, costs.picking_limit(placement.backend.info.memory))
+    return [in_boxes(form, costs.BOXES_ON_DEVICE) for form in ([outputs] if picked == outputs else [outputs, picked])]
 
 
 def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:
@@ -88,10 +95,9 @@ def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:
 
 def _filled_by_kernel(entries: Node, backend: Backend) -> Buffer:
     """A table whose kernel runs when it is first needed."""
-    program, inputs, cells = linearise([entries])
-    if any(entry.dtype == FLOAT64 for entry in program.entries) and "float64" in backend.info.lacks:
+    if "float64" in backend.info.lacks and any(node.dtype == FLOAT64 for node in graph.ancestors([entries])):
         backend = cpu()
-    work = Work(plan_for(program, backend), cells, inputs, Placement(backend, named=True).home)
+    work = _work([entries], Placement(backend, named=True))
     return Buffer(None, work.home, constant=True, fill=functools.partial(_fill, work))
 
 

@@ -19,6 +19,9 @@ from fusion.core.primitives import PRIMITIVES
 # Every element tests for every piece, and reads every source. Nine pieces are an image and its margins.
 _MOST_PIECES = 9
 _MOST_SOURCES = 4
+# A source to pick from is computed whole, or copied whole if it is overwritten first. Unless it just lies in memory, it
+# may be only this many times the size of what is taken from it.
+_MOST_EXCESS = 2
 
 
 class _Piece(NamedTuple):
@@ -31,7 +34,7 @@ class _Piece(NamedTuple):
 
 
 def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
-    """Equal outputs in fewer launches, for joins of under `limit` elements from sources as small.
+    """Equal outputs that are likely to take fewer launches, for joins of under `limit` elements.
 
     Those of `small` elements or more are taken only if that leaves none of them to be stored.
     """
@@ -39,15 +42,20 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
         return list(outputs)
     nodes = graph.ancestors(outputs)
     uses = Counter([*outputs, *(arg for node in nodes for arg in node.args)])
-    joins: dict[Node, tuple[Node, list[_Piece]]] = {}
+    chains: dict[Node, list[Node]] = {}
     for node in nodes:
-        if node.op == "update" and node.size < limit and (piece := _piece_of(node)) and piece.source.size < limit:
+        if node.op == "update" and node.size < limit and _fills_a_box(node):
             base = node.args[0]
-            if is_blank(base):
-                joins[node] = base, [piece]
-            elif base in joins and uses[base] == 1:
-                joins[node] = joins.pop(base)
-                joins[node][1].append(piece)
+            if is_blank(base) or (base in chains and uses[base] == 1):
+                chains[node] = chains.pop(base, [])
+                chains[node].append(node)
+    overwritten = {node.args[0] for node in nodes if node.op == "update"}
+    lying = {node for node in nodes if node.op in ("buffer", "update") and node.size < limit} - overwritten
+    joins = {
+        node: (chain[0].args[0], _pieces_of(chain, lying))
+        for node, chain in chains.items()
+        if len(chain) <= _MOST_PIECES
+    }
     joins = {node: join for node, join in joins.items() if _saves_launches(*join)}
     large = {node: pieces for node, (_, pieces) in joins.items() if node.size >= small}
     operands = {arg for node in nodes if node.op in PRIMITIVES for arg in node.args}
@@ -67,17 +75,28 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
     return [copies[output] for output in outputs]
 
 
-def _piece_of(update: Node) -> _Piece | None:
-    box, value = box_of(update.attribute, update.shape), update.args[1]
-    if box is None or update.attribute.size in (0, update.size):
-        return None
-    if value.op == "view" and (layout := reshaped(value.attribute, box.extents)):
-        return _Piece(box, value.args[0], layout, True)
-    return _Piece(box, value, contiguous(box.extents), value.size == 1 or value.op == "buffer")
+def _fills_a_box(update: Node) -> bool:
+    return 0 < update.attribute.size < update.size and box_of(update.attribute, update.shape) is not None
+
+
+def _pieces_of(updates: list[Node], lying: set[Node]) -> list[_Piece]:
+    values = [update.args[1] for update in updates]
+    pieces = []
+    for update, value in zip(updates, values, strict=True):
+        box = box_of(update.attribute, update.shape)
+        assert box is not None
+        piece = _Piece(box, value, contiguous(box.extents), value.size == 1 or value.op == "buffer")
+        if value.op == "view" and value.size > 1 and (layout := reshaped(value.attribute, box.extents)):
+            (source,) = value.args
+            taken = sum(other.size for other in values if other.op == "view" and other.args[0] is source)
+            if source in lying or source.size <= _MOST_EXCESS * taken:
+                piece = _Piece(box, source, layout, True)
+        pieces.append(piece)
+    return pieces
 
 
 def _saves_launches(blank: Node, pieces: list[_Piece]) -> bool:
-    if len(pieces) > _MOST_PIECES or len({piece.source for piece in pieces if piece.source.size > 1}) > _MOST_SOURCES:
+    if len({piece.source for piece in pieces if piece.source.size > 1}) > _MOST_SOURCES:
         return False
     before = len({piece.box.extents for piece in pieces}) + (blank.op != "empty")
     return before > 1 + len({piece.box.extents for piece in pieces if not piece.is_view})
@@ -99,30 +118,27 @@ class _Positions:
             for axis, extent in enumerate(shape)
             if extent > 1
         }
-        self.dot = functools.cache(self._dot)
+        # Joins share these, of which a kernel may have only so many. Shared arithmetic would be stored.
+        self.number = functools.cache(lambda role, value: graph.scalar((value + 2**31) % 2**32 - 2**31, INT32))
 
     def inside(self, box: Box) -> Node:
         tests = []
         for axis, position in self.along.items():
             start, stop = box.starts[axis], box.starts[axis] + box.extents[axis]
             if start > 0:
-                tests.append(position >= _number(start))
+                tests.append(position >= self.number(("edge", axis), start))
             if stop < self.shape[axis]:
-                tests.append(position < _number(stop))
+                tests.append(position < self.number(("edge", axis), stop))
         return functools.reduce(operator.and_, tests)
 
     def address(self, piece: _Piece) -> Node:
         """Where each element of the piece lies in its source. Elsewhere this means nothing, and may wrap."""
-        layout = piece.layout
-        strides = tuple(
-            stride if extent > 1 else 0 for stride, extent in zip(layout.strides, layout.shape, strict=True)
-        )
-        shift = layout.offset - sum(map(operator.mul, piece.box.starts, strides))
-        return functools.reduce(operator.add, self.dot(strides), _number(shift))
-
-    def _dot(self, strides: tuple[int, ...]) -> list[Node]:
-        steps = [(position, strides[axis]) for axis, position in self.along.items() if strides[axis]]
-        return [position if stride == 1 else position * _number(stride) for position, stride in steps]
+        steps, shift = [], piece.layout.offset
+        for axis, position in self.along.items():
+            if (stride := piece.layout.strides[axis]) and piece.box.extents[axis] > 1:
+                steps.append(position if stride == 1 else position * self.number(("stride", axis), stride))
+                shift -= piece.box.starts[axis] * stride
+        return functools.reduce(operator.add, [*steps, self.number(piece.box, shift)])
 
 
 def _picked(positions: _Positions, blank: Node, pieces: list[_Piece]) -> Node:
@@ -140,7 +156,3 @@ def _picked(positions: _Positions, blank: Node, pieces: list[_Piece]) -> Node:
         if value is not result:
             result = graph.where(inside, value, result)
     return graph.filled(result, shape)
-
-
-def _number(value: int) -> Node:
-    return graph.scalar((value + 2**31) % 2**32 - 2**31, INT32)
