@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import operator
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
+from fusion._array.storage import Storage
 from fusion._array.trace import active
 from fusion._plan.plan import Plan
 from tests.processes import python
@@ -337,3 +339,44 @@ from fusion.cpu_kernels.target import host_target
 print(host_target().has("avx"), check_all(rows=9, columns=1031) > 10)
 """
     assert python(script, NUMBA_CPU_NAME="generic", FUSION_DEVICE="cpu") == ["False", "True"]
+
+
+READERS = {
+    "elementwise": lambda written, copied: written[1:] * 2,
+    "copy": lambda written, copied: written[1:].copy(),
+    "reduction": lambda written, copied: written[1:].sum(),
+    "assignment": lambda written, copied: operator.setitem(copied, slice(1, None), written[1:]) or copied,
+    "gather": lambda written, copied: copied[[3, 1]],
+    "take_along_axis": lambda written, copied: np.take_along_axis(copied, np.array([3, 1]), 0),
+    "product": lambda written, copied: copied.reshape(2, 4) @ np.ones((4, 2), np.float32),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_thread_overwrites_the_source_of_what_another_is_reading(reader, monkeypatch):
+    def derived(source):
+        written = np.zeros_like(source)
+        written[1:] = source[1:]
+        return written, source.copy()
+
+    x = np.arange(8, dtype=np.float32)
+    source = fx.asarray(x, device="cpu")
+    operands = derived(source)
+    writer = threading.Thread(target=lambda: fx.evaluate(operator.iadd(source[1:], 100)))
+
+    def interrupting(method):
+        def read(storage, *args):
+            node = method(storage, *args)
+            if writer.ident is None and any(storage is each._storage for each in operands):
+                writer.start()
+                writer.join(0.3)  # in vain if it has to wait for the reader
+            return node
+
+        return read
+
+    fx.evaluate(operator.iadd(fx.asarray(x, device="cpu")[1:], 100))  # compiles the writer's kernel
+    for name in ("read", "whole"):
+        monkeypatch.setattr(Storage, name, interrupting(getattr(Storage, name)))
+    result = READERS[reader](*operands)
+    writer.join()
+    assert_array_equal(result, READERS[reader](*derived(x)))

@@ -160,3 +160,44 @@ def test_a_small_write_touches_little(device):
 
     (kernel,) = fx.jit(mark).explain(np.zeros((100, 100), np.float32)).kernels
     assert kernel.bytes_read == kernel.bytes_written == 40
+
+
+def test_a_value_outlives_the_memory_that_it_was_made_from(device):
+    """The slice of a checked result makes work run early, and with it the write that is pending on `v`."""
+    snippets = """
+        z = y[0] * 1; z[:2] = v[:2]; v[:6] = 7; z[:2] += v[ids][4:]; z
+        kept = v.copy(); v[1:] += 1; kept[(v[ids] * 3).astype("int8")[:3]]
+        x += y; y[0] = 3; x + y[ids][:5]
+    """
+    assert_all(assert_agrees, snippets, device)
+
+
+@pytest.mark.parametrize("steps", range(123, 129))
+def test_both_results_of_an_operator_precede_a_later_write(steps):
+    """The first result may be where a deep graph is cut."""
+
+    def program(a, b, step):
+        b[1:] = a[1:]
+        a[1:] += step[1:]
+        for _ in range(steps):
+            a = a + step
+        return divmod(a[1:], b[1:])
+
+    operands = [np.arange(1, 9, dtype=np.int32), np.zeros(8, np.int32), np.ones(8, np.int32)]
+    expected = program(*map(np.copy, operands))
+    np.testing.assert_array_equal(fx.jit(program, device="cpu")(*map(np.copy, operands)), expected)
+
+
+def test_an_unused_index_is_checked_as_it_was(device):
+    @fx.jit(strict=True)
+    def probe(table, ids, later):
+        own = table[ids].astype(np.int64)
+        own[:1] + 0  # now it lies in memory
+        table[own]
+        own[0] = later
+        return own
+
+    table, ids = np.array([0, 1, 9]), np.array([0, 1])
+    assert probe(table, ids, 50).tolist() == [50, 1]
+    with pytest.raises(IndexError, match="index 9"):
+        probe(table, np.array([2, 1]), 0)

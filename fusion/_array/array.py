@@ -149,6 +149,7 @@ class Array:
     def _view(self, layout: Layout, writeable: bool = True) -> "Array":
         if self._role is Role.SCALAR:
             return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
+        self._storage.check_before_slicing(layout)
         view = Array(self._storage, layout, self._role, self._writeable and writeable)
         view._is_view = True
         return view

@@ -2,20 +2,22 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
-from fusion._array.trace import Unfused, active
+from fusion._array.trace import Result, Unfused, active
 from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
 from fusion._devices import Placement, default_name, resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
 from fusion.core.graph import Buffer, Node
 from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
+
+Arguments = ParamSpec("Arguments")
 
 PYTHON_NUMBERS = (bool, int, float)
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
@@ -140,6 +142,12 @@ def placement_of(sources: Sequence[Any]) -> Placement:
 
 def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = False) -> Array:
     """A new array whose memory is `node`, which nothing else may own. With `scalar`, no axes make a NumPy scalar."""
+    array = _recorded(node, layout, sources, scalar)
+    _run_if_due(array._storage)
+    return array
+
+
+def _recorded(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool) -> Array:
     role = Role.SCALAR if scalar and not layout.shape else Role.NDARRAY
     for source in sources:
         if isinstance(source, Array) and source._role is Role.ARRAY:
@@ -149,16 +157,19 @@ def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = Fa
         placement = placement.for_float64()
     if node.size == 0:
         node = graph.empty(layout.shape, node.dtype)
-    storage = Storage(node, placement, current_recording())
     if (trace := active.get()) is not None:
         trace.count(node.size)
-    if node.flags & graph.GUARDED and trace is not None:
+    return Array(Storage(node, placement, current_recording()), layout, role)
+
+
+def _run_if_due(storage: Storage) -> None:
+    if storage.node.flags & graph.GUARDED and (trace := active.get()) is not None:
         # The user's code may be waiting to catch the error, so it must be raised here and now.
         if not trace.symbolic:
             storage.recording.evaluate([storage])
         elif trace.catches_errors:
             trace.give_up("an error that depends on the data may be caught")
-    return Array(storage, layout, role)
+    storage.recording.run_if_overgrown(storage)
 
 
 def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:
@@ -192,6 +203,20 @@ def number(value: Any, dtype: DType) -> Node:
     return graph.scalar(value, dtype)
 
 
+def reading(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that reads nodes and gives a storage what it makes of them. No other thread runs work meanwhile.
+
+    Nor may the function itself once it has read, as making a view or asking for a value can.
+    """
+
+    @functools.wraps(operator)
+    def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with current_recording().lock:
+            return operator(*args, **kwargs)
+
+    return locked
+
+
 def read(array: Array, shape: Shape | None = None, order: Sequence[int] | None = None) -> Node:
     """The elements, broadcast to `shape`, with the axes in `order`; or just one, if all are the same one."""
     layout = array._layout if shape is None else broadcast(array._layout, shape)
@@ -208,6 +233,7 @@ def _result_order(shape: Shape, layouts: tuple[Layout, ...]) -> tuple[tuple[int,
     return order, tuple(shape[axis] for axis in order), in_order(shape, order)
 
 
+@reading
 def elementwise(
     definition: Callable[..., Node | tuple[Node, ...]],
     operands: Sequence[Any],
@@ -226,11 +252,15 @@ def elementwise(
         for operand, dtype in zip(operands, dtypes, strict=True)
     ]
     nodes = definition(*[graph.cast(node, dtype) for node, dtype in zip(given, dtypes, strict=True)])
-    if isinstance(nodes, tuple):
-        return tuple(result(graph.filled(node, stored_shape), layout, operands, scalar) for node in nodes)
-    return result(owned(nodes, stored_shape, given), layout, operands, scalar)
+    if not isinstance(nodes, tuple):
+        return result(owned(nodes, stored_shape, given), layout, operands, scalar)
+    arrays = tuple(_recorded(graph.filled(node, stored_shape), layout, operands, scalar) for node in nodes)
+    for array in arrays:
+        _run_if_due(array._storage)
+    return arrays
 
 
+@reading
 def copy_of(
     array: Array, dtype: DType | None = None, order: Sequence[int] | None = None, scalar: bool = False
 ) -> Array:

@@ -45,6 +45,10 @@ class Recording:
     def track(self, storage: Storage) -> None:
         with self.lock:
             self._pending.add(storage)
+
+    def run_if_overgrown(self, storage: Storage) -> None:
+        """Call it once an operation is recorded in full."""
+        with self.lock:
             depth = storage.node.depth
             self._until_look -= depth >= _HELD_ARRAYS and self.writes_at_once
             if depth > _DEPTH:
@@ -105,7 +109,7 @@ class Recording:
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
             overwritten = [n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"]
-            more = set(self._pending.reading(overwritten))
+            more = set(self._readers(overwritten, nodes)) if overwritten else set()
             if any(node.computed for node in nodes):
                 more.update(_worth_storing(self._pending.owning(nodes)))
             if more <= wanted:
@@ -113,6 +117,10 @@ class Recording:
                     node.computed = bool(node.args) and node.op != "view"
                 return wanted
             wanted = wanted | more
+
+    def _readers(self, overwritten: list[Node], running: list[Node]) -> list[Storage]:
+        """What cannot wait until those buffers have changed."""
+        return self._pending.reading(overwritten)
 
     def _is_mapped(self, node: Node) -> bool:
         return node.attribute.backend is None and is_mapped(node.attribute.memory)

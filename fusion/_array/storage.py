@@ -35,6 +35,9 @@ class Storage:
     exposed    code that we do not see holds it, and may write to it at any time
     sealed     a copy stands for a view of it, or it is that copy, so a write cannot be recorded for replay
     origin     the caller's array, if there is one, and a weak reference to its stand-in
+
+    A run keeps safe only the nodes that storages own, and `read` and `whole` may give others. So nothing may run from
+    then until what is made of them has a storage: see `operands.reading`.
     """
 
     __slots__ = (
@@ -64,8 +67,6 @@ class Storage:
 
     def read(self, layout: Layout) -> Node:
         """Those elements, as they are now."""
-        if self.node.flags & GUARDED and not self.recording.writes_at_once:
-            self._check_whole(layout)
         node = self.node
         if self.exposed:
             distinct, in_copy = without_repeats(layout)
@@ -79,10 +80,12 @@ class Storage:
             self._stencil |= merged(node.attribute) != merged(layout) and not are_disjoint(node.attribute, layout)
         return graph.view(node, layout)
 
-    def _check_whole(self, layout: Layout) -> None:
+    def check_before_slicing(self, layout: Layout) -> None:
         """A kernel checks only the elements that it computes, but NumPy raises for those that are sliced away too."""
-        if not is_injective(distinct := without_repeats(layout)[0]) or distinct.size < self.node.size:
-            self.recording.evaluate([self])
+        if self.node.flags & GUARDED and not self.recording.writes_at_once:
+            distinct = without_repeats(layout)[0]
+            if not is_injective(distinct) or distinct.size < self.node.size:
+                self.recording.evaluate([self])
 
     def whole(self) -> Node:
         """All the elements, for reading at computed addresses."""
@@ -114,5 +117,6 @@ class Storage:
             self._reread = False
             self.thread = threading.get_ident()
             recording.track(self)
+            recording.run_if_overgrown(self)
             if self.pinned and recording.writes_at_once:
                 recording.evaluate([self])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import as_array, placement_of, read
+from fusion._array.operands import as_array, placement_of, read, reading
 from fusion._array.trace import Unfused
 from fusion.core import graph
 from fusion.core.dtypes import BOOL
@@ -21,6 +21,7 @@ def destination(target: Any) -> Array:
     return as_array(target)
 
 
+@reading
 def assign(target: Array, value: Array, mask: Array | None = None) -> None:
     """`target[...] = value`, only where `mask` holds. Both are known to broadcast to the target."""
     storage, layout = destination(target)._storage, target._layout

@@ -196,9 +196,17 @@ class Tape(Recording):
     def _run_unused_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
         if self.has_unchecked_guards():
-            self.evaluate(
-                [Storage(graph.filled(node, node.shape), self.trace.placement, self) for node in self._guards]
-            )
+            self.evaluate(self._stored(self._guards))
+
+    def _stored(self, guards: list[Node]) -> list[Storage]:
+        return [Storage(graph.filled(node, node.shape), self.trace.placement, self) for node in guards]
+
+    def _readers(self, overwritten: list[Node], running: list[Node]) -> list[Storage]:
+        readers = super()._readers(overwritten, running)
+        if not self.has_unchecked_guards():
+            return readers
+        covered = {*running, *graph.ancestors(storage.node for storage in readers)}
+        return readers + self._stored([node for node in self._guards if node not in covered])
 
     def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
         settled = super().settle(value, placement, everything)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import exposed, read_value
-from fusion._array.operands import as_array, broadcast_shapes, is_weak, read, result
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_weak, read, reading, result
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active, here
 from fusion._array.writing import assign, destination
@@ -121,7 +121,7 @@ def getitem(array: Array, index: Any) -> Any:
         return array._view(layout)
     if _in_element_loop(array):
         return exposed(array)[tuple(items)]
-    return result(graph.filled(array._storage.read(layout), ()), contiguous(()), [array], scalar=True)
+    return copy_of(array._view(layout), scalar=True)
 
 
 def _view_at_computed_position(array: Array, items: list[Any]) -> Array:
@@ -143,6 +143,7 @@ def _common_shape(*shapes: Shape) -> Shape:
         raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {listed}") from None
 
 
+@reading
 def _gather(
     array: Array, rest: Layout, arrays: list[tuple[Array, int, int, int]], place: int, mode: str, as_scalar: bool
 ) -> Array:
@@ -217,6 +218,11 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     shape = _common_shape((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
     if 0 in shape or array.size == 0:
         raise Unfused("an empty array is indexed by an array")
+    return _gather_along(array, indices, axis, shape)
+
+
+@reading
+def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Array:
     own = array._layout
     strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
     source = array._storage.whole()

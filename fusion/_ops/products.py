@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, read, result
+from fusion._array.operands import as_array, read, reading, result
 from fusion._ops.coded import Coded, coded, is_quantized, shape_of
 from fusion._ops.elementwise import kind_of, operand
 from fusion.core import graph
@@ -67,6 +67,7 @@ def _zero_point(values: HostArray, shape: Shape) -> Node:
     return read(as_array(values), shape)
 
 
+@reading
 def product(op: str, operands: Factors, shape: Shape, window: Window = Window()) -> Array:  # noqa: B008
     """The sums, in `operands.sum_dtype`. The operands have the shapes that `Product` describes."""
     left, right = operands.left, operands.right

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, is_weak, read, result, supported
+from fusion._array.operands import as_array, elementwise, is_weak, read, reading, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._ops.creation import into
@@ -37,6 +37,7 @@ def _count(array: Array, axes: Axes) -> int:
     return math.prod(array.shape[axis] for axis in axes)
 
 
+@reading
 def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Array:
     """One of the primitive reducers, in the array's own dtype. Over nothing it gives its identity."""
     positional = reducer.startswith("arg")

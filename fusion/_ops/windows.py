@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import result
+from fusion._array.operands import reading, result
 from fusion.core import graph
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.layout import Layout, contiguous
@@ -100,6 +100,7 @@ def windows(images: Array, down: Sweep, across: Sweep) -> Array:
     return images._view(Layout(shape, moves, images._layout.offset), writeable=False)
 
 
+@reading
 def pixels_at(images: Array, rows: HostArray, columns: HostArray) -> Array:
     """(n, oh, ow, c, kh, kw) from tables of rows (oh, kh) and columns (ow, kw), which are clamped to the image.
 
