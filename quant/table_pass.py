@@ -178,7 +178,7 @@ def _is_byte(node: Node) -> bool:
 
 def _is_known(table: Node) -> bool:
     """Whether NumPy can work out the entries now."""
-    return not table.flags & graph.VARIABLE and all(
+    return graph.is_known(table) and all(
         each.op in _INTERPRETED or (each.op == "buffer" and each.attribute.fill is None)
         for each in graph.ancestors([table])
     )

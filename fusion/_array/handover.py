@@ -19,6 +19,7 @@ def operate(trace: Trace, operation: Callable[[], Any]) -> Any:
         while trace.borrowed:
             storage = trace.borrowed.pop()
             storage.recording.expose(storage)  # runs what reads it, before its owner can change it
+            storage.entangled = True  # for any view of it that lives on
 
 
 def _handed_over(value: Any, trace: Trace) -> Any:

@@ -95,7 +95,7 @@ def _borrowed(values: HostArray) -> Array | None:
     if values.size < _WORTH_BORROWING or values.dtype not in SUPPORTED or not host.is_addressable(values):
         return None
     array = over_host(values, trace.placement._replace(named=False), Role.NDARRAY)
-    array._storage.pinned = array._storage.entangled = True
+    array._storage.pinned = True
     trace.borrowed.append(array._storage)
     return array
 
@@ -142,34 +142,34 @@ def placement_of(sources: Sequence[Any]) -> Placement:
 
 def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = False) -> Array:
     """A new array whose memory is `node`, which nothing else may own. With `scalar`, no axes make a NumPy scalar."""
-    array = _recorded(node, layout, sources, scalar)
-    _run_if_due(array._storage)
-    return array
+    return _finished(_new_storage(node, layout, sources), layout, sources, scalar)
 
 
-def _recorded(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool) -> Array:
-    role = Role.SCALAR if scalar and not layout.shape else Role.NDARRAY
-    for source in sources:
-        if isinstance(source, Array) and source._role is Role.ARRAY:
-            role = Role.ARRAY
+def _new_storage(node: Node, layout: Layout, sources: Sequence[Any]) -> Storage:
     placement = placement_of(sources)
     if placement.backend.info.lacks and node.dtype == FLOAT64:
         placement = placement.for_float64()
     if node.size == 0:
         node = graph.empty(layout.shape, node.dtype)
+    return Storage(node, placement, current_recording())
+
+
+def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: bool) -> Array:
+    """This may run work, so every result of an operator must have its storage first."""
+    role = Role.SCALAR if scalar and not layout.shape else Role.NDARRAY
+    for source in sources:
+        if isinstance(source, Array) and source._role is Role.ARRAY:
+            role = Role.ARRAY
     if (trace := active.get()) is not None:
-        trace.count(node.size)
-    return Array(Storage(node, placement, current_recording()), layout, role)
-
-
-def _run_if_due(storage: Storage) -> None:
-    if storage.node.flags & graph.GUARDED and (trace := active.get()) is not None:
+        trace.count(storage.node.size)
+    if storage.node.flags & graph.GUARDED and trace is not None:
         # The user's code may be waiting to catch the error, so it must be raised here and now.
         if not trace.symbolic:
             storage.recording.evaluate([storage])
         elif trace.catches_errors:
             trace.give_up("an error that depends on the data may be caught")
     storage.recording.run_if_overgrown(storage)
+    return Array(storage, layout, role)
 
 
 def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:
@@ -254,10 +254,8 @@ def elementwise(
     nodes = definition(*[graph.cast(node, dtype) for node, dtype in zip(given, dtypes, strict=True)])
     if not isinstance(nodes, tuple):
         return result(owned(nodes, stored_shape, given), layout, operands, scalar)
-    arrays = tuple(_recorded(graph.filled(node, stored_shape), layout, operands, scalar) for node in nodes)
-    for array in arrays:
-        _run_if_due(array._storage)
-    return arrays
+    storages = [_new_storage(graph.filled(node, stored_shape), layout, operands) for node in nodes]
+    return tuple(_finished(storage, layout, operands, scalar) for storage in storages)
 
 
 @reading

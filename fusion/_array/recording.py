@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -79,29 +79,36 @@ class Recording:
         """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
         storage = Storage(graph.filled(value, value.shape), placement, self)
         with self.lock:
-            earlier = [each for each in self._pending if each.thread == storage.thread] if everything else []
-            self.evaluate([storage, *earlier])
+            self.evaluate([storage, *(self._of_this_thread() if everything else ())])
         return storage.node
+
+    def _of_this_thread(self) -> list[Storage]:
+        thread = threading.get_ident()
+        return [each for each in self._pending if each.thread == thread]
 
     def release(self, storage: Storage) -> None:
         """Evaluate a storage and all that reads it, so that its memory can be changed."""
         with self.lock:
             self.evaluate([storage])
-            self.evaluate(self._pending.reading([storage.node]))
+            readers = self._pending.reading([storage.node])
+            self._attempt(readers + self._of_this_thread() if storage.entangled else readers)
 
-    def evaluate(self, storages: Iterable[Storage]) -> None:
+    def evaluate(self, storages: Sequence[Storage]) -> None:
         with self.lock:
-            by_device: dict[Any, list[Storage]] = {}
-            for storage in storages:
-                by_device.setdefault(storage.placement.backend, []).append(storage)
-            for together in by_device.values():
-                if wanted := {storage for storage in together if storage.node.op != "buffer"}:
-                    ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
-                    work = dispatch([storage.node for storage in ordered], together[0].placement)
-                    self._run(ordered, fitted(work, self._is_mapped))
-                    for storage in ordered:
-                        if storage in wanted and storage.node.op != "buffer":
-                            interpret(storage.node.args[0])  # raises the error that it met
+            self._attempt(storages)
+            if failed := [storage.node for storage in storages if storage.node.op != "buffer"]:
+                interpret(min(failed, key=lambda node: node.serial).args[0])  # raises the error that it met
+
+    def _attempt(self, storages: Sequence[Storage]) -> None:
+        """Each gets its value, or else keeps its error for whoever asks for it."""
+        by_device: dict[Any, list[Storage]] = {}
+        for storage in storages:
+            by_device.setdefault(storage.placement.backend, []).append(storage)
+        for together in by_device.values():
+            if wanted := {storage for storage in together if storage.node.op != "buffer"}:
+                ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
+                work = dispatch([storage.node for storage in ordered], together[0].placement)
+                self._run(ordered, fitted(work, self._is_mapped))
 
     def _with_companions(self, wanted: set[Storage]) -> set[Storage]:
         """Add what must run now, as it reads memory that is about to change, and what should, as it would be computed
@@ -109,7 +116,7 @@ class Recording:
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
             overwritten = [n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"]
-            more = set(self._readers(overwritten, nodes)) if overwritten else set()
+            more = set(self._urgent(nodes, overwritten))
             if any(node.computed for node in nodes):
                 more.update(_worth_storing(self._pending.owning(nodes)))
             if more <= wanted:
@@ -118,8 +125,8 @@ class Recording:
                 return wanted
             wanted = wanted | more
 
-    def _readers(self, overwritten: list[Node], running: list[Node]) -> list[Storage]:
-        """What cannot wait until those buffers have changed."""
+    def _urgent(self, running: list[Node], overwritten: list[Node]) -> list[Storage]:
+        """What cannot wait until after a run of these nodes, which changes those buffers."""
         return self._pending.reading(overwritten)
 
     def _is_mapped(self, node: Node) -> bool:
@@ -196,11 +203,11 @@ class Recording:
     def expose(self, storage: Storage) -> HostArray:
         """The storage's own memory, moved to the host for good, for code that may keep it and write to it."""
         with self.lock:
-            if not storage.exposed:
-                self.release(storage)
-                memory = self.host_memories([storage])[storage]
-                storage.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
-                storage.pinned = storage.exposed = True
+            for each in () if storage.exposed else storage.aliases or [storage]:
+                self.release(each)
+                memory = self.host_memories([each])[each]
+                each.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
+                each.pinned = each.exposed = True
             return self.host_memories([storage])[storage]
 
 

@@ -1,7 +1,7 @@
 """The memory behind an array and its views, as a graph node that each write replaces."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from fusion._array.trace import active
@@ -32,6 +32,7 @@ class Storage:
 
     pinned     the caller holds this memory too, so writes must reach it
     entangled  another storage may overlap it
+    aliases    the arguments of a live call that overlap, if it is one of them; they are exposed together
     exposed    code that we do not see holds it, and may write to it at any time
     sealed     a copy stands for a view of it, or it is that copy, so a write cannot be recorded for replay
     origin     the caller's array, if there is one, and a weak reference to its stand-in
@@ -44,6 +45,7 @@ class Storage:
         "__weakref__",
         "_reread",
         "_stencil",
+        "aliases",
         "entangled",
         "exposed",
         "node",
@@ -60,6 +62,7 @@ class Storage:
         self.placement = placement
         self.recording = recording
         self.pinned = self.entangled = self.exposed = self.sealed = self._reread = self._stencil = False
+        self.aliases: Sequence[Storage] = ()
         self.origin: tuple[HostArray, Callable[[], object]] | None = None
         if node.op != "buffer":
             self.thread = threading.get_ident()

@@ -145,9 +145,12 @@ class LiveCall:
         traced_args = [self._enter(arg) for arg in args]
         traced_kwargs = {name: self._enter(arg) for name, arg in kwargs.items()}
         for run in overlapping_runs([argument for argument, _ in self._arguments]):
-            for position in run:
-                self._arguments[position][1].entangled = True
-        for array in [*arrays, *self._untraced_arguments]:
+            aliases = [self._arguments[position][1] for position in run]
+            for storage in aliases:
+                storage.entangled, storage.aliases = True, aliases
+        shared = [each._storage for each in reachable if type(each) is Array and each._storage.entangled]
+        memories = [each.node.attribute.memory for each in shared if each.node.op == "buffer"]
+        for array in [*arrays, *memories, *self._untraced_arguments]:
             self._notice(array)
         return self.adapt(self.function, "call")(*traced_args, **traced_kwargs)
 
@@ -210,6 +213,7 @@ class LiveCall:
             exposed(stand_in)  # out of reach, so its value is fixed instead
         for _, storage in self._arguments:
             storage.recording.release(storage)  # a lazy `Array` must not see the caller's later writes
+            storage.aliases = ()
         self._functions.clear()
         self._arguments.clear()
         self._untraced_arguments.clear()

@@ -22,7 +22,7 @@ from fusion._plan.streaming import SMALL_BYTES, is_mapped, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
 from fusion.core.dtypes import SUPPORTED, DType, HostArray, Shape
-from fusion.core.graph import GUARDED, VARIABLE, Buffer, Node
+from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
 
@@ -201,12 +201,15 @@ class Tape(Recording):
     def _stored(self, guards: list[Node]) -> list[Storage]:
         return [Storage(graph.filled(node, node.shape), self.trace.placement, self) for node in guards]
 
-    def _readers(self, overwritten: list[Node], running: list[Node]) -> list[Storage]:
-        readers = super()._readers(overwritten, running)
-        if not self.has_unchecked_guards():
-            return readers
-        covered = {*running, *graph.ancestors(storage.node for storage in readers)}
-        return readers + self._stored([node for node in self._guards if node not in covered])
+    def _urgent(self, running: list[Node], overwritten: list[Node]) -> list[Storage]:
+        """Guards have no storages to speak for them. One that fails ends the call, so earlier writes go with it."""
+        urgent = super()._urgent(running, overwritten)
+        if any(node.op == "guard" for node in running):
+            urgent += [storage for storage in self._arguments if storage.node.op != "buffer"]
+        if overwritten and self.has_unchecked_guards():
+            covered = {*running, *graph.ancestors(storage.node for storage in urgent)}
+            urgent += self._stored([node for node in self._guards if node not in covered])
+        return urgent
 
     def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
         settled = super().settle(value, placement, everything)
@@ -239,7 +242,7 @@ class Tape(Recording):
         self.steps.append(Step(work._replace(inputs=[]), inputs, outputs, room if room > SMALL_BYTES else 0))
 
     def host_memories(self, storages: list[Storage]) -> dict[Storage, HostArray]:
-        if any(storage.node.flags & VARIABLE for storage in storages):
+        if not all(graph.is_known(storage.node) for storage in storages):
             self.trace.give_up("Python needs the value of an array")
         return {storage: whole_value(storage.node) for storage in storages}
 

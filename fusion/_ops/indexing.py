@@ -17,7 +17,7 @@ from fusion._ops.masking import is_single, same_mask, select, unpicked
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
-from fusion.core.graph import VARIABLE, Node
+from fusion.core.graph import Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous
 
@@ -33,7 +33,7 @@ def _item(item: Any) -> Any:
     array = as_array(item)
     if array.dtype.kind not in "biu":
         raise Unfused("this kind of index has no kernel")
-    if _is_integer(array) and array.dtype != BOOL and not array._storage.node.flags & VARIABLE:
+    if _is_integer(array) and array.dtype != BOOL and graph.is_known(array._storage.node):
         return int(array)
     return array
 
@@ -191,7 +191,7 @@ def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
     checked = graph.guard(
         position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {extent}"
     )
-    if checked.flags & VARIABLE:
+    if not graph.is_known(checked):
         return checked
     interpret(checked)  # known indices are checked here and now
     return position

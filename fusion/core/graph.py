@@ -265,6 +265,11 @@ def remade(node: Node, copies: Mapping[Node, Node]) -> Node:
     return Node(node.op, tuple([copies[arg] for arg in node.args]), node.shape, node.dtype, node.attribute)
 
 
+def is_known(node: Node) -> bool:
+    """Whether it is made of constants alone. Its own flag cannot tell if one of them has since become a buffer."""
+    return not node.flags & VARIABLE and not any(each.flags & VARIABLE for each in ancestors([node]))
+
+
 def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:
     """The nodes and all that they depend on, short of `stop`, operands first."""
     seen = set(stop)
