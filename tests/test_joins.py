@@ -163,3 +163,10 @@ def test_random_programs(at_any_size, seed):
     program = random_program(seed, 10)
     check_jitted(program, impure=False)
     check_lazy(program)
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 6), (3, 4, 14)])
+def test_padding_in_three_dimensions(device, shape):
+    """Seven pieces with up to six edges each, on which a driver's compiler has aborted."""
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    assert_array_equal(fx.pad(x, 1, constant_values=9), np.pad(x, 1, constant_values=9))

@@ -221,3 +221,15 @@ def test_operators_take_what_ufuncs_take(operator):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones(3, np.float32))
+
+
+def test_clamp_checks_bounds_that_the_call_computes(device):
+    between = fx.jit(lambda x, low, high: fx.clamp(x, low.max(), high.min()), strict=True)
+    below = fx.jit(lambda x, high: fx.clamp(x, 1, high.min()), strict=True)
+    above = fx.jit(lambda x, low: fx.clamp(x, low.max()), strict=True)
+    x = np.arange(5, dtype=np.float32)
+    assert between(x, x[:2], x[3:]).tolist() == below(x, x[3:]).tolist() == [1, 1, 2, 3, 3]
+    assert above(x, x[:2]).tolist() == [1, 1, 2, 3, 4]
+    for function, *bounds in ((between, x[3:], x[:2]), (below, x[:2]), (above, x[:2] * np.nan)):
+        with pytest.raises(ValueError, match="clamp needs"):
+            function(x, *bounds)

@@ -291,3 +291,36 @@ def test_membership_rounding_and_picking():
     q = fx.quantize((1.0, 2.5), fx.QParams(0.5))
     assert 2.5 in q and 2 not in q and round(q[1]) == 2
     assert q.take([1]).tolist() == [2.5] and q.dot(q) == 7.25
+
+
+def joins_of_codes(q):
+    other = q[::-1]
+    return [
+        *(np.roll(q, 3), np.roll(q, shift=1, axis=1), np.pad(q, 1), np.pad(q, 2, "edge"), np.pad(q, 1, mode="wrap")),
+        *(
+            np.concatenate([q, other], axis=1),
+            np.stack((q, other), 2),
+            np.hstack([q, other]),
+            np.concatenate([q], None),
+        ),
+    ]
+
+
+def test_a_table_follows_a_join_of_codes(device):
+    q = fx.QArray(np.arange(-128, 128, dtype=np.int8).reshape(16, 16), PARAMS)
+    results = fx.jit(lambda q: [np.tanh(each) for each in joins_of_codes(q)], strict=True)(q)
+    for result, joined in zip(results, joins_of_codes(np.asarray(q)), strict=True):
+        np.testing.assert_array_equal(result, np.tanh(joined), strict=True)
+
+
+def test_other_joins_take_the_real_values(device):
+    def joins(q, other, channels):
+        return [
+            *(np.concatenate([q, other]), np.stack([q, q + 1]), np.roll(channels, 1, 1), np.vstack([q, q], dtype="f8")),
+            *(np.pad(q, 1, constant_values=0.123), np.pad(q, 1, "mean"), np.pad(q[:0], 1), np.concatenate(q)),
+        ]
+
+    operands = [fx.QArray(CODES, params) for params in (PARAMS, fx.QParams(0.3), CHANNELS)]
+    for function in (joins, fx.jit(joins)):
+        for result, wanted in zip(function(*operands), joins(*map(np.asarray, operands)), strict=True):
+            np.testing.assert_array_equal(result, wanted, strict=True)

@@ -122,6 +122,14 @@ def test_single_calls_and_arrays_stream(small):
     assert_array_equal((fx.asarray(x[0]) + x) * 2, out * 2)
 
 
+def test_joins_stream(small):
+    def smooth(u):
+        return np.pad(u + np.roll(u, 1, 0), 1)
+
+    x = values(300, 301)
+    assert_array_equal(fx.jit(smooth, strict=True)(x), smooth(x))
+
+
 def test_a_bad_index_in_a_late_chunk_is_reported(small):
     take, positions = fx.jit(lambda table, positions: table[positions]), RNG.integers(0, 256, 100_003)
     assert_array_equal(take(TABLE, positions), TABLE[positions])

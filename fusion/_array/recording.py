@@ -107,8 +107,8 @@ class Recording:
         for together in by_device.values():
             if wanted := {storage for storage in together if storage.node.op != "buffer"}:
                 ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
-                work = dispatch([storage.node for storage in ordered], together[0].placement)
-                self._run(ordered, fitted(work, self._is_mapped))
+                ways = dispatch([storage.node for storage in ordered], together[0].placement)
+                self._run(ordered, fitted(ways, self._is_mapped))
 
     def _with_companions(self, wanted: set[Storage]) -> set[Storage]:
         """Add what must run now, as it reads memory that is about to change, and what should, as it would be computed

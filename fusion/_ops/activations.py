@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array
+from fusion._array.array import Array, Role
 from fusion._array.operands import as_array, elementwise, is_number, supported
 from fusion._array.varying import on_numbers
 from fusion._ops import reductions, ufuncs
@@ -41,7 +41,22 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
         raise ValueError(f"clamp needs bounds that are not NaN, but got min={min} and max={max}")
     if len(known) == 2 and min > max:
         raise ValueError(f"clamp needs min <= max, but got min={min} and max={max}")
-    return as_array(x).clip(min, max)
+    return as_array(x).clip(_checked_bound(min, min, max), _checked_bound(max, min, max))
+
+
+def _checked_bound(bound: Any, low: Any, high: Any) -> Any:
+    """A scalar that a jitted call computes is checked by the kernel."""
+
+    def is_computed(value: Any) -> bool:
+        return isinstance(value, Array) and value._role is Role.SCALAR
+
+    def checked(value: Node, fault: Node) -> Node:
+        return graph.guard(value, fault, ValueError, "clamp needs min <= max, and bounds that are not NaN")
+
+    if not is_computed(bound):
+        return bound
+    both = all(is_computed(each) or is_number(each) for each in (low, high))
+    return elementwise(checked, [bound, ~(low <= high) if both else bound != bound], [bound.dtype, BOOL])
 
 
 def prelu(x: Any, slope: Any) -> Any:

@@ -12,7 +12,7 @@ from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_f
 from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused
-from fusion._ops import indexing, views  # noqa: F401  (registers the functions of GATHERS)
+from fusion._ops import indexing, joining, views  # noqa: F401  (registers the functions below)
 from fusion.core.dtypes import FLOAT32, INT32, DType
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Node
@@ -27,6 +27,8 @@ MOVES = (
 )
 # These give real values, but only compute those that they pick.
 GATHERS = (np.take, np.take_along_axis)
+# These give real values too. They join the codes, if one scale and zero point serve all, so that a table can follow.
+JOINS = (np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.roll, np.pad)
 
 
 def _with_parameters(definition: Callable[..., Node], array: Array, params: QParams, dtype: DType) -> Array:
@@ -95,6 +97,24 @@ def _gathering_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
+def _joining_codes(function: Callable[..., Any]) -> Callable[..., Any]:
+    on_arrays = IMPLEMENTATIONS[function]
+    takes_one = function in (np.roll, np.pad)
+
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        pieces = args[:1] if takes_one or not args else args[0] if type(args[0]) in (list, tuple) else ()
+        shared = {each.params if type(each) is QArray and each.params.axis is None else None for each in pieces}
+        only_moves = len(args) <= 2 + takes_one and kwargs.keys() <= {"axis", "shift", "pad_width", "mode"}
+        if len(shared) != 1 or None in shared or not only_moves:
+            return call_as(on_arrays, function, args, kwargs)
+        if function is np.pad and kwargs.get("mode", (*args[2:], "constant")[0]) == "constant":
+            kwargs["constant_values"] = pieces[0].params.zero_point
+        codes = [as_array(each._codes) for each in pieces]
+        return _picked(pieces[0], lambda _: on_arrays(codes[0] if takes_one else codes, *args[1:], **kwargs))
+
+    return implementation
+
+
 def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     on_arrays = IMPLEMENTATIONS[function]
 
@@ -111,3 +131,4 @@ def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
 STANDS_FOR_ARRAY[QArray] = dequantize
 IMPLEMENTATIONS.update({function: _moving_codes(function) for function in MOVES})
 IMPLEMENTATIONS.update({function: _gathering_codes(function) for function in GATHERS})
+IMPLEMENTATIONS.update({function: _joining_codes(function) for function in JOINS})

@@ -31,16 +31,15 @@ class Work(NamedTuple):
         return b"".join(map(bytes, self.cells))
 
 
-def dispatch(outputs: Sequence[Node], placement: Placement) -> Work:
-    """Nothing is compiled or run yet."""
+def dispatch(outputs: Sequence[Node], placement: Placement) -> list[Work]:
+    """Equal ways to compute the outputs, of which the first streams best. Nothing is compiled or run yet."""
     if placement.backend.info.lacks and any(node.dtype == FLOAT64 for node in graph.ancestors(outputs)):
         # Tables are filled on the host, so they may take the float64 work away.
         tabled = _with_tables(outputs, cpu())
         if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
             placement = placement.for_float64()
     forms = _without_joins(_with_tables(outputs, placement.backend), placement)
-    works = [_work(form, placement) for form in forms]
-    return min(works, key=lambda work: len(work.plan.steps))
+    return [_work(form, placement) for form in forms]
 
 
 def _work(outputs: Sequence[Node], placement: Placement) -> Work:

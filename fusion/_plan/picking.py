@@ -122,14 +122,19 @@ class _Positions:
         self.number = functools.cache(lambda role, value: graph.scalar((value + 2**31) % 2**32 - 2**31, INT32))
 
     def inside(self, box: Box) -> Node:
-        tests = []
+        edges = []  # a position, a bound, and whether the box lies below it
         for axis, position in self.along.items():
             start, stop = box.starts[axis], box.starts[axis] + box.extents[axis]
             if start > 0:
-                tests.append(position >= self.number(("edge", axis), start))
+                edges.append((position, self.number(("edge", axis), start), False))
             if stop < self.shape[axis]:
-                tests.append(position < self.number(("edge", axis), stop))
-        return functools.reduce(operator.and_, tests)
+                edges.append((position, self.number(("edge", axis), stop), True))
+        if len(edges) == 1:
+            position, bound, below = edges[0]
+            return position < bound if below else position >= bound
+        # One test of the sign bits. With AVX-512, PoCL's LLVM 15 aborts on conjunctions of many comparisons.
+        margins = [~(position - bound) if below else position - bound for position, bound, below in edges]
+        return functools.reduce(operator.or_, margins) >= 0
 
     def address(self, piece: _Piece) -> Node:
         """Where each element of the piece lies in its source. Elsewhere this means nothing, and may wrap."""

@@ -74,18 +74,24 @@ def streamable_bytes(work: Work) -> list[int]:
     return sent + [math.prod(shape) * dtype.itemsize for shape, dtype in work.plan.allocations]
 
 
-def fitted(work: Work, mapped: Callable[[Node], bool]) -> Work:
-    """The work as it is, or streamed if its host arrays do not fit on the device or are `mapped` from a file."""
+def fitted(ways: list[Work], mapped: Callable[[Node], bool]) -> Work:
+    """The way with the fewest launches; or the first, streamed, if the host arrays do not fit on the device or are
+    `mapped` from a file."""
+    quickest, first = min(ways, key=lambda work: len(work.plan.steps)), ways[0]
+    if not _must_stream(quickest, mapped):
+        return quickest
+    return first._replace(plan=plan_for(first.plan.program, _streamed(first.home)), home=None)
+
+
+def _must_stream(work: Work, mapped: Callable[[Node], bool]) -> bool:
     sizes = streamable_bytes(work)
     if not sizes:
-        return work
+        return False
     device = cast(_Device, work.home)
     too_large = max(sizes) > device.largest_buffer or (sum(sizes) > SMALL_BYTES and sum(sizes) > free_bytes(device))
     from_file = any(node.nbytes > _CHUNK_BYTES and mapped(node) for node in work.inputs)
     # Other work needs the file whole anyway, and streaming would only send its temporaries to the host and back.
-    if not (too_large or (from_file and all(_is_elementwise(step.launch) for step in work.plan.steps))):
-        return work
-    return work._replace(plan=plan_for(work.plan.program, _streamed(device)), home=None)
+    return too_large or (from_file and all(_is_elementwise(step.launch) for step in work.plan.steps))
 
 
 def _is_elementwise(launch: Launch) -> bool:
