@@ -203,11 +203,12 @@ class Recording:
     def expose(self, storage: Storage) -> HostArray:
         """The storage's own memory, moved to the host for good, for code that may keep it and write to it."""
         with self.lock:
-            for each in () if storage.exposed else storage.aliases or [storage]:
-                self.release(each)
-                memory = self.host_memories([each])[each]
-                each.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
-                each.pinned = each.exposed = True
+            if not storage.exposed:
+                for each in storage.aliases or [storage]:
+                    self.release(each)
+                    memory = self.host_memories([each])[each]
+                    each.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
+                    each.pinned = each.exposed = True
             return self.host_memories([storage])[storage]
 
 
