@@ -31,7 +31,8 @@ not `fastmath`. Data is resident on the device, and every contestant allocates i
 Times are in microseconds, the best of several runs. **Lead** is the time of the fastest peer over ours. **Of copy** is
 the time of our own copy kernel, moving as many bytes as the workload must, over ours: near 100%, memory is the limit.
 On a CPU, much of the lead on large arrays comes from reusing the memory of earlier results, where the peers fault in
-fresh pages. The two-core machine is a shared one, on which a time of a few microseconds can double from run to run.
+fresh pages. The two-core machine is a shared one: a time can double from run to run if it is a few microseconds, or if
+the data nearly fills the last cache, as that of `adam` does at 2^20. An empty cell was not measured.
 [Quantized data](quantization.md), [networks](networks.md) and [start-up](reliability.md) have their own figures.
 """
 
@@ -45,7 +46,8 @@ def absorb(path):
         if "section" not in labels:
             continue
         device, calls = labels.pop("device"), labels.pop("calls")
-        cpu = f"{machine['cpu']['brand_raw']}, {machine['cpu']['count']} cores"
+        brand = re.sub(r"\((R|TM)\)| Processor", "", machine["cpu"]["brand_raw"])
+        cpu = f"{brand}, {machine['cpu']['count']} cores"
         title = cpu if device == "cpu" else machine["devices"][device]
         file = RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', title.lower()).strip('-')}.json"
         kept = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {"microseconds": {}}
@@ -127,7 +129,7 @@ def workload_table(by_name):
 
 def sized_table(by_size, columns):
     rows = [
-        [f"`{name}`", f"{size:,}", *(figure(each[peer]) for peer in columns)]
+        [f"`{name}`", f"{size:,}", *(figure(each.get(peer)) for peer in columns)]
         for size, by_name in sorted(by_size.items())
         for name, each in by_name.items()
     ]
