@@ -41,22 +41,22 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
         raise ValueError(f"clamp needs bounds that are not NaN, but got min={min} and max={max}")
     if len(known) == 2 and min > max:
         raise ValueError(f"clamp needs min <= max, but got min={min} and max={max}")
-    return as_array(x).clip(_checked_bound(min, min, max), _checked_bound(max, min, max))
+    return as_array(x).clip(*_checked_bounds([min, max]))
 
 
-def _checked_bound(bound: Any, low: Any, high: Any) -> Any:
-    """A scalar that a jitted call computes is checked by the kernel."""
-
-    def is_computed(value: Any) -> bool:
-        return isinstance(value, Array) and value._role is Role.SCALAR
+def _checked_bounds(bounds: list[Any]) -> list[Any]:
+    """Scalars that a jitted call computes are checked by the kernel."""
 
     def checked(value: Node, fault: Node) -> Node:
         return graph.guard(value, fault, ValueError, "clamp needs min <= max, and bounds that are not NaN")
 
-    if not is_computed(bound):
-        return bound
-    both = all(is_computed(each) or is_number(each) for each in (low, high))
-    return elementwise(checked, [bound, ~(low <= high) if both else bound != bound], [bound.dtype, BOOL])
+    computed = [n for n, each in enumerate(bounds) if isinstance(each, Array) and each._role is Role.SCALAR]
+    if computed:
+        scalars = [each for n, each in enumerate(bounds) if n in computed or is_number(each)]
+        fault = ~(scalars[0] <= scalars[-1])  # a lone bound is compared with itself, which only NaN fails
+        bound = bounds[computed[0]]
+        bounds[computed[0]] = elementwise(checked, [bound, fault], [bound.dtype, BOOL])
+    return bounds
 
 
 def prelu(x: Any, slope: Any) -> Any:

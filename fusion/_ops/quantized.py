@@ -97,20 +97,27 @@ def _gathering_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
+def _shared_params(pieces: Any) -> QParams | None:
+    """The one scale and zero point of a list of `QArray`s, if it is such a list."""
+    if type(pieces) not in (list, tuple) or not pieces or any(type(each) is not QArray for each in pieces):
+        return None
+    params: QParams = pieces[0].params
+    return params if params.axis is None and all(each.params == params for each in pieces) else None
+
+
 def _joining_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     on_arrays = IMPLEMENTATIONS[function]
     takes_one = function in (np.roll, np.pad)
 
     def implementation(*args: Any, **kwargs: Any) -> Any:
-        pieces = args[:1] if takes_one or not args else args[0] if type(args[0]) in (list, tuple) else ()
-        shared = {each.params if type(each) is QArray and each.params.axis is None else None for each in pieces}
+        pieces = args[0] if args and not takes_one else args[:1]
         only_moves = len(args) <= 2 + takes_one and kwargs.keys() <= {"axis", "shift", "pad_width", "mode"}
-        if len(shared) != 1 or None in shared or not only_moves:
+        if not only_moves or (params := _shared_params(pieces)) is None:
             return call_as(on_arrays, function, args, kwargs)
         if function is np.pad and kwargs.get("mode", (*args[2:], "constant")[0]) == "constant":
-            kwargs["constant_values"] = pieces[0].params.zero_point
+            kwargs["constant_values"] = params.zero_point
         codes = [as_array(each._codes) for each in pieces]
-        return _picked(pieces[0], lambda _: on_arrays(codes[0] if takes_one else codes, *args[1:], **kwargs))
+        return dequantize(holding(on_arrays(codes[0] if takes_one else codes, *args[1:], **kwargs), params))
 
     return implementation
 
