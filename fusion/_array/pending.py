@@ -1,10 +1,10 @@
 """The storages whose values are still to be computed. No question about them takes a walk over them all."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from fusion._array.storage import Storage
+from fusion._array.weak import WeakValues
 from fusion.core.graph import Node
 
 # The index is dropped once it has this many times the entries that it began with, and this many more.
@@ -19,28 +19,28 @@ class Pending:
 
     def __init__(self, deep: int) -> None:
         self._deep_from = deep
-        self.deep: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._unindexed: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._owners: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+        self.deep: WeakValues[Storage] = WeakValues()  # by id
+        self._unindexed: WeakValues[Storage] = WeakValues()  # by id
+        self._owners: WeakValues[Storage] = WeakValues()  # by the serial of the node
         self._users: defaultdict[int, list[int]] = defaultdict(list)
         self._recipes: set[int] = set()  # the indexed nodes that still read their operands
         self._entries = self._most_entries = 0
 
     def __iter__(self) -> Iterator[Storage]:
         owners = [storage for serial, storage in self._owners.items() if storage.node.serial == serial]
-        return iter({*self._unindexed, *owners})
+        return iter({*self._unindexed.values(), *owners})
 
     def add(self, storage: Storage) -> None:
         """Call it again whenever the storage gets another node."""
-        self._unindexed.add(storage)
+        self._unindexed[id(storage)] = storage
         if storage.node.depth > self._deep_from:
-            self.deep.add(storage)
+            self.deep[id(storage)] = storage
 
     def discard(self, storage: Storage) -> None:
         """Call it while the storage still has the node that was pending, which may have become its result."""
         for each in (self._unindexed, self.deep):
-            each.discard(storage)
-        self._owners.pop(storage.node.serial, None)
+            each.discard(id(storage))
+        self._owners.discard(storage.node.serial)
         if not storage.node.args:
             self._recipes.discard(storage.node.serial)
 
@@ -69,13 +69,14 @@ class Pending:
     def _update(self) -> None:
         afresh = self._entries >= self._most_entries
         if afresh:
-            self._unindexed.update(self)
+            for storage in self:
+                self._unindexed[id(storage)] = storage
             for index in (self._recipes, self._users, self._owners):
                 index.clear()
             self._entries = 0
         # Should an interrupt leave the index half made, the next update starts afresh.
         most, self._most_entries = self._most_entries, 0
-        for storage in self._unindexed:
+        for storage in self._unindexed.values():
             self._owners[storage.node.serial] = storage
             self._index(storage.node)
         self._unindexed.clear()

@@ -68,7 +68,7 @@ class Recording:
         site = frame.f_code, frame.f_lasti
         if self._cut_site in (None, site) or storage.node.depth > 2 * _DEPTH:
             self._cut_site = site
-            deep = [each for each in self._pending.deep if each.node.depth > _DEPTH // 4]
+            deep = [each for each in self._pending.deep.values() if each.node.depth > _DEPTH // 4]
             self.evaluate([storage, *_worth_storing([each for each in deep if each.thread == storage.thread])])
 
     def has_unchecked_guards(self) -> bool:

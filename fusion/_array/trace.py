@@ -4,13 +4,13 @@ import functools
 import linecache
 import os
 import sys
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from fusion._array.weak import WeakValues
 from fusion._devices import Placement
 from fusion._plan.dispatch import Work
 from fusion.core.errors import UnsupportedError
@@ -78,7 +78,7 @@ class Trace:
     obstacle: Fallback | None = None  # why the call cannot be replayed
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     work: list[Work] = field(default_factory=list)  # kept for symbolic and dry calls
-    stand_ins: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
+    stand_ins: WeakValues[Any] = field(default_factory=WeakValues)
     adapt: Any = None  # gives the function to run in place of a nested jitted one
 
     @property
