@@ -70,3 +70,13 @@ def lend(backend: Backend, memory: Memory, shape: Shape, dtype: DType, strides: 
         backend.pool.disown(memory)
         kind = importlib.import_module("pyopencl.array").Array
         return kind(queue_of(backend), shape, dtype, data=memory.buffer, offset=offset, strides=strides)
+
+
+def snapshot(backend: Backend, memory: Memory, start: int, count: int, dtype: DType) -> Memory:
+    """A copy of some elements of a shared buffer. It is waited for, since any queue may write to the buffer next."""
+    assert isinstance(backend, OpenCLBackend)
+    copy: Memory = backend.allocate((count,), dtype)
+    extent = {"src_offset": start * dtype.itemsize, "byte_count": count * dtype.itemsize}
+    with backend._guard.lock:
+        pyopencl().enqueue_copy(queue_of(backend), copy.buffer, memory.buffer, **extent).wait()
+    return copy

@@ -79,7 +79,10 @@ def assert_agrees(snippet, roundings=0, strict=True):
             assert got.flags.c_contiguous >= wanted.flags.c_contiguous
             assert [np.shares_memory(got, v) for v in values] == [np.shares_memory(wanted, v) for v in numpy_values]
     lazy = [fx.asarray(value) for value in arguments(names)]
-    _assert_equal(leaves(quietly(function, lazy)) + lazy, expected + numpy_values, roundings)
+    actual = leaves(quietly(function, lazy))
+    _assert_equal(actual + lazy, expected + numpy_values, roundings)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert not isinstance(got, fx.Array) or got._is_scalar == np.isscalar(wanted)
 
 
 def assert_raises_as_numpy(snippet):

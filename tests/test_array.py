@@ -59,7 +59,7 @@ def test_laziness_never_sees_a_later_write(device):
     a = fx.asarray(host)
     doubled, summed = a * 2, a + operand
     host[:] = operand[:] = 99
-    np.asarray(a)[:] = 77
+    np.array(a)[:] = 77
     a[0] = 50
     assert_array_equal(np.asarray(a)[:2, 0], [50, X[1, 0]])
     assert_array_equal(np.asarray(doubled), X * 2)

@@ -1,5 +1,6 @@
 """Awkward host arrays, DLPack and PyOpenCL."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -47,13 +48,69 @@ def test_dlpack_never_exposes_what_pending_work_reads(device):
     source = X.copy()
     x = fx.from_dlpack(OnlyDLPack(source))
     pending = x * 2
-    source[:] = np.from_dlpack(x)[:] = -1
+    source[:] = np.from_dlpack(x, copy=True)[:] = -1
     np.testing.assert_array_equal(np.from_dlpack(pending.T), X.T * 2, strict=True)
     np.testing.assert_array_equal(fx.asarray(OnlyDLPack(X)), x)
     with pytest.raises(BufferError, match="copy"):
         np.from_dlpack(x, copy=False)
     with pytest.raises(TypeError, match="DLPack"):
         fx.from_dlpack([1])
+
+
+def flags_of(capsule):
+    """The `flags` of a `DLManagedTensorVersioned`, which follow its version and two pointers."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return ctypes.c_uint64.from_address(address + 8 + 2 * ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def test_an_export_says_what_it_is(device):
+    read_only, copied = (
+        flags_of(v.__dlpack__(max_version=(1, 0), copy=c)) for v, c in [(np.broadcast_to(X, X.shape), None), (X, True)]
+    )
+    assert read_only and copied
+    for x in (fx.asarray(X), fx.asarray(X)[::-1, 1:] * 2, fx.asarray(X)[:0]):
+        assert flags_of(x.__dlpack__(max_version=(1, 0))) == read_only | copied
+        assert flags_of(x.__dlpack__(max_version=(2, 0), dl_device=x.__dlpack_device__(), copy=True)) == copied
+        assert '"dltensor"' in repr(x.__dlpack__(max_version=(0, 8), copy=True))
+        for refused in ({"max_version": None}, {"max_version": (0, 8)}, {"dl_device": (2, 0)}, {"copy": False}):
+            with pytest.raises(BufferError):
+                x.__dlpack__(**{"max_version": (1, 0), **refused})
+
+
+class OnAGpu:
+    """Gives a copy on the host to whoever asks for one."""
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        assert dl_device == (1, 0)
+        return X.__dlpack__(max_version=max_version, copy=True)
+
+
+class BeforeVersionOne(OnlyDLPack):
+    def __dlpack__(self, stream=None):
+        return self.values.__dlpack__()
+
+
+class CopiesIfAllowed(OnlyDLPack):
+    def __dlpack__(self, *, copy=None, **options):
+        return self.values.__dlpack__(copy=copy is not False, **options)
+
+
+@pytest.mark.parametrize("convert", [fx.from_dlpack, fx.asarray])
+def test_copy_false_shares_or_raises(convert):
+    np.testing.assert_array_equal(convert(OnAGpu(), device="cpu"), X)
+    for error in (BufferError, ValueError):
+        with pytest.raises(error, match="copied"):
+            convert(OnAGpu(), copy=False)
+    for producer in (OnlyDLPack, BeforeVersionOne, CopiesIfAllowed):
+        source = X.copy()
+        shared, copied = convert(producer(source), copy=False), convert(producer(source), copy=True, device="cpu")
+        source += 1
+        np.testing.assert_array_equal(shared, X + 1)
+        np.testing.assert_array_equal(copied, X)
 
 
 def test_torch_tensors():
@@ -110,6 +167,39 @@ def test_pending_work_runs_before_a_buffer_is_lent(queue):
     np.testing.assert_array_equal(ours[1], -X[1])
     with pytest.raises(fx.DeviceError, match="to_device"):
         fx.asarray(X, device="cpu").to_pyopencl()
+
+
+def test_a_host_tensor_needs_a_copy_to_reach_a_device(queue, device):
+    with pytest.raises(BufferError, match="copy"):
+        fx.from_dlpack(X, device=device, copy=False)
+
+
+def test_pending_work_does_not_see_a_later_write_to_a_shared_buffer(queue):
+    def work(x):
+        return x * 2, x[1:, ::-2] + 1, x[2, 3], x[[2, 0]], x @ x.T, x.sum(0)
+
+    borrowed, ours = to_device(queue, X), fx.asarray(X)
+    for theirs, x in ((borrowed, fx.asarray(borrowed)), (ours.to_pyopencl(), ours)):
+        pending = work(x)
+        theirs.set(-X)
+        for got, expected in zip((*pending, *work(x)), (*work(X), *work(-X)), strict=True):
+            np.testing.assert_array_equal(got, expected)
+
+
+def test_writes_reach_a_buffer_that_was_lent(queue):
+    def halve(x):
+        x /= 2
+
+    ours, expected = fx.asarray(X), X.copy()
+    theirs = ours.to_pyopencl()
+    for write in (lambda x: np.negative(x, out=x), lambda x: x[1].fill(7), lambda x: x.sort(0), halve, fx.jit(halve)):
+        write(ours)
+        write(expected)
+        np.testing.assert_array_equal(theirs.get(), expected)
+        np.testing.assert_array_equal(ours, expected)
+    total = ours.sum()
+    total.to_pyopencl().set(np.zeros((), np.float32))
+    assert total == expected.sum()
 
 
 def test_the_users_own_context(queue, device):

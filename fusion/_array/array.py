@@ -2,6 +2,7 @@
 
 import enum
 import math
+import opcode
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from fusion._array.registry import IMPLEMENTATIONS, call, call_as
 from fusion._array.storage import Storage
-from fusion._array.trace import active
+from fusion._array.trace import active, user_frame
 from fusion._tracebacks import trimming
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
@@ -69,7 +70,7 @@ def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool =
     def method(self: "Array", other: Any) -> Any:
         if not isinstance(other, Array | int | float | np.generic) and _defers_to(other):
             return NotImplemented
-        if self._role is Role.SCALAR and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
+        if self._is_scalar and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
             return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items
         operands = (other, self) if reflected else (self, other)
         return call_as(IMPLEMENTATIONS.get(plain) or IMPLEMENTATIONS.get(ufunc), plain, operands, {})
@@ -80,7 +81,7 @@ def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool =
 def _in_place(ufunc: np.ufunc, pure: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     @trimming
     def method(self: "Array", other: Any) -> Any:
-        if self._role is Role.SCALAR:
+        if self._is_scalar:
             return NotImplemented  # immutable, so Python rebinds the name
         implementation = IMPLEMENTATIONS.get(pure) or IMPLEMENTATIONS.get(ufunc)
         return call_as(implementation and (lambda x, y: implementation(x, y, out=x)), plain, (self, other), {})
@@ -124,30 +125,53 @@ def _value(function: Callable[..., Any], purpose: str) -> Callable[..., Any]:
     return method
 
 
+def _is_read_only_ndarray(value: Any) -> bool:
+    return type(value) is np.ndarray and not value.flags.writeable
+
+
+def _refuse_compiled_swap() -> None:
+    """For `x[i] = x[j]` on rows. In Python that means what it means for an `ndarray`.
+
+    Compiled code such as NumPy's `shuffle` sees that `x` is no `ndarray`, and swaps its items as those of a list.
+    Rows are views, so one of each pair would be lost.
+    """
+    frame = user_frame()
+    if frame.f_code.co_code[frame.f_lasti] != opcode.opmap["STORE_SUBSCR"]:
+        if (trace := active.get()) is not None and trace.symbolic:
+            trace.give_up("compiled code moves the rows of an array")
+        raise TypeError(
+            "compiled code cannot move an Array's rows: to shuffle, use a[...] = a[rng.permutation(len(a))]"
+        )
+
+
 class Array:
     """An array on a device. Operations on it are recorded, and run fused when a value is needed.
 
     Make one with `asarray` or `array`. It has the attributes, operators and methods of `numpy.ndarray`, NumPy's
-    functions take it, and `numpy.asarray` brings its values to the host.
+    functions take it, and `numpy.array` copies its values to the host. `numpy.asarray` gives a read-only copy, since a
+    write to it could not reach the device. An element or a reduction is an `Array` that is immutable.
     """
 
-    __slots__ = ("__weakref__", "_is_view", "_layout", "_role", "_storage", "_writeable")
+    __slots__ = ("__weakref__", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
     __module__ = "fusion"
     __array_priority__ = 0.0
 
-    def __init__(self, storage: Storage, layout: Layout, role: Role, writeable: bool = True) -> None:
+    def __init__(
+        self, storage: Storage, layout: Layout, role: Role, writeable: bool = True, scalar: bool = False
+    ) -> None:
         if type(storage) is not Storage:
             raise TypeError("make an Array with fusion.asarray() or fusion.array()")
         self._storage = storage
         self._layout = layout
         self._role = role
         self._writeable = writeable
+        self._is_scalar = scalar or role is Role.SCALAR  # NumPy would have a scalar in its place
         self._is_view = False
         if role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
             trace.stand_ins[id(self)] = self
 
     def _view(self, layout: Layout, writeable: bool = True) -> "Array":
-        if self._role is Role.SCALAR:
+        if self._is_scalar:
             return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
         self._storage.check_before_slicing(layout)
         view = Array(self._storage, layout, self._role, self._writeable and writeable)
@@ -164,6 +188,8 @@ class Array:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
+        if self._is_scalar:
+            raise AttributeError("the shape of a scalar cannot be set")
         if (trace := active.get()) is not None and trace.symbolic and self._storage.pinned:
             trace.give_up("the shape of an argument is changed")
         reshaped = self.reshape(shape)
@@ -228,15 +254,17 @@ class Array:
         return to_device(self, device)
 
     def to_pyopencl(self) -> Any:
-        """A `pyopencl.array.Array` over the same buffer, on the queue that computes it. Write through that one only."""
+        """A `pyopencl.array.Array` over the same buffer, on the queue that computes it."""
         from fusion._interop.for_pyopencl import lend
 
         return lend(self)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        from fusion._array.transfer import to_dlpack
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        from fusion._array.dlpack import exported
 
-        return to_dlpack(self, copy, options)
+        return exported(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOST_DLPACK_DEVICE  # where the export is
@@ -255,7 +283,7 @@ class Array:
 
     @real.setter
     def real(self, values: Any) -> None:
-        self[...] = values
+        self[...] = values[...] if isinstance(values, Array) else values  # a scalar is cast unchecked
 
     @property
     def flat(self) -> Any:
@@ -275,7 +303,8 @@ class Array:
         """As `numpy.ndarray.resize`. Views that were taken before keep the old memory."""
         from fusion._array.fallback import resized
 
-        self._storage, self._layout = resized(self, shape)
+        if not self._is_scalar:  # NumPy resizes a copy of a scalar
+            self._storage, self._layout = resized(self, shape)
 
     @property
     def imag(self) -> Any:
@@ -297,8 +326,10 @@ class Array:
 
     @trimming
     def __setitem__(self, index: Any, value: Any) -> None:
-        if self._role is Role.SCALAR:
+        if self._is_scalar:
             raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+        if type(index) is int and isinstance(value, Array) and value._is_view and value._storage is self._storage:
+            _refuse_compiled_swap()
         call(operator.setitem, self, index, value)
 
     @trimming
@@ -310,6 +341,9 @@ class Array:
 
     @trimming
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # Code that wants an array of its own, as `rng.permutation` does, asks this of what `numpy.asarray` gave it.
+        if function is np.may_share_memory and self._role is Role.ARRAY and any(map(_is_read_only_ndarray, args)):
+            return True
         return call(function, *args, **kwargs)
 
     @trimming
@@ -320,7 +354,7 @@ class Array:
 
     def __buffer__(self, flags: int) -> memoryview:
         if self._role is not Role.NDARRAY:
-            raise BufferError("an Array has no buffer: use numpy.asarray()")
+            raise BufferError("an Array has no buffer: use numpy.array()")
         return self.__array__().data
 
     def __getattr__(self, name: str) -> Any:
@@ -346,7 +380,7 @@ class Array:
         return f"Array({values}, dtype={self.dtype}, device={self.device!r})"
 
     def __hash__(self) -> int:
-        if self._role is not Role.SCALAR:
+        if not self._is_scalar:
             raise TypeError(f"unhashable type: '{self.__class__.__name__}'")
         return hash(self.item())
 

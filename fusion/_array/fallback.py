@@ -46,7 +46,7 @@ def _note(reason: str | Fallback, arrays: list[Array]) -> None:
 
 
 def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
-    if array._role is Role.SCALAR:
+    if array._is_scalar:
         return host.strided(memory, array._layout)[()]
     if writeable and array._storage.origin is not None and array._is_argument():
         return array._storage.origin[0]
@@ -65,7 +65,7 @@ def _snapshot(array: Array) -> Any:
     """The values on the host, read-only and perhaps not a copy."""
     storage = array._storage
     if _is_on_device(storage) and array.size < storage.node.size // 2:
-        array = copy_of(array, scalar=array._role is Role.SCALAR)  # so that only this much leaves the device
+        array = copy_of(array, scalar=array._is_scalar)  # so that only this much leaves the device
     return _host_view(array, array._storage.recording.host_memories([array._storage])[array._storage], False)
 
 
@@ -83,7 +83,7 @@ def exposed(array: Array) -> Any:
 
 
 def as_ndarray(array: Array, dtype: Any, copy: bool | None) -> HostArray:
-    """For `__array__`."""
+    """For `__array__`. An `Array` gives a copy, which is read-only where an `ndarray` would have given itself."""
     if array._role is Role.ARRAY and copy is False:
         raise ValueError("an Array cannot become a NumPy array without a copy")
     _note("an array is converted by code that cannot be traced", [as_array(array)])
@@ -92,8 +92,18 @@ def as_ndarray(array: Array, dtype: Any, copy: bool | None) -> HostArray:
     values = _snapshot(array)
     if _is_on_device(array._storage) and array.shape and array.size == array._storage.node.size and values.flags.forc:
         values.flags.writeable = True
-        return np.asarray(values, dtype)
-    return np.array(values, dtype)
+        values = np.asarray(values, dtype)
+    else:
+        values = np.array(values, dtype)
+    return values if copy or array._is_scalar or values.dtype != array.dtype else _unwritable(values)
+
+
+def _unwritable(copy: HostArray) -> HostArray:
+    """A copy that stands for an array's own memory. A write to it would be lost, so its flag cannot be set again."""
+    for each in (copy, copy.base):
+        if isinstance(each, np.ndarray):
+            each.flags.writeable = False
+    return copy.view()
 
 
 def _leave_sandbox(reason: str) -> None:
@@ -109,6 +119,8 @@ def numpy_attribute(array: Array, name: str) -> Any:
                 _leave_sandbox("an array is asked for its namespace")
             return getattr(array.__array__(), name)
         raise AttributeError(name)
+    if name == "ctypes" and array._role is Role.ARRAY:
+        raise AttributeError("an Array has no address for ctypes: use numpy.array()")
     kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray
     if name in _OF_MEMMAPS and array._storage.pinned and array._role is Role.NDARRAY:
         _leave_sandbox(f"memmap.{name} is used")
@@ -223,7 +235,7 @@ class _HostCall:
     def __init__(self, arrays: list[Array], written: list[Any]) -> None:
         self.arrays = arrays
         self.may_repeat = not written
-        self.written = {each._storage for each in written if isinstance(each, Array) and each._role is not Role.SCALAR}
+        self.written = {each._storage for each in written if isinstance(each, Array) and not each._is_scalar}
         self.role = max(Role.NDARRAY, *(array._role for array in arrays))
         recording = arrays[0]._storage.recording
         for storage in self.written:
@@ -271,6 +283,8 @@ class _HostCall:
                     return self.view_of(storage, value)
                 self.keeps_memory = True
                 value, is_copied = value.copy(), True
+        if is_copied and not fits and self.role is Role.ARRAY:
+            return _unwritable(value)
         if not fits or any(np.may_share_memory(value, other) for other in self.others):
             return value
         if (trace := active.get()) is not None and trace.symbolic:

@@ -126,7 +126,7 @@ def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
 
 def read_only(array: Array) -> Array:
     """A view that refuses writes."""
-    return Array(array._storage, array._layout, array._role, writeable=False)
+    return Array(array._storage, array._layout, array._role, writeable=False, scalar=array._is_scalar)
 
 
 def placement_of(sources: Sequence[Any]) -> Placement:
@@ -156,7 +156,8 @@ def _new_storage(node: Node, layout: Layout, sources: Sequence[Any]) -> Storage:
 
 def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: bool) -> Array:
     """This may run work, so every result of an operator must have its storage first."""
-    role = Role.SCALAR if scalar and not layout.shape else Role.NDARRAY
+    scalar = scalar and not layout.shape
+    role = Role.SCALAR if scalar else Role.NDARRAY
     for source in sources:
         if isinstance(source, Array) and source._role is Role.ARRAY:
             role = Role.ARRAY
@@ -169,7 +170,7 @@ def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: 
         elif trace.catches_errors:
             trace.give_up("an error that depends on the data may be caught")
     storage.recording.run_if_overgrown(storage)
-    return Array(storage, layout, role)
+    return Array(storage, layout, role, scalar=scalar)
 
 
 def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:

@@ -180,7 +180,8 @@ class QArray:
 
         if copy is False:
             raise ValueError("a QArray cannot become a NumPy array without a copy")
-        return np.asarray(dequantize(self), dtype)
+        values = dequantize(self)
+        return np.array(values, dtype, copy=isinstance(values, Array) or None)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         written = (*kwargs.get("out", ()), *inputs[: method == "at"])
@@ -276,7 +277,7 @@ def _is_resident(codes: Any) -> bool:
 def _with_axes(codes: Any) -> Any:
     """A single code as an array of no axes, which unlike a NumPy scalar is data to a jitted function."""
     if isinstance(codes, Array):
-        return codes._view(codes._layout) if codes._role is Role.SCALAR else codes
+        return codes._view(codes._layout) if codes._is_scalar else codes
     return np.asarray(codes)
 
 

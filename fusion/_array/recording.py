@@ -22,6 +22,7 @@ from fusion.core.dtypes import INT64, HostArray
 from fusion.core.errors import FusionError
 from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
+from fusion.core.layout import contiguous
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
 _DEPTH = 128
@@ -171,7 +172,7 @@ class Recording:
                 continue
             if storage.pinned:
                 held = work.inputs[result].attribute
-                if work.home is not None:
+                if held.backend is not work.home and work.home is not None:
                     work.home.download(buffers[result], held.memory)
             self._finish(storage, held)
 
@@ -199,6 +200,8 @@ class Recording:
             home = storage.placement.home
             held = Buffer(memory if home is None else home.upload(memory), home)
             storage.node = graph.buffer(held, memory.shape, memory.dtype)
+        elif storage.node.attribute.backend is not None:  # a buffer that was lent, and must stay the same one
+            storage.write(contiguous(memory.shape), graph.buffer(Buffer(memory), memory.shape, memory.dtype))
 
     def expose(self, storage: Storage) -> HostArray:
         """The storage's own memory, moved to the host for good, for code that may keep it and write to it."""

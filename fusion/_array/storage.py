@@ -72,9 +72,7 @@ class Storage:
         """Those elements, as they are now."""
         node = self.node
         if self.exposed:
-            distinct, in_copy = without_repeats(layout)
-            snapshot = strided(node.attribute.memory, distinct).copy()
-            return graph.view(graph.buffer(Buffer(snapshot), distinct.shape, node.dtype), in_copy)
+            return _copied(node, layout)
         if node.op == "update":
             # What was just written need not come from memory, unless its neighbours do anyway, as in a stencil.
             if not self._stencil and merged(node.attribute) == merged(layout):
@@ -106,7 +104,9 @@ class Storage:
         may_overlap = self.entangled or (trace is not None and bool(trace.borrowed))
         recording = self.recording
         with recording.lock:
-            if may_overlap or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
+            # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
+            must_stay = self.exposed and self.placement.home is not None
+            if may_overlap or must_stay or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
                 value = recording.settle(value, self.placement, everything=self.pinned)
             node = self.node
             order = by_stride(layout)
@@ -123,3 +123,19 @@ class Storage:
             recording.run_if_overgrown(self)
             if self.pinned and recording.writes_at_once:
                 recording.evaluate([self])
+
+
+def _copied(node: Node, layout: Layout) -> Node:
+    """Those elements of a buffer, from a copy that is made at once."""
+    held = node.attribute
+    if held.backend is None:
+        distinct, in_copy = without_repeats(layout)
+        snapshot = strided(held.memory, distinct).copy()
+        return graph.view(graph.buffer(Buffer(snapshot), distinct.shape, node.dtype), in_copy)
+    from fusion.gpu_kernels import sharing
+
+    lowest, highest = layout.bounds()
+    count = highest + 1 - lowest
+    part = Buffer(sharing.snapshot(held.backend, held.memory, lowest, count, node.dtype), held.backend)
+    in_part = layout._replace(offset=layout.offset - lowest)
+    return graph.view(graph.buffer(part, layout.shape if covers(in_part, count) else (count,), node.dtype), in_part)

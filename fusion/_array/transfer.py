@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import HOST_DLPACK_DEVICE, Array, Role
+from fusion._array import dlpack
+from fusion._array.array import Array, Role
+from fusion._array.dlpack import CopyNeededError
 from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
@@ -40,13 +42,14 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
         return _from_pyopencl(x, dtype, device, copy)
     if may_be_masked(x):
         raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
-    values = np.asarray(_through_dlpack(x) if _prefers_dlpack(x) else x, dtype, copy=False if copy is False else None)
+    x = dlpack.imported(x, copy) if _prefers_dlpack(x) else x
+    values = np.asarray(x, dtype, copy=False if copy is False else None)
     if device is None and trace is not None and trace.placement.named:
         device = trace.placement.backend.info
     placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)
     if copy is False:
         if placement.home is not None or not host.is_addressable(values):
-            raise ValueError(f"this array cannot be put on {placement.backend.info.name} without a copy")
+            raise CopyNeededError(f"this array cannot be put on {placement.backend.info.name} without a copy")
         array = over_host(values, placement, Role.ARRAY)
         array._storage.pinned = array._storage.entangled = True
         return array
@@ -56,38 +59,27 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
     return Array(_holding(memory, placement), host.layout_of(values), Role.ARRAY)
 
 
+# The stored format: pickles name `fusion.asarray`, and those of version 0.1.0 name `fusion._array.transfer.asarray`.
+asarray.__module__ = "fusion"
+
+
 def array(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = True) -> Array:
     """As `asarray`, but a copy by default."""
     return asarray(x, dtype, device=device, copy=copy)
 
 
 def from_dlpack(x: Any, /, *, device: str | DeviceInfo | None = None, copy: bool | None = None) -> Array:
-    """An `Array` with the values of a host tensor, such as PyTorch's. `device` and `copy` are as for `asarray`."""
+    """An `Array` with the values of a tensor, such as PyTorch's. `device` and `copy` are as for `asarray`."""
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"a {type(x).__name__} does not support DLPack: use fusion.asarray()")
-    return asarray(x if isinstance(x, Array) else _through_dlpack(x), device=device, copy=copy)
+    return asarray(x if isinstance(x, Array) else dlpack.imported(x, copy), device=device, copy=copy)
 
 
 def _prefers_dlpack(x: Any) -> bool:
     """PyTorch's `__array__` cannot promise to make no copy."""
     if isinstance(x, np.ndarray) or not hasattr(type(x), "__dlpack__"):
         return False
-    return not hasattr(x, "__array__") or x.__dlpack_device__() == HOST_DLPACK_DEVICE
-
-
-def _through_dlpack(x: Any) -> HostArray:
-    if x.__dlpack_device__() == HOST_DLPACK_DEVICE:
-        return np.from_dlpack(x)
-    return np.from_dlpack(x, device="cpu")  # which asks its library for a copy on the host
-
-
-def to_dlpack(source: Array, copy: bool | None, options: dict[str, Any]) -> Any:
-    """The borrower may write at any time, and pending work may read the memory, so an `Array` gives a copy."""
-    if source._role is not Role.ARRAY:
-        return source.__array__().__dlpack__(copy=copy, **options)
-    if copy is False:
-        raise BufferError("an Array cannot be exported by DLPack without a copy")
-    return source.__array__().__dlpack__(**options)
+    return not hasattr(x, "__array__") or dlpack.is_on_host(x)
 
 
 def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
@@ -95,7 +87,7 @@ def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bo
 
     if (shared := borrow(x)) is None:
         if copy is False:
-            raise ValueError("kernels cannot read this PyOpenCL array where it lies, so it must be copied")
+            raise CopyNeededError("kernels cannot read this PyOpenCL array where it lies, so it must be copied")
         return asarray(x.get(), dtype, device=device or "opencl")
     # In the user's own context it has its own back end, but is on the device of that name all the same.
     is_there = device is not None and resolve(device).backend.info is shared._storage.placement.backend.info
@@ -114,14 +106,14 @@ def _holding(memory: HostArray, placement: Placement) -> Storage:
 
 
 def _converted(source: Array, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
-    converted = source
+    converted = source[...] if source._is_scalar else source  # a copy that can be written to
     if dtype is not None and np.dtype(dtype) != source.dtype:
         _for_dtype(resolve("auto"), np.dtype(dtype))
         converted = converted.astype(dtype)
     if device is not None and device != "auto":
         converted = to_device(converted, device)
     if copy is False and converted is not source:
-        raise ValueError("the Array cannot be converted without a copy")
+        raise CopyNeededError("the Array cannot be converted without a copy")
     return source.copy("K") if copy and converted is source else converted
 
 
@@ -135,17 +127,19 @@ def to_device(source: Array, device: str | DeviceInfo) -> Array:
     if (trace := active.get()) is not None and trace.symbolic:
         trace.give_up("an Array is moved to another device")
     if source._storage.pinned or source.size != source._storage.node.size or not is_dense(source._layout):
-        source = copy_of(source)
+        source = copy_of(source, scalar=source._is_scalar)
     storage = source._storage
     memory = storage.recording.host_memories([storage])[storage]
     if placement.home is None and memory is storage.node.attribute.memory:  # computed there, for want of a dtype
         memory = memory.copy()
     moved = _holding(memory, placement)
-    return Array(moved, source._layout, Role.ARRAY)
+    return Array(moved, source._layout, Role.ARRAY, scalar=source._is_scalar)
 
 
 def pickled(source: Array, protocol: Any) -> Any:
     """An `Array` is pickled as its values, and is loaded onto the default device."""
+    if source._is_scalar and source._role is Role.ARRAY:
+        return np.take, (source[...], 0)
     values = read_value(source, "an array is pickled")
     if source._role is Role.SCALAR:
         return values.__reduce_ex__(protocol)

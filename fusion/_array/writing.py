@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, placement_of, read, reading
 from fusion._array.trace import Unfused
 from fusion.core import graph
@@ -12,7 +12,7 @@ from fusion.core.layout import by_stride, is_injective
 
 def destination(target: Any) -> Array:
     """An array that kernels can write to."""
-    if not isinstance(target, Array) or target._role is Role.SCALAR:
+    if not isinstance(target, Array) or target._is_scalar:
         raise Unfused("the result is written into an array that is not traced")
     if not target._writeable:
         raise ValueError("assignment destination is read-only")
@@ -26,6 +26,8 @@ def assign(target: Array, value: Array, mask: Array | None = None) -> None:
     """`target[...] = value`, only where `mask` holds. Both are known to broadcast to the target."""
     storage, layout = destination(target)._storage, target._layout
     placement_of([target, value, mask])  # refuses operands on two devices
+    if target.size == 0 and value._storage.node.flags & graph.GUARDED and storage.recording.writes_at_once:
+        storage.recording.evaluate([value._storage])  # NumPy checks a value that it has no place for, too
     if target.size == 0 or (value._storage is storage and value._layout == layout):
         return
     order = by_stride(layout)

@@ -40,18 +40,22 @@ def borrow(source: Any) -> Array | None:
     layout = Layout(source.shape, tuple(stride // width for stride in source.strides), source.offset // width)
     shape = source.shape if layout == contiguous(source.shape) else (layout.bounds()[1] + 1,)
     node = graph.buffer(Buffer(memory, backend, shared=True), shape, source.dtype)
-    return Array(Storage(node, Placement(backend, named=False), process_wide), layout, Role.ARRAY, writeable=False)
+    storage = Storage(node, Placement(backend, named=False), process_wide)
+    storage.pinned = storage.exposed = True
+    return Array(storage, layout, Role.ARRAY, writeable=False)
 
 
 def lend(source: Array) -> Any:
     from fusion.gpu_kernels import sharing
 
+    source = source[...] if source._is_scalar else source  # a copy, which the borrower may change
     storage = source._storage
     if source._role is Role.ARRAY and storage.placement.home is not None:
         storage.recording.release(storage)  # the borrower may write to it
         held = storage.node.attribute
         if held.backend is not None:
             held.shared, held.packed = True, None
+            storage.pinned = storage.exposed = True
             offset = source._layout.offset * source.itemsize
             return sharing.lend(held.backend, held.memory, source.shape, source.dtype, source.strides, offset)
     raise DeviceError("this array is in host memory: move it with to_device('opencl') first")

@@ -168,6 +168,7 @@ class Entry:
             f"{x}._storage.placement == {self.name(like._storage.placement)}",
             f"{x}._role is {self.name(Role.ARRAY)}",
             f"{x}._writeable is {like._writeable}",
+            f"{x}._is_scalar is {like._is_scalar}",
         )
 
     def function(self) -> Replay:

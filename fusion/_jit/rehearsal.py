@@ -50,7 +50,7 @@ def _twin(array: Array, held: Buffer) -> Array:
     storage = Storage(
         graph.buffer(held, array._storage.node.shape, array.dtype), array._storage.placement, process_wide
     )
-    return Array(storage, array._layout, array._role, array._writeable)
+    return Array(storage, array._layout, array._role, array._writeable, array._is_scalar)
 
 
 def spec_of(value: Any) -> Any:

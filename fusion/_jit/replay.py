@@ -265,7 +265,9 @@ class Writer(Entry):
             self.storages[slot] = self.assign(
                 f"h{slot}", self.call(Storage, node, *self.names(placement, process_wide))
             )
-        return self.call(Array, self.storages[slot], *self.names(returned.layout, Role.ARRAY, returned.writeable))
+        return self.call(
+            Array, self.storages[slot], *self.names(returned.layout, Role.ARRAY, returned.writeable, returned.scalar)
+        )
 
 
 def _returned_in(described: Any) -> list[Returned]:

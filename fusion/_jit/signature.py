@@ -148,7 +148,7 @@ def array_key(array: Array) -> Any:
         storage.recording.evaluate([storage])
     node = storage.node
     where = storage.placement, node.attribute.backend
-    return array._layout, node.size, node.dtype, where, array._role is Role.ARRAY, array._writeable
+    return array._layout, node.size, node.dtype, where, array._role is Role.ARRAY, array._writeable, array._is_scalar
 
 
 def map_tree(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:

@@ -75,6 +75,7 @@ class Returned(NamedTuple):
     layout: Layout
     role: Role
     writeable: bool
+    scalar: bool
 
 
 class Leaf(NamedTuple):
@@ -167,7 +168,7 @@ class Tape(Recording):
         storage = Storage(graph.buffer(held, shape, dtype), placement, self)
         storage.pinned = True
         self.trace.count(layout.size)
-        stand_in = Array(storage, layout, role, writeable)
+        stand_in = Array(storage, layout, role, writeable, isinstance(value, Array) and value._is_scalar)
         self._arguments[storage] = stand_in, self.inputs[-1]
         return stand_in
 
@@ -285,7 +286,7 @@ class Tape(Recording):
         slot = array._storage.node.attribute.slot
         if given is not None and given.form == "packed":
             self.trace.give_up("a view is returned of an argument that must be copied for the kernels")
-        return Returned(slot, array._layout, array._role, array._writeable)
+        return Returned(slot, array._layout, array._role, array._writeable, array._is_scalar)
 
     def _describe(self, value: Any, on_array: Callable[[Array], Any], seen: set[int]) -> Any:
         if id(value) in self.containers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, elementwise, is_number, supported
 from fusion._array.varying import on_numbers
 from fusion._ops import reductions, ufuncs
@@ -45,12 +45,12 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _checked_bounds(bounds: list[Any]) -> list[Any]:
-    """Scalars that a jitted call computes are checked by the kernel."""
+    """Scalars that are computed are checked by the kernel."""
 
     def checked(value: Node, fault: Node) -> Node:
         return graph.guard(value, fault, ValueError, "clamp needs min <= max, and bounds that are not NaN")
 
-    computed = [n for n, each in enumerate(bounds) if isinstance(each, Array) and each._role is Role.SCALAR]
+    computed = [n for n, each in enumerate(bounds) if isinstance(each, Array) and each._is_scalar]
     if computed:
         scalars = [each for n, each in enumerate(bounds) if n in computed or is_number(each)]
         fault = ~(scalars[0] <= scalars[-1])  # a lone bound is compared with itself, which only NaN fails

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, copy_of, elementwise, holds_array, is_number, is_weak, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.varying import on_numbers
 from fusion._array.writing import assign, destination
-from fusion._ops.ufuncs import isnan
+from fusion._ops.items import as_items
 from fusion._ops.views import as_shape, axis_order, reshape
 from fusion.core import graph
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT64, DType, Shape
-from fusion.core.graph import Node
+from fusion.core.dtypes import FLOAT16, INT64, DType, Shape
 from fusion.core.layout import contiguous, in_order
 
 # Called with no array, these still give one that is traced, so that writes into it fuse.
@@ -40,34 +39,11 @@ def into(out: Any, value: Any, casting: Any = "no") -> Any:
     return out
 
 
-def _as_item(dtype: DType, number: Any) -> Any:
-    cell = np.empty((), dtype)
-    cell[()] = number  # raises NumPy's errors for a number that does not fit
-    return cell[()]
-
-
-def _checked_to_fit(dtype: DType, x: Node) -> Node:
-    """NumPy casts an array whatever it holds, but may refuse a single number."""
-    limits, wide = np.iinfo(dtype), graph.cast(x, FLOAT32 if x.dtype == FLOAT16 else x.dtype)
-    whole = graph.apply("trunc", wide)
-    for example, fault in ((math.nan, isnan(x)), (math.inf, (whole < limits.min) | (whole >= limits.max + 1))):
-        try:
-            with np.errstate(all="ignore"):
-                _as_item(dtype, x.dtype.type(example))
-        except (ValueError, OverflowError) as error:
-            x = graph.guard(x, fault, type(error), f"cannot convert this float to {dtype}")
-    return x
-
-
 def as_value(value: Any, target: Array, must_fit: bool = False) -> Array:
     """What is assigned to `target`, checked to broadcast to it. A NumPy scalar is just cast, unless it `must_fit`."""
-    if is_weak(value) or (must_fit and is_number(value)):
-        value = on_numbers(functools.partial(_as_item, target.dtype), value)
-    elif isinstance(value, list | tuple) and not holds_array(value):
-        value = np.array(value, target.dtype)
+    if must_fit or is_weak(value) or isinstance(value, list | tuple):
+        value = as_items(value, target.dtype)
     array = as_array(value)
-    if must_fit and array._role is Role.SCALAR and array.dtype.kind == "f" and target.dtype.kind in "iu":
-        array = elementwise(functools.partial(_checked_to_fit, target.dtype), [array], [array.dtype])
     while array.ndim > target.ndim and array.shape[0] == 1:
         array = array[0, ...]
     tail = target.shape[target.ndim - array.ndim :]
@@ -86,7 +62,7 @@ def _filled(array: Array, value: Any) -> Array:
             value = on_numbers(functools.partial(_as_filling, array.dtype), value)
         elif not holds_array(value):
             value = np.full(np.shape(value), value, array.dtype)
-        assign(array, as_value(value, array))
+        assign(array, as_value(as_array(value), array))
     return array
 
 
@@ -151,15 +127,6 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     return result(node, contiguous((count,)), [])
 
 
-def _each_as(value: Any, dtype: DType) -> Any:
-    """The items of nested lists, each converted on its own, without passing through their common type."""
-    if not holds_array(value):
-        return np.array(value, dtype)
-    if type(value) in (list, tuple):
-        return [_each_as(item, dtype) for item in value]
-    return as_array(value).astype(dtype, copy=False)
-
-
 def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, keep_scalar: bool = False) -> Array:
     if not holds_array(value):
         raise Unfused("the data is not traced")
@@ -167,13 +134,13 @@ def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, kee
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         # Only a copy that changes the layout is recorded, so the items are computed straight into their places.
-        value = _each_as(value, supported(dtype)) if dtype is not None else value
+        value = as_items(value, supported(dtype)) if dtype is not None else value
         order, copy = "F" if order in ("F", "f") else "C", None
     array = as_array(value)
     dtype = array.dtype if dtype is None else supported(dtype)
     axes, flags = axis_order(array, order), array.flags
     fits = {"C": flags.c_contiguous, "F": flags.f_contiguous}.get((order or "K").upper(), True)
-    scalar = array._role is Role.SCALAR
+    scalar = array._is_scalar
     if not copy and fits and dtype == array.dtype and (keep_scalar or not scalar):
         return array
     if copy is False:

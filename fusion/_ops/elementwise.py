@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, is_number, is_weak, supported
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._array.trace import Unfused, active
@@ -185,7 +185,7 @@ def ufunc_implementation(ufunc: np.ufunc, method: str) -> Callable[..., Any] | N
 @implements(operator.pow)
 def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
     """`**` on an array takes NumPy's short cuts, which can change the dtype and the answers for -0.0 and -inf."""
-    if isinstance(base, Array) and base._role is not Role.SCALAR:
+    if isinstance(base, Array) and not base._is_scalar:
         if number_type(exponent) is int and exponent == 2:
             return apply_ufunc(np.square, base, out=out)
         if number_type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":

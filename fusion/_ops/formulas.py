@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, supported
 from fusion._array.registry import call, implements
 from fusion._array.trace import Unfused
@@ -91,7 +91,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
 def imag(val: Any) -> Array:
     array = as_array(val)
     zeros = full_like(array, 0, order="A")
-    return zeros[()] if array._role is Role.SCALAR else zeros._view(zeros._layout, writeable=False)
+    return zeros[()] if array._is_scalar else zeros._view(zeros._layout, writeable=False)
 
 
 @implements(np.gradient)

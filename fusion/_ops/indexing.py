@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import exposed, read_value
-from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_weak, read, reading, result
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_number, is_weak, read, reading, result
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active, here
 from fusion._array.writing import assign, destination
@@ -59,7 +59,7 @@ def _is_mask(item: Any) -> bool:
 
 def _is_integer(indices: Array) -> bool:
     """Whether this stands for an integer such as `argmax` gives, rather than for an array of them."""
-    return not indices.shape and indices._role is not Role.NDARRAY
+    return indices._is_scalar
 
 
 def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, int, int, int]], int]:
@@ -276,7 +276,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     mask = None if where is True else as_array(where)
     if mask is not None and (mask.dtype != BOOL or broadcast_shapes(mask.shape, target.shape) != target.shape):
         raise Unfused("the mask does not fit the array")
-    assign(target, as_value(src, target), mask)
+    assign(target, as_value(src if is_weak(src) else as_array(src), target), mask)
 
 
 @implements(np.putmask)
@@ -284,7 +284,8 @@ def putmask(a: Any, /, mask: Any, values: Any) -> None:
     target, mask = destination(a), as_array(mask)
     if mask.shape != target.shape or not (is_single(values) or np.shape(values) == target.shape):
         raise Unfused("numpy.putmask has no kernel for values that repeat")
-    if not is_single(values) and not np.can_cast(as_array(values).dtype, target.dtype):
+    is_scalar = values._is_scalar if isinstance(values, Array) else is_number(values)
+    if not is_scalar and not np.can_cast(as_array(values).dtype, target.dtype):
         raise Unfused("numpy.putmask has no kernel for this cast")
     assign(target, as_value(values, target), mask)
 

@@ -14,6 +14,7 @@ from fusion._array.trace import Unfused
 from fusion._array.writing import assign
 from fusion._ops.creation import blank, full_like, into
 from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
+from fusion.core.dtypes import DType
 from fusion.core.layout import Layout, memory_order
 
 _UNSET: Any = object()
@@ -94,12 +95,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     return target
 
 
-def _constants(values: Any, ndim: int) -> list[list[Any]]:
+def _constants(values: Any, ndim: int, dtype: DType) -> list[list[Any]]:
     """The values that `pad` puts before and after each axis."""
     if holds_array(values):
         pairs = broadcast_to(values, (ndim, 2))
-        return [[pairs[axis, side, ...] for side in range(2)] for axis in range(ndim)]
+        return [[pairs[axis, side] for side in range(2)] for axis in range(ndim)]
     supported(np.asarray(values).dtype)
+    np.pad(np.zeros((1,) * ndim, dtype), 0, constant_values=values)  # raises NumPy's errors for those that do not fit
     return [list(pair) for pair in np.broadcast_to(values, (ndim, 2))]
 
 
@@ -112,7 +114,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     odd = any(type(width) is not int or width < 0 for pair in widths for width in pair)
     if odd or not source.size or not source.shape or (mode != "constant" and constant_values is not _UNSET):
         raise Unfused("numpy.pad has no kernel for these arguments")
-    constants = _constants(0 if constant_values is _UNSET else constant_values, source.ndim)
+    constants = _constants(0 if constant_values is _UNSET else constant_values, source.ndim, source.dtype)
     shape = tuple(before + extent + after for (before, after), extent in zip(widths, source.shape, strict=True))
     fortran = source.flags.f_contiguous and not source.flags.c_contiguous
     target = blank(shape, source.dtype, tuple(range(source.ndim))[:: -1 if fortran else 1], [source])
@@ -124,7 +126,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         margins = along(band, axis, slice(before)), along(band, axis, slice(inner[axis].stop, None))
         fillings = constants[axis] if mode == "constant" else _margins(core, axis, before, after, mode)
         for margin, filling in zip(margins, fillings, strict=True):
-            if margin.size:
+            if margin.size or mode == "constant":
                 margin[...] = filling
     return target
 

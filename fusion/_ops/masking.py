@@ -28,7 +28,7 @@ class Selection(Array):
         self.whole: Array | None = whole
         self.mask: Array | None = mask
         self._role = max(whole._role, mask._role)
-        self._writeable, self._is_view = True, False
+        self._writeable, self._is_view, self._is_scalar = True, False, False
         if self._role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
             trace.stand_ins[id(self)] = self
 

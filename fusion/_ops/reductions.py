@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, is_weak, read, reading, result, supported
+from fusion._array.operands import as_array, elementwise, read, reading, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
+from fusion._ops.items import as_items
 from fusion._ops.masking import unpicked
 from fusion._ops.selecting import where as choose
 from fusion._ops.views import broadcast_to
@@ -87,7 +88,7 @@ def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: 
         return value
     if np.ndim(initial):
         raise ValueError("initial must be a single number")
-    start = np.array(initial, array.dtype) if is_weak(initial) else as_array(initial).astype(array.dtype)
+    start = as_array(as_items(initial, array.dtype)).astype(array.dtype)
     return apply_ufunc(getattr(np, COMBINED_BY[reducer]), value, start)
 
 

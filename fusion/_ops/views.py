@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._ops.masking import unpicked
@@ -42,7 +42,7 @@ def axis_order(array: Array, order: str | None) -> tuple[int, ...]:
 
 
 def _keeping_scalars(array: Array, layout: Layout) -> Array:
-    return array if array._role is Role.SCALAR and not layout.shape else array._view(layout)
+    return array if array._is_scalar and not layout.shape else array._view(layout)
 
 
 @implements(np.transpose)
@@ -140,7 +140,7 @@ def _by_shape(function: Callable[..., Any]) -> None:
         array = as_array(a)
         like = outline(array)
         answer = function(like, *args, **kwargs)
-        return array if answer is like and array._role is not Role.SCALAR else reshape(array, answer.shape)
+        return array if answer is like and not array._is_scalar else reshape(array, answer.shape)
 
 
 for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d):
@@ -158,9 +158,7 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
     arrays = [as_array(arg) for arg in args]
     shape = broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
     return tuple(
-        array
-        if array.shape == shape and array._role is not Role.SCALAR
-        else array._view(broadcast(array._layout, shape))
+        array if array.shape == shape and not array._is_scalar else array._view(broadcast(array._layout, shape))
         for array in arrays
     )
 
