@@ -130,7 +130,7 @@ class _Search:
     def vector_arrangements(self, loop: int) -> Iterator[Arrangement]:
         extents = self.launch.extents[loop]
         axes = range(len(extents))
-        if loop == 0 and self.children[0] and extents == (1,):
+        if (loop == 0 and self.children[0] and extents == (1,)) or loop in self.launch.kernel.ordered_loops:
             return
         for lane_axis in reversed(axes):
             if loop == 0 and self.is_fixed(0, lane_axis):

@@ -1,9 +1,11 @@
 """Writes the statements of a schedule: passes with lanes along their loop, and serial folds in each lane."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from fusion.core.kernel import WRITES
@@ -11,13 +13,16 @@ from fusion.core.schedule import Pass, Statement
 from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
-from fusion.cpu_kernels.reducers import Accumulator, Reducer
+from fusion.cpu_kernels.reducers import Accumulator, Reducer, has_overflowed
 from fusion.cpu_kernels.values import Values
 from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, MOST_LANES, STREAMS
+from fusion.cpu_kernels.vector import Vector
 
 # The terms that a float sum adds plainly before it compensates, as many as NumPy's pairwise sum does.
 _PLAIN_TERMS = 16
 _UNBLOCKED = 1 << 40
+# The factors that a product takes before it looks again whether it has settled.
+_SETTLING_TERMS = 1024
 # Independent registers in a step hide the latency of long chains, but multiply the time to compile. Four
 # registers of a float64 haversine ran 1.4 times as fast as one; four of Black-Scholes were no faster than two.
 _INTERLEAVED_REGISTERS = 4
@@ -49,6 +54,10 @@ def flatten(statements: Sequence[Statement]) -> Iterator[int]:
             yield statement
 
 
+def _settles(reducers: Iterable[Reducer]) -> bool:
+    return {reducer.name for reducer in reducers} == {"settled_prod"}
+
+
 class Passes:
     """A loop with lanes takes steps of `wide` lanes, and then what is left in masked steps of `narrow` lanes."""
 
@@ -56,6 +65,7 @@ class Passes:
         self.values = values
         self.code = values.code
         self.variant = variant = values.variant
+        self.spare_sums = variant.kernel.spare_sums
         self.narrow = register_lanes(variant.kernel, values.emitter.target)
         self.wide = self._choose_wide_lanes()
         self._aligns = values.parameter(ALIGNS).differs(0)
@@ -143,6 +153,9 @@ class Passes:
         Beyond the cache, what lies `ahead` positions further on is prefetched.
         """
         code, values, axis = self.code, self.values, self.variant.loops[sweep.loop].axes[-1]
+        if _settles(total.reducer for total in totals.values()):
+            unsettled = functools.reduce(code.builder.or_, (total.is_unsettled() for total in totals.values()))
+            stop = code.select(unsettled, stop, start)
         with self._block(totals) as partial, code.loop(start, stop) as position, values.at(axis, position):
             if ahead:
                 with code.when(self._exceeds_cache), values.at(axis, code.word(ahead)):
@@ -167,6 +180,12 @@ class Passes:
         for n in sweep.saves:
             values.memory.write(self._kept_place(n), values.get(n, values.span(n).lanes))
 
+    def without_spares(self, sweep: Pass) -> tuple[Pass, Pass]:
+        """The pass without its spare sums, and one for them alone, which is run only after an overflow."""
+        usual = tuple(n for n in sweep.reductions if n not in self.spare_sums)
+        spare = tuple(n for n in sweep.reductions if n in self.spare_sums)
+        return replace(sweep, reductions=usual), replace(sweep, reductions=spare, saves=())
+
     @contextmanager
     def _down(self, band: Band | None, hoisted: Sequence[Statement]) -> Iterator[None]:
         if band is None:
@@ -187,6 +206,26 @@ class Passes:
         return (member for member, _ in enumerate(self.values.unrolled([around.short])))
 
     def _sweep(self, sweep: Pass) -> None:
+        values = self.values
+        usual, spare = self.without_spares(sweep)
+        results = self._reduce(usual)
+        if spare.reductions:
+            stand_ins = {
+                (n, member): Accumulator.fresh(Reducer.of(self.variant.kernel, n), values.memory, values.span(n).lanes)
+                for member in self._members(sweep)
+                for n in spare.reductions
+            }
+            overflows = (has_overflowed(results[self.spare_sums[n], member]) for n, member in stand_ins)
+            with values.rarely(functools.reduce(self.code.builder.or_, overflows)):
+                for key, result in self._reduce(spare).items():
+                    stand_ins[key].add([result])
+            results |= {key: stand_in.result(stand_in.lanes) for key, stand_in in stand_ins.items()}
+        for member in self._members(sweep):
+            for n in sweep.reductions:
+                values.define(n, results[n, member])
+
+    def _reduce(self, sweep: Pass) -> dict[tuple[int, int], Vector]:
+        """Write a pass, and give the results of its reductions."""
         values, loop = self.values, self.variant.loops[sweep.loop]
         reducers = {n: Reducer.of(self.variant.kernel, n) for n in sweep.reductions}
         lanes = {n: self.narrow if loop.vector else values.span(n).lanes for n in reducers}
@@ -196,6 +235,7 @@ class Passes:
             for n, reducer in reducers.items()
         }
         terms = _PLAIN_TERMS // loop.unroll if any(reducer.drifts for reducer in reducers.values()) else _UNBLOCKED
+        terms = _SETTLING_TERMS if _settles(reducers.values()) else terms
         if not loop.axes:
             self.iterate(sweep, totals)
         else:
@@ -209,12 +249,14 @@ class Passes:
                     self._reduce_row(sweep, axis, extent, terms, totals)
                 else:
                     self.steps(axis, self.code.word(0), extent, lambda: self.iterate(sweep, {}), sweep.body)
-        for member in self._members(sweep):
-            for n in reducers:
-                values.define(n, totals[n, member].result(values.span(n).lanes))
+        return {(n, member): total.result(values.span(n).lanes) for (n, member), total in totals.items()}
 
     def _reduce_row(self, sweep: Pass, axis: int, extent: Word, terms: int, totals: Accumulators) -> None:
         code, values = self.code, self.values
+        if sweep.reductions[0] in self.spare_sums:  # seldom run, so it gets the least code
+            with code.loop(0, extent, terms * self.narrow) as start:
+                self._masked_block(sweep, axis, start, (start + terms * self.narrow).at_most(extent), totals)
+            return
         rest, block = extent & -self.wide, terms * self.wide
         with (
             code.loop(0, rest, block) as start,
@@ -224,19 +266,26 @@ class Passes:
         ):
             self._prefetch(sweep.body)
             self.iterate(sweep, partial)
-        with code.when(rest < extent), self._block(totals) as partial, code.loop(rest, extent, self.narrow) as position:
-            span = Span(self.narrow, (extent - position).at_most(self.narrow))
-            with values.at(axis, position, span):
+        with code.when(rest < extent):
+            self._masked_block(sweep, axis, rest, extent, totals)
+
+    def _masked_block(self, sweep: Pass, axis: int, start: Word, stop: Word, totals: Accumulators) -> None:
+        with self._block(totals) as partial, self.code.loop(start, stop, self.narrow) as position:
+            span = Span(self.narrow, (stop - position).at_most(self.narrow))
+            with self.values.at(axis, position, span):
                 self.iterate(sweep, partial, span)
 
     @contextmanager
     def _block(self, totals: Accumulators, lanes: int = 0) -> Iterator[Accumulators]:
-        """Plain accumulators in registers, which are added to the totals afterwards."""
-        memory = self.values.memory
-        partial = {key: Accumulator.fresh(total.reducer, memory, lanes or total.lanes) for key, total in totals.items()}
-        yield partial
-        for key, total in totals.items():
-            total.add(partial[key].state())
+        """Plain accumulators in registers, which are added to the totals afterwards. Ordered totals get none."""
+        partial = {
+            key: Accumulator.fresh(total.reducer, self.values.memory, lanes or total.lanes)
+            for key, total in totals.items()
+            if not total.reducer.is_ordered
+        }
+        yield {**totals, **partial}
+        for key, accumulator in partial.items():
+            totals[key].add(accumulator.state())
 
     def _prefetch(self, body: Sequence[Statement]) -> None:
         with self.code.when(self._prefetches):

@@ -89,6 +89,7 @@ SPELLINGS: dict[str, Callable[..., Vector]] = {
     "erf": gaussian.erf,
     "erfc": gaussian.erfc,
     "ndtr": gaussian.ndtr,
+    "gelu": gaussian.gelu,
 }
 
 

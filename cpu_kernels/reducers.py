@@ -10,11 +10,16 @@ from dataclasses import dataclass
 
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Kernel
-from fusion.core.primitives import COMBINED_BY, identity
+from fusion.core.primitives import COMBINED_BY, ORDERED, identity
 from fusion.cpu_kernels.code import Value
 from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
+
+
+def has_overflowed(total: Vector) -> Value:
+    """Whether a sum is infinite or NaN in any lane."""
+    return (~(abs(total) < math.inf)).any()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +34,16 @@ class Reducer:
     def of(kernel: Kernel, n: int) -> "Reducer":
         step = kernel.instructions[n]
         dtypes = tuple(stored_as(kernel.instructions[arg].dtype) for arg in step.args)
-        return Reducer(step.attribute[0], dtypes, step.dtype)
+        return Reducer(step.attribute[0].removeprefix("spare_"), dtypes, step.dtype)
 
     @property
     def drifts(self) -> bool:
         """Whether a long chain of plain steps would lose accuracy."""
         return self.name == "sum" and self.result.kind == "f"
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.name in ORDERED
 
     @property
     def total_dtypes(self) -> tuple[DType, ...]:
@@ -91,6 +100,11 @@ class Accumulator:
 
     def state(self) -> list[Vector]:
         return self._get()[: len(self.reducer.dtypes)]
+
+    def is_unsettled(self) -> Value:
+        """Whether a product is finite and not 0 in any lane."""
+        size = abs(self.state()[0])
+        return ((size > 0) & (size < math.inf)).any()
 
     def add(self, values: Sequence[Vector], active: Vector | None = None, is_later: bool = False) -> None:
         """Take in the instruction's arguments, or another state, in the lanes that are `active`."""

@@ -10,7 +10,7 @@ from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
 from fusion.cpu_kernels.layout import LONGEST_STAGED_ROW, ROW_BLOCK
 from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
-from fusion.cpu_kernels.reducers import Accumulator, Reducer
+from fusion.cpu_kernels.reducers import Accumulator, Reducer, has_overflowed
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.values import Values
@@ -189,6 +189,19 @@ class _ColumnTile:
             self._across(writes, lambda: self.passes.run(writes, 0))
 
     def _sweep(self, sweep: Pass) -> None:
+        code, lanes = self.code, self.passes.narrow
+        usual, spare = self.passes.without_spares(sweep)
+        self._reduce(usual)
+        if spare.reductions:
+            overflowed = code.variable(0)
+            with code.loop(self.left, self.right, lanes) as column:
+                for n in spare.reductions:
+                    total = self._total(self.passes.spare_sums[n], column, lanes).result(lanes)
+                    overflowed.set(code.select(has_overflowed(total), 1, overflowed.get()))
+            with self.values.rarely(overflowed.get().differs(0)):
+                self._reduce(spare)
+
+    def _reduce(self, sweep: Pass) -> None:
         code, loop = self.code, self.variant.loops[sweep.loop]
         for n in sweep.reductions:
             reducer = Reducer.of(self.variant.kernel, n)

@@ -90,6 +90,14 @@ class Values:
         yield
         self._known, self._offsets, self.positions, self._lane_axis, self._span = outside
 
+    @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """A branch. Values made inside are dropped."""
+        outside, self._known = self._known, dict(self._known)
+        with self.code.when(condition, likely=False):
+            yield
+        self._known = outside
+
     def unrolled(self, axes: Iterable[int | None]) -> Iterator[None]:
         """Take each position of these short axes in turn."""
         shorts = [axis for axis in axes if axis is not None]

@@ -79,18 +79,21 @@ class _Generator(Renderer):
     def sweep(self, outer: Scope, sweep: Pass) -> None:
         reducers = {n: self.reducer(n) for n in sweep.reductions}
         results = [(n, lane) for n in sweep.reductions for lane in lanes_of(self.directions[n])]
-        is_unrolled = self.loops.is_unrolled(sweep.loop)
-        totals = {} if is_unrolled else {(n, lane): reducers[n].start() for n, lane in results}
+        is_one_tree = self.loops.is_unrolled(sweep.loop) and sweep.loop not in self.launch.kernel.ordered_loops
+        totals = {} if is_one_tree else {(n, lane): reducers[n].start() for n, lane in results}
         with self.loops.sweep(outer, sweep.loop) as scope:
             self.body(scope, sweep.body)
             inner = lanes_of(self.unrolled[sweep.loop])
             counts = replace(scope, live=()).exists  # the results of a team beyond the end are never written
             for n, lane in results:
-                folded = reducers[n].fold([(counts(step), self.operands(n, lane | step)) for step in inner])
-                if is_unrolled:
-                    totals[n, lane] = folded
+                terms = [(counts(step), self.operands(n, lane | step)) for step in inner]
+                if is_one_tree:
+                    totals[n, lane] = reducers[n].fold(terms)
                 else:
-                    reducers[n].add(totals[n, lane], folded)
+                    reducers[n].add(totals[n, lane], terms)
+            if {reducer.name for reducer in reducers.values()} == {"settled_prod"}:
+                unsettled = " || ".join(f"({total} != 0 && isfinite({total}))" for (total,) in totals.values())
+                self.source.line(f"if (!({unsettled})) break;")
         finished = {(n, lane): reducers[n].finish(totals[n, lane]) for n, lane in results}
         if self.loops.is_shared(sweep.loop):
             share(self.source, [(reducers[n], result) for (n, _), result in finished.items()], self.group_size)
@@ -100,4 +103,5 @@ class _Generator(Renderer):
     def reducer(self, n: int) -> Reducer:
         instruction = self.instructions[n]
         dtypes = [self.instructions[arg].dtype for arg in instruction.args]
-        return Reducer(self.source, instruction.attribute[0], dtypes)
+        # A spare sum is always taken, beside its own: skipping it would need the agreement of a whole group.
+        return Reducer(self.source, instruction.attribute[0].removeprefix("spare_"), dtypes)

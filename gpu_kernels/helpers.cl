@@ -1,6 +1,6 @@
 // Functions that generated kernels call. Each section is copied into a kernel that uses it, once for each type, with
 // $T the type, $bits its width, $U the unsigned type that its arithmetic wraps in, and $f the suffix of its literals.
-// An at sign calls another section, of this file, maths.cl or polynomials.cl.
+// An at sign calls another section, of this file, limits.cl, maths.cl or polynomials.cl.
 
 //# widen
 // Private half conversions need no extension, and are one instruction each on GPUs. For x86 processors PoCL spells
@@ -160,7 +160,7 @@ ushort half_tanh(ushort bits) {
     return @narrow(fabs(x) < 0.025f ? x : fma(inverse, -2.0f, 1.0f));
 }
 #else
-ushort half_tanh(ushort bits) { return @narrow(tanh(@widen(bits))); }
+ushort half_tanh(ushort bits) { return @narrow(@exact_tanh(@widen(bits))); }
 #define HALF_OPERATION(name, instruction, symbol) \
     ushort half_##name(ushort a, ushort b) { return @narrow(@widen(a) symbol @widen(b)); }
 #endif

@@ -6,7 +6,7 @@
 // built-ins.
 double wave_$T(double x, bool cosine) {
     const double size = fabs(x);
-    if (!(size < 1e9)) return cosine ? cos(x) : sin(x);
+    if (!(size < 1e9)) return @within(cosine ? cos(x) : sin(x), -1, 1);
     // Adding this rounds to a whole number, which is left in the low bits.
     const double rounder = 0x1.8p52;
     const double rounded = cosine ? fma(size, M_1_PI, 0.5) + rounder : fma(size, M_1_PI, rounder);
@@ -32,7 +32,7 @@ double wave_$T(double x, bool cosine) {
 
 //# expit
 $T expit_$T($T x) {
-    const $T small = exp(-fabs(x));
+    const $T small = @within(@exact_exp(-fabs(x)), 0, 1);
     return (x < 0 ? small : 1) / (1 + small);
 }
 
@@ -81,11 +81,26 @@ $T erfc_$T($T x) {
     return x < 0 ? 2 - tail : tail;
 }
 
+//# normal_tail
+// ndtr(-fabs(x)) over `scale`.
+$T normal_tail_$T($T x, $T *scale) {
+    const $T limit = $bits == 32 ? 14.5$f : 39.0$f;
+    $T fraction;
+    const $T leading = 0.5$f * @gaussian(fabs(x) > limit ? limit : fabs(x), 0.5$f, 1, &fraction, scale);
+    return fma(leading * fraction, @ndtr_fit(fma(fraction, ($T)2, ($T)-1)), leading);
+}
+
 //# ndtr
 $T ndtr_$T($T x) {
-    const $T limit = $bits == 32 ? 14.5$f : 39.0$f;
-    $T fraction, scale;
-    const $T leading = 0.5$f * @gaussian(fabs(x) > limit ? limit : fabs(x), 0.5$f, 1, &fraction, &scale);
-    const $T tail = fma(leading * fraction, @ndtr_fit(fma(fraction, ($T)2, ($T)-1)), leading) * scale;
+    $T scale;
+    const $T unscaled = @normal_tail(x, &scale), tail = unscaled * scale;
     return x > 0 ? 1 - tail : tail;
+}
+
+//# gelu
+// In the lower tail x is multiplied in before the scale, which may make the result subnormal.
+$T gelu_$T($T x) {
+    $T scale;
+    const $T unscaled = @normal_tail(x, &scale), tail = unscaled * scale;
+    return x < -1 ? fmax(x, ($T)-40) * unscaled * scale : x * (x > 0 ? 1 - tail : tail);
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from fusion.core.dtypes import UINT32, DType, to_bits, unsigned_like
-from fusion.core.primitives import COMBINED_BY, identity
+from fusion.core.primitives import COMBINED_BY, ORDERED, identity
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
@@ -45,12 +45,14 @@ class Reducer:
             level = [self._combine(*level[n : n + 2]) if level[n + 1 :] else level[n] for n in range(0, len(level), 2)]
         return level[0]
 
-    def add(self, total: Partial, partial: Partial) -> None:
+    def add(self, total: Partial, lanes: Sequence[tuple[str, Partial]]) -> None:
+        """Take in those lanes whose conditions hold."""
         if self.is_compensated:
             accumulate = self.source.helper("accumulate", self.dtypes[0])
-            self.source.line(f"{accumulate}(&{total[0]}, &{total[1]}, {partial[0]});")
+            self.source.line(f"{accumulate}(&{total[0]}, &{total[1]}, {self.fold(lanes)[0]});")
         else:
-            self._assign(total, self._combine(total, partial))
+            for together in [[lane] for lane in lanes] if self.name in ORDERED else [lanes]:
+                self._assign(total, self._combine(total, self.fold(together)))
 
     def finish(self, total: Partial) -> Partial:
         """The result so far, in variables of its own."""

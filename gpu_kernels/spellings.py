@@ -1,5 +1,6 @@
 """How each primitive is written in OpenCL C, on scalars. A bool is a `uchar` that holds 0 or 1."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,11 @@ import numpy as np
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, from_bits, to_bits, unsigned_like
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 
-_SAME_NAME = "floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt erf"
+_SAME_NAME = "floor ceil trunc rint sqrt"
+# The functions of limits.cl.
+_WITH_LIMITS = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh cbrt erf"
+)
 # What helpers.cl does on float16 directly.
 HALF_OPERATIONS = ("add", "subtract", "multiply", "tanh")
 
@@ -39,12 +44,12 @@ _SPELLINGS: dict[str, dict[str, str]] = {
     "copysign": {"f": "copysign({0}, {1})"},
     "fmod": {"f": "fmod({0}, {1})"},
     "where": {"biuf": "{0} ? {1} : {2}"},
-    "power": {"f": "pow({0}, {1})", "iu": "@power({0}, {1})"},
-    "arctan2": {"f": "atan2({0}, {1})"},
-    "hypot": {"f": "hypot({0}, {1})"},
-    **{name: {"f": f"@{name}({{0}})"} for name in ("expit", "erfc", "ndtr")},
+    "power": {"f": "@exact_pow({0}, {1})", "iu": "@power({0}, {1})"},
+    "arctan2": {"f": "@exact_atan2({0}, {1})"},
+    "hypot": {"f": "@exact_hypot({0}, {1})"},
+    **{name: {"f": f"@{name}({{0}})"} for name in ("expit", "erfc", "ndtr", "gelu")},
     **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
-    **{f"arc{name}": {"f": f"a{name}({{0}})"} for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{re.sub("^a", "arc", name): {"f": f"@exact_{name}({{0}})"} for name in _WITH_LIMITS.split()},
 }
 _IN_FLOAT64 = {
     "sin": "@wave({0}, false)",

@@ -169,6 +169,8 @@ def arguments(op, dtype, count, rng):
 
 def reference(op, args):
     """The true values, with at least 11 bits more than the operands."""
+    if op == "gelu":
+        return np.maximum(args[0], np.finfo(args[0].dtype).min) * reference("ndtr", args)
     function = getattr(np, op, None) or getattr(special, op)
     if args[0].dtype == FLOAT32:
         return function(*(arg.astype(FLOAT64) for arg in args))
@@ -196,7 +198,7 @@ def ulp_errors(actual, expected):
 
 @functools.cache
 def sweep(op, dtype):
-    count = 400 if dtype == FLOAT64 and op in PRECISE else 10_000
+    count = 400 if dtype == FLOAT64 and op in (*PRECISE, "gelu") else 10_000
     args = arguments(op, dtype, count, np.random.default_rng(1))
     return args, reference(op, args)
 

@@ -12,13 +12,13 @@ from tests.launches import Builder, assert_same, best_backend
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 COMPUTED = [dtype for dtype in DTYPES if dtype != np.float16]
-# The OpenCL specification's bounds in ULP, and ours for the two functions that it lacks.
+# The OpenCL specification's bounds in ULP, and ours for the functions that it lacks.
 ULP = {
     **dict.fromkeys(["log1p", "cbrt"], 2),
     **dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10"], 3),
     **dict.fromkeys(["sin", "cos", "arcsin", "arccos", "sinh", "cosh", "arcsinh", "arccosh", "hypot", "expit"], 4),
     **dict.fromkeys(["tan", "arctan", "tanh", "arctanh"], 5),
-    **dict.fromkeys(["erf", "erfc", "power", "ndtr"], 16),
+    **dict.fromkeys(["erf", "erfc", "power", "ndtr", "gelu"], 16),
     "arctan2": 6,
 }
 
@@ -133,6 +133,8 @@ def true_values(name, *operands):
     if hasattr(np, name):
         return getattr(np, name)(*(x.astype(np.longdouble) for x in operands))
     (x,) = operands
+    if name == "gelu":
+        return np.maximum(x, np.finfo(x.dtype).min) * true_values("ndtr", x)
     rough = getattr(special, name)(x.astype(np.float64)).astype(np.longdouble)
     exact = {"ndtr": mpmath.ncdf, "expit": lambda t: 1 / (1 + mpmath.exp(-t))}.get(name) or getattr(mpmath, name)
     if x.dtype == np.float64:

@@ -57,21 +57,21 @@ MORE_ON_OPENCL = {"erf": 12, "gelu": 12}
 
 @each_float
 def test_activations(device, dtype):
+    # In the tails a factor is subnormal or 0 before the result is.
+    tails = [(-755, -700), (-39, -37), (-22, -21)] if dtype == np.float64 else [(-112, -60), (-15, -12), (-11, -9)]
     x = sweep(dtype, 250 if dtype == np.float64 else 10_000)
+    x = np.concatenate([x, *(np.linspace(*tail, 200, dtype=dtype) for tail in tails)])
     wide = widened(x)
     rows = SMOOTH | GATED
     faults = {}
     for name, actual in zip(rows, together([row[0] for row in rows.values()], x), strict=True):
         assert actual.dtype == dtype
         _, reference, ulps = rows[name]
-        true, scale = reference(wide), 0
+        true = reference(wide)
         if name in GATED:
-            # Beneath the normal numbers the factor's last place stops shrinking.
-            floor = np.finfo(np.promote_types(dtype, np.float32)).smallest_normal
-            scale = np.where((true < floor) & np.isfinite(x), abs(wide) * floor, 0)
             true, ulps = times(wide, true), ulps(wide)
         ulps = 1 if dtype == np.float16 else ulps + (device != "cpu") * MORE_ON_OPENCL.get(name, 0)
-        faults[name] = inaccuracy(actual, true, ulps, x, of=scale)
+        faults[name] = inaccuracy(actual, true, ulps, x)
     assert_none(faults)
 
 
@@ -177,6 +177,37 @@ def test_layer_norm(device, dtype):
     assert plain.dtype == affine.dtype == dtype
     assert not inaccuracy(plain, true, 8, x, of=scale)
     assert not inaccuracy(affine, true * gain + bias, 8, x, of=scale)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[-2:], ids=str)
+@pytest.mark.parametrize("length", [3, 301])
+def test_row_operators_neither_overflow_nor_underflow(device, dtype, length):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    sizes = np.geomspace(float(info.smallest_subnormal) * 1e4, float(info.max) / 2, 100)[:, None] * 1.99
+    shapes = [
+        rng.uniform(-1, 1, length),
+        rng.uniform(0.9, 1, length),
+        np.resize([1, -1, -1], length),
+        np.eye(length)[1],
+    ]
+    x = np.concatenate([sizes * shape for shape in shapes]).astype(dtype)
+    wide = widened(x)
+    for eps in (1e-5, 0.0, 1e30):
+        deviation = np.sqrt(wide.var(-1, keepdims=True) + eps)
+        true = (wide - wide.mean(-1, keepdims=True)) / deviation
+        scale = np.maximum(abs(wide).max(-1, keepdims=True) / deviation, 1)
+        assert not inaccuracy(fx.layer_norm(x, eps=eps), true, 8, x, of=scale)
+    assert not fx.layer_norm(np.repeat(sizes, length, 1).astype(dtype)).any()
+    shifted = wide - x.max(-1, keepdims=True)
+    total = np.exp(shifted).sum(-1, keepdims=True)
+    assert not inaccuracy(fx.softmax(x), np.exp(shifted) / total, 10 - shifted, x)
+    assert not inaccuracy(fx.log_softmax(x), shifted - np.log(total), 10, x, of=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[-2:], ids=str)
+def test_the_average_of_a_window_does_not_overflow(device, dtype):
+    x = np.full((1, 4, 4, 3), np.finfo(dtype).max, dtype) * np.array([1, -0.5, 0], dtype)
+    assert_same(fx.avg_pool2d(x, 2), x[:, :2, :2])
 
 
 @pytest.mark.parametrize("operator", [fx.softmax, fx.log_softmax, fx.layer_norm], ids=lambda each: each.__name__)

@@ -114,6 +114,7 @@ for threads in (1, 2, 3, 7, 1):
     for shape, axis in {LONG}:
         x = np.random.default_rng(1).standard_normal(shape, np.float32)
         digest.update(fx.sum(x, axis, device="cpu").tobytes() + fx.var(x, axis, device="cpu").tobytes())
+        digest.update(fx.prod(1 + x / 1000, axis, device="cpu").tobytes())
     print(digest.hexdigest())
 """
     digests = _output_of(script).split()

@@ -10,6 +10,7 @@ from fusion.cpu_kernels.maths.floats import (
     clamp,
     decompose,
     exact_product,
+    ordered_sum,
     polynomial,
     power_of_two,
     rounder,
@@ -95,6 +96,9 @@ def hypot(x: Vector, y: Vector) -> Vector:
     is_large, is_small = larger > threshold, larger < 1 / threshold
     inward = is_large.select(1 / factor, is_small.select(factor, x.like(1)))
     outward = is_large.select(factor, is_small.select(1 / factor, x.like(1)))
-    across, up = x * inward, y * inward
-    length = across.multiply_add(across, up * up).call("sqrt") * outward
+    across, up = larger * inward, (x > y).select(y, x) * inward
+    # The root of a square that is rounded only once is exact, so whole triangles have whole sides.
+    (first, first_low), (second, second_low) = exact_product(across, across), exact_product(up, up)
+    square, square_low = ordered_sum(first, second)
+    length = (square + (square_low + (first_low + second_low))).call("sqrt") * outward
     return (x.equals(math.inf) | y.equals(math.inf)).select(math.inf, length)

@@ -77,7 +77,7 @@ def arccos(x: Vector) -> Vector:
 
 def _quadrant_angle(ratio: Vector, is_steep: Vector) -> Vector:
     """The arctangent of a ratio in [0, 1], or where `is_steep`, of its reciprocal."""
-    angle = odd_polynomial(ratio, ratio * ratio, coefficients.ARCTAN)
+    angle = ratio.equals(1).select(math.pi / 4, odd_polynomial(ratio, ratio * ratio, coefficients.ARCTAN))
     return is_steep.select(math.pi / 2 - angle, angle)
 
 

@@ -14,7 +14,7 @@ from fusion._ops.elementwise import apply_ufunc, operand
 from fusion._ops.selecting import common_dtype
 from fusion._ops.ufuncs import in_float32, maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType, signed_like
 from fusion.core.graph import Node, apply, where
 
 
@@ -32,6 +32,14 @@ def _on_floats(definition: Callable[..., Node], x: Any, *parameters: Any) -> Any
 def _times(x: Node, factor: Node) -> Node:
     """`x * factor` for a factor that vanishes as x goes to -inf, where the limit is -0."""
     return maximum(x, float(np.finfo(x.dtype).min)) * factor  # type: ignore[no-any-return]
+
+
+def _times_sigmoid(x: Node, gate: Node) -> Node:
+    """`x * sigmoid(gate)`. Far below 0 the sigmoid is an exponential, of which a factor is left until the end."""
+    far, shift = (-64, 32) if x.dtype == FLOAT32 else (-512, 64)
+    is_far = gate < far
+    value = _times(x, apply("expit", where(is_far, gate + shift, gate)))
+    return where(is_far, value * math.exp(-shift), value)
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -101,8 +109,8 @@ def softplus(x: Any) -> Any:
 
 
 def silu(x: Any) -> Any:
-    """`x * sigmoid(x)`. Within 5 ULP while `sigmoid(x)` is a normal number."""
-    return _on_floats(lambda x: _times(x, apply("expit", x)), x)
+    """`x * sigmoid(x)`. Within 5 ULP."""
+    return _on_floats(lambda x: _times_sigmoid(x, x), x)
 
 
 def _hard_sigmoid(x: Node) -> Node:
@@ -122,18 +130,18 @@ def hard_swish(x: Any) -> Any:
 def _gelu_tanh(x: Node) -> Node:
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
     scale = 2 * math.sqrt(2 / math.pi)
-    return _times(x, apply("expit", x * (x * x * (0.044715 * scale) + scale)))
+    return _times_sigmoid(x, x * (x * x * (0.044715 * scale) + scale))
 
 
 def gelu(x: Any, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation.
 
-    The exact form is within 5 ULP (17 on OpenCL) while that function is a normal number. The approximation is within
-    6 ULP of its formula; for negative `x` the rounding of the cubic adds up to `5 * abs(x) + 0.3 * abs(x)**3`.
+    The exact form is within 5 ULP (17 on OpenCL). The approximation is within 6 ULP of its formula; for negative
+    `x` the rounding of the cubic adds up to `5 * abs(x) + 0.3 * abs(x)**3`.
     """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return _on_floats(_gelu_tanh if approximate == "tanh" else lambda x: _times(x, apply("ndtr", x)), x)
+    return _on_floats(_gelu_tanh if approximate == "tanh" else lambda x: apply("gelu", x), x)
 
 
 def rsqrt(x: Any) -> Any:
@@ -217,20 +225,42 @@ def log_softmax(x: Any, axis: Any = -1) -> Any:
     return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(final, copy=False)
 
 
+def _row_scaling(half_mean: Node, half_size: Node, eps: Node) -> tuple[Node, Node, Node]:
+    """A power of two that brings a row or the root of `eps` near 1, and the row's mean and `eps` on that scale."""
+    limits, bits = np.finfo(eps.dtype), signed_like(eps.dtype)
+    tiny = float(limits.smallest_normal)
+    size = maximum(half_size, maximum(apply("sqrt", abs(eps)), tiny))
+    field = (2 * limits.maxexp - 1) << limits.nmant
+    scale = graph.bitcast((graph.bitcast(size, bits) & field) ^ field, eps.dtype)
+    offset = eps * scale * scale
+    # Were a positive `eps` to vanish, a constant row would be 0 / 0.
+    return scale, half_mean * scale * 2, where(eps > 0, maximum(offset, tiny), offset)
+
+
 def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """`(x - mean) / sqrt(variance + eps) * gain + bias` over the last axis.
 
-    The variance is that of the centred values, so it does not cancel. The error is within 8 ULP of the larger
-    of 1 and `max(abs(x)) / sqrt(variance + eps)`, before the gain.
+    The variance is that of the centred values, so it does not cancel, and each row is scaled so that it neither
+    overflows nor underflows. The error is within 8 ULP of the larger of 1 and
+    `max(abs(x)) / sqrt(variance + eps)`, before the gain.
     """
     array, final = _widened(x)
     if not array.shape:
         raise ValueError("layer_norm needs an array with at least one axis")
-    centred = array - array.mean(-1, keepdims=True)
+    length = max(array.shape[-1], 1)
+
+    def total(terms: Any) -> Any:
+        return reductions.reduce("bounded_sum", terms, (array.ndim - 1,), keepdims=True)
+
+    # Terms that are divided first cannot overflow, even in a sum that rounds upwards.
+    shares = array * (0.5 / length)
+    sums = total(shares), total(abs(shares))
+    scale, centre, offset = elementwise(_row_scaling, [*sums, on_numbers(float, eps)], [array.dtype] * 3)
+    centred = array * scale - centre
     # What the rounding of the mean has left in every element. It is summed in the same pass as the squares.
-    excess = centred.mean(-1, keepdims=True)
-    variance = np.maximum((centred * centred).mean(-1, keepdims=True) - excess * excess, 0)
-    value = (centred - excess) * (1 / np.sqrt(variance + on_numbers(float, eps)))
+    excess = total(centred) / length
+    variance = np.maximum(total(centred * centred) / length - excess * excess, 0)
+    value = (centred - excess) * (1 / np.sqrt(variance + offset))
     for combine, parameter in ((np.multiply, gain), (np.add, bias)):
         if parameter is not None:
             parameter = operand(parameter)

@@ -11,6 +11,7 @@ from fusion._ops.reductions import reduce
 from fusion._ops.selecting import where
 from fusion._ops.windows import Sweep, check_images, pair, pixels_at, sweeps, windows
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
+from fusion.core.primitives import HEADROOM
 
 _TAPS = (4, 5)
 
@@ -73,6 +74,8 @@ def avg_pool2d(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, count
         if not count_padding:
             count = as_array(rows.sum(1).astype(working)[:, None, None]) * columns.sum(1).astype(working)[:, None]
     mean = reduce("sum", taps, _TAPS).astype(working, copy=False) / count
+    if images.dtype == working:  # only then can a sum overflow, where its mean cannot
+        mean = where(np.isfinite(mean), mean, reduce("scaled_sum", taps, _TAPS) / count * HEADROOM)
     return mean.astype(final, copy=False) if parts is None else parts.real(mean)
 
 

@@ -15,6 +15,7 @@ from fusion._array.trace import Unfused
 from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
 from fusion._ops.masking import unpicked
+from fusion._ops.multiplying import float_product
 from fusion._ops.selecting import where as choose
 from fusion._ops.views import broadcast_to
 from fusion.core import graph
@@ -38,8 +39,11 @@ def _count(array: Array, axes: Axes) -> int:
 
 
 @reading
-def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Array:
-    """One of the primitive reducers, in the array's own dtype. Over nothing it gives its identity."""
+def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False, start: Array | None = None) -> Array:
+    """A reducer, in the array's own dtype. Over nothing it gives its identity.
+
+    A product of several floats may have a `start`.
+    """
     positional = reducer.startswith("arg")
     in_memory = memory_order([array._layout])
     kept = [axis for axis in in_memory if axis not in axes]
@@ -56,6 +60,9 @@ def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Ar
         node = graph.constant(0, INT64)
     elif length == 0:
         node = graph.constant(identity(reducer, node.dtype), node.dtype)
+    elif length > 1 and rows and node.dtype.kind == "f" and reducer == "prod":
+        first = None if start is None else graph.cast(read(start), node.dtype)
+        node = float_product(node, kept_shape, swept_shape, first)
     elif length > 1 and rows:
         on_bool = {"sum": "max", "prod": "min"} if node.dtype == BOOL else {}
         node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)
@@ -69,7 +76,7 @@ def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False) -> Ar
         else [remaining.index(a) for a in in_memory if a in remaining]
     )
     node = graph.filled(graph.cast(node, INT64 if positional else array.dtype), kept_shape)
-    return result(node, in_order(shape, order), [array], scalar=True)
+    return result(node, in_order(shape, order), [array] if start is None else [array, start], scalar=True)
 
 
 def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes, Array | None]:
@@ -82,13 +89,14 @@ def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes,
 def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
     if mask is not None:
         array = choose(mask, array, identity(reducer, array.dtype))
-    value = reduce(reducer, array, axes, keepdims)
     if initial is None:
-        return value
+        return reduce(reducer, array, axes, keepdims)
     if np.ndim(initial):
         raise ValueError("initial must be a single number")
     start = np.array(initial, array.dtype) if is_weak(initial) else as_array(initial).astype(array.dtype)
-    return apply_ufunc(getattr(np, COMBINED_BY[reducer]), value, start)
+    if reducer == "prod" and array.dtype.kind == "f" and _count(array, axes) > 1:
+        return reduce(reducer, array, axes, keepdims, as_array(start))
+    return apply_ufunc(getattr(np, COMBINED_BY[reducer]), reduce(reducer, array, axes, keepdims), start)
 
 
 def typed(array: Array, dtype: Any) -> Array:

@@ -205,7 +205,7 @@ def _logical(op: str) -> Definition:
 
 
 UFUNCS: dict[str, Definition] = {
-    **{name: primitive(name) for name, each in PRIMITIVES.items() if each.transcendental},
+    **{name: primitive(name) for name, each in PRIMITIVES.items() if each.transcendental and name != "gelu"},
     **{name: primitive(name) for name in ("subtract", "divide", "negative", "sqrt", "rint", "copysign", "invert")},
     **{name: primitive(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")},
     **{name: _floats_only(name) for name in ("floor", "ceil", "trunc")},

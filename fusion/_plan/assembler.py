@@ -1,14 +1,16 @@
 """Collects the instructions of a kernel: shares repeated ones, and turns float16 work into float32 work."""
 
+import math
 from typing import Any
 
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, to_bits
 from fusion.core.kernel import WRITES, Instruction, needed_for
-from fusion.core.primitives import RELAXED
+from fusion.core.primitives import HEADROOM, RELAXED
 
 _MOVES_BITS = ("where", "bitcast")
 _NEEDS_NO_ROUNDING = ("negative", "absolute", "minimum", "maximum", "floor", "ceil", "trunc", "rint", "copysign")
 _MAY_RELAX = ("add", "subtract", "multiply", "divide")
+_NEVER_NEGATIVE = ("absolute", "sqrt", "exp", "exp2", "expit", "hypot", "cosh", "erfc", "ndtr")
 
 
 class Assembler:
@@ -44,6 +46,40 @@ class Assembler:
         if op in _NEEDS_NO_ROUNDING or attribute == RELAXED:
             self._wide[narrow] = wide
         return narrow
+
+    def reduction(self, reducer: str, dtype: DType, args: tuple[int, ...], loop: int, parent: int) -> int:
+        """A float sum is finite if the true one is: where a share of its terms overflows, a spare sum stands in."""
+        plain = self.add("reduce", dtype, args, ("sum" if reducer.endswith("sum") else reducer, loop), parent)
+        if reducer != "scaled_sum" and not (reducer == "sum" and self._may_overflow_and_cancel(args[0])):
+            return plain
+        spare = self.add("reduce", dtype, (self._scaled(args[0], 1 / HEADROOM),), ("spare_sum", loop), parent)
+        if reducer == "scaled_sum":
+            return self.scaled_sum(plain, spare)
+        return self._where_finite(plain, plain, self._scaled(spare, HEADROOM))
+
+    def scaled_sum(self, plain: int, spare: int) -> int:
+        """A sum over `HEADROOM`, whether or not it has overflowed."""
+        return self._where_finite(plain, self._scaled(plain, 1 / HEADROOM), spare)
+
+    def _scaled(self, value: int, factor: float) -> int:
+        dtype = self.instructions[value].dtype
+        return self.add("multiply", dtype, (value, self.add("constant", dtype, (), to_bits(factor, dtype))))
+
+    def _where_finite(self, value: int, chosen: int, otherwise: int) -> int:
+        dtype = self.instructions[value].dtype
+        infinity = self.add("constant", dtype, (), to_bits(math.inf, dtype))
+        is_finite = self.add("less", BOOL, (self.add("absolute", dtype, (value,)), infinity))
+        return self.add("where", dtype, (is_finite, chosen, otherwise))
+
+    def _may_overflow_and_cancel(self, term: int) -> bool:
+        """Not if the terms are integers, come from a narrower type, or have one sign."""
+        op, dtype, args, _, _ = self.instructions[term]
+        if dtype.kind != "f":
+            return False
+        if op == "cast":
+            source = self.instructions[args[0]].dtype
+            return source.kind == "f" and source.itemsize > dtype.itemsize
+        return op not in _NEVER_NEGATIVE and not (op == "multiply" and args[0] == args[1])
 
     def cast(self, value: int, dtype: DType) -> int:
         source = self.instructions[value]

@@ -12,6 +12,8 @@ MAX_OPERANDS = 32
 MAX_SCALARS = 64
 MAX_COST = 1200
 MAX_LOOP_DEPTH = 3
+# One lane or work-item walks a row this long by itself about as quickly as several would share it.
+LONGEST_ORDERED = 256
 
 # From this many elements, work on a join is cut into boxes, each shape of which costs a compilation. On the host a
 # smaller join stays in the caches, where storing it is as quick; on a device its elements pick their pieces.

@@ -47,6 +47,7 @@ class Group:
     cost: int = 0
     product: int | None = None
     split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
+    ordered: bool = False  # holds a reduction that takes its row in order, directly inside loop 0
 
     def has_room(self, share: float = 1) -> bool:
         return (

@@ -14,6 +14,7 @@ from fusion._plan.program import Entry, Program
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
+from fusion.core.primitives import ORDERED
 
 _IN_MEMORY = ("buffer", "empty", "update")
 _FREE = ("scalar", "constant", "iota")
@@ -156,6 +157,10 @@ class _Grouping:
         parent = space.loop_of(map)
         if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
             return "reductions are nested too deeply"
+        if self.entries[node].attribute[0] in ORDERED or (group.ordered and parent == 0):
+            longest = max([estimate.run, *(space.count(axes) for axes in space.loops[1:] if parent == 0)])
+            if len(space.loops) > 1 and longest > costs.LONGEST_ORDERED:
+                return "a product is taken in order, which would hold up a long reduction"
         if parent == 0 and len(space.loops) > 1 and (group.split or self.needs_split(node, group)):
             alongside = group.split and space.count(space.loops[1]) == estimate.run
             if not alongside or any(use.reduced for use in wanting):
@@ -182,6 +187,7 @@ class _Grouping:
         if entry.op == "reduce":
             value.loop = self.loop_for(entry, space, space.loop_of(map))
             group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
+            group.ordered |= space.parents[value.loop] == 0 and entry.attribute[0] in ORDERED
             map, reduced = space.within_runs(map, value.loop), True
         elif entry.op == "product":
             group.product = node

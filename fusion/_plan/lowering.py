@@ -1,5 +1,6 @@
 """Turns a group into a launch."""
 
+from collections.abc import Container
 from typing import Protocol
 
 from fusion._plan.assembler import Assembler
@@ -67,7 +68,7 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        return Launch(kernel, *_arrange(self.space, self.accesses, stored), tuple(self.scalars))
+        return Launch(kernel, *_arrange(self.space, self.accesses, stored, kernel.ordered_loops), tuple(self.scalars))
 
     def access(self, op: str, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
         map = self.space.current(map)
@@ -105,8 +106,8 @@ class _Lowering:
                 self.access("check", INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
             case "reduce":
-                attribute = (entry.attribute[0], value.loop)
-                return self.assembler.add("reduce", entry.dtype, args, attribute, self.space.parents[value.loop])
+                parent = self.space.parents[value.loop]
+                return self.assembler.reduction(entry.attribute[0], entry.dtype, args, value.loop, parent)
         return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
 
 
@@ -133,14 +134,17 @@ def _along_product(space: Space, accesses: list[tuple[int, Map]], shape: Shape, 
 
 
 def _arrange(
-    space: Space, accesses: list[tuple[int, Map]], stored: list[Map]
+    space: Space, accesses: list[tuple[int, Map]], stored: list[Map], ordered: Container[int] = ()
 ) -> tuple[tuple[tuple[int, ...], ...], tuple[Access, ...]]:
-    """Order each loop's axes as memory has them, and merge the neighbours that every access steps through evenly."""
+    """Order each loop's axes as memory has them, and merge the neighbours that every access steps through evenly.
+
+    The axes of an `ordered` loop stay in their order.
+    """
     strides = [dict(map.terms) for _, map in accesses]
     extents, by_loop = [], []
     for loop, axes in enumerate(space.loops):
         guides = [dict(map.terms) for map in stored] if loop == 0 else strides
-        guides = [guide for guide in guides if all(axis in guide for axis in axes)]
+        guides = [guide for guide in guides if loop not in ordered and all(axis in guide for axis in axes)]
         order = sorted(axes, key=lambda axis: -sum(abs(guide[axis]) for guide in guides))
         rows = [tuple(each.get(axis, 0) for axis in order) for each in strides]
         shape, rows = merge_axes(tuple(space.extents[axis] for axis in order), rows)

@@ -14,9 +14,9 @@ _WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the 
 
 
 def can_split(launch: Launch) -> bool:
-    """Whether the kernel makes one pass over one loop, and writes nothing but the results."""
+    """Whether the kernel makes one pass over one loop in any order, and writes nothing but the results."""
     instructions = launch.kernel.instructions
-    if launch.kernel.parents.count(0) != 1:
+    if launch.kernel.parents.count(0) != 1 or 1 in launch.kernel.ordered_loops:
         return False
     after: set[int] = set()
     for n, instruction in enumerate(instructions):
@@ -44,6 +44,8 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
 
     first = _Half(launch, in_parts)
     second = _Half(launch, lambda access: access._replace(strides=(access.strides[0], (0,))))
+    spare_sums = launch.kernel.spare_sums
+    partials: dict[int, int] = {}
     for n, instruction in enumerate(launch.kernel.instructions):
         if _is_outer_reduction(instruction):
             reducer = instruction.attribute[0]
@@ -57,7 +59,10 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
             for name, dtype, operands in states:
                 buffer = allocate((parts, math.prod(outer)), dtype)
                 idle = tuple((0,) * len(extents) for extents in launch.extents[1:])
-                partial = first.assembler.add("reduce", dtype, operands, (name, 1))
+                partial = partials[n] = first.assembler.add("reduce", dtype, operands, (name, 1))
+                if n in spare_sums:
+                    # A part whose own sum is finite has no spare one, yet the whole may need it.
+                    reducer, partial = "sum", first.assembler.scaled_sum(partials[spare_sums[n]], partial)
                 first.access("store", dtype, (partial,), Access(buffer, 0, (partial_strides, *idle)))
                 access = Access(buffer, 0, (partial_strides[1:] or (0,), partial_strides[:1]))
                 loaded.append(second.access("load", dtype, (), access, loop=1))

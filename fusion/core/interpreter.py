@@ -9,6 +9,7 @@ import numpy as np
 from fusion.core.dtypes import HostArray, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
+from fusion.core.primitives import HEADROOM
 from fusion.core.reference_products import sums
 
 _WITHOUT_SCIPY: dict[str, Callable[[float], float]] = {
@@ -54,7 +55,8 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
         case "reduce":
             reducer, reduced = node.attribute
             rows = [_whole(arg, node.size * math.prod(reduced)).reshape(node.size, -1) for arg in args]
-            result = getattr(np, reducer)(rows[0], axis=1)
+            terms = rows[0] / HEADROOM if reducer == "scaled_sum" else rows[0]
+            result = getattr(np, reducer.rpartition("_")[2])(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
         case "gather":
             addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
@@ -75,6 +77,8 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return args[0].view(node.dtype)
         case "where":
             return np.where(*args)
+        case "gelu":
+            return np.maximum(args[0], np.finfo(node.dtype).min) * np.asarray(_special("ndtr", args[0]), node.dtype)
         case name if name in _WITHOUT_SCIPY:
             return _special(name, args[0])
     # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.

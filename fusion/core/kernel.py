@@ -30,6 +30,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
+from fusion.core.primitives import ORDERED
 from fusion.core.products import Product
 
 READS = ("load", "gather", "lookup")
@@ -62,6 +63,22 @@ class Kernel(NamedTuple):
         if len(self.parents) > 1:
             return "reduce"
         return "table" if any(instruction.op == "lookup" for instruction in self.instructions) else "map"
+
+    @property
+    def ordered_loops(self) -> set[int]:
+        """The loops whose iterations must be taken one after another."""
+        return {step.attribute[1] for step in self.instructions if step.op == "reduce" and step.attribute[0] in ORDERED}
+
+    @property
+    def spare_sums(self) -> dict[int, int]:
+        """The position of each spare_sum, and of the sum that it stands beside."""
+        steps = self.instructions
+        found = {(step.attribute, step.args): n for n, step in enumerate(steps) if step.op == "reduce"}
+        return {
+            n: found[("sum", loop), steps[args[0]].args[:1]]
+            for ((name, loop), args), n in found.items()
+            if name == "spare_sum"
+        }
 
     @property
     def product_position(self) -> int:

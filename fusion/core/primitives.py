@@ -7,6 +7,7 @@ unspecified value for a negative exponent. The others are:
 
 where     (bool, T, T) -> T
 copy      T -> T; never reaches a kernel
+gelu      `x * ndtr(x)`, without underflow on the way; -0.0 at -inf
 bitcast   the same bits in another dtype of that width; never to or from bool
 cast      `astype`. A float that is out of an integer type's range gives an unspecified value, never a trap or
           poison; 8- and 16-bit integers are reached through int32, so that -1.0 wraps to 255 as NumPy's does.
@@ -14,6 +15,13 @@ cast      `astype`. A float that is out of an integer type's range gives an unsp
 The reducers are sum, prod, min, max, argmin and argmax, and combine in any order. `min` and `max` propagate NaN and,
 alone, also take bool. `argmin` and `argmax` take (value, position) and give the position of the extreme value: NaN is
 the most extreme, and the lowest position wins a tie.
+
+Two more reducers multiply floats strictly in the order of their loop: ordered_prod, and settled_prod, which may stop
+at any point once its product is 0, infinite or NaN.
+
+Only graphs have bounded_sum, a sum of floats that are known to be too small to overflow in any order, and scaled_sum,
+their sum over `HEADROOM`. Only kernels have spare_sum. It stands beside a float sum, adds that sum's terms over
+`HEADROOM`, and is unspecified wherever that sum is finite.
 """
 
 from dataclasses import dataclass
@@ -61,7 +69,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "bitcast": Primitive(1, "iuf", 0),
     **_each("exp exp2 expm1 log log2 log10 log1p tanh expit", Primitive(1, "f", 20, transcendental=True)),
     **_each("sin cos tan arcsin arccos arctan sinh cosh cbrt erf", Primitive(1, "f", 30, transcendental=True)),
-    **_each("arcsinh arccosh arctanh erfc ndtr", Primitive(1, "f", 40, transcendental=True)),
+    **_each("arcsinh arccosh arctanh erfc ndtr gelu", Primitive(1, "f", 40, transcendental=True)),
     **_each("arctan2 hypot", Primitive(2, "f", 40, transcendental=True)),
     "power": Primitive(2, "iuf", 60, transcendental=True),
 }
@@ -70,14 +78,19 @@ PRIMITIVES: dict[str, Primitive] = {
 # reciprocal. NaN and infinity must still work.
 RELAXED = "relaxed"
 
+# So many terms, each divided by this, cannot overflow in any order.
+HEADROOM = 2.0**32
+
+ORDERED = ("ordered_prod", "settled_prod")
 # The primitive by which each reducer combines two values. argmin and argmax have none.
 COMBINED_BY = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
+COMBINED_BY |= dict.fromkeys(ORDERED, "multiply")
 
 
 def identity(reducer: str, dtype: DType) -> Any:
     """The value that changes no result of a reducer."""
-    if reducer in ("sum", "prod"):
-        return dtype.type(reducer == "prod")
+    if reducer.endswith(("sum", "prod")):
+        return dtype.type(reducer.endswith("prod"))
     wants_lowest = reducer.endswith("min")
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min)

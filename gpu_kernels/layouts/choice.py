@@ -44,6 +44,8 @@ def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth:
     main = max(children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
     order = tuple(range(len(launch.extents[0])))
     serial = Layout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
+    if launch.kernel.ordered_loops.intersection(children(launch, 0)):
+        return serial
     streams = [s for s in streams_of(launch, range(len(parents))) if any(s.access.strides[main])]
     is_busy = launch.iterations(0) >= BUSY_ITEMS // 8
     if is_busy and not any(any(s.access.strides[0]) for s in streams):
@@ -107,4 +109,4 @@ def _fold_tiles(launch: Launch, loop: int, most: int) -> tuple[Tile, ...]:
     last = len(extents) - 1
     if extents[last] <= SHORT_AXIS and not (loop == 1 and launch.last_extent is not None):
         return (Tile(last, extents[last], whole=True),)
-    return (Tile(last, repeat=_FOLD_LANES),)
+    return (Tile(last, _FOLD_LANES) if loop in launch.kernel.ordered_loops else Tile(last, repeat=_FOLD_LANES),)
