@@ -48,8 +48,7 @@ def own_cost(entry: Entry) -> int:
 def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     estimates: list[Estimate] = []
     # An epilogue cannot hold a reduction, so a product that is reduced is stored, and costs its users only a load.
-    reduced = {entry.args[0] for entry in program.entries if entry.op == "reduce"}
-    reduced |= {program.entries[n].args[0] for n in reduced if program.entries[n].op == "view"}
+    reduced = _reduced(program.entries)
     stored = set(stored)
     for node, entry in enumerate(program.entries):
         args = {n: Estimate(1, program.entries[n].size) if n in stored else estimates[n] for n in entry.args}
@@ -60,6 +59,21 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
         if node in reduced and estimates[node].product:
             stored.add(node)
     return estimates
+
+
+def _reduced(entries: tuple[Entry, ...]) -> set[int]:
+    """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
+    reduced = {entry.args[0] for entry in entries if entry.op == "reduce"}
+    plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == "view"] if reduced else []
+    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == "reduce"}
+    for n in reversed(plain):
+        if n in before:
+            before.update(entries[n].args)
+    for n in plain:
+        if after.intersection(entries[n].args):
+            after.add(n)
+            reduced |= before.intersection(entries[n].args) - after
+    return reduced | {entries[n].args[0] for n in reduced if entries[n].op == "view"}
 
 
 def _estimate(node: int, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
