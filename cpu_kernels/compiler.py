@@ -2,13 +2,13 @@
 
 Numba's code generator does the compiling, and this is the only file that touches it. It is handed a module directly,
 which skips type inference and wrappers. Loading needs llvmlite alone, so a warm cache never imports Numba.
+
+All of it runs under the lock that a fork waits for, or the child would inherit LLVM's state half changed.
 """
 
 import ctypes
 import functools
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,16 +16,12 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from fusion.core import cache
+from fusion.core import cache, first_use
 from fusion.core.counters import counters
+from fusion.core.interrupts import uninterrupted
 from fusion.cpu_kernels.target import Target, host_target
 
-_lock = threading.RLock()
 _loaded: dict[str, tuple[int, ...]] = {}
-
-# A child forked in the middle of a compile would inherit LLVM's state half changed, and locks that nobody releases.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True) -> tuple[int, ...]:
@@ -33,7 +29,8 @@ def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, coun
 
     `key` must tell apart all that `build` depends on, other than the target and the source of this package.
     """
-    with _lock:
+    # Ctrl-C would be swallowed by llvmlite's finalizers, or leave Numba half imported.
+    with first_use.lock, uninterrupted():
         if key not in _loaded:
             disk_key = f"{_environment()} {key}"
             prefix = f"fusion_{hashlib.sha256(disk_key.encode()).hexdigest()[:24]}_"
@@ -50,21 +47,21 @@ def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, coun
 
 def compile_module(module: ir.Module, target: Target, prefix: str = "") -> bytes:
     """Object code for `target`, with `prefix` before the name of each function that it exports."""
-    with _lock:
+    with first_use.lock:
         object_code: bytes = _library(module, target, prefix).emit_native_object()
         return object_code
 
 
 def assembly(module: ir.Module, target: Target) -> str:
     """The machine code that `compile_module` gives, as text."""
-    with _lock:
+    with first_use.lock:
         text: str = _library(module, target, "").get_asm_str()
         return text
 
 
 def link(object_code: bytes, names: Sequence[str]) -> tuple[int, ...]:
     """Load object code into this process for good. Every name that it exports must be new to the process."""
-    with _lock:
+    with first_use.lock:
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         engine.finalize_object()
@@ -73,7 +70,7 @@ def link(object_code: bytes, names: Sequence[str]) -> tuple[int, ...]:
 
 def provide(symbols: Mapping[str, int]) -> None:
     """Let code that is loaded later call these addresses. The C and maths libraries are found without this."""
-    with _lock:
+    with first_use.lock:
         for name, address in symbols.items():
             llvm.add_symbol(name, address)
 
@@ -85,7 +82,7 @@ def _environment() -> str:
     return f"cpu {target.triple} {target.cpu} {target.feature_string} {versions}"
 
 
-@functools.cache
+@first_use.once
 def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -118,7 +115,7 @@ def _library(module: ir.Module, target: Target, prefix: str) -> Any:
     return library
 
 
-@functools.cache
+@first_use.once
 def _codegen(target: Target) -> Any:
     from numba.core import codegen
 

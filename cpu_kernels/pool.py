@@ -8,14 +8,14 @@ Workers hold no Python state, so exit does not wait for them. They start when a 
 """
 
 import ctypes
-import functools
 import operator
 import os
 import sys
 
 from llvmlite import ir
 
-from fusion.cpu_kernels.code import INT, POINTER, VOID, WORD, WORD_BYTES, Cell, Code, Word
+from fusion.core.first_use import once
+from fusion.cpu_kernels.code import INT, POINTER, VOID, WORD, WORD_BYTES, Cell, Code, Word, raw
 from fusion.cpu_kernels.target import Target
 
 _MOST_THREADS = 1024
@@ -35,6 +35,7 @@ _POOL_WORDS = _SLOTS + _MOST_THREADS * _SPACING
 _PAUSES_PER_YIELD = 64
 _PAUSES_BEFORE_SLEEP = 512 * _PAUSES_PER_YIELD
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_UNSIGNED_LONG = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))  # 32 bits on Windows
 
 PYTHON_FUNCTIONS = (
     "PyThread_start_new_thread",
@@ -60,7 +61,8 @@ def set_num_threads(count: int) -> None:
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses."""
     if not _state[_LIMIT]:
-        set_num_threads(default_num_threads())
+        default = min(default_num_threads(), _MOST_THREADS)
+        _state[_LIMIT] = _state[_LIMIT] or default  # another thread may have set it meanwhile
     return int(_state[_LIMIT])
 
 
@@ -76,7 +78,7 @@ def default_num_threads() -> int:
     return min(cores, int(outermost)) if outermost.isdecimal() and int(outermost) > 0 else cores
 
 
-@functools.cache
+@once
 def pool_address() -> int:
     """The first argument of the function that `define_dispatch` writes."""
     get_num_threads()
@@ -138,8 +140,8 @@ def _start_workers(code: Code, pool: Word, wanted: Word, worker: ir.Function) ->
             code.call("PyThread_acquire_lock", INT, lock.get(), INT(1))
         code.cell(slot, _POOL).set(pool)
         code.cell(slot, _NUMBER).set(number)
-        identity = code.call("PyThread_start_new_thread", WORD, code.address(worker), slot)
-        code.leave(enough, identity.equals(-1))
+        identity = code.call("PyThread_start_new_thread", _UNSIGNED_LONG, code.address(worker), slot)
+        code.leave(enough, code.builder.icmp_signed("==", raw(identity), _UNSIGNED_LONG(-1)))
         workers.set(number)
     return workers.get().at_most(wanted)
 

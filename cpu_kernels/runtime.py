@@ -7,7 +7,6 @@ After the addresses of the arrays comes that of the call's own scratch memory, i
 """
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from llvmlite import ir
 
 from fusion.core.backend import Runner
 from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.first_use import once
 from fusion.cpu_kernels import allocator, compiler, pool
 from fusion.cpu_kernels.code import BYTE, CACHE_LINE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
 from fusion.cpu_kernels.target import Target, host_target
@@ -111,14 +111,14 @@ def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scr
     return runner
 
 
-@functools.cache
+@once
 def allocate_builtin() -> Callable[[Shape, DType], HostArray]:
     """A builtin like `np.empty`, for a tuple and a dtype."""
     allocate: Callable[[Shape, DType], HostArray] = _builtin("allocate", [_allocator()])
     return allocate
 
 
-@functools.cache
+@once
 def _allocator() -> int:
     return allocator.new_allocator(tuple(_addresses()[name] for name in allocator.HOOKS))
 
@@ -135,7 +135,7 @@ def build_runtime(target: Target) -> ir.Module:
     return module
 
 
-@functools.cache
+@once
 def _addresses() -> dict[str, int]:
     functions = (*_PYTHON_FUNCTIONS, *pool.PYTHON_FUNCTIONS, *allocator.PYTHON_FUNCTIONS)
     compiler.provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in functions})
@@ -145,7 +145,7 @@ def _addresses() -> dict[str, int]:
     return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
 
 
-@functools.cache
+@once
 def _method(name: str) -> int:
     method = _Method(name.encode(), _addresses()[name], _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins point to it, and may outlive this module

@@ -1,10 +1,11 @@
 """The processor that kernels are compiled for."""
 
-import functools
 import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+from fusion.core.first_use import once
 
 # Each x86 feature that code generation asks about, and the one that it builds on. Those built on come later.
 _BUILDS_ON = {
@@ -70,7 +71,7 @@ def parse_target(triple: str, cpu: str, feature_string: str) -> Target:
     return Target(triple, cpu, frozenset(enabled - disabled), frozenset(disabled))
 
 
-@functools.cache
+@once
 def host_target() -> Target:
     """This machine, unless NUMBA_CPU_NAME, NUMBA_CPU_FEATURES or NUMBA_ENABLE_AVX say otherwise."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()

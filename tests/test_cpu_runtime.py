@@ -115,6 +115,22 @@ except KeyboardInterrupt:
     assert python(script, FUSION_NUM_THREADS="3") == ["0", "2", *["3"] * 5, "recovered"]
 
 
+def test_a_refused_thread_is_noticed_where_a_long_has_32_bits(tmp_path):
+    script = """
+import ctypes, importlib
+from unittest import mock
+with mock.patch("ctypes.c_ulong", ctypes.c_uint32):
+    importlib.reload(pool)
+refuse = ctypes.CFUNCTYPE(ctypes.c_uint64)(lambda: 2**32 - 1)  # the register, after a 32-bit -1
+provide = compiler.provide
+address = ctypes.cast(refuse, ctypes.c_void_p).value
+compiler.provide = lambda symbols: provide({**symbols, "PyThread_start_new_thread": address})
+count_up(5)
+print(pool._state[pool._WORKERS])
+"""
+    assert python(script, FUSION_NUM_THREADS="3", FUSION_CACHE_DIR=str(tmp_path)) == ["0"]
+
+
 def test_a_warm_cache_needs_neither_numba_nor_the_generator(tmp_path):
     script = """
 del sys.modules["fusion.cpu_kernels.skeletons"]

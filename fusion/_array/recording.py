@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.interrupts import uninterrupted
 from fusion._array.pending import Pending
 from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
@@ -22,6 +21,7 @@ from fusion.core.dtypes import INT64, HostArray
 from fusion.core.errors import FusionError
 from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
+from fusion.core.interrupts import uninterrupted
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
 _DEPTH = 128

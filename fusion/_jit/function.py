@@ -229,7 +229,7 @@ class Jitted(Generic[P, R]):
         )
         twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
         twin.__module__, twin.__qualname__ = self.__module__, f"{function.__qualname__}._undecorated"
-        return twin
+        return vars(self).setdefault("_undecorated", twin)  # of two threads' copies, the name can lead to only one
 
 
 class _Bound:
