@@ -67,10 +67,7 @@ class OpenCLBackend:
                 buffer = shelf.pop()
             except IndexError:
                 buffer, shelf = self._new_buffer(size)
-        memory = Memory()
-        memory.buffer = buffer
-        memory.shelf = shelf
-        return memory
+        return Memory(buffer, shelf)
 
     def upload(self, host: HostArray, /) -> Memory:
         memory = self.allocate(host.shape, host.dtype)

@@ -1,20 +1,19 @@
 """Imports PyOpenCL, and keeps a forked child away from it."""
 
 import ctypes
-import functools
 import os
-import sys
 import threading
 from typing import Any, NoReturn
 
 from fusion.core.errors import DeviceError
+from fusion.core.first_use import once
 
 # Read once, as PyOpenCL and PoCL load. PyOpenCL's caches fail in a folder that cannot be written, and ours replaces
 # them; PoCL would install a handler that hides the whole process's arithmetic faults.
 _SETTINGS = {"PYOPENCL_NO_CACHE": "1", "POCL_SIGFPE_HANDLER": "0"}
 
 
-@functools.cache
+@once
 def pyopencl() -> Any:
     """The module, imported on first use because that takes a tenth of a second."""
     for name, value in _SETTINGS.items():
@@ -22,19 +21,6 @@ def pyopencl() -> Any:
     import pyopencl
 
     return pyopencl
-
-
-@functools.cache
-def bare_enqueue() -> Any:
-    """`clEnqueueNDRangeKernel` of the library that PyOpenCL uses.
-
-    PyOpenCL's wrapper always asks for an event: 8.6 us a launch on an H200, against 7.7 us without.
-    """
-    name = "clEnqueueNDRangeKernel"
-    if sys.platform == "win32":
-        return getattr(ctypes.CDLL("OpenCL"), name)
-    # In the dynamic linker's order: what is preloaded, such as Oclgrind, and then what the extension links to.
-    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(pyopencl()._cl.__file__), name)
 
 
 def refuse_after_fork() -> NoReturn:

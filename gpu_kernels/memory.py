@@ -1,6 +1,7 @@
 """Pooled device memory: a fresh buffer for each result would nearly triple the time of a large call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 # Sizes are rounded up to four significant bits, which wastes at most an eighth, and to this many bytes, so that a
@@ -10,14 +11,17 @@ _GRAIN_BITS = 8
 
 
 class Memory:
-    """A buffer on loan. The queue runs in order, so it can be lent again while work on it is still queued."""
+    """A buffer on loan. The queue runs in order, so it can be lent again while work on it is still queued.
 
-    __slots__ = ("buffer", "shelf")
-    buffer: Any
-    shelf: list[Any]
+    Each has a `__del__` of its own, which ends the loan. That is never a Python function, which would swallow a Ctrl-C
+    that landed in it.
+    """
 
-    def __del__(self) -> None:
-        self.shelf.append(self.buffer)
+    __slots__ = ("__del__", "buffer")
+
+    def __init__(self, buffer: Any, shelf: list[Any]) -> None:
+        self.buffer = buffer
+        self.__del__ = partial(shelf.append, buffer)
 
 
 class Pool:
@@ -28,22 +32,21 @@ class Pool:
         self.idle_limit = idle_limit
         self.shelves: dict[int, list[Any]] = {}
         self.held_bytes = 0
-        self._buffers: dict[int, Any] = {}  # idle or not, so that only `trim` ever releases one
+        self._buffers: dict[int, tuple[Any, int]] = {}  # with sizes; idle or not, so that only `trim` releases one
 
     def grow(self, size: int, create: Callable[[], Any]) -> tuple[Any, list[Any]]:
         """A new buffer of a rounded size, and the shelf that it goes back to."""
         self.trim(self.idle_limit)
         buffer = create()
-        self._buffers[id(buffer)] = buffer
+        self._buffers[id(buffer)] = buffer, size
         self.held_bytes += size
         shelf = self.shelves[size] = self.shelves.pop(size, [])
         return buffer, shelf
 
     def disown(self, memory: Memory) -> None:
         """Let a buffer on loan leave the pool for good."""
-        if self._buffers.pop(id(memory.buffer), None) is not None:
-            self.held_bytes -= next(size for size, shelf in self.shelves.items() if shelf is memory.shelf)
-            memory.shelf = []
+        memory.__del__ = partial([].append, memory.buffer)
+        self.held_bytes -= self._buffers.pop(id(memory.buffer), (None, 0))[1]
 
     def idle_bytes(self) -> int:
         return sum(size * len(shelf) for size, shelf in tuple(self.shelves.items()))

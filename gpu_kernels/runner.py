@@ -1,11 +1,10 @@
 """Queues bound launches, with as little Python for each as possible."""
 
-import ctypes
 import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from fusion.gpu_kernels.driver import Guard, bare_enqueue, pyopencl
+from fusion.gpu_kernels.driver import Guard, pyopencl
 from fusion.gpu_kernels.memory import Memory
 from fusion.gpu_kernels.programs import Program
 from fusion.gpu_kernels.session import Session
@@ -17,7 +16,6 @@ class Step:
 
     def __init__(self, session: Session, call: Call, program: Program, spilled: Memory | None) -> None:
         self._program = program
-        self._queue = session.queue
         self._set_buffer = program.kernel.set_arg
         # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object.
         self._set_bytes = program.kernel._set_arg_buf
@@ -25,11 +23,8 @@ class Step:
         self._sizes = call.sizes
         self._spilled = spilled
         self._pick_scalars = _cell_picker(call.scalars) if call.scalars else None
-        self._global_size = (call.groups * call.group_size,)
-        self._group_size = (call.group_size,)
-        handles = (ctypes.c_void_p(session.queue.int_ptr), ctypes.c_void_p(program.kernel.int_ptr))
-        grid = (ctypes.byref(ctypes.c_size_t(size)) for (size,) in (self._global_size, self._group_size))
-        self._enqueue = functools.partial(bare_enqueue(), *handles, 1, None, *grid, 0, None, None)
+        grid = (call.groups * call.group_size,), (call.group_size,)
+        self._enqueue = functools.partial(pyopencl().enqueue_nd_range_kernel, session.queue, program.kernel, *grid)
 
     def enqueue(self, scalars: bytes, buffers: Sequence[Memory]) -> None:
         program, set_buffer = self._program, self._set_buffer
@@ -43,9 +38,7 @@ class Step:
         if self._pick_scalars is not None and (cells := self._pick_scalars(scalars)) != program.scalars:
             self._set_bytes(len(self._buffers) + 1, cells)
             program.scalars = cells
-        if self._enqueue() != 0:
-            # Nothing was queued. Through PyOpenCL the failure becomes an exception that names it.
-            pyopencl().enqueue_nd_range_kernel(self._queue, program.kernel, self._global_size, self._group_size)
+        self._enqueue()
 
 
 class Runner:
@@ -68,6 +61,8 @@ class Runner:
                 session.launches_left -= 1
                 if session.launches_left <= 0:
                     session.end_window()
+            # A driver may hold queued work back until it is flushed, as Mesa's does.
+            session.attempt("run a kernel", session.queue.flush)
 
 
 def _cell_picker(cells: Sequence[int]) -> Callable[[bytes], bytes]:

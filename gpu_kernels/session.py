@@ -33,11 +33,11 @@ class Session:
     def attempt(self, purpose: str, action: Callable[[], Result]) -> Result:
         """Call the driver. Some drivers find memory only when a buffer is first used, so any call may run out."""
         cl = pyopencl()
-        status = cl.status_code
         try:
             try:
                 return action()
             except cl.Error as error:
+                status = cl.status_code
                 if error.code not in (
                     status.MEM_OBJECT_ALLOCATION_FAILURE,
                     status.OUT_OF_RESOURCES,

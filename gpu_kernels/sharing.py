@@ -52,15 +52,17 @@ def borrow(array: Any) -> tuple[Backend, Memory] | None:
         return None  # shared virtual memory
     if buffer.flags & (cl.mem_flags.USE_HOST_PTR | cl.mem_flags.WRITE_ONLY) or not (backend := _backend_for(array)):
         return None
-    if array.queue != queue_of(backend):
-        array.finish()
+    own = queue_of(backend)
+    # Work that its queue still holds back would be waited for in vain.
+    for queue in {event.command_queue for event in array.events} - {None, own}:
+        queue.flush()
+    if array.queue != own:
         if array.queue is not None:
             array.queue.finish()
+        array.finish()
     elif array.events:
-        cl.enqueue_barrier(array.queue, wait_for=array.events)  # they may be another queue's
-    memory = Memory()
-    memory.buffer, memory.shelf = buffer, []  # which is no shelf of the pool's
-    return backend, memory
+        cl.enqueue_barrier(own, wait_for=array.events)  # they may be another queue's
+    return backend, Memory(buffer, shelf=[])  # which is no shelf of the pool's
 
 
 def lend(backend: Backend, memory: Memory, shape: Shape, dtype: DType, strides: tuple[int, ...], offset: int) -> Any:

@@ -1,12 +1,14 @@
 """Copies between the host and a device."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusion.core.dtypes import HostArray
+from fusion.core.interrupts import uninterrupted
 from fusion.gpu_kernels.driver import pyopencl
 
 # 256 MB to an H200: 28 GB/s in 8 stages of 4 MB, 22 in 4 stages, 11 in stages of 1 MB, and 7 directly. At 16 MB the
@@ -60,8 +62,8 @@ class Transfers:
                 piece = data[start : start + _STAGE_BYTES]
                 move(piece, self._stages[number][: piece.size], start)
 
-        with ThreadPoolExecutor(_STAGES) as threads:
-            list(threads.map(work, range(_STAGES)))
+        with uninterrupted():  # no thread may go on using the stages, or the caller's array
+            _side_by_side([partial(work, number) for number in range(_STAGES)])
         return True
 
     def _pin(self) -> None:
@@ -70,3 +72,30 @@ class Transfers:
             pinned = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _STAGE_BYTES)
             flags = cl.map_flags.READ | cl.map_flags.WRITE
             self._stages.append(cl.enqueue_map_buffer(self.queue, pinned, flags, 0, (_STAGE_BYTES,), np.uint8)[0])
+
+
+def _side_by_side(jobs: list[Callable[[], None]]) -> None:
+    """Do each job in a thread of its own. `concurrent.futures` would refuse once the main thread has ended."""
+    errors: list[Exception] = []
+    threads = []
+
+    def run(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:
+            errors.append(error)
+
+    try:
+        for job in jobs:
+            thread = threading.Thread(target=run, args=(job,))
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no more threads, or Python is shutting down
+                run(job)
+            else:
+                threads.append(thread)
+    finally:
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]

@@ -1,6 +1,7 @@
 """The OpenCL back end's memory, runner, cache and errors."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.memory import rounded_size
 from tests.launches import Builder, assert_same, best_backend
+from tests.processes import python
 
 
 @pytest.fixture
@@ -132,6 +134,109 @@ def test_staged_transfers(fresh_backend):
     result = np.empty_like(x)
     fresh_backend.download(fresh_backend.upload(x), result)
     assert (result == x).all()
+
+
+@pytest.mark.parametrize(
+    "later",
+    ["threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()", "atexit.register(work)"],
+)
+def test_staged_transfers_after_the_main_thread_has_ended(later):
+    best_backend()
+    script = """
+import atexit, threading
+def work():
+    fx.asarray(np.ones(1, np.uint8), device="opencl")._storage.placement.backend._session.transfers.is_staged = True
+    x = np.arange(8 << 20, dtype=np.int32)
+    print(np.array_equal(fx.add(x, 1, device="opencl"), x + 1))
+"""
+    assert python(script + later) == ["True"]
+
+
+def test_staged_transfers_without_threads_and_with_a_failure(fresh_backend, monkeypatch):
+    def refuse(*args, **options):
+        raise RuntimeError("refused")
+
+    check_works(fresh_backend)
+    fresh_backend._session.transfers.is_staged = True
+    x = np.arange(transfers._STAGED_FROM // 4, dtype="f")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="refused"):
+        patch.setattr(pyopencl(), "enqueue_copy", refuse)
+        fresh_backend.upload(x)
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    assert_same(fetch(fresh_backend, fresh_backend.upload(x), x.size), x)
+
+
+# Makes any driver hold launches back until their queue is flushed, as Mesa's does.
+BATCHING = """
+import signal, time
+from fusion.gpu_kernels.driver import pyopencl
+cl, gates, launches = pyopencl(), {}, []
+import pyopencl.array
+launch, COMPLETE = cl.enqueue_nd_range_kernel, cl.command_execution_status.COMPLETE
+def held_back(queue):
+    gates.setdefault(queue, []).append(gate := cl.UserEvent(queue.context))
+    return [gate]
+def submitting(method):
+    def submit(queue):
+        for gate in gates.pop(queue, ()):
+            gate.set_status(COMPLETE)
+        method(queue)
+    return submit
+cl.enqueue_nd_range_kernel = lambda queue, *args: launches.append(launch(queue, *args, wait_for=held_back(queue)))
+cl.CommandQueue.flush, cl.CommandQueue.finish = submitting(cl.CommandQueue.flush), submitting(cl.CommandQueue.finish)
+def require(condition):
+    if not condition:
+        os._exit(3)  # an orderly exit would wait for what is held back
+x = np.arange(64, dtype=np.float32)
+"""
+
+
+def test_work_starts_without_anyone_waiting_for_it():
+    best_backend()
+    script = """
+a, double = fx.asarray(x), fx.jit(lambda a: a * 2)
+for start in (lambda: fx.evaluate(a + 1), lambda: double(a), lambda: double(a), lambda: (a - 1).to_pyopencl()):
+    launches.clear()
+    start()
+    require(not gates)
+    while launches[-1].command_execution_status != COMPLETE:
+        time.sleep(0.001)
+    print(len(launches))
+"""
+    assert python(BATCHING + script, FUSION_DEVICE="opencl") == ["1"] * 4
+
+
+@pytest.mark.parametrize("queue", ["ours", "other", "None", "cl.CommandQueue(ours.context)"])
+def test_another_queue_is_flushed_before_it_is_waited_for(queue):
+    best_backend()
+    script = f"""
+ours = fx.opencl_queue()
+other = cl.CommandQueue(ours.context)
+theirs = cl.array.empty(ours, x.shape, x.dtype).with_queue({queue})
+theirs.add_event(cl.enqueue_copy(other, theirs.data, x, is_blocking=False, wait_for=held_back(other)))
+theirs.add_event(done := cl.UserEvent(ours.context))  # which has no queue
+done.set_status(COMPLETE)
+wait = cl.wait_for_events
+cl.wait_for_events = lambda events: require(not gates) or wait(events)
+shared = fx.asarray(theirs)
+require(not gates)
+print(np.array_equal(shared + 1, x + 1))
+"""
+    assert python(BATCHING + script) == ["True"]
+
+
+def test_control_c_is_not_lost_while_memory_goes_back_to_the_pool(fresh_backend):
+    def press(frame, event, arg):
+        if event == "call":
+            sys.setprofile(None)
+            signal.default_int_handler(signal.SIGINT, frame)
+
+    memory = fresh_backend.allocate((1000,), UINT8)
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(press)
+        del memory
+        fresh_backend.synchronize()
+    assert fresh_backend.pool.idle_bytes() == rounded_size(1000)
 
 
 def test_rounded_sizes_hold_a_wide_load_and_waste_little():
