@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import fusion
+from fusion._devices import opencl
 from fusion.core import cache
 from fusion.core.backend import DeviceInfo
 
@@ -25,20 +26,21 @@ def _size(count: float) -> str:
 
 def _describe(device: DeviceInfo) -> str:
     lines = [f"{device.name:<10}{device.model}", f"{device.type.upper()}, {_size(device.memory)}, {device.vendor}"]
-    lines += [f"lacks {feature}: {_CONSEQUENCES[feature]}" for feature in device.lacks]
-    if has := [feature for feature in _CONSEQUENCES if feature not in device.lacks]:
-        lines.append(f"has {', '.join(has)}")
+    if device.unusable:
+        lines += f"unusable: {device.unusable}".splitlines()
+    else:
+        lines += [f"lacks {feature}: {_CONSEQUENCES[feature]}" for feature in device.lacks]
+        if has := [feature for feature in _CONSEQUENCES if feature not in device.lacks]:
+            lines.append(f"has {', '.join(has)}")
     return f"\n{'':<10}".join(lines)
 
 
 def _show_devices() -> None:
-    from fusion.gpu_kernels.devices import MISSING_DRIVER_HELP
-
     found = fusion.devices()
     print(*map(_describe, found), sep="\n")
     if not any(device.type == "gpu" for device in found):
         missing = "No OpenCL GPU" if len(found) > 1 else "No OpenCL device"
-        print(f"\n{missing} was found. The CPU works without one.\n{MISSING_DRIVER_HELP}")
+        print(f"\n{missing} was found. The CPU works without one.\n{opencl().advice}")
 
 
 def _usage() -> str:

@@ -6,10 +6,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusion.core.backend import Backend, DeviceInfo
 from fusion.core.errors import DeviceError, UnsupportedError
+from fusion.core.first_use import once
+
+if TYPE_CHECKING:
+    from fusion.gpu_kernels.devices import Listing
 
 _NAME = re.compile(r"auto|cpu|gpu|opencl(:[0-9]+)?")
 
@@ -49,19 +53,24 @@ class Placement(NamedTuple):
             raise DeviceError(f"the call runs on {wanted}, but an Array lives on {actual}: use to_device({wanted!r})")
 
 
-@functools.cache
+@once
 def cpu() -> Backend:
     from fusion.cpu_kernels.backend import CpuBackend
 
     return CpuBackend()
 
 
-def _opencl() -> tuple[Backend, ...]:
-    from fusion.gpu_kernels.devices import opencl_backends
+@once
+def opencl() -> "Listing":
+    from fusion.gpu_kernels.devices import listing
 
-    backends = opencl_backends()
-    _opened.update(backends)
-    return backends
+    return listing()
+
+
+def _first_usable(name: str) -> Backend | None:
+    if (backend := opencl().first(name)) is not None:
+        _opened.add(backend)
+    return backend
 
 
 _opened: set[Backend] = set()
@@ -94,16 +103,11 @@ def resolve(device: str | DeviceInfo, prefer_gpu: bool = False) -> Placement:
         return Placement(cpu(), named=name == "cpu")
     if name == "auto":
         with contextlib.suppress(DeviceError):  # as in a forked child, where the CPU still works
-            return Placement(resolve("gpu").backend, named=False)
+            return Placement(_first_usable("gpu") or cpu(), named=False)
         return Placement(cpu(), named=False)
-    backends = _opencl()
-    for backend in backends:
-        if name in ("opencl", backend.info.name, backend.info.type):
-            return Placement(backend, named=True)
-    from fusion.gpu_kernels.devices import MISSING_DRIVER_HELP
-
-    found = ", ".join(f"{each.info.name} ({each.info.model}, a {each.info.type})" for each in backends) or "none"
-    raise DeviceError(f"there is no device {name!r}. OpenCL devices found: {found}.\n{MISSING_DRIVER_HELP}")
+    if (backend := _first_usable(name)) is None:
+        raise DeviceError(opencl().why_not(name))
+    return Placement(backend, named=True)
 
 
 def choose(device: str | DeviceInfo | None, operands: list[Placement]) -> Placement:
@@ -120,8 +124,8 @@ def choose(device: str | DeviceInfo | None, operands: list[Placement]) -> Placem
 
 
 def devices() -> list[DeviceInfo]:
-    """The CPU and each OpenCL device, with its name here, model, vendor, type, memory and what it lacks."""
-    return [backend.info for backend in (cpu(), *_opencl())]
+    """The CPU and each OpenCL device: its name here, model, vendor, type, memory, lacks, and why it is unusable."""
+    return [cpu().info, *opencl().infos()]
 
 
 def set_device(device: str | DeviceInfo | None) -> None:
@@ -151,6 +155,7 @@ def synchronize() -> None:
 
 def set_num_threads(n: int) -> None:
     """Set how many threads CPU kernels use. Results do not depend on it."""
+    cpu()  # which imports the back end, safe from a fork and Ctrl-C
     from fusion.cpu_kernels import pool
 
     pool.set_num_threads(n)

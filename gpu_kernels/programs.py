@@ -15,6 +15,21 @@ from fusion.gpu_kernels.source import KERNEL_NAME
 _MMA_FROM = 8
 # The first in which every card has each of the instructions that the .cl files ask for. All have portable twins.
 _PTX_FROM = {"RECIPROCAL": 7, "HALF": 7, "SHUFFLE": 7, "EXTREMES": 8, "MMA": _MMA_FROM}
+_TRIAL = f"__kernel void {KERNEL_NAME}(__global float *x) {{ x[get_global_id(0)] += 1; }}"
+
+
+def try_compiler(device: Any) -> None:
+    """Raise PyOpenCL's error if the device cannot build a kernel.
+
+    That needs a context and the driver's compiler, so a success is kept on disk. A failure is tried again by each
+    process, since its remedy need not change the driver's version.
+    """
+    key = _cache_key(device, "has built a kernel")
+    if cache.load(key) is None:
+        cl = pyopencl()
+        with _interrupts_held():
+            _build(cl._cl._Program(cl.Context([device]), _TRIAL), device)
+        cache.store(key, b"")
 
 
 def has_tensor_cores(device: Any) -> bool:
@@ -23,6 +38,31 @@ def has_tensor_cores(device: Any) -> bool:
 
 def _nvidia_generation(device: Any) -> int:
     return device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
+
+
+def _options(device: Any) -> str:
+    options = "-cl-std=CL1.2 -w"
+    if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options += " -cl-fp32-correctly-rounded-divide-sqrt"
+    generation = _nvidia_generation(device)
+    return options + "".join(f" -DHAS_PTX_{name}" for name, first in _PTX_FROM.items() if generation >= first)
+
+
+def _cache_key(device: Any, source: str) -> str:
+    """The source is the whole of a kernel, so the key needs nothing about the code that generated it."""
+    identity = device.platform.version, device.name, device.version, device.driver_version
+    return "\n".join(("opencl", *identity, _options(device), source))
+
+
+def _build(program: Any, device: Any) -> Any:
+    """`pyopencl.Program` would add its own cache, and warn of any remark in the compiler's log."""
+    cl = pyopencl()
+    try:
+        program._build(_options(device).encode(), [device])
+    except cl.Error as error:
+        error.add_note(program.get_build_info(device, cl.program_build_info.LOG))
+        raise
+    return cl.Kernel(program, KERNEL_NAME)
 
 
 @contextlib.contextmanager
@@ -55,18 +95,11 @@ class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self.context = context
         self.device = device
-        self.options = "-cl-std=CL1.2 -w"
-        if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self.options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        generation = _nvidia_generation(device)
-        self.options += "".join(f" -DHAS_PTX_{name}" for name, first in _PTX_FROM.items() if generation >= first)
-        self._identity = (device.platform.version, device.name, device.version, device.driver_version, self.options)
         self._built: dict[str, Program] = {}
 
     def get(self, source: str) -> Program:
         if source not in self._built:
-            # The source is the whole of a kernel, so the key needs nothing about the code that generated it.
-            key = "\n".join(("opencl", *self._identity, source))
+            key = _cache_key(self.device, source)
             with _interrupts_held():
                 kernel = self._load(key) or self._compile(key, source)
             self._built[source] = Program(kernel, self._largest_group(kernel))
@@ -83,7 +116,7 @@ class Programs:
         if binary is None:
             return None
         try:
-            kernel = self._build(cl._cl._Program(self.context, [self.device], [binary]))
+            kernel = _build(cl._cl._Program(self.context, [self.device], [binary]), self.device)
         except cl.Error:
             return None  # a driver may refuse its own binary after an update
         counters.cache_loads += 1
@@ -92,19 +125,9 @@ class Programs:
     def _compile(self, key: str, source: str) -> Any:
         cl = pyopencl()
         program = cl._cl._Program(self.context, source)
-        kernel = self._build(program)
+        kernel = _build(program, self.device)
         counters.compiles += 1
         with contextlib.suppress(cl.Error):
             if binary := program.get_info(cl.program_info.BINARIES)[0]:
                 cache.store(key, bytes(binary))
         return kernel
-
-    def _build(self, program: Any) -> Any:
-        """`pyopencl.Program` would add its own cache, and warn of any remark in the compiler's log."""
-        cl = pyopencl()
-        try:
-            program._build(self.options.encode(), [self.device])
-        except cl.Error as error:
-            error.add_note(program.get_build_info(self.device, cl.program_build_info.LOG))
-            raise
-        return cl.Kernel(program, KERNEL_NAME)

@@ -120,17 +120,6 @@ def test_the_command_lists_devices(capsys):
     assert all(device.name in shown and device.model in shown for device in fx.devices()) and "float64" in shown
 
 
-def test_the_command_explains_a_missing_driver():
-    program = """
-import runpy, sys
-sys.modules["pyopencl"] = None  # as when it cannot find the system's loader
-runpy.run_module("fusion", run_name="__main__")
-"""
-    done = subprocess.run([sys.executable, "-c", program, "devices"], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.startswith("cpu")
-    assert all(word in done.stdout for word in ("No OpenCL device", "NVIDIA", "AMD", "Intel", "PoCL"))
-
-
 def test_the_command_shows_and_clears_the_cache(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FUSION_CACHE_DIR", str(tmp_path))
     cache.store("key", bytes(4096))

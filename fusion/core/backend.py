@@ -18,7 +18,8 @@ class DeviceInfo:
     """A device as `devices()` lists it.
 
     `name` is what `device=` takes. `type` is "cpu", "gpu" or "accelerator", and `memory` is in bytes. `lacks` may
-    hold "float64", "correctly rounded division" and "subnormals".
+    hold "float64", "correctly rounded division" and "subnormals". `unusable` is None for a device that works, and
+    otherwise gives the cause and the remedy.
     """
 
     name: str
@@ -27,13 +28,14 @@ class DeviceInfo:
     type: str
     memory: int
     lacks: tuple[str, ...] = ()
+    unusable: str | None = None
 
 
 class Runner(Protocol):
     """Compiled launches, bound to their sizes. Safe to call from several threads at once."""
 
     def __call__(self, scalars: bytes, /, *buffers: Memory) -> None:
-        """Run, or queue, the launches in order. `scalars` is a block of 8-byte cells."""
+        """Run, or start, the launches in order. `scalars` is a block of 8-byte cells."""
 
 
 class Backend(Protocol):
