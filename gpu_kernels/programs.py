@@ -28,7 +28,8 @@ def try_compiler(device: Any) -> None:
     if cache.load(key) is None:
         cl = pyopencl()
         with _interrupts_held():
-            _build(cl._cl._Program(cl.Context([device]), _TRIAL), device)
+            context = cl.Context([device])  # Intel's programs do not keep theirs alive
+            _build(cl._cl._Program(context, _TRIAL), device)
         cache.store(key, b"")
 
 

@@ -23,6 +23,20 @@ def _no_default_device(monkeypatch):
     monkeypatch.delenv("FUSION_DEVICE", raising=False)
 
 
+def test_the_verdict_agrees_with_pyopencl(tmp_path):
+    script = """
+cl, working = pyopencl(), set()
+with contextlib.suppress(cl.LogicError):  # no driver at all
+    for device in [device for platform in cl.get_platforms() for device in platform.get_devices()]:
+        with contextlib.suppress(cl.Error):
+            context = cl.Context([device])
+            cl.Program(context, "__kernel void k(__global int *x) { *x = 1; }").build("-cl-std=CL1.2")
+            working.add(device.name.strip())
+assert {each.model for each in fx.devices()[1:] if not each.unusable} == working
+"""
+    python(HEAD + script, FUSION_CACHE_DIR=tmp_path)
+
+
 def test_a_driver_whose_compiler_fails_until_it_is_mended(tmp_path):
     if {each._device.platform.name for each in (best_backend(), *opencl_backends())} != {"Portable Computing Language"}:
         pytest.skip("only PoCL's compiler can be broken from outside")
