@@ -1,5 +1,6 @@
 """Copies between the host and a device."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -71,7 +72,10 @@ class Transfers:
         while len(self._stages) < _STAGES:
             pinned = cl.Buffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, _STAGE_BYTES)
             flags = cl.map_flags.READ | cl.map_flags.WRITE
-            self._stages.append(cl.enqueue_map_buffer(self.queue, pinned, flags, 0, (_STAGE_BYTES,), np.uint8)[0])
+            stage, _ = cl.enqueue_map_buffer(self.queue, pinned, flags, 0, (_STAGE_BYTES,), np.uint8)
+            # Freeing it at exit would queue an unmapping, which aborts Intel's driver as that is torn down.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stage))
+            self._stages.append(stage)
 
 
 def _side_by_side(jobs: list[Callable[[], None]]) -> None:
