@@ -1,30 +1,37 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 LOG2 ?= 10 20 24
+ON ?= arm intel oldest newest
 VENV := .venv
 BIN := $(VENV)/bin
+OPENCL := $(if $(filter opencl%,$(DEVICE)),opencl)
 
-.PHONY: demo test lint bench opencl
+.PHONY: demo test test-platforms test-wine-mesa lint bench opencl
 
-demo: $(VENV)/with-demo $(if $(filter cpu,$(DEVICE)),,opencl)
+demo: $(VENV)/with-demo $(OPENCL)
 	$(BIN)/python -m examples.demo --device $(DEVICE) $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/with-test opencl
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# A cross-section of the tests on other platforms; `python -m tools.platforms --help` lists them.
+test-wine-mesa: ON = windows mesa
+test-platforms test-wine-mesa: $(VENV)/with-tools
+	$(BIN)/python -m tools.platforms $(ON) --pytest $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/typecheck
 
-bench: $(VENV)/with-test $(VENV)/with-peers $(if $(filter cpu,$(DEVICE)),,opencl)
+bench: $(VENV)/with-test $(VENV)/with-peers $(OPENCL)
 	$(BIN)/python -m pytest bench/test_workloads.py bench/test_overheads.py --benchmark-quiet \
 		--device $(DEVICE) $(addprefix --log2 ,$(LOG2)) --benchmark-json $(VENV)/results.json $(ARGS)
 	$(BIN)/python -m bench.report $(VENV)/results.json
 
-# Installs the PoCL wheel if the machine has no OpenCL runtime.
-opencl: | $(VENV)/with-demo
-	$(BIN)/python -c "import fusion, sys; sys.exit(len(fusion.devices()) < 2)" || $(BIN)/python -m pip install -q -e ".[pocl]"
+# Installs PoCL into the virtual environment if no driver of the machine's can run a kernel.
+opencl: $(VENV)/with-tools
+	$(BIN)/python -m tools.opencl
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

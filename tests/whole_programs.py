@@ -42,7 +42,7 @@ def convolved(images, weights):
 
 
 def programs(rows, columns):
-    """Each as a function, its arguments, and the reference if that is another function."""
+    """By name, each as a function, its arguments, and the reference if that is another function."""
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -50,39 +50,45 @@ def programs(rows, columns):
 
     x, y, codes = normal(rows, columns), normal(rows, columns), rng.integers(0, 256, (rows, columns), np.uint8)
     params, scale = fx.QParams(0.05, 3), np.float32(0.05)
-    return [
-        (transcendental, (x,), None),
-        (integers, ((x * 1000).astype(np.int32),), None),
-        (halves, (x.astype(np.float16),), None),
-        (layouts, (x, y), None),
-        (reductions, (x,), None),
-        (softmax, (x,), None),
-        (stencil, (x,), None),
-        (lambda x, positions: x[positions] * 2, (x, rng.integers(-rows, rows, 13)), None),
-        (lambda codes: (np.tanh(codes * np.float32(0.01)) * 99).astype(np.uint8), (codes,), None),
-        (
+    return {
+        **{each.__name__: (each, (x,), None) for each in (transcendental, reductions, softmax, stencil)},
+        "integers": (integers, ((x * 1000).astype(np.int32),), None),
+        "halves": (halves, (x.astype(np.float16),), None),
+        "layouts": (layouts, (x, y), None),
+        "gather": (lambda x, positions: x[positions] * 2, (x, rng.integers(-rows, rows, 13)), None),
+        "table": (lambda codes: (np.tanh(codes * np.float32(0.01)) * 99).astype(np.uint8), (codes,), None),
+        "quantize": (
             lambda x: fx.dequantize(fx.quantize(x, params)),
             (x,),
             lambda x: (np.clip(np.rint(x / scale) + 3, -128, 127) - 3) * scale,
         ),
-        (lambda x, w: np.maximum(x @ w + 1, 0), (x, normal(columns, 11)), None),
-        (lambda x, w: fx.relu(fx.conv2d(x, w, padding=1)), (normal(1, 5, 6, 3), normal(7, 3, 3, 3)), convolved),
-        (
+        "matmul": (lambda x, w: np.maximum(x @ w + 1, 0), (x, normal(columns, 11)), None),
+        "convolution": (
+            lambda x, w: fx.relu(fx.conv2d(x, w, padding=1)),
+            (normal(1, 5, 6, 3), normal(7, 3, 3, 3)),
+            convolved,
+        ),
+        "pooling": (
             lambda x: fx.max_pool2d(x, 2),
             (normal(1, 4, 6, 5),),
             lambda x: x.reshape(1, 2, 2, 3, 2, 5).max((2, 4)),
         ),
-    ]
+    }
+
+
+def check(function, args, reference):
+    """Runs one on the default device."""
+    results = fx.jit(function, strict=True)(*[arg.copy() for arg in args])
+    expected = (reference or function)(*[arg.copy() for arg in args])
+    pairs = zip(results, expected, strict=True) if type(expected) is tuple else [(results, expected)]
+    for result, wanted in pairs:
+        tolerance = 1e-4 if wanted.dtype == np.float32 else 0
+        np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance, strict=True)
 
 
 def check_all(rows, columns):
-    """Runs them on the default device, and counts them."""
+    """Runs them all, and counts them."""
     cases = programs(rows, columns)
-    for function, args, reference in cases:
-        results = fx.jit(function, strict=True)(*[arg.copy() for arg in args])
-        expected = (reference or function)(*[arg.copy() for arg in args])
-        pairs = zip(results, expected, strict=True) if type(expected) is tuple else [(results, expected)]
-        for result, wanted in pairs:
-            tolerance = 1e-4 if wanted.dtype == np.float32 else 0
-            np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance, strict=True)
+    for case in cases.values():
+        check(*case)
     return len(cases)
