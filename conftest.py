@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+import fusion as fx
+from tests import abilities
+
 # PoCL otherwise compiles every kernel a second time, for the work-group size, which doubles the time of the suite.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
@@ -21,13 +24,22 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def device(request):
     """The name of a device, which is the default one during the test."""
-    import fusion as fx
-
     try:
         with fx.use_device(request.param):
             pass
     except fx.DeviceError as error:
         required = os.environ.get("CI") or request.config.getoption("device")
         (pytest.fail if required else pytest.skip)(str(error))
-    with fx.use_device(request.param):
+    with fx.use_device(request.param), abilities.under_test(request.param):
         yield request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that computes in float64 is skipped on a device that lacks it."""
+    try:
+        return (yield)
+    except fx.UnsupportedError as error:
+        if abilities.is_refusal(error) and not item.get_closest_marker("without_float64"):
+            abilities.need("float64")
+        raise

@@ -120,6 +120,8 @@ class Builder:
     def run(self):
         """Run on the best device, and bring back every array that was written."""
         backend = best_backend()
+        if "float64" in backend.info.lacks and any(each.dtype == np.float64 for each in self.instructions):
+            pytest.skip("the device lacks float64")
         buffers = [backend.upload(array) for array in self.arrays]
         backend.bind([self.launch()])(b"".join(self.cells), *buffers)
         for n in self.written:

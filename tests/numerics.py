@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import DIVISION, DIVISION_ULPS, flushed, is_refusal, lacks, need
 
 DTYPES = [np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")]
 FLOATS = DTYPES[-3:]
@@ -79,10 +80,17 @@ def summary(value):
     return value.shape, value.dtype
 
 
+def _is_narrow(*values):
+    """Whether NumPy can have done without float64, given the result and the arguments of a call."""
+    return all(np.can_cast(value.dtype, np.float32) for value in values if hasattr(value, "dtype"))
+
+
 def disagreement(function, *args):
     """How `validate` differs from NumPy's own call, or None. Nothing is compiled."""
     expected = outcome(function, *(arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args))
     actual = outcome(fx.validate, fx.jit(function, strict=True), *args)
+    if is_refusal(actual) and not _is_narrow(expected, *args):
+        return None
     return None if summary(actual) == summary(expected) else f"{actual!r}, not {expected!r}"
 
 
@@ -106,6 +114,7 @@ def difference(actual, expected, *args, any_zero=False):
     elif actual.dtype.kind == "f":
         wrong |= (np.signbit(actual) != np.signbit(expected)) & (not any_zero)
         wrong &= ~(np.isnan(actual) & np.isnan(expected))
+    wrong &= ~flushed(expected, *args)
     return _examples(wrong, actual, expected, args) if wrong.any() else None
 
 
@@ -120,14 +129,24 @@ def assert_same(actual, expected):
     assert_none({"result": difference(actual, expected)})
 
 
-def assert_as_numpy(cases, *args, any_zero=()):
-    """Each function gives NumPy's bits or raises NumPy's error. Those named in `any_zero` may give either zero."""
+def assert_as_numpy(cases, *args, any_zero=(), quotients=()):
+    """Each function gives NumPy's bits or raises NumPy's error. Those named in `any_zero` may give either zero.
+
+    Those in `quotients` are one division or root, which the device may lack. So may it float64: such cases are left out.
+    """
     expected = {name: outcome(function, *args) for name, function in cases.items()}
     valid = [name for name in cases if not isinstance(expected[name], Exception)]
     faults = {name: disagreement(cases[name], *args) for name in cases}
     valid = [name for name in valid if not faults[name]]
+    if lacks("float64"):
+        valid = [name for name in valid if fx.is_supported(fx.jit(cases[name], strict=True), *args)]
+        if not valid and not any(faults.values()):
+            need("float64")
     for name, actual in zip(valid, together([cases[name] for name in valid], *args), strict=True):
-        faults[name] = difference(actual, expected[name], *args, any_zero=name in any_zero)
+        if name in quotients and lacks(DIVISION) and actual.dtype == np.float32:
+            faults[name] = inaccuracy(actual, widened(expected[name]), DIVISION_ULPS, *args)
+        else:
+            faults[name] = difference(actual, expected[name], *args, any_zero=name in any_zero)
     assert_none(faults)
 
 
@@ -168,6 +187,7 @@ def inaccuracy(actual, true, ulps, *args, of=0):
     error = abs(np.clip(actual.astype(true.dtype), -beyond, beyond) - np.clip(true, -beyond, beyond)) / unit
     wrong = (error > ulps) | (np.isnan(actual) != np.isnan(true)) | (np.isinf(true) & (actual != true))
     wrong |= (true == 0) & (of == 0) & ((actual != 0) | (np.signbit(actual) != np.signbit(true)))
+    wrong &= ~flushed(true.astype(actual.dtype), *args) if lacks("subnormals") else True
     return f"up to {error[wrong].max():.1f} ULP, {_examples(wrong, actual, true, args)}" if wrong.any() else None
 
 

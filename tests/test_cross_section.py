@@ -16,6 +16,8 @@ from tests import whole_programs
 from tests.numerics import DTYPES, assert_as_numpy, assert_none, disagreement, each_float, ignore_warnings, samples
 from tests.processes import python
 
+pytestmark = pytest.mark.without_float64
+
 SIZE = 1 << 18
 
 
@@ -86,7 +88,7 @@ def test_arithmetic_gives_numpys_bits(device, dtype):
         "maximum": np.maximum,
         "less": np.less,
     }
-    assert_as_numpy(cases, *samples(dtype, dtype), any_zero=["maximum"])
+    assert_as_numpy(cases, *samples(dtype, dtype), any_zero=["maximum"], quotients=["divide", "sqrt"])
 
 
 def test_powers_have_numpys_dtypes():

@@ -1,9 +1,10 @@
-"""Installed outside the checkout, from a wheel or a git URL, beside a user's own `quant.py`."""
+"""Installed outside the checkout, from a wheel that the sdist built or from a git URL, beside a user's own `quant.py`."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -28,17 +29,25 @@ def pip(*arguments):
 def project(tmp_path_factory):
     """A copy of what a build needs, since building leaves files behind."""
     folder = tmp_path_factory.mktemp("project")
-    for name in SOURCES:
+    for name in (*SOURCES, "tests"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "CHANGELOG.md"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
 @pytest.fixture(scope="module")
-def wheel(project, tmp_path_factory):
+def sdist(project, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    build = "import sys, setuptools.build_meta as backend; backend.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", build, folder, cwd=shutil.copytree(project, folder / "source"))
+    return next(folder.glob("fusion_jit-*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip("wheel", shutil.copytree(project, folder / "source"), "--wheel-dir", folder)
+    pip("wheel", sdist, "--wheel-dir", folder, "--no-cache-dir")
     return next(folder.glob("fusion_jit-*-py3-none-any.whl"))
 
 
@@ -56,6 +65,12 @@ def site(request, project, tmp_path_factory):
         pytest.skip("git is not installed")
     pip("install", source, "--target", folder, "--no-compile")
     return folder
+
+
+def test_the_sdist_holds_the_changelog_and_no_tests(sdist):
+    with tarfile.open(sdist) as archive:
+        top = {name.split("/")[1] for name in archive.getnames() if "/" in name}
+    assert "CHANGELOG.md" in top and "tests" not in top
 
 
 def test_the_wheel_holds_all_the_source_under_one_name(project, wheel):

@@ -31,6 +31,7 @@ _NAMES = """
 """
 EXACT = _NAMES.split()
 EITHER_ZERO = ("minimum", "maximum", "fmin", "fmax", "clip", "clip to numbers", "clip above", "clip below")
+QUOTIENTS = ("divide", "sqrt", "reciprocal", "power -1", "power 0.5")
 
 FUNCTIONS = {
     "where": lambda x, y: np.where(x, x, y),
@@ -79,7 +80,7 @@ def test_exact_operators(device, dtype):
     if device != "cpu" and dtype.kind != "f":
         # These are a cast and then a float operator, each tested by itself; and OpenCL compiles slowly.
         cases = {name: function for name, function in cases.items() if name not in THROUGH_FLOATS}
-    assert_as_numpy(cases, x, y, any_zero=EITHER_ZERO)
+    assert_as_numpy(cases, x, y, any_zero=EITHER_ZERO, quotients=QUOTIENTS)
 
 
 def test_exact_operators_on_every_float16(device):
