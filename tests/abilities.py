@@ -35,6 +35,11 @@ def need(*features):
         pytest.skip(f"the device lacks {' and '.join(missing)}")
 
 
+def held(dtypes):
+    """Those that the device has."""
+    return [dtype for dtype in dtypes if dtype != np.float64 or not lacks("float64")]
+
+
 def is_refusal(outcome):
     """Whether this is the error with which a device that does lack float64 refuses it."""
     return lacks("float64") and isinstance(outcome, fx.UnsupportedError) and "lacks float64" in str(outcome)

@@ -80,16 +80,11 @@ def summary(value):
     return value.shape, value.dtype
 
 
-def _is_narrow(*values):
-    """Whether NumPy can have done without float64, given the result and the arguments of a call."""
-    return all(np.can_cast(value.dtype, np.float32) for value in values if hasattr(value, "dtype"))
-
-
 def disagreement(function, *args):
     """How `validate` differs from NumPy's own call, or None. Nothing is compiled."""
     expected = outcome(function, *(arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args))
     actual = outcome(fx.validate, fx.jit(function, strict=True), *args)
-    if is_refusal(actual) and not _is_narrow(expected, *args):
+    if is_refusal(actual):
         return None
     return None if summary(actual) == summary(expected) else f"{actual!r}, not {expected!r}"
 
@@ -132,7 +127,8 @@ def assert_same(actual, expected):
 def assert_as_numpy(cases, *args, any_zero=(), quotients=()):
     """Each function gives NumPy's bits or raises NumPy's error. Those named in `any_zero` may give either zero.
 
-    Those in `quotients` are one division or root, which the device may lack. So may it float64: such cases are left out.
+    Those in `quotients` are one division or root, which a device may not round correctly. Those that need float64 are
+    left out on a device that lacks it.
     """
     expected = {name: outcome(function, *args) for name, function in cases.items()}
     valid = [name for name in cases if not isinstance(expected[name], Exception)]

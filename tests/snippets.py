@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import is_refusal
 
 
 def inputs():
@@ -101,6 +102,8 @@ def assert_all(check, snippets, device, **options):
         try:
             check(snippet.strip(), **options)
         except (Exception, pytest.fail.Exception) as error:
+            if is_refusal(error):
+                continue
             error.add_note(f"in: {snippet.strip()}")
             failures.append(error)
     if failures:

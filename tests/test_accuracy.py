@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import lacks
 from tests.numerics import (
     DTYPES,
     assert_none,
@@ -67,7 +68,7 @@ def test_functions_of_two_arguments(device, dtype):
     partners += [rng.integers(-9, 9, wide.size), wide * rng.normal(size=wide.size), rng.permutation(wide)]
     x, y = np.concatenate([x, abs(wide), wide, wide, wide]), np.concatenate([y, *partners]).astype(dtype)
     x, y = (np.where(np.isnan(each), np.nan, each) for each in (x, y))
-    assert_accurate(BINARY, device, x, y)
+    assert_accurate([name for name in BINARY if name != "float_power" or not lacks("float64")], device, x, y)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:-3], ids=str)

@@ -7,7 +7,9 @@ from scipy import special
 
 from fusion.core.dtypes import DTYPES
 from fusion.core.primitives import PRIMITIVES
+from tests.abilities import DIVISION, DIVISION_ULPS, flushed, held, lacks, need, under_test
 from tests.launches import Builder, assert_same, best_backend
+from tests.numerics import inaccuracy
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -21,6 +23,12 @@ ULP = {
     **dict.fromkeys(["erf", "erfc", "power", "ndtr"], 16),
     "arctan2": 6,
 }
+
+
+@pytest.fixture(autouse=True)
+def best_device():
+    with under_test(best_backend().info.name):
+        yield
 
 
 def samples(dtype, seed, count=4096):
@@ -52,7 +60,7 @@ def test_exact_primitives_and_casts(dtype):
         is_exact = not primitive.transcendental or (name == "power" and dtype.kind != "f")
         if dtype.kind in primitive.kinds and is_exact and name not in ("where", "copy", "cast", "bitcast"):
             results[name] = build.result(build.op(name, *(x, y)[: primitive.arity]))
-    casts = [build.result(build.op("cast", x, dtype=target)) for target in COMPUTED]
+    casts = [build.result(build.op("cast", x, dtype=target)) for target in held(COMPUTED)]
     chosen = build.result(build.op("where", build.op("cast", y, dtype=bool), x, y))
     build.run()
 
@@ -63,8 +71,13 @@ def test_exact_primitives_and_casts(dtype):
             valid = b >= 0
         elif name in ("minimum", "maximum"):
             valid = (a != 0) | (b != 0)
-        expected = getattr(np, name)(*(a[valid], b[valid])[: PRIMITIVES[name].arity])
-        assert_same(actual[valid], expected.astype(actual.dtype), name)
+        expected = getattr(np, name)(*(a[valid], b[valid])[: PRIMITIVES[name].arity]).astype(actual.dtype)
+        kept = ~flushed(expected, a[valid], b[valid])
+        actual, expected = actual[valid][kept], expected[kept]
+        if name in ("divide", "sqrt") and dtype == np.float32 and lacks(DIVISION):
+            assert not inaccuracy(actual, expected.astype(np.float64), DIVISION_ULPS), name
+        else:
+            assert_same(actual, expected, name)
     for actual in casts:
         valid = np.ones(a.size, bool)
         if dtype.kind == "f" and actual.dtype.kind in "iu":
@@ -75,6 +88,7 @@ def test_exact_primitives_and_casts(dtype):
 
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
 def test_lanes_that_share_a_divisor_get_the_bits_of_a_division(dtype):
+    need(DIVISION)
     rng, one = np.random.default_rng(0), dtype.type(1)
     limits = np.ldexp(one, [-64, -32, 0, 32, 64])
     hard = np.concatenate([limits, np.nextafter(limits, 0), np.nextafter(limits, np.inf)])
@@ -111,6 +125,7 @@ def test_float16_conversions_of_every_value_and_tie():
 def test_constants_and_scalars_keep_their_bits():
     values = [np.float32(-0.0), np.float32("-inf"), np.float64(5e-324), np.float16(0.1), np.int8(-128), np.True_]
     values += [np.False_, np.int64(-(2**63)), np.uint64(2**64 - 1), np.uint16(65535)]
+    values = [value for value in values if held([value.dtype])]
     build = Builder((5,))
     results = [(build.result(build.constant(v, v.dtype)), build.result(build.scalar(v))) for v in values]
     build.run()
@@ -160,6 +175,7 @@ def test_transcendentals(dtype):
         is_right = np.where(np.isfinite(rounded), error <= ULP[name], (actual == rounded) | np.isnan(actual + true))
         is_right &= np.isnan(actual) == np.isnan(true)
         is_right &= (true != 0) | (np.signbit(actual) == np.signbit(true))
+        is_right |= flushed(rounded, a, b)
         faults += [
             f"{name}({a[n]!r}, {b[n]!r}) = {actual[n]!r}, not {rounded[n]!r}" for n in np.flatnonzero(~is_right)[:4]
         ]
@@ -175,7 +191,7 @@ def test_tails_down_to_zero(name, dtype, limit, count):
     result, centre = (build.result(build.op(name, build.load(each))) for each in (x, x * 0))
     build.run()
     true = true_values(name, x)
-    assert (abs(result - true) <= 6 * np.spacing(true.astype(dtype))).all()
+    assert ((abs(result - true) <= 6 * np.spacing(true.astype(dtype))) | flushed(true.astype(dtype))).all()
     assert (centre == getattr(special, name)(0)).all()
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import flushed, held, lacks
 from tests.numerics import (
     DTYPES,
     assert_none,
@@ -58,6 +59,9 @@ MORE_ON_OPENCL = {"erf": 12, "gelu": 12}
 @each_float
 def test_activations(device, dtype):
     x = sweep(dtype, 250 if dtype == np.float64 else 10_000)
+    if dtype == np.float32 and lacks("subnormals"):
+        factors = [factor(widened(x)) for _, factor, _ in GATED.values()]
+        x = x[~np.any([flushed(factor.astype(dtype)) for factor in factors], axis=0)]
     wide = widened(x)
     rows = SMOOTH | GATED
     faults = {}
@@ -126,9 +130,9 @@ def test_saturating_casts(device, dtype):
     if dtype.kind == "f":
         limits = np.array([sign * 2.0**bits for bits in (7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1)], dtype)
         x = np.concatenate([x, limits, limits - 0.5, limits - 1.5, np.nextafter(limits, 0)])
-    results = together([lambda x, t=t: fx.cast(x, t, saturate=True) for t in DTYPES], x)
+    results = together([lambda x, t=t: fx.cast(x, t, saturate=True) for t in held(DTYPES)], x)
     faults = {}
-    for target, actual in zip(DTYPES, results, strict=True):
+    for target, actual in zip(held(DTYPES), results, strict=True):
         expected = saturated(x, target)
         if dtype.kind == target.kind == "f" and target.itemsize > dtype.itemsize:
             expected = x.astype(target)

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, from a wheel that the sdist built or from a git URL, beside a user's own `quant.py`."""
+"""Installed outside the checkout, from the sdist's wheel or a git URL, beside a user's own `quant.py`."""
 
 import os
 import shutil

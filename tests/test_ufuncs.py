@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import held
 from tests.numerics import (
     DTYPES,
     assert_as_numpy,
@@ -98,8 +99,8 @@ def test_casts(device, dtype):
         ties = halves / 2 + np.roll(halves, 1) / 2
         x = np.concatenate([x, halves, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
         x = np.concatenate([x, np.array([2.0**63, 1.8e19, -(2.0**63), 2.0**31, 4e9, -(2.0**31)], dtype)])
-    faults = {}
-    for target, actual in zip(DTYPES, together([lambda x, t=t: x.astype(t) for t in DTYPES], x), strict=True):
+    faults, targets = {}, held(DTYPES)
+    for target, actual in zip(targets, together([lambda x, t=t: x.astype(t) for t in targets], x), strict=True):
         valid = np.ones(x.size, bool)
         if dtype.kind == "f" and target.kind in "iu":
             whole = np.trunc(x.astype(np.float64))

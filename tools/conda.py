@@ -5,13 +5,15 @@ from pathlib import Path
 
 import rattler
 
+HERE = str(rattler.Subdir.current())
 
-def install(folder: Path, *packages: str, subdir: str | None = None) -> Path:
-    """`subdir` is conda's name for another platform, such as "win-64". A folder that has the packages is left alone."""
+
+def install(folder: Path, *packages: str, subdir: str = HERE) -> Path:
+    """`subdir` is conda's name for the platform, such as "win-64". A folder that has the packages is left alone."""
     receipt, wanted = folder / "packages.txt", "\n".join(packages)
     if not receipt.exists() or receipt.read_text() != wanted:
         print(f"Installing {', '.join(packages)} from conda-forge into {folder}", flush=True)
-        asyncio.run(_install(folder, packages, rattler.Subdir(subdir) if subdir else rattler.Subdir.current()))
+        asyncio.run(_install(folder, packages, rattler.Subdir(subdir)))
         receipt.write_text(wanted)
     return folder
 

@@ -25,7 +25,8 @@ Install an OpenCL driver (Debian: pocl-opencl-icd), and try again; `{python} -m 
 
 def pocl() -> Path:
     """Installs PoCL, and gives the folder that `OCL_ICD_VENDORS` must name."""
-    return conda.install(_POCL, "pocl-cpu=7") / VENDORS
+    linker = [f"ld_impl_{conda.HERE}"] if sys.platform == "linux" else []  # PoCL runs one, and does not ask for it
+    return conda.install(_POCL, "pocl-cpu=7", *linker) / VENDORS
 
 
 def _fault() -> str | None:

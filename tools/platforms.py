@@ -83,7 +83,10 @@ def arm() -> Platform:
 def intel() -> Platform:
     """Intel's OpenCL runtime for the CPU."""
     runtime = conda.install(HOME / "intel-opencl", "intel-opencl-rt=2026")
-    environment: dict[str, str | Path] = {"OCL_ICD_VENDORS": runtime / opencl.VENDORS, "LD_LIBRARY_PATH": runtime / "lib"}
+    environment: dict[str, str | Path] = {
+        "OCL_ICD_VENDORS": runtime / opencl.VENDORS,
+        "LD_LIBRARY_PATH": runtime / "lib",
+    }
     return Platform([_python("intel", "3.13") / "bin/python"], ("opencl",), environment)
 
 
@@ -109,7 +112,8 @@ def windows() -> Platform:
     folder = _python("windows", "3.12", subdir="win-64")
     environment: dict[str, str | Path] = {
         "WINEPREFIX": HOME / "wine-prefix",
-        "WINEPATH": f"Z:{folder}/Library/bin",
+        "WINEPATH": f"Z:{folder}/Library/bin;Z:/usr/x86_64-w64-mingw32/lib",  # the latter has Wine's zlib1.dll
+        "XDG_RUNTIME_DIR": "/tmp",
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "ucrtbase=n,b",
     }
@@ -128,7 +132,8 @@ def _passes(platform: Platform, arguments: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as cache:
         settings = {name: str(value) for name, value in platform.environment.items()}
         environment = os.environ | settings | {"FUSION_CACHE_DIR": cache}
-        return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode == 0
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, timeout=1200, check=False)
+    return done.returncode == 0
 
 
 def main() -> None:
