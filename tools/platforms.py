@@ -112,12 +112,16 @@ def windows() -> Platform:
     folder = _python("windows", "3.12", subdir="win-64")
     environment: dict[str, str | Path] = {
         "WINEPREFIX": HOME / "wine-prefix",
-        "WINEPATH": f"Z:{folder}/Library/bin;Z:/usr/x86_64-w64-mingw32/lib",  # the latter has Wine's zlib1.dll
+        "WINEPATH": f"Z:{folder}/Library/bin",
         "XDG_RUNTIME_DIR": "/tmp",
+        "PYTEST_ADDOPTS": "--color=no -p no:terminalprogress",  # Wine's console garbles them
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "ucrtbase=n,b",
     }
     wine = [*_debian("wine-root", "wine", "wine64"), "/usr/lib/wine/wine64"]
+    # What the package's install script would do; Wine's own libraries do not load without it.
+    usr = HOME / "wine-root/usr"
+    shutil.copy(usr / "x86_64-w64-mingw32/lib/zlib1.dll", usr / "lib/x86_64-linux-gnu/wine/x86_64-windows")
     return Platform([*wine, folder / "python.exe"], ("cpu",), environment)
 
 
