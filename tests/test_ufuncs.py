@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import held
 from tests.numerics import (
     DTYPES,
     assert_as_numpy,
@@ -31,6 +32,7 @@ _NAMES = """
 """
 EXACT = _NAMES.split()
 EITHER_ZERO = ("minimum", "maximum", "fmin", "fmax", "clip", "clip to numbers", "clip above", "clip below")
+QUOTIENTS = ("divide", "sqrt", "reciprocal", "power -1", "power 0.5")
 
 FUNCTIONS = {
     "where": lambda x, y: np.where(x, x, y),
@@ -79,7 +81,7 @@ def test_exact_operators(device, dtype):
     if device != "cpu" and dtype.kind != "f":
         # These are a cast and then a float operator, each tested by itself; and OpenCL compiles slowly.
         cases = {name: function for name, function in cases.items() if name not in THROUGH_FLOATS}
-    assert_as_numpy(cases, x, y, any_zero=EITHER_ZERO)
+    assert_as_numpy(cases, x, y, any_zero=EITHER_ZERO, quotients=QUOTIENTS)
 
 
 def test_exact_operators_on_every_float16(device):
@@ -97,8 +99,8 @@ def test_casts(device, dtype):
         ties = halves / 2 + np.roll(halves, 1) / 2
         x = np.concatenate([x, halves, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
         x = np.concatenate([x, np.array([2.0**63, 1.8e19, -(2.0**63), 2.0**31, 4e9, -(2.0**31)], dtype)])
-    faults = {}
-    for target, actual in zip(DTYPES, together([lambda x, t=t: x.astype(t) for t in DTYPES], x), strict=True):
+    faults, targets = {}, held(DTYPES)
+    for target, actual in zip(targets, together([lambda x, t=t: x.astype(t) for t in targets], x), strict=True):
         valid = np.ones(x.size, bool)
         if dtype.kind == "f" and target.kind in "iu":
             whole = np.trunc(x.astype(np.float64))
