@@ -22,6 +22,7 @@ from fusion._functions import *  # noqa: F403
 from fusion._inquiry import is_supported as is_supported
 from fusion._inquiry import stats as stats
 from fusion._inquiry import validate as validate
+from fusion._interop import registration as _registration  # noqa: F401
 from fusion._interop.for_pyopencl import opencl_queue as opencl_queue
 from fusion._jit.function import jit as jit
 from fusion._jit.signature import Spec as Spec

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fusion._array.trace import refusal
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
+from fusion._jit.obstacles import refusal
 from fusion.core.backend import DeviceInfo
 from fusion.core.counters import counters
 

@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import is_foreign
+from fusion._array.fallback import map_leaves
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign
+from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS, call_as
-from fusion._array.trace import Trace, Unfused, active
-from fusion._devices import checked_name, choose, default_name, use_device
-from fusion._interop.libraries import belongs_to
-from fusion._jit.entry import LIVE, STALE
-from fusion._jit.explanation import Explanation
-from fusion._jit.function import Jitted
-from fusion._jit.rehearsal import spec_of
-from fusion._jit.sandbox import Sandbox
+from fusion._array.trace import Unfused, active
+from fusion._array.transfer import asarray
+from fusion._devices import choose
+from fusion._jit.function import Jitted, library_of
+from fusion._jit.script import Verdict
 from fusion._jit.signature import leaves_of, map_tree
+from fusion._ops.quantized import quantize
 from fusion._tracebacks import USER_ERRORS, trim, trimming
+from fusion.core import float_errors
 from fusion.core.backend import DeviceInfo
+from fusion.core.dtypes import SUPPORTED
 from fusion.core.errors import UnsupportedError
 
 _SHARED_HELP = """\
@@ -34,24 +36,13 @@ _SHARED_PARAMETERS = [
 class Operator(Jitted[..., Any]):
     """A function with NumPy's signature and results, plus `device=` and `to=`."""
 
-    _traceable = None  # a trace calls it as it is
+    _is_operator = True
     _definition: Any = None  # of an operator that NumPy lacks
 
     def __init__(self, name: str, implementation: Callable[..., Any] | None, in_numpy: Any) -> None:
         def record(*args: Any, to: Any = None, **kwargs: Any) -> Any:
-            foreign = any(map(is_foreign, (*args, *kwargs.values())))
-            if foreign and self._definition is not None:
-                from fusion._interop import operators
-
-                value = operators.call(self, args, kwargs)
-            else:
-                value = call_as(implementation, in_numpy, args, kwargs)
-            if to is None:
-                return value
-            from fusion import _quantization
-            from fusion._ops.quantized import quantize
-
-            return (_quantization.quantize if foreign else quantize)(value, to)
+            value = call_as(implementation, in_numpy, args, kwargs)
+            return value if to is None else quantize(value, to)
 
         record.__name__ = record.__qualname__ = name
         record.__module__ = "fusion"
@@ -79,56 +70,60 @@ class Operator(Jitted[..., Any]):
 
     def __call__(self, /, *args: Any, device: str | DeviceInfo | None = None, **kwargs: Any) -> Any:
         try:
-            outcome = self._recent(args, kwargs, device)
-            return self._dispatch(args, kwargs, device) if outcome is STALE or outcome is LIVE else outcome
+            outcome = self._site.recent(args, kwargs, device)
+            return self._dispatch(outcome, args, kwargs, device) if type(outcome) is Verdict else outcome
         except USER_ERRORS as error:
             trim(error)
             raise
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         if active.get() is not None:
-            if device is not None:
-                checked_name(device)  # the jitted function around this call decides, but a misspelling is one still
             return self._function(*args, **kwargs)
-        homes = [each._storage.placement for each in leaves_of((args, kwargs)) if isinstance(each, Array)]
-        if not homes:
-            return self._call(args, kwargs, device)
+        leaves = leaves_of((args, kwargs))
+        homes = [each._storage.placement for each in leaves if isinstance(each, Array)]
+        if not homes or (self._definition is not None and any(map(is_foreign, leaves))):
+            return self._call(verdict, args, kwargs, device)
         choose(device, homes)  # refuses an Array that lives elsewhere
-        return self._function(*args, **kwargs)
+        return self._lazily(args, kwargs)
 
-    def _better_in_numpy(self, attempt: Trace, leaves: list[Any]) -> None:
-        """Never: with no trace around it, the function only records."""
-
-    def _keeps_wrapping(self, foreign: list[Any]) -> bool:
-        """Whether it is for us to keep labels and masks, since no library knows this operator."""
-        return self._definition is not None and not any(belongs_to("pyopencl.array", each) for each in foreign)
-
-    def _call_foreign(self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]) -> Any:
-        if not self._keeps_wrapping(foreign):
-            return super()._call_foreign(args, kwargs, device, foreign)
-        with use_device(device or default_name()):
+    def _lazily(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that NumPy lacks has no floating-point errors to report."""
+        if self._definition is None or not float_errors.are_asked_for():
+            return self._function(*args, **kwargs)
+        with float_errors.unasked():
             return self._function(*args, **kwargs)
 
-    def _examine_foreign(
-        self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
-    ) -> tuple[Explanation, Any]:
-        if not self._keeps_wrapping(foreign):
-            return super()._examine_foreign(args, kwargs, device, foreign)
-        from fusion._interop import operators
-
-        parts: list[Explanation] = []
-        with use_device(device or default_name()):
-            outcome = operators.imitation(self, parts)(*args, **kwargs)
-        kernels = [kernel for part in parts for kernel in part.kernels]
-        fallbacks = [fallback for part in parts for fallback in part.fallbacks]
-        return Explanation(self._name, kernels, fallbacks, None), map_tree(spec_of, outcome)
+    def _as_written(self, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        """NumPy's own function, or for one that it lacks, the work on `Array`s."""
+        if self._definition is None:
+            kwargs = dict(kwargs)
+            to = kwargs.pop("to", None)
+            args, kwargs = map_leaves(_real_values, (tuple(args), kwargs))
+            value = self._in_numpy(*args, **kwargs)
+            return value if to is None else own_operator(quantize)(value, to, device=device)
+        if (library := library_of(args, kwargs)) is not None:
+            return library.call(self, args, kwargs, device)
+        name = choose(device, []).backend.info.name
+        lazy = map_tree(lambda x: asarray(x, device=name) if _can_be_array(x) else x, (tuple(args), kwargs))
+        return map_tree(
+            lambda x: (
+                np.array(x)[()] if isinstance(x, Array) and x._is_scalar else np.array(x) if isinstance(x, Array) else x
+            ),
+            self._lazily(*lazy),
+        )
 
     @trimming
     def explain(self, /, *args: Any, device: str | DeviceInfo | None = None, **kwargs: Any) -> Any:
         return self._examine(args, kwargs, device)[0]
 
-    def _in_sandbox(self, sandbox: Sandbox) -> Any:
-        return self._function
+
+def _can_be_array(value: Any) -> bool:
+    return type(value) in PLAIN_ARRAYS and value.dtype.newbyteorder("=") in SUPPORTED
+
+
+def _real_values(value: Any) -> Any:
+    """Read-only, since a write would be lost."""
+    return np.broadcast_to(np.asarray(value), value.shape) if type(value) is QArray else value
 
 
 def numpy_operator(name: str, module: Any = np) -> Operator:
@@ -137,6 +132,7 @@ def numpy_operator(name: str, module: Any = np) -> Operator:
     return Operator(name, IMPLEMENTATIONS[function], function)
 
 
+@functools.cache
 def own_operator(definition: Callable[..., Any]) -> Operator:
     """An operator that NumPy lacks, from its definition on arrays."""
 

@@ -26,7 +26,6 @@ __all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequant
 # These move or pick the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
 _TAKE_CODES = frozenset((*quantized.MOVES, *quantized.GATHERS, np.matmul, np.linalg.matmul, np.dot, np.inner))
 
-signature.IMMUTABLE.add(QParams)
 signature.CONTAINERS[QArray] = signature.Container(
     lambda array: array._params, lambda array: [array._codes], lambda _, params, items: holding(items[0], params)
 )

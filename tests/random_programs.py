@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.sources import run_source
+
 DTYPES = ("float32", "float32", "float64", "int32", "int64", "int16", "uint8")
 LARGEST_VALUE, LARGEST_SIZE = 2000, 8000  # their product is exact in float32
 DATA_SETS = 2
@@ -39,7 +41,7 @@ class Program:
 
     def function(self, impure=False):
         namespace = {"np": np, "calls": [], "__name__": "random_program"}
-        exec(self.source(impure), namespace)
+        run_source(self.source(impure), namespace)
         return namespace["program"]
 
     def __str__(self):

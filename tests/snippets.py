@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.sources import run_source
 from tests.abilities import is_refusal
 
 
@@ -33,12 +34,12 @@ def inputs():
     }
 
 
-def compiled(snippet):
+def compiled(snippet, findable=True):
     """The snippet as a function, and the names of its arguments."""
     *statements, last = snippet.split("; ")
     names = [name for name in inputs() if re.search(rf"(?<![\w\"]){name}\b", snippet)]
     namespace = {"np": np, "sliding_window_view": np.lib.stride_tricks.sliding_window_view, "__name__": "snippet"}
-    exec("\n    ".join([f"def snippet({', '.join(names)}):", *statements, f"return {last}"]), namespace)
+    run_source("\n    ".join([f"def snippet({', '.join(names)}):", *statements, f"return {last}"]), namespace, findable)
     return namespace["snippet"], names
 
 
@@ -79,6 +80,9 @@ def assert_agrees(snippet, roundings=0, strict=True):
             assert got.flags.writeable == wanted.flags.writeable
             assert got.flags.c_contiguous >= wanted.flags.c_contiguous
             assert [np.shares_memory(got, v) for v in values] == [np.shares_memory(wanted, v) for v in numpy_values]
+    values = arguments(names)
+    actual = leaves(quietly(fx.jit(compiled(snippet, findable=False)[0]), values))
+    _assert_equal(actual + values, expected + numpy_values, roundings)
     lazy = [fx.asarray(value) for value in arguments(names)]
     actual = leaves(quietly(function, lazy))
     _assert_equal(actual + lazy, expected + numpy_values, roundings)

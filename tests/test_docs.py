@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sources import run_source
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,7 +22,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     if not os.environ.get("CI"):
         for module in re.findall(r"^(?:import|from) (\w+)", code_in(page), re.MULTILINE):
             pytest.importorskip(module)
-    exec(compile(code_in(page), page.name, "exec"), {"__name__": "page"})
+    run_source(code_in(page), {"__name__": "page"})
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

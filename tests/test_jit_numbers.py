@@ -24,8 +24,8 @@ SCALARS = [np.float32(each) for each in (0.25, 0.75, 1.5, -3, 0, 0.5, 2, math.na
 @pytest.fixture
 def traces(monkeypatch):
     """Counts the calls that found no replay."""
-    found, new_replay = [], Jitted._new_replay
-    monkeypatch.setattr(Jitted, "_new_replay", lambda *args: found.append(1) or new_replay(*args))
+    found, attempt = [], Jitted._attempt
+    monkeypatch.setattr(Jitted, "_attempt", lambda *args: found.append(1) or attempt(*args))
     return found
 
 
@@ -42,7 +42,7 @@ def outcome(function, x, *args):
 
 
 def assert_agrees(function, x, values):
-    jitted = fx.jit(function)
+    jitted = fx.jit(function, device="cpu")  # so that small work has kernels too
     for value in values:
         assert outcome(jitted, x, value) == outcome(function, x, value), value
 
@@ -77,7 +77,7 @@ def test_a_changing_number_is_replayed(function, traces):
     for kind in (float, int, np.float32, np.float64):
         traces.clear()
         assert_agrees(function, X, [kind(2 + n * 1.25) for n in range(20)])
-        assert len(traces) == 2, kind
+        assert len(traces) == 1, kind
 
 
 PINNED = [
@@ -112,10 +112,10 @@ def test_numbers_that_the_dtype_cannot_hold(x):
 
 
 def test_an_exponent_keeps_its_exact_cases(traces):
-    power, x = fx.jit(lambda x, p: x**p), X * X + 0.1
+    power, x = fx.jit(lambda x, p: x**p, device="cpu"), X * X + 0.1
     for p in (0.3, 0.4, 0.7, 0.9):
         np.testing.assert_array_max_ulp(power(x, p), x**p, 4)
-    assert len(traces) == 2
+    assert len(traces) == 1
     for p in (0.5, 2.0, -1.0, 1.0, 0.0, 5, 6, 2, 1, -1):
         assert p in (5, 6) or np.array_equal(power(x, p), x**p), p
         np.testing.assert_array_max_ulp(power(x, p), x**p, 4)
@@ -132,7 +132,7 @@ def test_tables_follow_their_numbers():
 def test_operators_check_each_value(device, traces):
     for t in (0.1, 0.2, 0.3, 0.4):
         assert np.array_equal(fx.clamp(X, t, 1.0), X.clip(t, 1))
-    assert len(traces) <= 2
+    assert len(traces) == 1
     for bound in (1.5, math.nan):
         with pytest.raises(ValueError, match="clamp needs"):
             fx.clamp(X, bound, 1.0)
@@ -152,21 +152,21 @@ def test_numbers_wherever_they_are_read(device, traces, monkeypatch):
     def update(x, settings, *, options):
         return x * RATE + state.step - shift * settings.decay + options["bias"][1] * many[70]
 
-    jitted = fx.jit(update)
+    jitted = fx.jit(update, device="cpu")
     for n in range(1, 12):
         monkeypatch.setitem(globals(), "RATE", 1 / n)
         state.step, shift, many[70] = n, n / 3, n / 7
         many[5] = float(n >= 8)
         arguments = X, Settings(n / 5)
         assert np.array_equal(*(each(*arguments, options={"bias": (1, -n)}) for each in (jitted, update)))
-    assert len(traces) == 3
+    assert len(traces) == 1
 
 
-def test_an_index_stays_fixed_beside_a_number_that_varies(traces):
-    row, matrix = fx.jit(lambda m, i, t: m[i] * t), np.arange(60.0).reshape(20, 3)
+def test_a_changing_index_is_replayed(traces):
+    row, matrix = fx.jit(lambda m, i, t: m[i] * t, device="cpu"), np.arange(60.0).reshape(20, 3)
     for n in range(200):
         assert np.array_equal(row(matrix, n % 20, n / 7), matrix[n % 20] * (n / 7))
-    assert len(traces) <= 21
+    assert len(traces) == 2
 
 
 def test_many_branches_are_all_kept(traces):
@@ -175,14 +175,14 @@ def test_many_branches_are_all_kept(traces):
 
     assert_agrees(choose, X, [*range(20)] * 2)
     before = len(traces)
-    jitted = fx.jit(choose)
+    jitted = fx.jit(choose, device="cpu")
     for mode in [*range(20)] * 5:
         jitted(X, mode)
     assert len(traces) == 2 * before
 
 
 def test_an_occasional_effect_does_not_end_the_replays(traces, capsys):
-    @fx.jit
+    @fx.jit(device="cpu")
     def step(x, n):
         if n % 10 == 0:
             print(n)
@@ -190,7 +190,7 @@ def test_an_occasional_effect_does_not_end_the_replays(traces, capsys):
 
     for n in range(35):
         assert np.array_equal(step(X, n), X * n)
-    assert capsys.readouterr().out.split() == ["0", "10", "20", "30"] and len(traces) == 6
+    assert capsys.readouterr().out.split() == ["0", "10", "20", "30"] and len(traces) == 2
 
 
 def test_a_function_that_is_never_pure_is_not_tried_with_every_float(traces):
@@ -198,12 +198,12 @@ def test_a_function_that_is_never_pure_is_not_tried_with_every_float(traces):
     step = fx.jit(lambda x, t: log.append(t) or x * t)
     for n in range(9):
         assert np.array_equal(step(X, n / 7), X * (n / 7))
-    assert len(log) == 9 and len(traces) == 2
+    assert len(log) == 9 and len(traces) == 1
 
 
 @pytest.mark.filterwarnings("error")
 def test_suppressed_warnings_stay_suppressed(recwarn):
-    @fx.jit
+    @fx.jit(device="cpu")
     def scaled(x, t):
         with np.errstate(all="ignore"):
             return x * np.sqrt(t)
@@ -269,4 +269,4 @@ def test_uses_of_a_number_that_reach_no_kernel(function, values):
 
 def test_a_test_for_none_is_no_obstacle(traces):
     assert_agrees(lambda x, t: x if t is None else x + t, X, [n / 4 for n in range(3, 20)])
-    assert len(traces) == 2
+    assert len(traces) == 1

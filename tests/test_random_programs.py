@@ -53,7 +53,7 @@ def check_lazy(program):
 
 CHECKS = {
     "replayed": lambda program: check_jitted(program, impure=False),
-    "live": lambda program: check_jitted(program, impure=True),
+    "split": lambda program: check_jitted(program, impure=True),
     "lazy": check_lazy,
 }
 

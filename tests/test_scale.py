@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
-from fusion._jit import entry
+from fusion._jit import script
 from fusion._plan import limits, plan
 from tests.processes import python
 
@@ -62,12 +62,12 @@ def tables(xs):
     return [(np.tanh(x * np.float32(0.1)) * 99).astype(np.int8) for x in xs]
 
 
-def checked(function, make_args, live=False):
+def checked(function, make_args, split=False):
     """Runs the function, jitted afresh, beside NumPy."""
 
     def call():
         calls, args, copies = [], make_args(), make_args()
-        jitted = fx.jit((lambda *args: calls.append(1) or function(*args)) if live else function, strict=True)
+        jitted = fx.jit((lambda *args: calls.append(1) or function(*args)) if split else function, strict=True)
         assert_array_equal(jitted(*args), function(*copies))
         assert_array_equal(args[0], copies[0])
 
@@ -93,7 +93,7 @@ WORKLOADS = {
     "chain": lambda n: checked(chain, lambda: (arrays(1)[0], n)),
     "shares of a total": lambda n: checked(shares, lambda: (arrays(n),)),
     "updates": lambda n: checked(updates, lambda: (arrays(n), arrays(n))),
-    "live updates": lambda n: checked(updates, lambda: (arrays(n), arrays(n)), live=True),
+    "split updates": lambda n: checked(updates, lambda: (arrays(n), arrays(n)), split=True),
     "lazy updates": lazy_updates,
     "stack": lambda n: checked(np.stack, lambda: (arrays(n),)),
     "views": lambda n: checked(lambda xs: [x[1:] for x in xs], lambda: (arrays(n),)),
@@ -137,10 +137,10 @@ def test_too_many_operands_are_refused():
     assert fx.stats() == before
 
 
-@pytest.mark.parametrize("live", [False, True])
-def test_too_many_kernels_are_refused_before_any_is_compiled(device, live):
+@pytest.mark.parametrize("split", [False, True])
+def test_too_many_kernels_are_refused_before_any_is_compiled(device, split):
     def all_different(x):
-        if live:
+        if split:
             print("a side effect")
         results = []
         for number in range(limits.MOST_KERNELS + 1):
@@ -152,7 +152,7 @@ def test_too_many_kernels_are_refused_before_any_is_compiled(device, live):
 
     before = fx.stats()
     with pytest.raises(fx.UnsupportedError, match="more than 1,000 different kernels"):
-        fx.jit(all_different)(np.arange(1 << 16, dtype=np.int32))  # a live loop over small arrays would run in NumPy
+        fx.jit(all_different)(np.arange(1 << 16, dtype=np.int32))  # a split loop over small arrays would run in NumPy
     assert fx.stats() == before
 
 
@@ -188,9 +188,9 @@ print(resident_after(range(6100, 20_100)) - early, fx.stats().compiles - compile
 
 
 def test_names_and_strings_never_become_code(device, monkeypatch):
-    marker, texts, compiled = "zebra", [], entry._compiled
+    marker, texts, compiled = "zebra", [], script._compiled
     awkward = f"{marker}'\"\n */ }}); {{0}} %s \\ #define é"
-    monkeypatch.setattr(entry, "_compiled", lambda text: texts.append(text) or compiled(text))
+    monkeypatch.setattr(script, "_compiled", lambda text: texts.append(text) or compiled(text))
     pair = collections.namedtuple(marker, [f"{marker}_first", f"{marker}_second"])
     record = dataclasses.make_dataclass(marker, [f"{marker}_field"])
 

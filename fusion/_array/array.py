@@ -11,7 +11,7 @@ import numpy as np
 
 from fusion._array.registry import IMPLEMENTATIONS, call, call_as
 from fusion._array.storage import Storage
-from fusion._array.trace import active, user_frame
+from fusion._array.trace import active, leave_region, user_frame
 from fusion._tracebacks import trimming
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
@@ -136,9 +136,7 @@ def _refuse_compiled_swap() -> None:
     Rows are views, so one of each pair would be lost.
     """
     frame = user_frame()
-    if frame.f_code.co_code[frame.f_lasti] != opcode.opmap["STORE_SUBSCR"]:
-        if (trace := active.get()) is not None and trace.symbolic:
-            trace.give_up("compiled code moves the rows of an array")
+    if active.get() is None and frame.f_code.co_code[frame.f_lasti] != opcode.opmap["STORE_SUBSCR"]:
         raise TypeError(
             "compiled code cannot move an Array's rows: to shuffle, use a[...] = a[rng.permutation(len(a))]"
         )
@@ -167,8 +165,6 @@ class Array:
         self._writeable = writeable
         self._is_scalar = scalar or role is Role.SCALAR  # NumPy would have a scalar in its place
         self._is_view = False
-        if role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
-            trace.stand_ins[id(self)] = self
 
     def _view(self, layout: Layout, writeable: bool = True) -> "Array":
         if self._is_scalar:
@@ -190,28 +186,16 @@ class Array:
     def shape(self, shape: Any) -> None:
         if self._is_scalar:
             raise AttributeError("the shape of a scalar cannot be set")
-        if (trace := active.get()) is not None and trace.symbolic and self._storage.pinned:
-            trace.give_up("the shape of an argument is changed")
+        leave_region("the shape of an array is set")
         reshaped = self.reshape(shape)
         if reshaped._storage is not self._storage:
             raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()` to make a copy.")
-        if self._is_argument():
-            self.__array__().shape = shape
         self._layout = reshaped._layout
-
-    def _is_argument(self) -> bool:
-        """Whether this stands for the caller's own array object, rather than for a view of it."""
-        origin = self._storage.origin
-        return origin is not None and origin[1]() is self
 
     def setflags(self, write: bool | None = None) -> None:
         """Make this array read-only, or writeable again."""
         if write is not None:
-            if (trace := active.get()) is not None and trace.symbolic:
-                trace.give_up("the flags of an array are changed")
-            if self._role is Role.NDARRAY:
-                values = self.__array__()
-                (values if self._is_argument() else values.view()).setflags(write=write)
+            leave_region("the flags of an array are changed")
             self._writeable = bool(write)
 
     @property
@@ -353,9 +337,7 @@ class Array:
         return as_ndarray(self, dtype, copy)
 
     def __buffer__(self, flags: int) -> memoryview:
-        if self._role is not Role.NDARRAY:
-            raise BufferError("an Array has no buffer: use numpy.array()")
-        return self.__array__().data
+        raise BufferError("an Array has no buffer: use numpy.array()")
 
     def __getattr__(self, name: str) -> Any:
         from fusion._array.fallback import numpy_attribute
@@ -371,11 +353,9 @@ class Array:
     def __reduce_ex__(self, protocol: Any) -> Any:
         from fusion._array.transfer import pickled
 
-        return pickled(self, protocol)
+        return pickled(self)
 
     def __repr__(self) -> str:
-        if self._role is not Role.ARRAY:
-            return str(self._numpy_repr())
         values = np.array2string(np.asarray(self), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype}, device={self.device!r})"
 
@@ -389,9 +369,15 @@ class Array:
             raise TypeError("only integer scalar arrays can be converted to a scalar index")
         return int(self)
 
-    _numpy_repr = _value(repr, "to show it")
-    __str__ = _value(str, "to show it")
-    __format__ = _value(format, "to show it")
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, specification: str) -> str:
+        from fusion._array.fallback import read_value
+
+        leave_region("an array is shown")  # even a constant, since NumPy's print options may change
+        return format(read_value(self, ""), specification) if specification else str(read_value(self, ""))
+
     __bool__ = _value(bool, "to branch on it")
     __int__ = _value(int, "as an int")
     __float__ = _value(float, "as a float")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import HOST_DLPACK_DEVICE, Array, Role
+from fusion._array.array import HOST_DLPACK_DEVICE, Array
 from fusion.core.dtypes import HostArray
 
 _IN_HOST_MEMORY = (1, 3, 11)  # kDLCPU, and the pinned memory of kDLCUDAHost and kDLROCMHost
@@ -48,8 +48,6 @@ def imported(tensor: Any, copy: bool | None) -> HostArray:
 
 def exported(source: Array, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     """Pending work may read an `Array`'s memory, so it gives a copy: a read-only one, unless a copy was asked for."""
-    if source._role is not Role.ARRAY:
-        return source.__array__().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
     if dl_device is not None and tuple(dl_device) != HOST_DLPACK_DEVICE:
         raise BufferError(f"an Array is exported by DLPack to the host only, not to device {dl_device}")
     if copy is False:

@@ -9,7 +9,7 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
-from fusion._array.trace import Result, Unfused, active
+from fusion._array.trace import Result, Unfused, active, leave_region
 from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
 from fusion._devices import Placement, default_name, resolve
 from fusion.core import graph, host
@@ -24,8 +24,6 @@ PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 # Types that stand for an array in any expression, such as `QArray`, and how to get that array.
 STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
-# Copying this many elements takes about as long as planning and launching the operation on its own.
-_WORTH_BORROWING = 1 << 17
 
 
 def is_weak(value: Any) -> bool:
@@ -64,10 +62,8 @@ def as_array(value: Any) -> Array:
     """An operand. Host data is copied, so that a later change to it is not seen."""
     if isinstance(value, Array):
         if value._storage.recording is not current_recording():
-            trace = active.get()
-            if trace is None or not trace.symbolic:
-                raise RuntimeError("this array is a stand-in from a jitted call that has ended")
-            trace.give_up("an Array is reached in a way that cannot be guarded")
+            leave_region("an Array is reached in a way that cannot be guarded")
+            raise RuntimeError("this array is a stand-in from a region that has ended")
         return value
     if type(value) is Varying:
         dtype = np.dtype(number_type(value))
@@ -82,22 +78,7 @@ def as_array(value: Any) -> Array:
         from fusion._ops.joining import stack
 
         return stack([as_array(item) for item in value])
-    values = np.asarray(value)
-    borrowed = _borrowed(values)
-    return from_host(values) if borrowed is None else borrowed
-
-
-def _borrowed(values: HostArray) -> Array | None:
-    """A large operand of a live call is read where it lies, before the operation returns."""
-    trace = active.get()
-    if trace is None or not trace.in_operation or trace.placement.home is not None:
-        return None
-    if values.size < _WORTH_BORROWING or values.dtype not in SUPPORTED or not host.is_addressable(values):
-        return None
-    array = over_host(values, trace.placement._replace(named=False), Role.NDARRAY)
-    array._storage.pinned = True
-    trace.borrowed.append(array._storage)
-    return array
+    return from_host(np.asarray(value))
 
 
 def from_host(values: HostArray) -> Array:
@@ -163,12 +144,6 @@ def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: 
             role = Role.ARRAY
     if (trace := active.get()) is not None:
         trace.count(storage.node.size)
-    if storage.node.flags & graph.GUARDED and trace is not None:
-        # The user's code may be waiting to catch the error, so it must be raised here and now.
-        if not trace.symbolic:
-            storage.recording.evaluate([storage])
-        elif trace.catches_errors:
-            trace.give_up("an error that depends on the data may be caught")
     storage.recording.run_if_overgrown(storage)
     return Array(storage, layout, role, scalar=scalar)
 
@@ -197,6 +172,8 @@ def number(value: Any, dtype: DType) -> Node:
     if type(value) is Varying:
         if dtype.kind in "iu" and number_type(value) is int:
             on_numbers(dtype.type, value)  # which a replay repeats, even if no kernel comes to read the number
+        elif number_type(value) is int:
+            on_numbers(float, value)
         return Node("scalar", (), (), dtype, Cell(value._name, dtype, value))
     if dtype.kind == "f" and not -65504 <= value <= 65504:
         with np.errstate(over="ignore"):

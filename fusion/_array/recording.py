@@ -3,7 +3,8 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fusion._array.trace import active, user_frame
 from fusion._devices import Placement
 from fusion._plan.dispatch import Work, dispatch, memory_on
 from fusion._plan.packing import packed
-from fusion._plan.streaming import fitted, is_mapped
+from fusion._plan.streaming import fitted, mapping_of
 from fusion.core import graph
 from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray
@@ -31,16 +32,19 @@ _HELD_ARRAYS, _HELD_BYTES, _HELD_INTERVAL = 8, 128 << 20, 16
 # In a large graph it is looked into less often: at this many nodes for each operation.
 _NODES_PER_OPERATION = 32
 
+# Whether a call is only being explained. NumPy then does the work of the kernels.
+rehearsed: ContextVar[bool] = ContextVar("fusion_rehearsed", default=False)
+
 
 class Recording:
-    """The pending storages that may share nodes: those of the whole process, or of one symbolic call."""
+    """The pending storages that may share nodes: those of the whole process, or of one region."""
 
     writes_at_once = True  # since the caller may look at a pinned storage at any time
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._pending = Pending(deep=_DEPTH // 4)
-        self._cut_site: tuple[Any, int] | None = None
+        self._cut_site: Hashable = None
         self._until_look = _HELD_INTERVAL
 
     def track(self, storage: Storage) -> None:
@@ -65,16 +69,12 @@ class Recording:
 
     def _cut(self, storage: Storage) -> None:
         """Run a graph that has grown deep. Always at the same point of the user's loop, so that the kernels repeat."""
-        frame = user_frame()
-        site = frame.f_code, frame.f_lasti
+        recorder, frame = active.get(), user_frame()
+        site = (frame.f_code, frame.f_lasti) if recorder is None else recorder.position
         if self._cut_site in (None, site) or storage.node.depth > 2 * _DEPTH:
             self._cut_site = site
             deep = [each for each in self._pending.deep.values() if each.node.depth > _DEPTH // 4]
             self.evaluate([storage, *_worth_storing([each for each in deep if each.thread == storage.thread])])
-
-    def has_unchecked_guards(self) -> bool:
-        """Whether an error may be waiting that must come before a write to the caller's memory."""
-        return False
 
     def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
         """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
@@ -117,7 +117,7 @@ class Recording:
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
             overwritten = [n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"]
-            more = set(self._urgent(nodes, overwritten))
+            more = set(self._pending.reading(overwritten))
             if any(node.computed for node in nodes):
                 more.update(_worth_storing(self._pending.owning(nodes)))
             if more <= wanted:
@@ -126,12 +126,8 @@ class Recording:
                 return wanted
             wanted = wanted | more
 
-    def _urgent(self, running: list[Node], overwritten: list[Node]) -> list[Storage]:
-        """What cannot wait until after a run of these nodes, which changes those buffers."""
-        return self._pending.reading(overwritten)
-
     def _is_mapped(self, node: Node) -> bool:
-        return node.attribute.backend is None and is_mapped(node.attribute.memory)
+        return node.attribute.backend is None and mapping_of(node.attribute.memory) is not None
 
     def _finish(self, storage: Storage, held: Buffer) -> None:
         storage.node.become(held)
@@ -142,8 +138,7 @@ class Recording:
         storage.node = _failing(storage.node, error)
 
     def _run(self, storages: list[Storage], work: Work) -> None:
-        if (trace := active.get()) is not None and trace.dry:
-            trace.work.append(work)
+        if rehearsed.get():
             return self.interpret(storages)
         plan = work.plan
         inputs = [memory_on(node, work.home) for node in work.inputs]
@@ -203,17 +198,6 @@ class Recording:
         elif storage.node.attribute.backend is not None:  # a buffer that was lent, and must stay the same one
             storage.write(contiguous(memory.shape), graph.buffer(Buffer(memory), memory.shape, memory.dtype))
 
-    def expose(self, storage: Storage) -> HostArray:
-        """The storage's own memory, moved to the host for good, for code that may keep it and write to it."""
-        with self.lock:
-            if not storage.exposed:
-                for each in storage.aliases or [storage]:
-                    self.release(each)
-                    memory = self.host_memories([each])[each]
-                    each.node = graph.buffer(Buffer(memory, shared=True), memory.shape, memory.dtype)
-                    each.pinned = each.exposed = True
-            return self.host_memories([storage])[storage]
-
 
 def whole_value(node: Node) -> HostArray:
     """A new array with the node's value, by NumPy."""
@@ -243,8 +227,8 @@ process_wide = Recording()
 
 
 def current_recording() -> Recording:
-    trace = active.get()
-    return process_wide if trace is None else trace.recording
+    recorder = active.get()
+    return process_wide if recorder is None else recorder.recording
 
 
 def _after_fork() -> None:

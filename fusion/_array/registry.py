@@ -1,9 +1,11 @@
 """Which NumPy callables are fused, and the one way in which all of them are called."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fusion._array.trace import Unfused, active
+from fusion.core import float_errors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,21 +34,25 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_as(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (trace := active.get()) is not None and not trace.symbolic and not trace.in_operation:
-        from fusion._array.handover import operate
-
-        return operate(trace, lambda: call_as(implementation, function, args, kwargs))
-    if implementation is None:
-        reason = f"{name_of(function)} has no kernel"
-    else:
-        try:
-            return implementation(*args, **kwargs)
-        except Unfused as unfused:
-            reason = str(unfused)
-        except TypeError as error:
-            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-                raise
-            reason = f"{name_of(function)} has no kernel for these arguments"  # they do not fit the signature
+    if (recorder := active.get()) is not None:
+        return recorder.operate(implementation, function, args, kwargs)
     from fusion._array.fallback import fall_back
 
-    return fall_back(function, args, kwargs, reason)
+    if function is not operator.getitem and float_errors.are_asked_for():
+        implementation = None
+    outcome = attempt(implementation, function, args, kwargs)
+    return fall_back(function, args, kwargs) if type(outcome) is Unfused else outcome
+
+
+def attempt(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What the implementation gives, or else an `Unfused` that says why it gives nothing."""
+    if implementation is None:
+        return Unfused(f"{name_of(function)} has no kernel")
+    try:
+        return implementation(*args, **kwargs)
+    except Unfused as unfused:
+        return Unfused(str(unfused))
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            raise
+        return Unfused(f"{name_of(function)} has no kernel for these arguments")  # they do not fit the signature

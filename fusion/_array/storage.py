@@ -1,13 +1,11 @@
 """The memory behind an array and its views, as a graph node that each write replaces."""
 
 import threading
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from fusion._array.trace import active
+from fusion._array.trace import leave_region
 from fusion._devices import Placement
 from fusion.core import graph
-from fusion.core.dtypes import HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
 from fusion.core.layout import (
@@ -24,18 +22,15 @@ from fusion.core.layout import (
 if TYPE_CHECKING:
     from fusion._array.recording import Recording
 
-SEALED = "an array is written to while a copy stands for a view of it"
-
 
 class Storage:
     """No other storage has the same node, so its memory can be updated in place.
 
     pinned     the caller holds this memory too, so writes must reach it
     entangled  another storage may overlap it
-    aliases    the arguments of a live call that overlap, if it is one of them; they are exposed together
     exposed    code that we do not see holds it, and may write to it at any time
     sealed     a copy stands for a view of it, or it is that copy, so a write cannot be recorded for replay
-    origin     the caller's array, if there is one, and a weak reference to its stand-in
+    imitation  it is that copy
 
     A run keeps safe only the nodes that storages own, and `read` and `whole` may give others. So nothing may run from
     then until what is made of them has a storage: see `operands.reading`.
@@ -45,11 +40,10 @@ class Storage:
         "__weakref__",
         "_reread",
         "_stencil",
-        "aliases",
         "entangled",
         "exposed",
+        "imitation",
         "node",
-        "origin",
         "pinned",
         "placement",
         "recording",
@@ -61,9 +55,8 @@ class Storage:
         self.node = node
         self.placement = placement
         self.recording = recording
-        self.pinned = self.entangled = self.exposed = self.sealed = self._reread = self._stencil = False
-        self.aliases: Sequence[Storage] = ()
-        self.origin: tuple[HostArray, Callable[[], object]] | None = None
+        self.pinned = self.entangled = self.exposed = self.sealed = self.imitation = False
+        self._reread = self._stencil = False
         if node.op != "buffer":
             self.thread = threading.get_ident()
             recording.track(self)
@@ -98,15 +91,13 @@ class Storage:
 
     def write(self, layout: Layout, value: Node) -> None:
         """`value` holds the layout's elements in C order, or one element for all."""
-        trace = active.get()
-        if self.sealed and trace is not None and trace.symbolic:
-            trace.give_up(SEALED)
-        may_overlap = self.entangled or (trace is not None and bool(trace.borrowed))
+        if self.sealed:
+            leave_region("an array is written to while a copy stands for a view of it")
         recording = self.recording
         with recording.lock:
             # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
             must_stay = self.exposed and self.placement.home is not None
-            if may_overlap or must_stay or value.flags & GUARDED or (self.pinned and recording.has_unchecked_guards()):
+            if self.entangled or must_stay or (value.flags & GUARDED and recording.writes_at_once):
                 value = recording.settle(value, self.placement, everything=self.pinned)
             node = self.node
             order = by_stride(layout)

@@ -1,38 +1,26 @@
-"""The state of the `jit` call in progress, and where in the user's code it stands."""
+"""What operators ask of the region that is being recorded, if there is one."""
 
-import functools
 import linecache
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from fusion._array.weak import WeakValues
 from fusion._devices import Placement
-from fusion._plan.dispatch import Work
-from fusion.core.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from fusion._array.recording import Recording
-    from fusion._array.storage import Storage
 
 Result = TypeVar("Result")
-
-# A loop over single elements is far faster in NumPy than as thousands of recorded operations. A time step that sets
-# its boundaries is no such loop.
-_FREE_ACCESSES, _ELEMENTS_PER_ACCESS = 256, 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Fallback:
-    """Why something did not become a kernel, and the user's line that asked for it."""
+    """Why something did not become a kernel, the user's line that asked for it, and what could be changed."""
 
     reason: str
     filename: str
     line_number: int
+    advice: str = ""
 
     @property
     def line(self) -> str:
@@ -45,98 +33,64 @@ class Fallback:
         return text in str(self)
 
 
-def refusal(fallback: Fallback) -> UnsupportedError:
-    """What `strict` makes of a fallback."""
-    return UnsupportedError(f"{fallback}. With strict=False this part runs in NumPy.")
-
-
-class NotReplayable(BaseException):
-    """Ends an attempt to record a call once and for all. Not an `Exception`, so that the user's handlers pass it on."""
-
-
 class Unfused(Exception):
     """Raised by an operator, with the reason, for arguments that only NumPy can handle."""
 
 
-@dataclass(eq=False, slots=True)
-class Trace:
-    """`symbolic` calls only record, for replay. `dry` calls are being explained: NumPy stands in for the kernels."""
-
-    recording: "Recording"
-    placement: Placement
-    relaxed: bool = False
-    strict: bool = False
-    symbolic: bool = False
-    dry: bool = False
-    catches_errors: bool = False
-    loops: bool = False  # some function of the call has a loop
-    element_accesses: int = 0
-    arrays: int = 0  # that were given or made
-    elements: int = 0  # of all those
-    in_operation: bool = False
-    borrowed: list["Storage"] = field(default_factory=list)  # untraced arrays that the operation reads in place
-    obstacle: Fallback | None = None  # why the call cannot be replayed
-    fallbacks: dict[Fallback, None] = field(default_factory=dict)
-    work: list[Work] = field(default_factory=list)  # kept for symbolic and dry calls
-    stand_ins: WeakValues[Any] = field(default_factory=WeakValues)
-    adapt: Any = None  # gives the function to run in place of a nested jitted one
+class Recorder(Protocol):
+    """Under a recorder nothing runs: arrays are stand-ins, and their work is kept for a replay."""
 
     @property
-    def visits_elements(self) -> bool:
-        """Whether reading and writing single elements outweighs the work on arrays."""
-        return self.element_accesses > _FREE_ACCESSES + self.elements // _ELEMENTS_PER_ACCESS
+    def recording(self) -> Any:
+        """The `Recording` of its arrays."""
+
+    @property
+    def placement(self) -> Placement: ...
+
+    @property
+    def relaxed(self) -> bool:
+        """Whether `fastmath` is on."""
+
+    @property
+    def position(self) -> Hashable:
+        """The same for each round of a loop."""
+
+    def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a call of one of NumPy's functions: by our implementation if there is one that takes the arguments."""
 
     def count(self, size: int) -> None:
-        """Take note of an array."""
-        self.elements += size
-        self.arrays += 1
+        """Take note of an array that NumPy would have made."""
 
-    def give_up(self, reason: str | Fallback) -> NoReturn:
-        self.obstacle = self.obstacle or located(reason)
-        raise NotReplayable
-
-    def note_fallback(self, fallback: Fallback) -> None:
-        if self.symbolic:
-            self.give_up(fallback.reason)
-        if self.strict:
-            raise refusal(fallback)
-        self.fallbacks[fallback] = None
+    def give_up(self, reason: str, advice: str = "") -> NoReturn:
+        """End the region before the statement that is being recorded."""
 
 
-active: ContextVar[Trace | None] = ContextVar("fusion_trace", default=None)
+active: ContextVar[Recorder | None] = ContextVar("fusion_recorder", default=None)
 
 
-def run_under(trace: Trace | None, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    """Call the function with `trace` as the active one.
+def run_under(recorder: Recorder | None, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Call the function with `recorder` as the active one.
 
     Ctrl-C can arrive after any call returns. A token, or a context manager's `__enter__`, would then be lost with
-    the trace still active.
+    the recorder still active.
     """
     outer = active.get()
     try:
-        active.set(trace)
+        active.set(recorder)
         return function(*args, **kwargs)
     finally:
         active.set(outer)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] in ("fusion", "numpy")
+def leave_region(reason: str) -> None:
+    """For what cannot be recorded, but can be done to an `Array` that is no stand-in."""
+    if (recorder := active.get()) is not None:
+        recorder.give_up(reason)
 
 
 def user_frame() -> FrameType:
     """The innermost frame that is neither ours nor NumPy's."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _is_ours(dict.get(frame.f_globals, "__name__") or ""):
+    while frame.f_back is not None and str(dict.get(frame.f_globals, "__name__")).split(".")[0] in ("fusion", "numpy"):
         frame = frame.f_back
     return frame
-
-
-def here(reason: str) -> Fallback:
-    frame = user_frame()
-    return Fallback(reason, os.fspath(frame.f_code.co_filename), frame.f_lineno)
-
-
-def located(reason: str | Fallback) -> Fallback:
-    return here(reason) if isinstance(reason, str) else reason

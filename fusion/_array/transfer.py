@@ -11,7 +11,7 @@ from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
-from fusion._array.trace import active
+from fusion._array.trace import leave_region
 from fusion._devices import Placement, default_name, resolve
 from fusion._interop.libraries import belongs_to, may_be_masked
 from fusion._jit.signature import leaves_of
@@ -31,8 +31,7 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
     An `Array` that already has the dtype and the device is returned as it is, unless `copy=True`.
     A `pyopencl.array.Array` is shared, read-only, unless `copy=True`.
     """
-    if (trace := active.get()) is not None and trace.symbolic:
-        trace.give_up("an Array is made")
+    leave_region("an Array is made")
     if holds_array(x):
         x = as_array(x)
         if x._role is Role.ARRAY:
@@ -44,8 +43,6 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
         raise UnsupportedError("an Array has no mask: fill the masked values first, with x.filled(value)")
     x = dlpack.imported(x, copy) if _prefers_dlpack(x) else x
     values = np.asarray(x, dtype, copy=False if copy is False else None)
-    if device is None and trace is not None and trace.placement.named:
-        device = trace.placement.backend.info
     placement = _for_dtype(resolve(device or default_name(), prefer_gpu=copy is not False), values.dtype)
     if copy is False:
         if placement.home is not None or not host.is_addressable(values):
@@ -124,8 +121,7 @@ def to_device(source: Array, device: str | DeviceInfo) -> Array:
     placement = _for_dtype(resolve(device, prefer_gpu=True), source.dtype)
     if placement.backend is source._storage.placement.backend:
         return source
-    if (trace := active.get()) is not None and trace.symbolic:
-        trace.give_up("an Array is moved to another device")
+    leave_region("an Array is moved to another device")
     if source._storage.pinned or source.size != source._storage.node.size or not is_dense(source._layout):
         source = copy_of(source, scalar=source._is_scalar)
     storage = source._storage
@@ -136,14 +132,13 @@ def to_device(source: Array, device: str | DeviceInfo) -> Array:
     return Array(moved, source._layout, Role.ARRAY, scalar=source._is_scalar)
 
 
-def pickled(source: Array, protocol: Any) -> Any:
+def pickled(source: Array) -> Any:
     """An `Array` is pickled as its values, and is loaded onto the default device."""
-    if source._is_scalar and source._role is Role.ARRAY:
+    leave_region("an array is pickled")
+    if source._is_scalar:
         return np.take, (source[...], 0)
     values = read_value(source, "an array is pickled")
-    if source._role is Role.SCALAR:
-        return values.__reduce_ex__(protocol)
-    return (asarray if source._role is Role.ARRAY else np.array), (np.array(values),)
+    return asarray, (np.array(values),)
 
 
 def evaluate(*arrays: Any) -> None:

@@ -1,15 +1,14 @@
-"""Numbers that differ from call to call, such as a time or a learning rate, while a call is recorded.
+"""The numbers that a region is given, such as a time or a learning rate, while it is recorded.
 
 A `Varying` holds today's value but never gives it away unnoticed. Arithmetic on it is written down, to be done again
-before each replay; so is a comparison, with its outcome. Any other use *pins* it, and the record is then thrown away.
+before each replay; so is a comparison, with its outcome. Any other use *pins* it: the replay then checks its value.
 """
 
 import math
 import operator
-import struct
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,86 +16,29 @@ from fusion.core.dtypes import DType
 
 NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bhilqBHILQefd")})
 _CONSTANTS = NUMBERS | {bool, np.bool_, str, type(None)}
-# Each takes a replay 0.05 to 1 µs. A loop that computes more is better traced with its numbers known.
-_MOST_OPERATIONS = 256
-_ABOUT_THE_TYPE = ("dtype", "shape", "ndim", "size", "itemsize")
+ABOUT_THE_TYPE = ("dtype", "shape", "ndim", "size", "itemsize")
 
 
-class Operation(NamedTuple):
-    """A call on numbers. If `outcome` is no `Varying`, it is a truth value that a replay must find again."""
+class Ledger(Protocol):
+    """Writes down what is done with numbers."""
 
-    function: Callable[..., Any]
-    operands: tuple[Any, ...]
-    outcome: Any
+    def hoist(self, function: Callable[..., Any], /, *operands: Any) -> Any:
+        """The stand-in for the outcome of a call without effects, which a replay makes before its steps."""
 
-
-class Ledger:
-    """What one call does with its varying numbers. They are known by their positions among its leaves."""
-
-    def __init__(self, positions: Iterable[int] = ()) -> None:
-        self.wanted = frozenset(positions)
-        self.inputs: dict[int, Varying] = {}
-        self.operations: list[Operation] = []
-        self.pinned: set[int] = set()
-        self.compared: set[int] = set()
-        self._outcomes: dict[tuple[Any, ...], Any] = {}
-        self._error_handling = np.geterr() if self.wanted else None
-
-    def admit(self, position: int, value: Any) -> Any:
-        """What the traced function gets for a number among its leaves."""
-        if position not in self.wanted:
-            return value
-        return self.inputs.setdefault(position, Varying(self, f"x{position}", value, frozenset({position})))
-
-    def record(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        """The outcome of a call, and the same one for the same call, as in `x[x < -t] = 2 * x[x < -t]`."""
-        key = function, *(each._name if type(each) is Varying else (type(each), number_key(each)) for each in operands)
-        if key not in self._outcomes:
-            self._outcomes[key] = self._call(function, operands)
-        return self._outcomes[key]
-
-    def _call(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        sources = frozenset().union(*(each._sources for each in operands if type(each) is Varying))
-        try:
-            outcome = function(*map(peek, operands))
-        except Exception:
-            self.pinned |= sources  # a context manager may swallow it
-            raise
-        # A replay does not enter the function's `with np.errstate(...)`, and would warn.
-        is_repeatable = len(self.operations) < _MOST_OPERATIONS and np.geterr() == self._error_handling
-        if is_repeatable and type(outcome) in NUMBERS:
-            outcome = Varying(self, f"n{len(self.operations)}", outcome, sources)
-        elif is_repeatable and type(outcome) in (bool, np.bool_) and not _may_be_identity(function, operands):
-            self.compared |= sources
-        else:
-            self.pinned |= sources
-            return outcome
-        self.operations.append(Operation(function, operands, outcome))
-        return outcome
-
-
-def _may_be_identity(function: Callable[..., Any], operands: tuple[Any, ...]) -> bool:
-    """Containers try `is` before `==`, so `np.nan in (None, np.nan)` holds although the comparison does not."""
-    if function is not operator.eq:
-        return False
-    left, right = operands
-    return all(
-        issubclass(number_type(each), float | np.floating) and (type(each) is Varying or math.isnan(each))
-        for each in (left, right)
-    )
+    def pin(self, value: Any) -> Any:
+        """Today's value, which a replay will check."""
 
 
 class Varying:
     """Stands for a Python or NumPy number. `_name` is its variable in the replay."""
 
-    __slots__ = ("_ledger", "_name", "_sources", "_value")
+    __slots__ = ("_ledger", "_name", "_value")
     __array_priority__ = 1.0  # so that a NumPy scalar leaves `scalar * varying` to us
 
-    def __init__(self, ledger: Ledger, name: str, value: Any, sources: frozenset[int]) -> None:
+    def __init__(self, ledger: Ledger, name: str, value: Any) -> None:
         self._ledger = ledger
         self._name = name
         self._value = value
-        self._sources = sources
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -106,7 +48,7 @@ class Varying:
         if name.startswith("__array"):
             raise AttributeError(name)  # NumPy goes on to `__array__`
         attribute = getattr(self._value, name)
-        if name not in _ABOUT_THE_TYPE:
+        if name not in ABOUT_THE_TYPE:
             pin(self)
         return attribute
 
@@ -132,9 +74,7 @@ def peek(value: Any) -> Any:
 
 def pin(value: Any) -> Any:
     """Today's value, for any use."""
-    if type(value) is Varying:
-        value._ledger.pinned |= value._sources
-    return peek(value)
+    return value._ledger.pin(value) if type(value) is Varying else value
 
 
 def varies(values: tuple[Any, ...]) -> bool:
@@ -146,16 +86,16 @@ def on_numbers(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function that has no effects. If its arguments are numbers that vary, so does its result."""
     if not varies(args):
         return function(*args)
-    return next(each for each in args if type(each) is Varying)._ledger.record(function, args)
+    return next(each for each in args if type(each) is Varying)._ledger.hoist(function, *args)
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Varying, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
         if varies(operands):
-            return self._ledger.record(function, operands)
-        if hasattr(type(others[0]), "__array_function__") and not issubclass(type(others[0]), np.ndarray):
-            return NotImplemented  # one of our arrays, whose own operator takes a `Varying`
+            return self._ledger.hoist(function, *operands)
+        if hasattr(type(others[0]), "__array_ufunc__") and not issubclass(type(others[0]), np.ndarray):
+            return NotImplemented  # another stand-in, whose own operator takes a `Varying`
         return function(*map(pin, operands))
 
     return method
@@ -165,21 +105,8 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(pin(self), *args)
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+_BINARY = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
+for _name in _BINARY.split():
     _function: Any = {"divmod": divmod, "pow": pow}.get(_name) or getattr(operator, f"__{_name}__")
     setattr(Varying, f"__{_name}__", _operator(_function))
     setattr(Varying, f"__r{_name}__", _operator(_function, reflected=True))
@@ -207,9 +134,6 @@ class Cell:
         codes = {"b": "?", "f": "-efd", "i": "bhiq", "u": "BHIQ"}[self.dtype.kind]
         return codes[self.dtype.itemsize.bit_length() - 1] + "x" * (8 - self.dtype.itemsize)
 
-    def today(self) -> bytes:
-        return struct.pack("=" + self.format, peek(self.number))
-
     def __bytes__(self) -> bytes:
-        pin(self.number)
-        return self.today()
+        with np.errstate(over="ignore"):
+            return np.asarray(pin(self.number), self.dtype).tobytes().ljust(8, b"\0")

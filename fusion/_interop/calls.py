@@ -1,7 +1,7 @@
 """A jitted call with another library's arrays among its arguments.
 
 The function is probed for its formula, the library says on a sample what the results would look like, and the formula
-runs fused on the bare data. If anything is in doubt, the call runs undecorated.
+runs fused on the bare data. If anything is in doubt, those arrays are left to their library.
 """
 
 import dataclasses
@@ -11,17 +11,18 @@ import numpy as np
 
 from fusion._array.operands import is_foreign
 from fusion._array.trace import Fallback
-from fusion._devices import checked_name, default_name
-from fusion._interop import for_dask, for_pandas, for_xarray
+from fusion._devices import checked_name, default_name, use_device
+from fusion._interop import for_dask, for_pandas, for_xarray, operators
 from fusion._interop.formula import Declined, Options, jitted
 from fusion._interop.libraries import Unwrapped, belongs_to, is_dask
 from fusion._interop.operators import imitation
 from fusion._interop.probe import Probed, probe
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
-from fusion._jit.namespaces import package_of
+from fusion._jit.purity import package_of
 from fusion._jit.rehearsal import spec_of
-from fusion._jit.signature import map_tree
+from fusion._jit.signature import leaves_of, map_tree
+from fusion._quantization import quantize
 from fusion.core.dtypes import SUPPORTED
 
 # Probing and the sample cost 0.5 to 1 ms. Chains of 3 and 5 float64 operations broke even between 2**16 and 2**19.
@@ -91,10 +92,9 @@ def _is_lazy(value: Any) -> bool:
     return is_dask(value) or (belongs_to("xarray", value) and bool(value.chunks))
 
 
-def fused_call(
-    function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
-) -> FusedCall | Fallback:
-    """The call made ready, or the reason for running it undecorated."""
+def _fused_call(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], device: Any) -> FusedCall | Fallback:
+    """The call made ready, or the reason for leaving those arrays to their library."""
+    foreign = list(filter(is_foreign, leaves_of((args, kwargs))))
     kind = "Dask array" if is_dask(foreign[0]) else f"{package_of(type(foreign[0]))} {type(foreign[0]).__name__}"
     for each in foreign:
         if not any(belongs_to(name, each) for name in ("pandas", "xarray", "dask.array")):
@@ -112,3 +112,37 @@ def fused_call(
             return FusedCall(getattr(function, "__name__", "function").strip("<>"), probed, options)
     except Exception as error:  # the library's own errors are raised again by the undecorated call
         return function._where(f"the {kind} is left to its own library: {error}")
+
+
+def _is_own_operator(function: Any) -> bool:
+    """Whether it is for us to keep labels and masks, since no library knows this operator."""
+    return getattr(function, "_definition", None) is not None
+
+
+class ForeignArrays:
+    """Implements `Library`."""
+
+    owns = staticmethod(is_foreign)
+
+    def call(self, function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        if _is_own_operator(function):
+            with use_device(device or default_name()):
+                value = operators.call(function, args, {key: each for key, each in kwargs.items() if key != "to"})
+                return value if kwargs.get("to") is None else quantize(value, kwargs["to"])
+        fused = _fused_call(function, args, kwargs, device)
+        return function._call_around(fused, args, kwargs, device) if isinstance(fused, Fallback) else fused.run()
+
+    def examine(self, function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        if not _is_own_operator(function):
+            fused = _fused_call(function, args, kwargs, device)
+            return (
+                function._examine_around(fused, args, kwargs, device)
+                if isinstance(fused, Fallback)
+                else fused.examine()
+            )
+        parts: list[Explanation] = []
+        with use_device(device or default_name()):
+            outcome = imitation(function, parts)(*args, **kwargs)
+        kernels = [kernel for part in parts for kernel in part.kernels]
+        fallbacks = [fallback for part in parts for fallback in part.fallbacks]
+        return Explanation(function._name, kernels, fallbacks, None), map_tree(spec_of, outcome)

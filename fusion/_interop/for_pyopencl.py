@@ -8,6 +8,7 @@ from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
 from fusion._devices import Placement, resolve
 from fusion._interop.libraries import belongs_to
+from fusion._jit.script import MISS
 from fusion._jit.signature import map_tree
 from fusion.core import graph
 from fusion.core.backend import DeviceInfo
@@ -61,10 +62,18 @@ def lend(source: Array) -> Any:
     raise DeviceError("this array is in host memory: move it with to_device('opencl') first")
 
 
-def call(function: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
-    """A call with PyOpenCL arrays, which gives PyOpenCL arrays."""
-    outcome = function._call(*borrowed((args, kwargs)), device)
-    return map_tree(lambda each: lend(each) if type(each) is Array else each, outcome)
+class PyOpenClArrays:
+    """Implements `Library`. A call with PyOpenCL arrays gives PyOpenCL arrays."""
+
+    def owns(self, value: Any) -> bool:
+        return belongs_to("pyopencl.array", value)
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        outcome = function._call(MISS, *borrowed((args, kwargs)), device)
+        return map_tree(lambda each: lend(each) if type(each) is Array else each, outcome)
+
+    def examine(self, function: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        return function._examine(*borrowed((args, kwargs)), device)
 
 
 def borrowed(arguments: Any) -> Any:

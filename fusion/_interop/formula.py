@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion._jit.function import Jitted
-from fusion._jit.sandbox import Sandbox
 from fusion._jit.signature import key_of
 
 
@@ -92,8 +91,11 @@ class Options(NamedTuple):
 
 
 class _JittedFormula(Jitted[..., tuple[Any, ...]]):
-    def _in_sandbox(self, sandbox: Sandbox) -> Any:
-        return self._function  # pure by construction
+    _is_operator = True  # pure by construction
+
+    @property
+    def _in_numpy(self) -> Any:
+        return self._function
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,15 +12,11 @@ from fusion._array.operands import is_foreign
 from fusion._array.qarray import QArray
 from fusion._interop import for_dask, for_pandas, for_xarray
 from fusion._interop.libraries import belongs_to, is_dask, may_be_masked
-from fusion._interop.probe import Probe
+from fusion._interop.probe import ELEMENTWISE
 from fusion._jit.explanation import Explanation
 from fusion._jit.signature import Spec, map_tree
 from fusion.core.errors import UnsupportedError
 
-ELEMENTWISE = frozenset(
-    "cast clamp elu erf gelu hard_sigmoid hard_swish leaky_relu prelu relu relu6 rsqrt sigmoid silu softplus "  # noqa: SIM905
-    "squared_difference".split()
-)
 _ALONG_AN_AXIS = ("softmax", "log_softmax", "layer_norm")  # the result has the shape of the first operand
 
 
@@ -45,7 +41,7 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def on_host(*args: Any, **kwargs: Any) -> Any:
         return apply(operator, *map(_rejoined, args), **{key: _rejoined(each) for key, each in kwargs.items()})
 
-    return fall_back(on_host, args, kwargs, f"{name} is applied to another library's array")
+    return fall_back(on_host, args, kwargs)
 
 
 def _rejoined(value: Any) -> Any:
@@ -53,10 +49,6 @@ def _rejoined(value: Any) -> Any:
 
 
 def apply(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if probes := [each for each in (*args, *kwargs.values()) if type(each) is Probe]:
-        if operator.__name__ not in ELEMENTWISE:
-            probes[0]._refuse(operator.__name__)
-        return probes[0]._record(operator, *args, **kwargs)
     return _lifted(operator, operator, _signature(operator).bind(*args, **kwargs).arguments)
 
 

@@ -8,20 +8,31 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import read_value
-from fusion._array.operands import PYTHON_NUMBERS, is_foreign
+from fusion._array.operands import PLAIN_ARRAYS, PYTHON_NUMBERS, is_foreign
+from fusion._array.qarray import QArray
 from fusion._array.storage import Storage
-from fusion._array.trace import Fallback, Trace
+from fusion._array.trace import Fallback
 from fusion._devices import resolve
 from fusion._interop.formula import Constant, Formula, Step
+from fusion._jit import purity
 from fusion._jit.function import Jitted
-from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import IMMUTABLE, flatten_arguments, leaves_of
-from fusion._jit.tape import Tape
+from fusion._jit.obstacles import Experience
+from fusion._jit.reader import Options
+from fusion._jit.script import Script
+from fusion._jit.signature import Spec, leaves_of, map_tree
+from fusion._jit.tracer import Tracer
+from fusion._jit.values import Ref, Sort, is_ref
 from fusion._ops.elementwise import is_fused
 from fusion.core import graph, host
+from fusion.core.dtypes import SUPPORTED
 
 _FUNCTIONS = {np.where: (3,), np.clip: (3,), np.round: (1, 2)}  # with how many arguments each may have
 _MOST_STEPS = 1000
+_OF_IDENTITY = (operator.is_, operator.is_not)
+ELEMENTWISE = frozenset(
+    "cast clamp elu erf gelu hard_sigmoid hard_swish leaky_relu prelu relu relu6 rsqrt sigmoid silu softplus "  # noqa: SIM905
+    "squared_difference".split()
+)
 
 
 def clip(x: Any, low: Any, high: Any) -> Any:
@@ -35,18 +46,18 @@ def astype(x: Any, dtype: str) -> Any:
 class Probe:
     """Stands for another library's array, or for what was computed from one."""
 
-    __slots__ = ("_number", "_sandbox")
+    __slots__ = ("_number", "_prober")
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, sandbox: "_ProbingSandbox", number: int) -> None:
-        self._sandbox = sandbox
+    def __init__(self, prober: "_Prober", number: int) -> None:
+        self._prober = prober
         self._number = number  # inputs count down from -1, and steps up from 0
 
     def _refuse(self, what: str) -> NoReturn:
-        self._sandbox.give_up(f"{what} is not elementwise arithmetic")
+        self._prober.give_up(f"{what} is not elementwise arithmetic")
 
     def _record(self, function: Any, *args: Any, **kwargs: Any) -> "Probe":
-        return self._sandbox.record(function, args, kwargs)
+        return self._prober.record(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> "Probe":
         if method != "__call__" or kwargs or ufunc.nout != 1 or not is_fused(ufunc):
@@ -78,7 +89,7 @@ def _recording(function: Any, reflected: bool = False) -> Callable[..., Probe]:
 
 def _in_place(function: Any) -> Callable[..., Probe]:
     def method(self: Probe, other: Any) -> Probe:
-        if not self._sandbox.immutable:
+        if not self._prober.immutable:
             self._refuse("an update in place")
         return self._record(function, self, other)
 
@@ -105,45 +116,67 @@ for _what, _names in {
         setattr(Probe, f"__{_name}__", _refusing(_what))
 
 
-class _ConstantTape(Tape):
+class _Prober(Tracer):
     """Plain arrays are known while the function is probed, so whatever it does to them alone is done by NumPy."""
 
-    def add_input(self, leaf: int) -> Array:
-        value = self.leaves[leaf]
-        if not isinstance(value, np.ndarray):
-            self.trace.give_up(f"a fusion.{type(value).__name__} is used too")
-        usable = value if host.is_addressable(value) else host.packed(value)
-        storage = Storage(graph.known(host.span(usable)), self.trace.placement, self)
-        return Array(storage, host.layout_of(usable), Role.NDARRAY, writeable=False)
-
-
-class _ProbingSandbox(Sandbox):
-    def __init__(self, trace: Trace, tape: Tape, immutable: bool) -> None:
-        super().__init__(trace, tape)
+    def __init__(self, immutable: bool) -> None:
+        super().__init__(Script(""), Options(resolve("auto"), relaxed=False, insists=True), Experience())
         self.immutable = immutable  # as Dask's arrays are, for which `+=` only rebinds a name
         self.inputs: list[Any] = []
         self.steps: list[Step] = []
         self._returned: dict[Storage, tuple[Array, int]] = {}
 
-    def admit(self, value: Any) -> Any:
-        return self._isinstance if value is isinstance else super().admit(value)
+    def _stand_in(self, label: str, value: Any, holder: str | None = None) -> Any:
+        if is_foreign(value):
+            return self._input(value)
+        if isinstance(value, Array | QArray | Spec):
+            self.give_up(f"a fusion.{type(value).__name__} is used too")
+        if type(value) not in PLAIN_ARRAYS or value.dtype.newbyteorder("=") not in SUPPORTED:
+            return super()._stand_in(label, value)
+        usable = value if host.is_addressable(value) else host.packed(value)
+        storage = Storage(graph.known(host.span(usable)), self.placement, self.tape)
+        return Array(storage, host.layout_of(usable), Role.NDARRAY, writeable=False)
 
-    def _stand_in(self, value: Any) -> Any:
-        return self._input(value) if is_foreign(value) else super()._stand_in(value)
+    def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if Probe not in map(type, args):
+            return super().operate(implementation, function, args, kwargs)
+        return function(*(Probe(self, self._operand(x)) if type(x) is Array and x.shape else x for x in args), **kwargs)
 
-    def _isinstance(self, value: Any, kinds: Any) -> bool:
-        if type(value) is Probe:
-            value._refuse("asking for its type")
-        return isinstance(value, kinds)
+    def type_of(self, value: Any) -> type:
+        return value._refuse("asking for its type") if type(value) is Probe else super().type_of(value)
 
-    def _type_of(self, value: Any) -> Any:
-        return value._refuse("asking for its type") if type(value) is Probe else super()._type_of(value)
+    def is_same(self, left: Any, right: Any) -> bool:
+        return left is right if Probe in (type(left), type(right)) else super().is_same(left, right)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A probe records for itself what NumPy's functions, Python's operators and ours do to it."""
+        target = function.target_ if is_ref(function, Sort.FIXED) else function
+        if self.handlers:
+            self.give_up("the function catches errors")
+        if type(getattr(target, "__self__", None) if type(target) is not Ref else None) is Probe:
+            return target(*args, **kwargs)
+        if Probe not in map(type, (*args, *kwargs.values())) or type(target) is Ref:
+            return super().call(function, *args, **kwargs)
+        if isinstance(target, Jitted):
+            return self._operator(target, *args, **kwargs)
+        is_syntax = id(target) in purity.COMPUTING and id(target) not in purity.ARRANGING
+        if (is_syntax or target is getattr or purity.is_array_function(target)) and target not in _OF_IDENTITY:
+            return target(*self.pin(self.lower(args)), **self.lower(kwargs))
+        return super().call(function, *args, **kwargs)
+
+    def _operator(self, operator: Any, /, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if operator._definition is None:
+            return self.call(operator._in_numpy, *args, **kwargs)
+        if operator.__name__ not in ELEMENTWISE or "to" in kwargs:
+            self.give_up(f"{operator.__name__} is not elementwise arithmetic")
+        return self.record(operator, args, kwargs)
 
     def _input(self, value: Any) -> Probe:
         self.inputs.append(value)
         return Probe(self, -len(self.inputs))
 
     def _operand(self, value: Any) -> int | Constant:
+        value = self.pin(self.lower(value))
         if type(value) is Array:
             node = value._storage.node
             as_given = node.op == "buffer" and node.attribute.constant and value._role is Role.NDARRAY
@@ -193,24 +226,29 @@ class Probed(NamedTuple):
 
 def probe(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], immutable: bool) -> Probed | Fallback:
     """The function as a formula of its arrays, or why it is none. Nothing that the caller can see is changed."""
-    tape = _ConstantTape()
-    trace = Trace(tape, resolve("auto"), symbolic=True)
-    sandbox = _ProbingSandbox(trace, tape, immutable)
+    prober = _Prober(immutable)
 
     def run() -> tuple[Any, dict[int, int]]:
-        outcome = sandbox.call(function, args, kwargs, flatten_arguments(args, kwargs)[1])
-        results = [each for each in leaves_of(outcome) if type(each) not in (*IMMUTABLE, float)]
-        return outcome, {id(each): sandbox.result(each) for each in results}
+        given = [prober.admit(prober.script.variable(), each) for each in args]
+        named = {key: prober.admit(prober.script.variable(), each) for key, each in kwargs.items()}
+        callee = prober.known(function if function._is_operator else function._function)
+        outcome = map_tree(lambda each: prober.pin(prober.lower(each)), prober.call(callee, *given, **named))
+        results = [each for each in leaves_of(outcome) if type(each) in (Probe, Array) or not purity.is_constant(each)]
+        return outcome, {id(each): prober.result(each) for each in results}
 
-    if (found := sandbox.attempt(run)) is None:
-        return trace.obstacle or function._where("the function does more than elementwise arithmetic")
-    if trace.catches_errors:
-        return function._where("the function catches errors")
+    if (found := prober.attempt(run)) is None:
+        assert prober.obstacle is not None
+        is_clear = prober.obstacle.error is None
+        return (
+            prober.obstacle.fallback
+            if is_clear
+            else function._where("the function does more than elementwise arithmetic")
+        )
     outcome, numbers = found
     steps = tuple(
-        step._replace(operands=tuple(sandbox.position(n) if isinstance(n, int) else n for n in step.operands))
-        for step in sandbox.steps
+        step._replace(operands=tuple(prober.position(n) if isinstance(n, int) else n for n in step.operands))
+        for step in prober.steps
     )
-    positions = {identity: sandbox.position(number) for identity, number in numbers.items()}
-    outputs = tuple(position for position in dict.fromkeys(positions.values()) if position >= len(sandbox.inputs))
-    return Probed(Formula(len(sandbox.inputs), steps, outputs), sandbox.inputs, outcome, positions)
+    positions = {identity: prober.position(number) for identity, number in numbers.items()}
+    outputs = tuple(position for position in dict.fromkeys(positions.values()) if position >= len(prober.inputs))
+    return Probed(Formula(len(prober.inputs), steps, outputs), prober.inputs, outcome, positions)

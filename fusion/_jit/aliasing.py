@@ -1,22 +1,68 @@
-"""Finds arguments that may share memory, without comparing each with each."""
+"""Whether arrays that a region is given may share memory."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import os
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from fusion.core.dtypes import HostArray
+from fusion._array.array import Array
+from fusion._plan.streaming import mapping_of
+
+# Interleaved slices, such as two columns, are told apart in far fewer steps than this.
+_MOST_WORK = 64
 
 
-def overlapping_runs(arrays: Sequence[HostArray]) -> Iterator[list[int]]:
-    """The positions of arrays whose bounds overlap, directly or through others. Those that stand alone are left out."""
-    run: list[int] = []
-    reach = 0
-    for (low, high), position in sorted((byte_bounds(array), n) for n, array in enumerate(arrays) if array.size):
-        if low >= reach:
-            if len(run) > 1:
-                yield run
-            run = []
-        run.append(position)
-        reach = max(reach, high)
-    if len(run) > 1:
-        yield run
+def _memory(value: Any) -> Any:
+    """What it has on the host, if anything."""
+    if not isinstance(value, Array):
+        return value if isinstance(value, np.ndarray) else None
+    held = value._storage.node.attribute
+    return held.memory if held.backend is None else None
+
+
+def _may_be_one_file(first: Any, second: Any) -> bool:
+    """Two maps of one file, or of one block of shared memory, have different addresses."""
+    maps = mapping_of(first), mapping_of(second)
+    if maps[0] is None or maps[1] is None or maps[0] is maps[1]:
+        return False
+    try:
+        return os.path.samefile(first.filename, second.filename)
+    except (AttributeError, TypeError, OSError):
+        return True
+
+
+def overlap(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is np.ndarray and first.base is second.base is None:
+        return first is second
+    if isinstance(first, Array) and isinstance(second, Array) and first._storage is second._storage:
+        return True
+    first, second = _memory(first), _memory(second)
+    if first is None or second is None:
+        return False
+    return np.may_share_memory(first, second, _MOST_WORK) or _may_be_one_file(first, second)  # type: ignore[arg-type]
+
+
+def any_overlap(written: Sequence[Any], read: Sequence[Any]) -> bool:
+    """Whether one of `written` may share memory with any other array, without comparing each with each."""
+    arrays = [*written, *read]
+    storages = collections.Counter(each._storage for each in arrays if isinstance(each, Array))
+    if any(storages[each._storage] > 1 for each in written if isinstance(each, Array)):
+        return True
+    memories = [(memory, n < len(written)) for n, each in enumerate(arrays) if (memory := _memory(each)) is not None]
+    if all(memory.base is None for memory, _ in memories):
+        counts = collections.Counter(id(memory) for memory, _ in memories)
+        return any(counts[id(memory)] > 1 for memory, is_written in memories if is_written)
+    mapped = [each for each in memories if mapping_of(each[0]) is not None]
+    if any(_may_be_one_file(memory, other) for memory, is_written in mapped if is_written for other, _ in mapped):
+        return True
+    reaching: list[tuple[int, Any, bool]] = []
+    for (low, high), n in sorted((byte_bounds(memory), n) for n, (memory, _) in enumerate(memories)):
+        memory, is_written = memories[n]
+        reaching = [each for each in reaching if each[0] > low]
+        if any((is_written or also) and overlap(memory, other) for _, other, also in reaching):
+            return True
+        reaching.append((high, memory, is_written))
+    return False

@@ -2,12 +2,15 @@
 
 import collections
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+import os
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from fusion._array.trace import Fallback
-from fusion._jit.tape import Tape
-from fusion._plan.dispatch import Work
+from fusion._jit.regions import Region
+from fusion._jit.tape import Launches
 from fusion._plan.memory import Step
 from fusion.core.backend import Backend
 from fusion.core.kernel import READS, Instruction, Launch
@@ -17,12 +20,13 @@ _UNREMARKABLE = ("constant", "scalar", "load", "store", "bitcast")
 
 @dataclass(frozen=True, eq=False)
 class KernelReport:
-    """One launch. `reason` says why the kernel ends where it does."""
+    """One launch; of a loop that stays in Python, only that of one round. `reason` says why the kernel ends where it does."""
 
     _step: Step = field(repr=False)
     _backend: Backend = field(repr=False)
-    _work: int = field(repr=False)  # which plan of the call it belongs to
-    _slots: dict[int, int] = field(repr=False)  # of that plan's buffers, those that other plans see
+    _work: Hashable = field(repr=False)  # which plan of the call it belongs to
+    _slots: dict[int, Any] = field(repr=False)  # of that plan's buffers, those that other plans see
+    lines: tuple[tuple[str, int], ...] = ()  # the files and numbers of the lines that its part of the call comes from
 
     def _buffer(self, number: int) -> Hashable:
         return self._slots.get(number, (self._work, number))
@@ -79,7 +83,8 @@ class KernelReport:
         counts = collections.Counter(self.operations)
         operations = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
         computes = f"computes {operations}" if operations else "copies"
-        return "\n     ".join((self._heading, computes, self._traffic, f"ends because {self.reason}"))
+        heading = ", from ".join([self._heading, *[" and ".join(_places(self.lines))] * bool(self.lines)])
+        return "\n     ".join((heading, computes, self._traffic, f"ends because {self.reason}"))
 
     __repr__ = __str__
 
@@ -119,21 +124,31 @@ class Explanation:
     fallbacks: list[Fallback]
     not_replayed: Fallback | None
     notes: tuple[str, ...] = ()
+    in_python: tuple[Fallback, ...] = ()  # the lines that stay in Python, and do no array work there
 
     @property
     def _heading(self) -> str:
         return f"{self.name}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
 
     def _remarks(self, shown: int) -> list[str]:
-        remarks = [f"... and {len(self.kernels) - shown:,} more"] if len(self.kernels) > shown else []
-        remarks += [*self.notes, *(f"not fused: {fallback}" for fallback in self.fallbacks)]
+        """What a reader can act on comes first."""
+        remarks = [f"compiled: {place}" for place in _places(line for each in self.kernels for line in each.lines)]
+        remarks += _some([f"not fused: {each}{f'. {each.advice}' * bool(each.advice)}" for each in self.fallbacks])
         if self.not_replayed is not None:
-            remarks.append(f"the Python runs on every call: {self.not_replayed}")
-        return remarks
+            remarks.append(f"some Python runs on every call: {self.not_replayed}")
+        told = {(each.filename, each.line_number) for each in (*self.fallbacks, self.not_replayed) if each is not None}
+        remarks += _some([f"in Python: {x}" for x in self.in_python if (x.filename, x.line_number) not in told])
+        return [
+            *remarks,
+            *self.notes,
+            *[f"{len(self.kernels) - shown:,} kernels are not shown"] * (len(self.kernels) > shown),
+        ]
 
     def __str__(self) -> str:
-        kernels = [f"{n}. {kernel}" for n, kernel in enumerate(self.kernels[:_MOST_SHOWN], 1)]
-        return "\n  ".join([self._heading, *kernels, *self._remarks(_MOST_SHOWN)])
+        counts = collections.Counter(map(str, self.kernels))
+        shown = list(counts.items())[:_MOST_SHOWN]
+        kernels = [f"{n}. {f'({count} times) ' * (count > 1)}{text}" for n, (text, count) in enumerate(shown, 1)]
+        return "\n  ".join([self._heading, *self._remarks(sum(count for _, count in shown)), *kernels])
 
     __repr__ = __str__
 
@@ -149,18 +164,59 @@ class Explanation:
         return f'<div style="overflow-x: auto">{self.to_svg()}</div>'
 
 
-_MOST_SHOWN = 100
+_MOST_SHOWN, _MOST_REMARKS = 12, 6
 
 
-def reports(work: Sequence[Work]) -> list[KernelReport]:
-    return [KernelReport(step, each.plan.backend, n, {}) for n, each in enumerate(work) for step in each.plan.steps]
+def _some(remarks: list[str]) -> list[str]:
+    hidden = len(remarks) - _MOST_REMARKS
+    return remarks if hidden <= 0 else [*remarks[:_MOST_REMARKS], f"... and {hidden:,} more like these"]
 
 
-def reports_of_tape(tape: Tape) -> list[KernelReport]:
-    found = []
-    for n, recorded in enumerate(tape.steps):
-        plan = recorded.work.plan
-        slots = {buffer: slot for buffer, slot in enumerate(recorded.inputs) if type(slot) is int}
-        slots.update(zip(plan.results, recorded.outputs, strict=True))
-        found += [KernelReport(step, plan.backend, n, slots) for step in plan.steps]
-    return found
+def _places(lines: Iterable[tuple[str, int]]) -> list[str]:
+    """Such as "model.py:3-7, 12", for each file."""
+    places = []
+    for filename, group in itertools.groupby(sorted(set(lines)), lambda line: line[0]):
+        numbers = [number for _, number in group]
+        runs = [
+            [number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
+        ]
+        spans = (f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs)
+        places.append(f"{os.path.basename(filename)}:{', '.join(spans)}")
+    return places
+
+
+class Report:
+    """Gathers an explanation while a call is rehearsed."""
+
+    def __init__(self) -> None:
+        self.kernels: list[KernelReport] = []
+        self.fallbacks: dict[Fallback, None] = {}
+        self.python: dict[Hashable, Fallback] = {}
+        self.too_small: list[tuple[str, int]] = []
+        self._regions = 0
+        self._launches: dict[Hashable, list[Hashable]] = {}
+
+    def add(self, region: Region, pays: bool, site: Hashable = None) -> None:
+        """A site in a loop may be recorded again, as for another branch. Its kernels are shown once."""
+        self._regions += 1
+        known = self._launches.setdefault(site, [])
+        earlier = len(known)
+        for n, step in enumerate(region.tracer.tape.steps):
+            if isinstance(step, Launches):
+                plan, lines = step.work.plan, tuple(region.tracer.lines_of(step.serials))
+                slots = {buffer: slot for buffer, slot in enumerate(step.inputs) if type(slot) is int}
+                slots.update(zip(plan.results, step.outputs, strict=True))
+                shared = {buffer: ("slot", self._regions, slot) for buffer, slot in slots.items()}
+                for each in plan.steps:
+                    if (each.launch.kernel, each.launch.extents) not in known[:earlier]:
+                        known.append((each.launch.kernel, each.launch.extents))
+                        self.kernels.append(KernelReport(each, plan.backend, (self._regions, n), shared, lines))
+                self.too_small += () if pays else lines or [("", 0)]
+
+    def explanation(self, name: str, not_replayed: Fallback | None) -> Explanation:
+        places = " and ".join(_places(line for line in self.too_small if line[1])) or "the work"
+        note = (
+            f"at these sizes {places} runs as written, which is quicker: larger arrays, or strict=True, get the kernels"
+        )
+        notes = (note,) * bool(self.too_small)
+        return Explanation(name, self.kernels, [*self.fallbacks], not_replayed, notes, tuple(self.python.values()))

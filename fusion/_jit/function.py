@@ -1,43 +1,66 @@
-"""A jitted function: finds the replay for its arguments, records one, or runs live."""
+"""A jitted function: replays the whole call, runs it split into regions, or leaves it as written."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
-from fusion._array.array import Array, Role
-from fusion._array.fallback import call_untraced
-from fusion._array.operands import PLAIN_ARRAYS, is_foreign
-from fusion._array.recording import process_wide
-from fusion._array.trace import Fallback, Trace, active
+from fusion._array.array import Array
+from fusion._array.operands import PLAIN_ARRAYS
+from fusion._array.recording import rehearsed
+from fusion._array.trace import Fallback, active
 from fusion._devices import Placement, checked_name, choose, default_name, use_device
-from fusion._interop.libraries import belongs_to
 from fusion._jit import rehearsal
-from fusion._jit.archive import Archive
-from fusion._jit.entry import LIVE, STALE, Replay
-from fusion._jit.explanation import Explanation, reports, reports_of_tape
-from fusion._jit.live import LiveCall
+from fusion._jit.diversion import is_disabled, is_diverted
+from fusion._jit.explanation import Explanation, Report
+from fusion._jit.obstacles import Cause, Experience, Obstacle, refusal
+from fusion._jit.reader import Options
+from fusion._jit.regions import Region, record_call
 from fusion._jit.replay import Writer
-from fusion._jit.sandbox import Sandbox
-from fusion._jit.signature import Spec, flatten_arguments, leaves_of, map_tree
-from fusion._jit.tape import Tape
+from fusion._jit.running import Program, Run
+from fusion._jit.script import AS_WRITTEN, Replay, Script, Verdict
+from fusion._jit.signature import Spec, leaves_of, map_tree
+from fusion._jit.sites import Site, Variant, is_miss, shapes_of
+from fusion._jit.source import definition_of
+from fusion._jit.tracer import Tracer
 from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.backend import DeviceInfo
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A live call spends about 30 µs on each operation, in which NumPy gets through this many elements.
-FEWEST_IN_LIVE_LOOP = 1 << 15
+_SPLIT = "the call is split"  # the name of a verdict, whose detail is a `Program` and the obstacle
+_RAISES = "the call seems about to raise"  # likewise
+_DECLINED = Verdict("the call runs as written, on its device")
+# A function that gained nothing from being split runs undecorated for twice as many calls each time, up to this.
+_MOST_PATIENCE = 4096
+_MOST_SIZES = 4  # of the arrays in one object, by which such calls are recognised
+
+
+class Library(Protocol):
+    """Serves the calls that are given another library's arrays."""
+
+    def owns(self, value: Any) -> bool: ...
+
+    def call(self, function: "Jitted[..., Any]", args: Any, kwargs: dict[str, Any], device: Any) -> Any: ...
+
+    def examine(self, function: "Jitted[..., Any]", args: Any, kwargs: dict[str, Any], device: Any) -> Any: ...
+
+
+LIBRARIES: list[Library] = []
 
 
 class Jitted(Generic[P, R]):
     """What `jit` returns."""
+
+    _is_operator = False
 
     def __init__(self, function: Callable[P, R], device: str | None, fastmath: bool, strict: bool) -> None:
         functools.update_wrapper(self, function)
@@ -45,13 +68,9 @@ class Jitted(Generic[P, R]):
         self._device = device
         self._fastmath = fastmath
         self._strict = strict
-        self._archive = Archive()
-        self._recent: Replay = _declining
-
-    @property
-    def _traceable(self) -> Any:
-        """What a trace runs when it meets this function."""
-        return self._function
+        self._site = Site()
+        self._programs: dict[Placement, Program] = {}
+        self._undecorating: dict[Hashable, tuple[Replay, int]] = {}  # and for how many calls
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Bound(self, instance)
@@ -61,145 +80,205 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            outcome = self._recent(args, kwargs, self._device)
-            if outcome is STALE or outcome is LIVE:
-                outcome = self._call(args, kwargs, self._device)
+            outcome = self._site.recent(args, kwargs, self._device)
+            if type(outcome) is not Verdict:
+                return outcome  # type: ignore[no-any-return]
+            if outcome is AS_WRITTEN:
+                return self._function(*args, **kwargs)
+            return self._call(outcome, args, kwargs, self._device)  # type: ignore[no-any-return]
         except USER_ERRORS as error:
             trim(error)
             raise
-        return outcome  # type: ignore[no-any-return]
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
-        """A call that the most recent replay did not serve."""
-        if (trace := active.get()) is not None:
-            return trace.adapt(self._function)(*args, **kwargs)
-        form, leaves = flatten_arguments(args, kwargs)
-        kind = device or default_name(), form
-        for replay in self._archive.candidates(kind, leaves):
-            if (outcome := replay(args, kwargs, device)) is not STALE:
-                break
+    def _call(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        """A call for which the most recent replay gave this verdict."""
+        outcome: Any = verdict
+        if is_miss(verdict):
+            if is_diverted() or (is_disabled() and not self._is_operator):
+                return self._as_written(args, kwargs, device)
+            key, size = shapes_of((*args, *kwargs.values()))
+            outcome = self._site.find(verdict, key, args, kwargs, device)
+            if is_miss(outcome):
+                if (library := library_of(args, kwargs)) is not None:
+                    return library.call(self, args, kwargs, device)
+                outcome = self._record(key, size, args, kwargs, device)
+        if type(outcome) is not Verdict:
+            return outcome
+        if outcome.name is _SPLIT:
+            return self._run_split(*outcome.detail, args, kwargs, device)
+        result = self._as_written(args, kwargs, device)
+        if outcome.name is _RAISES:  # but did not: the fault was the recording's
+            variant, obstacle = outcome.detail
+            if self._strict:
+                raise refusal(obstacle.fallback)
+            self._site.keep(shapes_of((*args, *kwargs.values()))[0], variant)
+        return result
+
+    def _call_around(self, reason: Fallback, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        """A call in which another library keeps its arrays. The work on any others still has regions."""
+        if self._strict:
+            raise refusal(reason)
+        run = Run(self._program(self._options(args, kwargs, device)))
+        if self._is_operator or (driver := run.entered(self._function)) is None:
+            return self._as_written(args, kwargs, device)
+        with use_device(device) if device else contextlib.nullcontext():
+            return run.call(driver, args, kwargs)
+
+    def _examine_around(self, reason: Fallback, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        options = self._options(args, kwargs, device)
+        explanation, outcome = self._rehearse(options, Obstacle(reason, Cause.PYTHON), args, kwargs, device)
+        return dataclasses.replace(explanation, fallbacks=[reason], not_replayed=None), outcome
+
+    def _as_written(self, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        with use_device(device) if device else contextlib.nullcontext():
+            return self._function(*args, **kwargs)
+
+    def _options(self, args: Any, kwargs: dict[str, Any], device: Any) -> Options:
+        homes = [leaf._storage.placement for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Array)]
+        placement = choose(device, homes)
+        return Options(placement, self._fastmath, self._strict or self._is_operator or placement.home is not None)
+
+    def _attempt(self, options: Options, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
+        tracer = Tracer(Script("args, kwargs, device"), options, experience)
+        tracer.can_split = not self._is_operator and _may_have_source(self._function)
+        return record_call(tracer, self if self._is_operator else self._function, args, kwargs)
+
+    def _program(self, options: Options) -> Program:
+        return self._programs.setdefault(options.placement, Program(self._function, options, self._strict))
+
+    def _record(self, key: Hashable, size: int, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        if any(type(leaf) is Spec for leaf in leaves_of((args, kwargs))):
+            raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
+        site, options = self._site, self._options(args, kwargs, device)
+        if not (options.insists or options.placement.named) and (otherwise := site.declines(key, size)) is not None:
+            return otherwise
+        region = self._attempt(options, site.experience, args, kwargs)
+        variant, obstacle = self._variant(region, device), region.tracer.obstacle
+        site.spent(key, size, variant)
+        if obstacle is not None and obstacle.error is not None and self._is_operator:
+            raise obstacle.error
+        if obstacle is not None and obstacle.cause is Cause.ERROR:
+            return Verdict(_RAISES, (variant, obstacle))  # undecorated, so that its traceback has every variable
+        site.keep(key, variant)
+        outcome = variant.replay(args, kwargs, device)
+        if not is_miss(outcome):
+            return outcome
+        barred = len(site.experience.barred)
+        site.learn(outcome, variant.replay)
+        return self._record(key, size, args, kwargs, device) if len(site.experience.barred) > barred else _DECLINED
+
+    def _pays(self, region: Region) -> bool:
+        options = region.tracer.options
+        if options.insists or options.placement.named or region.has_own_arrays:
+            return True
+        return region.has_kernels and region.gain(with_guards=False) > 0
+
+    def _variant(self, region: Region, device: Any) -> Variant:
+        tracer, script = region.tracer, region.tracer.script
+        if tracer.obstacle is not None:
+            verdict = (
+                _DECLINED if self._is_operator else Verdict(_SPLIT, (self._program(tracer.options), tracer.obstacle))
+            )
+        elif not self._pays(region):
+            verdict = AS_WRITTEN
         else:
-            # Before a replay is made, whose key would keep these arguments alive.
-            if foreign := _foreign_in(args, kwargs):
-                return self._call_foreign(args, kwargs, device, foreign)
-            replay = self._new_replay(kind, args, kwargs, leaves, device)
-            outcome = replay(args, kwargs, device)
-        if replay is _in_numpy:
-            with use_device(device) if device else contextlib.nullcontext():
-                return self._function(*args, **kwargs)
-        if outcome is STALE or outcome is LIVE:
-            return self._run_live(self._trace(process_wide, leaves, device), args, kwargs)
-        self._recent = replay
+            if self._strict and region.fallbacks:
+                raise refusal(region.fallbacks[0])
+            lines = [*Writer(tracer, region.arrays, _DECLINED, None).lines, f"return {region.text}"]
+            gain, constant_bytes = region.gain(with_guards=False), tracer.host.constant_bytes
+            return Variant(self._replay(script, device, lines), _DECLINED, region.cost, gain, constant_bytes)
+        return Variant(self._replay(script, device, None, verdict), verdict, region.cost, 0)
+
+    def _replay(self, script: Script, device: Any, lines: list[str] | None, verdict: Verdict | None = None) -> Replay:
+        """With the guards that every replay of a whole call begins with."""
+        guards, script.lines = script.lines, []
+        if self._is_operator:
+            script.require(f"{script.call(active.get)} is None", f"device == {script.name(device)}")
+        if device is None:
+            script.require(f"{script.call(default_name)} == {script.name(default_name())}")
+        if verdict is not AS_WRITTEN:
+            script.require(f"not {script.call(is_diverted)}")
+        script.lines += guards
+        return script.function(lines or [f"return {script.name(verdict)}"])
+
+    def _run_split(self, program: Program, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        run = Run(program)
+        if (driver := run.entered(self._function)) is None:
+            if self._strict:
+                raise refusal(_unsplit(obstacle))
+            run.gain = -1
+        if device is None:
+            outcome = run.call(driver or self._function, args, kwargs)
+        else:
+            with use_device(device):
+                outcome = run.call(driver or self._function, args, kwargs)
+        if run.gain < 0 and device is None and not program.options.insists:
+            self._undecorate(args, kwargs)
         return outcome
 
-    def _call_foreign(self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]) -> Any:
-        from fusion._interop import calls, for_pyopencl
-
-        if any(belongs_to("pyopencl.array", each) for each in foreign):
-            return for_pyopencl.call(self, args, kwargs, device)
-        fused = calls.fused_call(self, args, kwargs, device, foreign)
-        if not isinstance(fused, Fallback):
-            return fused.run()
-        self._trace(process_wide, [], device).note_fallback(fused)  # which raises if that is not allowed
-        return call_untraced(self._function, args, kwargs)
-
-    def _new_replay(self, kind: Hashable, args: Any, kwargs: dict[str, Any], leaves: list[Any], device: Any) -> Replay:
-        if any(type(leaf) is Spec for leaf in leaves):
-            raise TypeError("a Spec has no data: it is for explain(), validate() and is_supported()")
-        tape = Tape()
-        trace = self._trace(tape, leaves, device)
-        if self._record(trace, tape, args, kwargs, leaves):
-
-            def record_again(tape: Tape) -> bool:
-                return self._record(self._trace(tape, leaves, device), tape, args, kwargs, leaves)
-
-            return self._archive.learn(
-                kind, leaves, tape, record_again, lambda tape: Writer(tape, args, kwargs, device).function()
-            )
-        if trace.obstacle is None:
-            return _declining  # the function raised. Running it live raises again, with the effects that come before
-        return self._archive.refuse(kind, leaves, _in_numpy if self._better_in_numpy(trace, leaves) else _declining)
-
-    def _better_in_numpy(self, attempt: Trace, leaves: list[Any]) -> Fallback | None:
-        """Why a call that cannot be replayed is not run live either, unless kernels were asked for."""
-        insists = attempt.strict or attempt.placement.home is not None
-        if insists or attempt.obstacle is None or any(isinstance(each, Array) for each in leaves):
-            return None
-        if attempt.visits_elements:
-            why = "and so the whole function runs in NumPy"
-        elif attempt.loops and attempt.elements < attempt.arrays * FEWEST_IN_LIVE_LOOP:
-            why = "and a function with a loop over small arrays is then quicker in NumPy"
-        else:
-            return None
-        return dataclasses.replace(attempt.obstacle, reason=f"{attempt.obstacle.reason}, {why}")
-
-    def _trace(self, recording: Any, leaves: list[Any], device: Any) -> Trace:
-        homes = [leaf._storage.placement for leaf in leaves if isinstance(leaf, Array) and leaf._role is Role.ARRAY]
-        placement: Placement = choose(device, homes)
-        return Trace(recording, placement, self._fastmath, self._strict, symbolic=recording is not process_wide)
-
-    def _record(self, trace: Trace, tape: Tape, args: Any, kwargs: dict[str, Any], leaves: list[Any]) -> bool:
-        """Try the function in a sandbox. If that fails, `trace.obstacle` says why, unless the function raised."""
-        sandbox = Sandbox(trace, tape)
-        return sandbox.attempt(lambda: tape.finish(sandbox.call(self, args, kwargs, leaves))) is not None
-
-    def _in_sandbox(self, sandbox: Sandbox) -> Any:
-        return sandbox.callee(self._function)
+    def _undecorate(self, args: Any, kwargs: dict[str, Any]) -> None:
+        """Let calls of about these sizes run as written for a while. A wrong guess costs speed, and nothing else."""
+        script, key = Script("args, kwargs, device"), shapes_of((*args, *kwargs.values()))[0]
+        script.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}")
+        for label, value in (
+            *((f"args[{n}]", x) for n, x in enumerate(args)),
+            *((f"kwargs[{k!r}]", x) for k, x in kwargs.items()),
+        ):
+            for condition in _sizes(script, label, value):
+                script.require(condition)
+        last, patience = self._undecorating.pop(key, (None, 8))
+        script.require(f"next({script.name(itertools.repeat(True, patience))})")
+        replay = self._replay(script, None, None, AS_WRITTEN)
+        if len(self._undecorating) > _MOST_PATIENCE:
+            self._undecorating.clear()
+        self._undecorating[key] = replay, min(2 * patience, _MOST_PATIENCE)
+        self._site.forget(last)
+        self._site.keep(key, Variant(replay, AS_WRITTEN, 0, 0))
 
     def _where(self, reason: str) -> Fallback:
         code = getattr(inspect.unwrap(self._function), "__code__", None)
         return Fallback(reason, code.co_filename, code.co_firstlineno) if code else Fallback(reason, "<unknown>", 0)
 
-    def _run_live(self, trace: Trace, args: Any, kwargs: dict[str, Any]) -> Any:
-        return LiveCall(trace, self._function, self._where).run(args, kwargs)
-
     @trimming
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What a call with these arguments would do. No kernel is compiled or run, and no argument is changed.
 
-        An argument may be a `Spec`. A function that cannot be replayed is run once, by NumPy, on copies.
+        An argument may be a `Spec`. A function that is not one region is run once, by NumPy, on copies.
         """
         return self._examine(args, kwargs, self._device)[0]
 
     def _examine(self, args: Any, kwargs: dict[str, Any], device: Any) -> tuple[Explanation, Any]:
         """The explanation, and the result with a `Spec` for each array."""
-        if foreign := _foreign_in(args, kwargs):
-            return self._examine_foreign(args, kwargs, device, foreign)
-        name = self._name
-        formal_args, formal_kwargs = map_tree(rehearsal.formal, (tuple(args), kwargs))
-        leaves = flatten_arguments(formal_args, formal_kwargs)[1]
-        tape = Tape()
-        attempt = self._trace(tape, leaves, device)
-        if self._record(attempt, tape, formal_args, formal_kwargs, leaves):
-            return Explanation(name, reports_of_tape(tape), [], None), rehearsal.specs_of(tape.result, tape)
-        if reason := self._better_in_numpy(attempt, leaves):
-            return self._examine_undecorated(args, kwargs, reason, attempt.obstacle)
-        trace = self._trace(process_wide, leaves, device)
-        trace.dry, trace.strict = True, False
-        with np.errstate(all="ignore"):
-            outcome = self._run_live(trace, *map_tree(rehearsal.expendable, (args, kwargs)))
-        explanation = Explanation(name, reports(trace.work), list(trace.fallbacks), attempt.obstacle)
-        return explanation, map_tree(rehearsal.spec_of, outcome)
+        if (library := library_of(args, kwargs)) is not None:
+            return library.examine(self, args, kwargs, device)  # type: ignore[no-any-return]
+        options = self._options(args, kwargs, device)
+        experience = Experience(barred=set(self._site.experience.barred))
+        region = self._attempt(options, experience, *map_tree(rehearsal.formal, (tuple(args), kwargs)))
+        if (obstacle := region.tracer.obstacle) is None:
+            report = Report()
+            report.add(region, self._pays(region))
+            report.fallbacks.update(dict.fromkeys(region.fallbacks))
+            return report.explanation(self._name, None), rehearsal.specs_of(region.value)
+        if obstacle.error is not None and self._is_operator:
+            raise obstacle.error
+        return self._rehearse(options, obstacle, args, kwargs, device)
 
-    def _examine_foreign(
-        self, args: Any, kwargs: dict[str, Any], device: Any, foreign: list[Any]
+    def _rehearse(
+        self, options: Options, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any
     ) -> tuple[Explanation, Any]:
-        from fusion._interop import calls, for_pyopencl
-
-        if any(belongs_to("pyopencl.array", each) for each in foreign):
-            args, kwargs = for_pyopencl.borrowed((args, kwargs))
-            return self._examine(args, kwargs, device)
-        fused = calls.fused_call(self, args, kwargs, device, foreign)
-        if not isinstance(fused, Fallback):
-            return fused.examine()
-        return self._examine_undecorated(args, kwargs, fused, None)
-
-    def _examine_undecorated(
-        self, args: Any, kwargs: dict[str, Any], reason: Fallback, obstacle: Fallback | None
-    ) -> tuple[Explanation, Any]:
-        with np.errstate(all="ignore"):
-            outcome = call_untraced(self._function, *map_tree(rehearsal.expendable, (args, kwargs)))
-        return Explanation(self._name, [], [reason], obstacle), map_tree(rehearsal.spec_of, outcome)
+        report = Report()
+        run = Run(Program(self._function, options, self._strict), report)
+        driver = None if self._is_operator or obstacle.cause is Cause.ERROR else run.entered(self._function)
+        if driver is None:
+            run.fall_back(obstacle.fallback if self._is_operator else _unsplit(obstacle))
+        args, kwargs = map_tree(rehearsal.expendable, (tuple(args), kwargs))
+        context = contextvars.copy_context()
+        context.run(rehearsed.set, True)
+        context.run(np.seterr, all="ignore")
+        outcome = (
+            context.run(driver, *args, **kwargs) if driver else context.run(self._as_written, args, kwargs, device)
+        )
+        return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
 
     @property
     def _name(self) -> str:
@@ -235,18 +314,16 @@ class Jitted(Generic[P, R]):
 class _Bound:
     """A jitted method with its instance."""
 
+    _is_bound = True
+
     def __init__(self, function: Jitted[..., Any], instance: Any) -> None:
         self.__func__ = function
         self.__self__ = instance
         self.__doc__ = function.__doc__
 
     @property
-    def _traceable(self) -> Any:
-        return types.MethodType(self.__func__._function, self.__self__)
-
-    @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._traceable)
+        return inspect.signature(types.MethodType(self.__func__._function, self.__self__))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__func__, name)
@@ -267,19 +344,40 @@ class _Bound:
         return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
 
 
-def _foreign_in(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def library_of(args: Any, kwargs: dict[str, Any]) -> Library | None:
     leaves = [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) not in PLAIN_ARRAYS]
-    return [leaf for leaf in leaves if is_foreign(leaf) or belongs_to("pyopencl.array", leaf)]
+    return next((library for library in LIBRARIES if any(map(library.owns, leaves))), None)
 
 
-def _declining(args: Any, kwargs: Any, device: Any) -> Any:
-    """The replay of a call that must run live."""
-    return LIVE
+def _may_have_source(function: Any) -> bool:
+    return (
+        type(function) is not types.FunctionType or definition_of(function.__code__, function.__globals__) is not None
+    )
 
 
-def _in_numpy(args: Any, kwargs: Any, device: Any) -> Any:
-    """The replay of a call that runs undecorated."""
-    return LIVE
+def _unsplit(obstacle: Obstacle) -> Fallback:
+    why = "and the function cannot be split there, so it runs in NumPy"
+    advice = "Only a plain function whose source is in a file or a notebook, and that does not use `locals`, can be."
+    return dataclasses.replace(obstacle.fallback, reason=f"{obstacle.fallback.reason}, {why}", advice=advice)
+
+
+def _sizes(script: Script, label: str, value: Any) -> list[str]:
+    """Conditions under which an argument probably makes no more work than this one."""
+    if type(value) is int:
+        return [f"abs({label}) <= {script.name(2 * abs(value) + 1)}"]
+    if isinstance(value, np.ndarray):
+        return [f"{label}.size <= {script.name(2 * value.size)}"]
+    if type(value) in (list, tuple):
+        parts = {f"{label}[0]": value[0]} if value else {}
+    else:
+        stored = value if type(value) is dict else getattr(value, "__dict__", {})
+        holder = label if type(value) is dict else f"{label}.__dict__"
+        parts = {f"{holder}[{key!r}]": part for key, part in itertools.islice(stored.items(), 64) if type(key) is str}
+    arrays = [(text, part) for text, part in parts.items() if isinstance(part, np.ndarray)][:_MOST_SIZES]
+    return [
+        f"type({label}) is {script.name(type(value))}",
+        *(x for text, part in arrays for x in _sizes(script, text, part)),
+    ]
 
 
 @overload

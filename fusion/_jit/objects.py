@@ -1,197 +1,42 @@
-"""Stand-ins for the user's objects and classes in a sandbox: every read is guarded, and a write ends the attempt."""
+"""Attributes, items and special methods of stand-ins. Every read is guarded, and a write ends the region."""
 
 import collections
-import dataclasses
 import enum
-import inspect
-import sys
+import functools
+import keyword
+import operator
 import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
-from fusion._array.registry import name_of
-from fusion._jit.namespaces import MISSING
-from fusion._jit.signature import container_of
+import numpy as np
 
-if TYPE_CHECKING:
-    from fusion._jit.sandbox import Sandbox
+from fusion._array.array import Array, Flags
+from fusion._array.qarray import QArray
+from fusion._array.varying import ABOUT_THE_TYPE, Varying
+from fusion._jit import purity
+from fusion._jit.reader import MAPPINGS, SEQUENCES, is_bare_tuple
+from fusion._jit.recorder import ArrayRecorder
+from fusion._jit.results import attributes_of
+from fusion._jit.signature import is_named_tuple
+from fusion._jit.values import IN_PLACE, MISSING, Method, Ref, Sort, Super, actual, is_ref
+
+CONTAINERS = (*SEQUENCES, *MAPPINGS, set, frozenset)
 
 _FIELD_OF_TUPLE = type(vars(collections.namedtuple("Example", "field"))["field"])
-_HARMLESS_DESCRIPTORS = (types.FunctionType, types.MemberDescriptorType, staticmethod, classmethod, _FIELD_OF_TUPLE)
-
-
-@dataclasses.dataclass(slots=True)
-class Inside:
-    """`target` is the user's object, or with `private` a copy whose attributes are stand-ins already."""
-
-    target: Any
-    sandbox: "Sandbox"
-    private: bool = False
-    writeable: bool = False  # it was made during the call
-    opaque: bool = False  # it may be passed around and asked for its type, but any use ends the attempt
-
-    def refuse(self) -> NoReturn:
-        self.sandbox.give_up(f"{name_of(self.target)} is not known to be free of side effects")
-
-
-def inside(proxy: Any) -> Inside:
-    return object.__getattribute__(proxy, "inside")  # type: ignore[no-any-return]
-
-
-def _class_attribute(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
-
-
-def _is_method(declared: Any) -> bool:
-    """Whether a class attribute is a Python function, jitted or not."""
-    if hasattr(type(declared), "_traceable") and hasattr(type(declared), "__get__"):
-        declared = declared._traceable
-    return type(declared) is types.FunctionType
-
-
-def _is_stored(target: Any, name: str) -> bool:
-    """Whether reading an attribute runs none of the user's code."""
-    kind = type(target)
-    if isinstance(kind.__getattribute__, types.FunctionType):
-        return False
-    is_class = isinstance(target, type)
-    if is_class and name in ("__name__", "__qualname__"):
-        return True
-    if isinstance(target, enum.Enum) and name in ("name", "value"):
-        return True
-    if is_class and name in getattr(target, "_member_map_", ()):
-        return True
-    declared = _class_attribute(target if is_class else kind, name)
-    is_own = not is_class and name in getattr(target, "__dict__", ())
-    if declared is MISSING:
-        return is_own or not hasattr(kind, "__getattr__")
-    if is_own and not hasattr(type(declared), "__set__"):
-        return True
-    return not hasattr(type(declared), "__get__") or isinstance(declared, _HARMLESS_DESCRIPTORS) or _is_method(declared)
-
-
-class Object:
-    __slots__ = ("inside",)
-
-    def __init__(self, state: Inside) -> None:
-        object.__setattr__(self, "inside", state)
-
-    def __getattribute__(self, name: str) -> Any:
-        state = inside(self)
-        target, sandbox, kind = state.target, state.sandbox, type(state.target)
-        if name == "__class__":
-            return kind
-        if state.opaque:
-            state.refuse()
-        if name.startswith("__array"):
-            sandbox.give_up(f"a {kind.__name__} is used as an array or an index")
-        declared = _class_attribute(kind, name)
-        own = getattr(target, "__dict__", {})
-        if isinstance(declared, property):
-            return sandbox.read(_class_attribute, kind, name).__get__(self, kind)
-        if not _is_stored(target, name):
-            sandbox.give_up(f"{kind.__name__}.{name} is computed by code that cannot be guarded")
-        if name not in own and _is_method(declared):
-            if not state.private:
-                sandbox.guard(own.get, name, MISSING)  # that the method is not hidden later
-            return sandbox.read(_class_attribute, kind, name).__get__(self, kind)
-        if state.private and (name in own or hasattr(type(declared), "__set__")):
-            return getattr(target, name)
-        value = sandbox.read(getattr, kind if state.private else target, name, MISSING)
-        if value is MISSING:
-            raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
-        return value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        state = inside(self)
-        kind: Any = type(state.target)
-        declared = _class_attribute(kind, name)
-        is_slot = type(declared) is types.MemberDescriptorType
-        hooked = kind.__setattr__ not in _PLAIN_SETTERS or (hasattr(type(declared), "__set__") and not is_slot)
-        if state.writeable and not hooked:
-            setattr(state.target, name, value)
-            return
-        # `state.weights -= step` writes back the array that it read, which changes nothing.
-        exists = is_slot or name in getattr(state.target, "__dict__", ())
-        if hooked or not exists or value is not getattr(self, name, MISSING):
-            state.sandbox.give_up(f"the attribute {name!r} is set")
-
-    def __delattr__(self, name: str) -> None:
-        inside(self).sandbox.give_up(f"the attribute {name!r} is deleted")
-
-    def __instancecheck__(self, value: Any) -> bool:
-        return inside(self).sandbox.is_instance(value, self)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state = inside(self)
-        if isinstance(state.target, type) and not state.opaque:
-            return _construct(state.target, state.sandbox, args, kwargs)
-        return _special(self, "__call__", *args, **kwargs)
-
-
-def _special(proxy: Object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a special method, which Python looks up on the class."""
-    state = inside(proxy)
-    if state.opaque:
-        state.refuse()
-    kind: Any = type(state.target)
-    declared = _class_attribute(kind, name)
-    if name in _OF_TUPLES and declared is getattr(tuple, name):
-        return declared(state.target, *args)
-    if _is_method(declared):
-        return state.sandbox.read(_class_attribute, kind, name)(proxy, *args, **kwargs)
-    if name in ("__eq__", "__ne__") and kind.__eq__ is object.__eq__ and declared is getattr(object, name):
-        return declared(proxy, *args)
-    if name == "__bool__" and declared is MISSING:
-        return not hasattr(kind, "__len__") or _special(proxy, "__len__") > 0
-    if name in _IN_PLACE and declared is MISSING:
-        return NotImplemented  # Python goes on to the plain operator
-    if name == "__reversed__" and declared is MISSING and issubclass(kind, tuple):
-        return reversed(state.target)
-    # A hash is refused too: a stand-in that became a key could be returned in its dict.
-    return state.sandbox.give_up(f"{kind.__name__}.{name} cannot be guarded")
-
-
+_STORAGE = (types.MemberDescriptorType, _FIELD_OF_TUPLE)
 _PLAIN_SETTERS = (object.__setattr__, types.SimpleNamespace.__setattr__)
-_OF_TUPLES = ("__len__", "__iter__", "__getitem__")
-_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
-_IN_PLACE = {f"__i{name}__" for name in _OPERATORS.split()}
-_OTHERS = (
-    "eq ne lt le gt ge hash bool len iter reversed next getitem setitem delitem contains repr str format "
-    "int float complex index round trunc floor ceil neg pos abs invert enter exit copy"
-)
-_SPECIAL = (
-    *(f"__{name}__" for name in _OTHERS.split()),
-    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")),
-    *_IN_PLACE,
-)
+_UNGUARDED = (
+    "numpy",
+    "scipy",
+    "math",
+    "fusion",
+)  # nobody rebinds their names, and a guard on each would slow every call
+_OF_CLASSES = ("__name__", "__qualname__", "__module__")
+_OF_ANY_ARRAY = ("shape", "ndim", "size", "itemsize", "nbytes", "T", "mT", "real", "imag")
 
 
-def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *args: _special(self, name, *args)
-
-
-for _name in _SPECIAL:
-    setattr(Object, _name, _forward(_name))
-
-
-class Super:
-    """`super()` in a method whose `self` is a stand-in."""
-
-    def __init__(self, *explicit: Any) -> None:
-        if explicit:
-            self.bound = inside(explicit[0]).target, explicit[1]
-        else:
-            frame = sys._getframe(1)
-            self.bound = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-
-    def __getattribute__(self, name: str) -> Any:
-        owner, proxy = object.__getattribute__(self, "bound")
-        state = inside(proxy)
-        method = state.sandbox.read(_inherited, owner, type(state.target), name)
-        if type(method) is not types.FunctionType:
-            state.sandbox.give_up(f"super().{name} cannot be guarded")
-        return types.MethodType(method, proxy)
+def class_attribute(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
 
 
 def _inherited(owner: type, kind: type, name: str) -> Any:
@@ -199,46 +44,260 @@ def _inherited(owner: type, kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in later if name in vars(base)), MISSING)
 
 
-def _construct(kind: Any, sandbox: "Sandbox", args: Any, kwargs: dict[str, Any]) -> Any:
-    """Records may be made, as long as none of the user's code runs to make them."""
-    if container_of(kind) is None or not _is_plain_record(kind):
-        sandbox.give_up(f"{kind.__name__}() may have side effects")
-    if hasattr(kind, "_field_defaults"):
-        defaults = kind._field_defaults
-    else:
-        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    given = inspect.signature(kind).bind(*args, **kwargs).arguments
-    omitted = {name: sandbox.read(defaults.get, name) for name in defaults if name not in given}
-    return sandbox.stand_in_for_record(kind(*args, **kwargs, **omitted), writeable=True)
+def _dotted(label: str, name: str) -> str:
+    """Any string may name an attribute."""
+    return (
+        f"{label}.{name}"
+        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        else f"getattr({label}, {name!r})"
+    )
 
 
-def _is_plain_record(kind: Any) -> bool:
-    is_named_tuple = hasattr(kind, "_fields")
-    code = getattr(kind.__new__ if is_named_tuple else kind.__init__, "__code__", None)
-    # The file name alone would not do: code from `exec` or `python -c` has the same one.
-    is_generated = code is not None and code.co_filename == "<string>" and _was_generated(code, is_named_tuple)
-    has_metaclass = type(kind) is not type
-    if has_metaclass or not is_generated:
-        return False
-    if is_named_tuple:
-        return kind.__init__ is tuple.__init__
-    fields = dataclasses.fields(kind)
-    has_setter = kind.__setattr__ is not object.__setattr__ and not kind.__dataclass_params__.frozen
-    if has_setter or hasattr(kind, "__post_init__") or hasattr(kind, "__del__"):
-        return False
-    for field in fields:
-        declared = _class_attribute(kind, field.name)
-        if hasattr(type(declared), "__set__") and type(declared) is not types.MemberDescriptorType:
-            return False
-    return all(field.init and field.default_factory is dataclasses.MISSING for field in fields)
+def _declared(tracer: ArrayRecorder, kind: type, name: str) -> Any:
+    """The stand-in for what a class holds under that name, with no descriptor applied."""
+    value, label = class_attribute(kind, name), tracer.script.name(kind)
+    is_as_found = type(value) in (types.FunctionType, property)
+    text = _dotted(label, name) if is_as_found else tracer.script.call(class_attribute, label, repr(name))
+    return tracer.read(text, value)
 
 
-def _was_generated(code: types.CodeType, is_named_tuple: bool) -> bool:
-    return code.co_name == "<lambda>" if is_named_tuple else code.co_qualname.startswith("__create_fn__")
+def is_instance_of_user(value: Any) -> bool:
+    """Whether its special methods, if it has any, are for us to look up."""
+    if type(value) is not Ref:
+        return is_named_tuple(type(value)) and any(name[:2] == "__" for name in _own_functions(type(value)))
+    kind = type(value.target_)
+    is_container = kind in CONTAINERS or (is_bare_tuple(kind) and not any(n[:2] == "__" for n in _own_functions(kind)))
+    return value.sort_ in (Sort.OBJECT, Sort.MADE) and not is_container
 
 
-def replace(record: Any, /, **changes: Any) -> Any:
-    """`dataclasses.replace`."""
-    state = inside(record)
-    current = {field.name: getattr(record, field.name) for field in dataclasses.fields(state.target)}
-    return _construct(type(state.target), state.sandbox, (), current | changes)
+@functools.lru_cache(maxsize=256)
+def _own_functions(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ for item in vars(base).items() if type(item[1]) is types.FunctionType]
+    return [name for name, function in members if not purity.is_closed(function)]
+
+
+def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
+    """Its stand-in, or `MISSING`."""
+    kind = type(owner)
+    if issubclass(kind, Array | QArray):
+        return _of_array(tracer, owner, name)
+    if kind is Varying or is_ref(owner, Sort.PLAIN, Sort.DATA):
+        return _of_value(tracer, owner, name)
+    if kind is Super:
+        return _of_super(tracer, owner, name)
+    if is_ref(owner, Sort.FIXED):
+        return _of_fixed(tracer, owner, name)
+    if kind is Ref and type(owner.target_) not in CONTAINERS:
+        return _of_instance(tracer, owner, name)
+    if is_named_tuple(kind) and name not in (*owner._fields, *purity.READING_METHODS):
+        return _of_class(tracer, owner, kind, name)
+    if (
+        kind is not Ref
+        and kind not in (*CONTAINERS, slice, Flags)
+        and not is_named_tuple(kind)
+        and not purity.is_constant(owner)
+    ):
+        tracer.give_up(f"the attribute {name!r} of a {kind.__name__} is read")
+    found = getattr(owner.target_ if kind is Ref else owner, name, MISSING)
+    if name == "__class__":
+        return tracer.known(found)
+    is_method = type(found) in (types.BuiltinMethodType, types.MethodWrapperType, types.MethodType)
+    if is_method and name not in getattr(kind, "_fields", ()):
+        return Method(tracer, owner, name)
+    if kind is Ref and found is not MISSING:
+        tracer.give_up(f"the attribute {name!r} of a {type(owner.target_).__name__} is read")
+    return found
+
+
+def _of_array(tracer: ArrayRecorder, array: Any, name: str) -> Any:
+    kind = array.__class__
+    if name[0] == "_" or (id(array) in tracer.odd and not (name in _OF_ANY_ARRAY or callable(getattr(kind, name, 0)))):
+        if name == "dtype" and id(array) in tracer.labels:
+            return tracer.given[array._storage].dtype
+        if name == "dtype" and all(each.dtype.isnative for each in tracer.given.values()):
+            return array.dtype
+        tracer.give_up(f"the attribute {name!r} of an array is read")
+    declared = getattr(kind, name, getattr(np.ndarray, name, MISSING) if kind is Array else MISSING)
+    if declared is MISSING:
+        return MISSING
+    return Method(tracer, array, name) if callable(declared) else getattr(array, name)
+
+
+def _of_value(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
+    if name[0] == "_":
+        tracer.give_up(f"the attribute {name!r} of a {type(actual(owner)).__name__} is read")
+    found = getattr(actual(owner), name, MISSING)
+    if found is MISSING or (name in (*ABOUT_THE_TYPE, "nbytes") and not is_ref(owner, Sort.PLAIN)):
+        return found
+    if callable(found):
+        return Method(tracer, owner, name)
+    if not is_ref(owner, Sort.DATA):
+        return tracer.hoist(getattr, owner, name)
+    if name in _OF_ANY_ARRAY and owner.label_ not in tracer.late and np.may_share_memory(found, owner.target_):
+        return tracer.read(f"{owner.label_}.{name}", found)
+    return tracer.operate(None, getattr, (owner, name), {})
+
+
+def _of_super(tracer: ArrayRecorder, proxy: Super, name: str) -> Any:
+    kind = type(actual(proxy.instance))
+    if issubclass(kind, type):
+        tracer.give_up("super() is used in a class method")
+    text = tracer.script.call(_inherited, *tracer.script.names(proxy.owner, kind), repr(name))
+    found = _inherited(proxy.owner, kind, name)
+    if type(found) is property:
+        return tracer.call(tracer.read(f"{text}.fget", found.fget), proxy.instance)
+    if not is_function(found) and type(found) not in (types.WrapperDescriptorType, types.MethodDescriptorType):
+        tracer.give_up(f"super().{name} cannot be guarded")
+    return types.MethodType(tracer.read(text, found), proxy.instance)
+
+
+def is_function(declared: Any) -> bool:
+    """Whether a class attribute is a Python function, jitted or not."""
+    return type(declared) is types.FunctionType or getattr(type(declared), "_is_operator", None) is False
+
+
+def _of_fixed(tracer: ArrayRecorder, owner: Ref, name: str) -> Any:
+    target = owner.target_
+    if isinstance(target, type):
+        declared = class_attribute(target, name)
+        is_member = name in getattr(target, "_member_map_", ())
+        is_computed = hasattr(type(declared), "__get__") and not isinstance(declared, staticmethod | classmethod)
+        is_hooked = declared is MISSING and hasattr(type(target), "__getattr__") and name not in _OF_CLASSES
+        is_of_metaclass = type(class_attribute(type(target), name)) is property
+        if not is_member and (is_hooked or is_of_metaclass or (is_computed and not callable(declared))):
+            tracer.give_up(f"{target.__name__}.{name} is computed by code that cannot be guarded")
+    elif type(target) is types.ModuleType and name not in vars(target) and "__getattr__" in vars(target):
+        if purity.package_of(target) not in _UNGUARDED:
+            tracer.give_up(f"{target.__name__}.{name} is computed by code that cannot be guarded")
+    found = getattr(target, name, MISSING)
+    is_settled = purity.package_of(target) in _UNGUARDED or isinstance(target, np.ufunc)
+    if is_settled and (found is MISSING or purity.is_constant(found) or purity.is_fixed(found)):
+        return found if found is MISSING else tracer.known(found)
+    return _stored(tracer, owner.label_, name, found)
+
+
+def _stored(tracer: ArrayRecorder, label: str, name: str, found: Any) -> Any:
+    if found is MISSING:
+        tracer.require(f"not hasattr({label}, {name!r})")
+        return MISSING
+    return tracer.read(_dotted(label, name), found)
+
+
+def _of_instance(tracer: ArrayRecorder, owner: Ref, name: str) -> Any:
+    target, label = owner.target_, owner.label_
+    kind = type(target)
+    declared = class_attribute(kind, name)
+    if type(kind.__getattribute__) is types.FunctionType:
+        tracer.give_up(f"{kind.__name__}.{name} is computed by code that cannot be guarded")
+    if isinstance(target, enum.Enum) and name in ("name", "value"):
+        return tracer.read(f"{label}._{name}_", getattr(target, name))
+    is_own = name in getattr(target, "__dict__", ()) and not hasattr(type(declared), "__set__")
+    if owner.sort_ is Sort.MADE:
+        stored = attributes_of(target)
+        return (
+            stored[name]
+            if name in stored and (is_own or type(declared) in _STORAGE)
+            else _of_class(tracer, owner, kind, name)
+        )
+    if is_own and (hasattr(type(declared), "__get__") or hasattr(kind, "__getattr__")):
+        return tracer.read(f"{label}.__dict__[{name!r}]", vars(target)[name])  # were it deleted, code would run
+    if is_own or (type(declared) in _STORAGE and not hasattr(kind, "__getattr__")):
+        return _stored(tracer, label, name, getattr(target, name, MISSING))
+    if type(declared) is not property and hasattr(target, "__dict__"):
+        tracer.require(f"{name!r} not in {label}.__dict__")
+    return _of_class(tracer, owner, kind, name)
+
+
+def _of_class(tracer: ArrayRecorder, owner: Any, kind: type, name: str) -> Any:
+    """An attribute that the instance does not hold itself."""
+    declared, label = class_attribute(kind, name), tracer.script.name(kind)
+    if name == "__class__" and type(declared) is types.GetSetDescriptorType:
+        return tracer.known(kind)
+    if declared is MISSING:
+        tracer.require(f"not hasattr({label}, {name!r})")
+        hooked = hasattr(kind, "__getattr__")
+        return tracer.call(_declared(tracer, kind, "__getattr__"), owner, name) if hooked else MISSING
+    if type(declared) is property:
+        return tracer.call(tracer.read(f"{_dotted(label, name)}.fget", declared.fget), owner)
+    if is_function(declared):
+        return types.MethodType(_declared(tracer, kind, name), owner)
+    if type(declared) in (staticmethod, classmethod) or not hasattr(type(declared), "__get__"):
+        return tracer.read(_dotted(label, name), getattr(kind, name))
+    if callable(declared) and not hasattr(type(declared), "__set__"):
+        return Method(tracer, owner, name)
+    tracer.give_up(f"{kind.__name__}.{name} is computed by code that cannot be guarded")
+
+
+def set_attribute(tracer: ArrayRecorder, owner: Any, name: str, value: Any, hooks: bool = True) -> None:
+    """Only an object that the region made can be changed. `self.u += step` stores what it read, which is no change."""
+    if is_ref(owner, Sort.MADE, Sort.OBJECT):
+        kind: Any = type(owner.target_)
+        declared = class_attribute(kind, name)
+        is_hooked = hasattr(type(declared), "__set__") and type(declared) is not types.MemberDescriptorType
+        if not is_hooked and (not hooks or kind.__setattr__ in _PLAIN_SETTERS):
+            if owner.sort_ is Sort.MADE:
+                return object.__setattr__(owner.target_, name, value)
+            is_stored = name in getattr(owner.target_, "__dict__", ()) or type(declared) is types.MemberDescriptorType
+            if is_stored and issubclass(type(value), Array) and attribute(tracer, owner, name) is value:
+                return None
+    tracer.give_up(f"the attribute {name!r} is set")
+
+
+def _is_indexed_plainly(kind: Any) -> bool:
+    getter = class_attribute(kind, "__getitem__")
+    is_plain = any(getter is base.__getitem__ for base in (*SEQUENCES, *MAPPINGS))
+    return is_plain and (kind is collections.defaultdict or not hasattr(kind, "__missing__"))
+
+
+def item(tracer: ArrayRecorder, container: Ref, index: Any, default: Any = MISSING) -> Any:
+    """One item of the caller's container, at an index that need not be pinned."""
+    target, label = container.target_, container.label_
+    index = tracer.opened(index) if is_ref(index, Sort.OBJECT) and type(index.target_) is tuple else index
+    if not tracer.is_static(index) and not is_ref(index, Sort.FIXED, Sort.OBJECT):
+        index = operator.index(index)
+    if is_ref(index, Sort.OBJECT) and type(type(index.target_).__hash__) is types.FunctionType:
+        tracer.give_up(f"a {type(index.target_).__name__} is a key")
+    if default is not MISSING or type(target) is collections.defaultdict:
+        if not tracer.hoist(operator.contains, container, index):
+            return tracer.give_up("a dict is changed") if default is MISSING else default
+    if type(actual(index)) is slice:
+        return tracer.hoist(operator.getitem, container, index)
+    return tracer.read(f"{label}[{tracer.text(index)}]", target[actual(index)])
+
+
+def on_container(tracer: ArrayRecorder, function: Any, container: Ref, *args: Any) -> Any:
+    """One of Python's operators with the caller's list, tuple, dict or set on its left."""
+    kind = type(container.target_)
+    if function is operator.getitem:
+        return item(tracer, container, *args)
+    if function in (len, bool) or (
+        function is operator.contains and kind not in SEQUENCES and tracer.is_static(args[0])
+    ):
+        return tracer.hoist(function, container, *args)
+    if function is operator.setitem and kind in (list, dict) and issubclass(type(args[1]), Array):
+        exists = kind is list or tracer.call(operator.contains, container, args[0])
+        if exists and item(tracer, container, args[0]) is args[1]:
+            return None
+    changes = function in (operator.setitem, operator.delitem) or function in IN_PLACE
+    if changes and not issubclass(kind, tuple):
+        tracer.give_up(f"a {kind.__name__} is changed")
+    if (copy := tracer.opened(container)) is container:
+        tracer.give_up(f"a {kind.__name__} of objects is read")
+    return tracer.call(function, copy, *args)
+
+
+def special(tracer: ArrayRecorder, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a special method of one of the user's objects. Python looks it up on the class. `MISSING` if it has none."""
+    kind = type(actual(owner)) if type(owner) is Ref else type(owner)
+    declared = class_attribute(kind, name)
+    if declared is MISSING:
+        return MISSING
+    if is_function(declared):
+        return tracer.call(_declared(tracer, kind, name), owner, *args, **kwargs)
+    if name == "__getitem__" and type(owner) is Ref and _is_indexed_plainly(kind):
+        return item(tracer, owner, *args)
+    if issubclass(kind, tuple) and declared is vars(tuple).get(name) and type(tracer.opened(owner)) is kind:
+        return declared(tracer.opened(owner), *map(tracer.opened, args))
+    if name in ("__eq__", "__ne__") and kind.__eq__ is object.__eq__ and declared is vars(object)[name]:
+        return NotImplemented
+    tracer.give_up(f"{kind.__name__}.{name} is not known to be free of side effects")

@@ -1,5 +1,6 @@
 """Arguments and results for a call that is only being asked about."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -10,8 +11,9 @@ from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
 from fusion._interop.libraries import belongs_to
-from fusion._jit.signature import Spec, map_tree
-from fusion._jit.tape import Built, Leaf, Returned, Tape
+from fusion._jit.results import attributes_of
+from fusion._jit.signature import Spec, instance, leaves_of, map_tree
+from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import Buffer
@@ -30,13 +32,19 @@ def expendable(value: Any) -> Any:
         return _twin(value, Buffer(whole_value(value._storage.node)))
     if type(value) is Spec:
         return _made_up(value)
-    if is_foreign(value):
-        return copy.deepcopy(value)
     if type(value) not in PLAIN_ARRAYS:
+        with contextlib.suppress(Exception):  # a file or a lock cannot be copied
+            return copy.deepcopy(value) if is_foreign(value) or _holds_arrays(value) else value
         return value
     twin = value.copy("K")
     twin.flags.writeable = value.flags.writeable
     return twin
+
+
+def _holds_arrays(value: Any) -> bool:
+    return not callable(value) and any(
+        isinstance(each, np.ndarray) for each in leaves_of(getattr(value, "__dict__", ()))
+    )
 
 
 def _made_up(spec: Spec) -> HostArray:
@@ -67,10 +75,17 @@ def _is_foreign_array(value: Any) -> bool:
     return is_foreign(value) and hasattr(type(value), "dtype")
 
 
-def specs_of(described: Any, tape: Tape) -> Any:
-    """What a tape returns, with a `Spec` for each array."""
-    if type(described) is Returned:
-        return Spec(described.layout.shape, tape.slots[described.slot].dtype)
-    if type(described) is Built:
-        return described.build([specs_of(item, tape) for item in described.items])
-    return map_tree(spec_of, tape.leaves[described.position] if type(described) is Leaf else described)
+def specs_of(recorded: Any) -> Any:
+    """The result of a region, with a `Spec` for each array."""
+
+    def described(value: Any) -> Any:
+        if is_ref(value, Sort.MADE):
+            attributes = attributes_of(value.target_)
+            return instance(type(value.target_), attributes, [*map(specs_of, attributes.values())])
+        return (
+            map_tree(spec_of, actual(value))
+            if type(value) is Ref
+            else spec_of(value if type(value) is Array else actual(value))
+        )
+
+    return map_tree(described, recorded)

@@ -1,22 +1,16 @@
-"""What a trace may depend on in a value, as a key; the arrays and numbers in it are gathered on the side."""
+"""The forms of arrays, and the trees of containers that arguments and results come in."""
 
 import dataclasses
-import types
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion._array.array import Array, Role
-from fusion._array.operands import PLAIN_ARRAYS
 from fusion._array.varying import NUMBERS, number_key
 from fusion.core.dtypes import DType, Shape
 
-DEEPEST = 32  # containers inside containers
-ALIGNED_AND_WRITEABLE = 0x500  # in `ndarray.flags.num`
-# Hashable values that are equal only if they act alike. `QParams` joins them.
-IMMUTABLE: set[type] = {int, bool, str, bytes, types.NoneType, types.EllipsisType}
+_DEEPEST = 32  # containers inside containers
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -46,115 +40,50 @@ def _attributes(value: Any) -> dict[str, Any]:
     return declared | getattr(value, "__dict__", {})
 
 
-def _instance(kind: type, names: Any, items: list[Any]) -> Any:
-    instance: Any = object.__new__(kind)
+def instance(kind: type, names: Any, items: list[Any]) -> Any:
+    """An object with these attributes. None of its class's code runs."""
+    made: Any = object.__new__(kind)
     for name, item in zip(names, items, strict=True):
-        object.__setattr__(instance, name, item)
-    return instance
+        object.__setattr__(made, name, item)
+    return made
 
 
 _SEQUENCE = Container(len, list, lambda kind, _, items: kind(items))
 _NAMED_TUPLE = Container(len, list, lambda kind, _, items: tuple.__new__(kind, items))
 _DICT = Container(tuple, lambda value: [*value.values()], lambda kind, keys, items: kind(zip(keys, items, strict=True)))
-_DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*_attributes(value).values()], _instance)
+_DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*_attributes(value).values()], instance)
 
 # Further types that hold arrays, such as `QArray`.
 CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT, OrderedDict: _DICT}
 
 
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
 def container_of(kind: Any) -> Container | None:
-    if kind in CONTAINERS or kind in IMMUTABLE:
+    if kind in CONTAINERS or kind in NUMBERS:
         return CONTAINERS.get(kind)
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+    if is_named_tuple(kind):
         return _NAMED_TUPLE
     plain = hasattr(kind, "__dataclass_fields__") and kind is not Spec and kind.__new__ is object.__new__
     return _DATACLASS if plain else None
 
 
-class Identity:
-    """A key that is equal only for the very same object."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Identity and other.value is self.value
-
-
-def flatten(value: Any, leaves: list[Any], depth: int = 0) -> Any:
-    """The form of a value. Its arrays, numbers and containers are added to `leaves`, each container before what it
-    holds. Of a number, the form has only the type."""
+def key_of(value: Any) -> Hashable:
+    """Equal for immutable values that act alike. Unlike with `==`, 1 differs from 1.0, and 0.0 from -0.0."""
     kind = type(value)
-    if kind in PLAIN_ARRAYS:
-        leaves.append(value)
-        return value.shape, value.strides, value.dtype, value.flags.num & ALIGNED_AND_WRITEABLE
     if kind in NUMBERS:
-        leaves.append(value)
-        return kind
-    if kind in IMMUTABLE:
-        return kind, value
-    if issubclass(kind, Array):
-        leaves.append(value)
-        return array_key(value)
-    if issubclass(kind, np.number | np.bool_):
-        return kind, value.dtype, value.tobytes()  # the dtype holds the unit of a timedelta
-    if (container := container_of(kind)) is not None and depth < DEEPEST:
-        leaves.append(value)
-        labels = container.labels(value)
-        if container is _DICT and not all(type(label) is str for label in labels):
-            labels = key_of(labels, depth + 1)
-        return kind, labels, *[flatten(item, leaves, depth + 1) for item in container.items(value)]
-    if kind is types.MethodType:
-        return kind, Identity(value.__func__), Identity(value.__self__)
-    if kind in (slice, range, complex):
-        return kind, repr(value)
-    if is_plain_set(value):
-        return kind, *[(type(item), item) for item in value]
-    if kind is Spec:
-        leaves.append(value)
-        return kind, value
-    return Identity(value)
-
-
-def number_keys(leaves: list[Any], varying: Collection[int] = ()) -> tuple[Hashable, ...]:
-    """The keys of the numbers among the leaves, but for those at the positions `varying`."""
-    return tuple([number_key(leaf) for n, leaf in enumerate(leaves) if type(leaf) in NUMBERS and n not in varying])
-
-
-def key_of(value: Any, depth: int = 0) -> Hashable:
-    """The form of a value, with its numbers."""
-    leaves: list[Any] = []
-    return flatten(value, leaves, depth), number_keys(leaves)
-
-
-def flatten_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """The form of a call's arguments, and their leaves."""
-    leaves: list[Any] = []
-    return (len(args), *[flatten(each, leaves) for each in ((*args, kwargs) if kwargs else args)]), leaves
-
-
-def is_plain_set(value: Any) -> bool:
-    return type(value) in (set, frozenset) and all(type(item) in IMMUTABLE for item in value)
-
-
-def array_key(array: Array) -> Any:
-    storage = array._storage
-    if storage.node.op != "buffer":
-        storage.recording.evaluate([storage])
-    node = storage.node
-    where = storage.placement, node.attribute.backend
-    return array._layout, node.size, node.dtype, where, array._role is Role.ARRAY, array._writeable, array._is_scalar
+        return kind, number_key(value)
+    if kind in (tuple, list, frozenset):
+        return kind, *map(key_of, value)
+    return kind, (repr(value) if kind in (slice, range) or issubclass(kind, complex | np.generic) else value)
 
 
 def map_tree(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     """The value with `function` applied to all that is not a container. What holds no change is not copied."""
     container = container_of(type(value))
-    if container is None or depth >= DEEPEST:
+    if container is None or depth >= _DEEPEST:
         return function(value)
     items = container.items(value)
     mapped = [map_tree(function, item, depth + 1) for item in items]

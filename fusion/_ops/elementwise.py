@@ -13,7 +13,7 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, is_number, is_weak, supported
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._array.trace import Unfused, active
-from fusion._array.varying import number_type
+from fusion._array.varying import number_type, pin
 from fusion._array.writing import assign, destination
 from fusion._ops.masking import Selection, on_selections
 from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
@@ -122,7 +122,7 @@ def apply_ufunc(
     elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
         definition = _power_of_one_exponent
     elif name in _COMPARISONS and _beyond_range(inputs, dtypes):
-        answer = ufunc(*(np.zeros((), x.dtype) if isinstance(x, Array) else x for x in inputs))
+        answer = ufunc(*(np.zeros((), x.dtype) if isinstance(x, Array) else pin(x) for x in inputs))
         definition, inputs = lambda *_: graph.constant(answer, BOOL), [x for x in inputs if isinstance(x, Array)]
     if (trace := active.get()) is not None and trace.relaxed:
         definition = _relaxed(definition)

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fusion._array.array import Array, Role
-from fusion._array.fallback import exposed, read_value
+from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_number, is_weak, read, reading, result
 from fusion._array.registry import implements
-from fusion._array.trace import Unfused, active, here
+from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign, destination
 from fusion._ops.creation import as_value, into
 from fusion._ops.masking import is_single, same_mask, select, unpicked
@@ -94,16 +93,6 @@ def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, 
     return Layout(tuple(shape), tuple(strides), offset), arrays, places[0][1] if adjacent else 0
 
 
-def _in_element_loop(array: Array) -> bool:
-    trace = active.get()
-    if trace is None or array._role is not Role.NDARRAY:
-        return False
-    trace.element_accesses += 1
-    if trace.visits_elements:
-        trace.note_fallback(here("a loop visits single elements"))
-    return trace.visits_elements
-
-
 @implements(operator.getitem)
 def getitem(array: Array, index: Any) -> Any:
     array = as_array(array)
@@ -119,19 +108,16 @@ def getitem(array: Array, index: Any) -> Any:
         return _gather(array, layout, arrays, place, "raise", as_scalar)
     if layout.shape or not as_scalar:
         return array._view(layout)
-    if _in_element_loop(array):
-        return exposed(array)[tuple(items)]
     return copy_of(array._view(layout), scalar=True)
 
 
 def _view_at_computed_position(array: Array, items: list[Any]) -> Array:
     """`x[x[:, 0].argmax()]` is a view, whose start must be known. A copy serves as long as neither is written to."""
-    trace = active.get()
-    if trace is None or not trace.symbolic or array._storage.entangled:
+    if active.get() is None:
         numbers = [int(item) if isinstance(item, Array) else item for item in items]
         return array._view(_slice(array._layout, numbers)[0])
     copy = _gather(array, *_slice(array._layout, items), "raise", as_scalar=False)
-    array._storage.sealed = copy._storage.sealed = True
+    array._storage.sealed = copy._storage.sealed = copy._storage.imitation = True
     return copy
 
 
@@ -243,11 +229,6 @@ def setitem(array: Array, index: Any, value: Any) -> None:
     if any(isinstance(item, Array) for item in items):
         raise Unfused("writing at an array of indices has no kernel")
     layout = _slice(array._layout, items)[0]
-    if not layout.shape and _in_element_loop(array):
-        exposed(array)[tuple(items)] = (
-            read_value(value, "a loop visits single elements") if isinstance(value, Array) else value
-        )
-        return None
     if as_scalar and not layout.shape and not is_single(value) and np.ndim(value):
         raise Unfused("a sequence is assigned to one element")
     target = array._view(layout)

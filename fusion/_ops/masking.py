@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fusion._array.array import Array, Role
-from fusion._array.fallback import fall_back
+from fusion._array.array import Array
 from fusion._array.operands import copy_of, is_number
-from fusion._array.trace import Fallback, active, here
+from fusion._array.registry import call_as
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride
@@ -21,16 +20,13 @@ class Selection(Array):
     """The elements of `whole` where `mask` holds. Both are private copies, and are None once NumPy has picked the
     elements out, which it does when anything asks for the storage or the layout."""
 
-    __slots__ = ("cause", "mask", "whole")
+    __slots__ = ("mask", "whole")
 
     def __init__(self, whole: Array, mask: Array) -> None:
-        self.cause: Fallback = here("the length of x[mask] depends on the data")  # it is picked later, elsewhere
         self.whole: Array | None = whole
         self.mask: Array | None = mask
         self._role = max(whole._role, mask._role)
         self._writeable, self._is_view, self._is_scalar = True, False, False
-        if self._role is not Role.ARRAY and (trace := active.get()) is not None and not trace.symbolic:
-            trace.stand_ins[id(self)] = self
 
     @property
     def dtype(self) -> DType:
@@ -39,7 +35,7 @@ class Selection(Array):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_storage", "_layout"):
             return super().__getattr__(name)
-        picked = fall_back(operator.getitem, (self.whole, self.mask), {}, self.cause)
+        picked = call_as(None, operator.getitem, (self.whole, self.mask), {})
         self._storage, self._layout, self.whole, self.mask = picked._storage, picked._layout, None, None
         return getattr(self, name)
 

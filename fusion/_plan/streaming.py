@@ -54,13 +54,13 @@ def free_bytes(backend: Backend) -> int:
     return int((device.info.memory - device.pool.held_bytes + device.pool.idle_bytes()) * _USABLE_SHARE)
 
 
-def is_mapped(memory: Any) -> bool:
-    """Whether a host array is a view of a memory-mapped file."""
+def mapping_of(memory: Any) -> mmap.mmap | None:
+    """The memory map that a host array is a view of, if any."""
     for _ in range(_MOST_OWNERS):
         if memory is None or isinstance(memory, mmap.mmap):
-            return memory is not None
+            return memory
         memory = memory.obj if type(memory) is memoryview else getattr(memory, "base", None)
-    return False
+    return None
 
 
 def streamable_bytes(work: Work) -> list[int]:

@@ -21,11 +21,6 @@ LAST = None
 SHARED = np.zeros(4, np.float32)
 
 
-@pytest.fixture(autouse=True)
-def live_at_any_size(monkeypatch):
-    monkeypatch.setattr("fusion._jit.function.FEWEST_IN_LIVE_LOOP", 0)
-
-
 def assert_same(result, expected):
     assert type(result) is type(expected)
     if isinstance(expected, tuple | list):

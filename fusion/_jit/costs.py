@@ -1,0 +1,40 @@
+"""Whether a region pays. It is decided by sizes and counts, never by a clock, so that every run gives the same bits.
+
+The times are in nanoseconds, and were measured on one core of a Zen 5 with float64 data in the second cache.
+"""
+
+from fusion._jit.tape import HostCall, Tape
+
+NUMPY_VIEW = 100  # also an operation on single numbers
+NUMPY_UFUNC = 350
+NUMPY_FUNCTION = 1200  # a reduction, or a function that is written in Python
+NUMPY_ELEMENT = 0.3
+
+VISIT = 600  # a split function asks one of its sites what to do
+ENTRY = 800  # a split function is called
+SEARCH = 2000  # for a replay other than the most recent
+PIECE = 40  # what a piece that runs as written takes longer in a split function
+GUARD = 35  # one line of a replay
+_PLAN, _BUFFER, _LAUNCH = 300, 120, 80
+_KERNEL_ELEMENT = 0.2
+# A region's kernels take a tenth of a second to compile, so within a split function it must gain at least this much.
+LEAST_GAIN = 1000
+# A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
+MOST_LOSS = 20_000
+
+RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
+
+
+def replay_time(tape: Tape, guards: int) -> float:
+    """All but the time inside calls on the host, which NumPy would spend too."""
+    time = float(guards * GUARD)
+    for step in tape.steps:
+        if isinstance(step, HostCall):
+            time += GUARD * (len(step.lines) + len(step.operands))
+            continue
+        plan = step.work.plan
+        time += _PLAN + _BUFFER * (len(plan.allocations) + len(step.inputs) / 4) + _LAUNCH * len(plan.steps)
+        for launch in (each.launch for each in plan.steps):
+            loops = range(len(launch.extents) if launch.product is None else 1)
+            time += _KERNEL_ELEMENT * max(launch.iterations(loop) for loop in loops)
+    return time

@@ -1,0 +1,39 @@
+"""What ends a region, and what a site has learnt about that from its earlier recordings."""
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusion._array.trace import Fallback
+from fusion.core.errors import UnsupportedError
+
+
+class Cause(enum.Enum):
+    PYTHON = "the statement does what only Python can"
+    ORDER = "the statement can begin a region, but cannot follow what came before it in this one"
+    ERROR = "the statement raised"
+
+
+class Obstacle(NamedTuple):
+    fallback: Fallback
+    cause: Cause
+    error: Exception | None = None
+
+
+def refusal(fallback: Fallback) -> UnsupportedError:
+    """What `strict` makes of a fallback."""
+    return UnsupportedError(f"{fallback}. With strict=False this part runs in NumPy.")
+
+
+class NotRecordable(BaseException):
+    """Ends an attempt to record. Not an `Exception`, so that no handler on the way takes it for an error."""
+
+
+@dataclass(slots=True)
+class Experience:
+    """`seen` has the values that were pinned at each position. `barred` are the positions of calls on the host whose
+    results have turned out to vary in form."""
+
+    seen: dict[Hashable, set[Hashable]] = field(default_factory=dict)
+    barred: set[Hashable] = field(default_factory=set)

@@ -1,0 +1,233 @@
+"""Records a region's operations on arrays, and estimates what they would have cost NumPy."""
+
+import bisect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.fallback import map_leaves
+from fusion._array.registry import attempt, name_of
+from fusion._array.storage import Storage
+from fusion._array.trace import Unfused
+from fusion._array.varying import Varying, number_type
+from fusion._devices import Placement
+from fusion._jit import costs, purity
+from fusion._jit.aliasing import overlap
+from fusion._jit.hosting import Host
+from fusion._jit.obstacles import Cause, Experience
+from fusion._jit.reader import Options, Reader
+from fusion._jit.residence import MOST_ON_HOST
+from fusion._jit.script import Script
+from fusion._jit.tape import Tape
+from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Sort, actual, is_ref
+from fusion.core import graph
+from fusion.core.layout import is_injective
+
+_OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
+# For these an integer is data. For any other function it may be a size, an axis or an index, and is pinned.
+_TAKE_INTEGERS = ("where", "clip", "fill", "clamp")
+# Like arithmetic, these give a plain array in the machine's byte order whatever they are given.
+_GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
+_MOST_WORK = 20_000
+
+
+class ArrayRecorder(Reader):
+    """Implements `Recorder`."""
+
+    def __init__(self, script: Script, options: Options, experience: Experience) -> None:
+        super().__init__(script, options, experience)
+        self.host = Host(self)
+        self.most_work: float = _MOST_WORK
+        self.numpy_time = 0.0  # of the work that has become kernels
+        self.largest = 0  # the size of the largest array that such work has met
+        self.element_accesses = 0
+        self._nested = False
+        self._used: dict[Storage, None] = {}  # the caller's arrays that operations were given
+        self._written: dict[Storage, None] = {}
+        self._serials: list[int] = []  # of the first node of each operation
+        self._lines: list[tuple[str, int] | None] = []
+
+    @property
+    def recording(self) -> Tape:
+        return self.tape
+
+    @property
+    def placement(self) -> Placement:
+        return self.options.placement
+
+    @property
+    def relaxed(self) -> bool:
+        return self.options.relaxed
+
+    def count(self, size: int) -> None:
+        self.work += 1
+        self.numpy_time += size * costs.NUMPY_ELEMENT
+        self.largest = max(self.largest, size)
+
+    def lines_of(self, serials: list[int]) -> list[tuple[str, int]]:
+        """The user's lines that made these nodes."""
+        found = (self._lines[n - 1] for serial in serials if (n := bisect.bisect(self._serials, serial)))
+        return sorted({line for line in found if line is not None})
+
+    def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._nested:
+            return self._fused_or_on_host(implementation, function, args, kwargs)
+        is_element = False
+        if function in (operator.getitem, operator.setitem):
+            array, index = args[0], self.opened(args[1])
+            is_element = self._is_element(array, index)
+            self.element_accesses += is_element
+            moved = self._indexed_before_steps(array, index, is_element, writes=function is operator.setitem)
+            if moved is not None and function is operator.getitem:
+                return moved
+            args = args if moved is None else (moved[0], moved[1], args[2])
+        args, kwargs = self.lower(tuple(args)), self.lower(kwargs)
+        is_arithmetic = function in _OPERATORS or isinstance(function, np.ufunc)
+        name = name_of(function).rpartition(".")[2]
+        if function is operator.setitem:
+            args = args[0], self.pin(args[1]), args[2]
+        elif not is_arithmetic and implementation is not None and name not in _TAKE_INTEGERS:
+            args, kwargs = map_leaves(self._with_integers_pinned, (args, kwargs))
+        leaves: list[Any] = []
+        map_leaves(leaves.append, (args, kwargs))
+        arrays = [each for each in leaves if issubclass(type(each), Array)]
+        if any(is_ref(each, Sort.DATA) for each in leaves):
+            dtype = next(each.target_.dtype for each in leaves if is_ref(each, Sort.DATA))
+            implementation = _refusing(f"there are no kernels for {dtype} data")
+        before, steps = self.numpy_time, len(self.tape.steps)
+        self._serials.append(graph.empty((), np.dtype(bool)).serial)
+        self._lines.append(self.line)
+        self._nested = True
+        try:
+            outcome = self._fused_or_on_host(implementation, function, args, kwargs)
+        finally:
+            self._nested = False
+        self._estimate(function, is_element, arrays, before, steps)
+        self._check_order()
+        self._check_aliasing(arrays)
+        if self.work > self.most_work:
+            self.give_up("the work is too long to keep one record of", cause=Cause.ORDER)
+        gives_plain = is_arithmetic or name in _GIVE_PLAIN_ARRAYS or purity.package_of(function) == "fusion"
+        if not gives_plain and any(id(each) in self.odd for each in arrays):
+            return map_leaves(self._as_odd, outcome)
+        return outcome
+
+    def _with_integers_pinned(self, value: Any) -> Any:
+        is_integer = type(value) is slice or (
+            type(value) is Varying and issubclass(number_type(value), int | np.integer)
+        )
+        return self.pin(value) if is_integer else value
+
+    def _fused_or_on_host(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        outcome = attempt(implementation, function, args, kwargs)
+        numbers = [each for each in (*args, *kwargs.values()) if type(each) is Varying]
+        if type(outcome) is Unfused and implementation is not None and numbers and self.variety(numbers) == 1:
+            outcome = attempt(implementation, function, *map_leaves(self.pin, (tuple(args), kwargs)))
+        if type(outcome) is not Unfused:
+            return outcome
+        if function is operator.setitem or function in IN_PLACE:
+            self.give_up(str(outcome))
+        return self.host.call(function, args, kwargs, str(outcome))
+
+    def _estimate(self, function: Any, is_element: bool, arrays: list[Array], before: float, steps: int) -> None:
+        """`before` is what the estimate was before the operation made its arrays."""
+        sizes = [each._layout.size for each in arrays if type(each) is Array]
+        if function is operator.setitem:
+            sizes = [self.tape.last_write]
+        if is_element or (self.numpy_time == before and function is not operator.setitem and not self.tape.changed):
+            self.work += 1 / 4
+            self.numpy_time += costs.NUMPY_VIEW * (steps == len(self.tape.steps))
+            return
+        size = max(sizes, default=0)
+        self.largest = max(self.largest, size)
+        self.numpy_time = max(self.numpy_time, before + size * costs.NUMPY_ELEMENT)
+        is_quick = function in _OPERATORS or function is operator.setitem or isinstance(function, np.ufunc)
+        self.numpy_time += costs.NUMPY_VIEW if size == 1 else costs.NUMPY_UFUNC if is_quick else costs.NUMPY_FUNCTION
+
+    def _check_order(self) -> None:
+        if (new := [node for node in self.tape.guards if node.serial > self._serials[-1]]) and self.tape.follows_write(
+            new
+        ):
+            self.give_up("an index that may be out of bounds comes after a write", cause=Cause.ORDER)
+
+    def _check_aliasing(self, arrays: list[Array]) -> None:
+        """Each input has a storage of its own, so one that is written to must share no memory with another.
+
+        The other is read from a copy, if that was done before the write.
+        """
+        used = {x._storage: None for x in arrays if type(x) is Array and x._storage in self.given}
+        written = {storage: None for storage in self.tape.changed if storage not in self._written}
+        self.tape.changed.clear()
+        inputs, copied = self.tape.inputs, self.tape.copied
+        if not all(is_injective(inputs[storage].layout) for storage in written):
+            self.give_up("an array that overlaps itself is written to")
+        fresh = [each for each in used if each not in self._used or inputs[each].slot in copied]
+        if any(self._overlap(storage, other) for storage in fresh for other in self._written):
+            self.give_up("an array is read after a write to another that shares its memory", cause=Cause.ORDER)
+        self._used |= used
+        self._written |= written
+        self.has_written = bool(self._written)
+        for storage, other in [(x, other) for x in written for other in self._used if self._overlap(x, other)]:
+            if other in self._written or inputs[other].form == "array":
+                self.give_up("an array is written to that shares memory with another", cause=Cause.ORDER)
+            copied.setdefault(inputs[other].slot, set()).add(inputs[storage].slot)
+
+    def _overlap(self, first: Storage, second: Storage) -> bool:
+        if first is second or not overlap(self.given[first], self.given[second]):
+            return False
+        self.require(self.script.call(overlap, self.tape.inputs[first].label, self.tape.inputs[second].label))
+        return True
+
+    def _as_odd(self, value: Any) -> Any:
+        """What is made from a `memmap` or from big-endian data may be that again, or may be the same array."""
+        if not issubclass(type(value), Array) or value._is_scalar:
+            return value
+        if id(value) in self.labels:
+            value = value._view(value._layout)
+        self.odd.add(id(value))
+        self.keep(value, None)
+        return value
+
+    def _is_element(self, array: Any, index: Any) -> bool:
+        items = actual(index if type(index) is tuple else (index,))
+        is_whole = all(issubclass(type(each), int | np.integer) and type(each) is not bool for each in items)
+        return is_whole and (type(array) is Array or is_ref(array, Sort.DATA)) and len(items) == actual(array).ndim
+
+    def _indexed_before_steps(self, array: Any, index: Any, is_element: bool, writes: bool) -> Any:
+        """An element of the caller's array is a number like any other. A slice whose bounds change from one call to
+        the next is an input of its own, so that they need not be pinned.
+
+        Gives the stand-in; or with `writes`, an array and an index that mean the same. None if it does not apply.
+        """
+        label = self.labels.get(id(array))
+        is_data = is_ref(array, Sort.DATA)
+        given = array.target_ if is_data else self.given.get(array._storage) if label and type(array) is Array else None
+        items = index if type(index) is tuple else (index,)
+        kinds = (int, np.integer, slice, type(None), type(...), *[str] * is_data)
+        is_basic = self.is_static(index) and all(isinstance(x, kinds) and type(x) is not bool for x in actual(items))
+        if label is None or label in self.late or type(given) not in (np.ndarray, np.memmap) or not is_basic:
+            return None
+        if is_data:
+            return None if writes or is_element else self.read(f"{label}[{self.text(index)}]", given[actual(index)])
+        is_at_hand = self.placement.home is None or (given.size <= MOST_ON_HOST and given.base is None)
+        if is_element and not writes and not self._written and is_at_hand:
+            if self.placement.home is not None:
+                self.require(f"{label}.base is None")
+            self.element_accesses += 1
+            return self.read(f"{label}[{self.text(index)}]", given[actual(index)])
+        if not self.varies(index) or self.variety(index) == 1:
+            return None
+        whole = items if any(item is ... for item in items) else (*items, ...)
+        view = self.read(f"{label}[{self.text(whole)}]", given[actual(whole)])
+        rest = () if is_element else ...
+        return (view, rest) if writes else view[rest] if is_element else view
+
+
+def _refusing(reason: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise Unfused(reason)
+
+    return refuse

@@ -1,0 +1,129 @@
+"""The syntax tree of a running function, and the way back from a tree to a code object."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import operator
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+Definition = ast.FunctionDef | ast.Lambda
+
+_FUTURES = functools.reduce(
+    operator.or_, (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names)
+) & ~(inspect.CO_NESTED | inspect.CO_GENERATOR)
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class _File(NamedTuple):
+    definitions: dict[tuple[str, int], list[Definition]]  # by name and first line
+    imports: list[ast.stmt]
+
+
+def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    """The source of a plain function, if it can be found and still compiles to this code. Private names are spelled
+    out as Python mangles them."""
+    if code.co_flags & _SUSPENDS:
+        return None
+    linecache.lazycache(code.co_filename, namespace)
+    return _definition(code, code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _definition(code: CodeType, filename: str) -> Definition | None:
+    linecache.checkcache(filename)
+    file = _parsed("".join(linecache.getlines(filename)))
+    for found in file.definitions.get((code.co_name, code.co_firstlineno), ()):
+        # A call of a module's function compiles differently if the same file or notebook cell imports that module.
+        if any(_essence(compiled(found, code, imports=each)) == _essence(code) for each in (file.imports, [])):
+            return _mangled(found, code.co_qualname)
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(text: str) -> _File:
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return _File({}, [])
+    file = _File({}, [each for each in _in_scope(tree.body) if isinstance(each, ast.Import | ast.ImportFrom)])
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            file.definitions.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            file.definitions.setdefault((node.name, first), []).append(node)
+    return file._replace(imports=[each for each in file.imports if getattr(each, "module", "") != "__future__"])
+
+
+def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, (*_SCOPES, ast.expr)):
+            yield from _in_scope(list(ast.iter_child_nodes(node)))
+
+
+def _essence(code: CodeType | None) -> Any:
+    if code is None:
+        return None
+    constants = [_essence(each) if isinstance(each, CodeType) else _constant(each) for each in code.co_consts]
+    arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars, arguments
+
+
+def _constant(value: Any) -> Any:
+    return value if type(value) is frozenset else (type(value), hex(value) if type(value) is int else repr(value))
+
+
+def compiled(
+    definition: Definition, like: CodeType, more_cells: Sequence[str] = (), imports: Sequence[ast.stmt] = ()
+) -> CodeType | None:
+    """The code of a definition that stands where `like` stood: in the same classes and functions, with its cells."""
+    statement: ast.stmt = definition if isinstance(definition, ast.FunctionDef) else ast.Expr(definition)
+    outer = like.co_qualname.split(".")[:-1]
+    scopes = [(name, outer[n + 1 : n + 2] == ["<locals>"]) for n, name in enumerate(outer) if name != "<locals>"]
+    scopes = [(name, is_function) for name, is_function in scopes if name.isidentifier()]
+    for name, is_function in reversed(scopes):
+        scope: Any = ast.parse("def scope(): pass" if is_function else "class scope: pass").body[0]
+        scope.name, scope.body, statement = name, [statement], scope
+    holder: Any = ast.parse("def holder(): pass").body[0]
+    cells = [*like.co_freevars, *more_cells]
+    holder.args.args = [ast.arg(name) for name in cells]
+    name = getattr(statement, "name", None)  # which is kept out of the qualified names, and is no cell
+    holder.body = [ast.Global([name]), statement] if name and name not in cells else [statement]
+    module = ast.fix_missing_locations(ast.Module([*imports, holder], []))
+    try:
+        code: CodeType = compile(module, like.co_filename, "exec", like.co_flags & _FUTURES, dont_inherit=True)
+    except SyntaxError:
+        return None
+    for _ in range(len(scopes) + 2):
+        code = [each for each in code.co_consts if isinstance(each, CodeType)][-1]
+    return code
+
+
+def _mangled(definition: Definition, qualified_name: str) -> Definition:
+    parts = qualified_name.split(".")
+    classes = [name for name, following in zip(parts, parts[1:], strict=False) if "<locals>" not in (name, following)]
+    owner = classes[-1].lstrip("_") if classes else ""
+    definition = copy.deepcopy(definition)
+    stack: list[ast.AST] = [definition] if owner else []
+    while stack:
+        node = stack.pop()
+        field = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}.get(type(node))
+        if field and (name := getattr(node, field)).startswith("__") and not name.endswith("__"):
+            setattr(node, field, f"_{owner}{name}")
+        if not isinstance(node, ast.ClassDef):
+            stack += ast.iter_child_nodes(node)
+    return definition
+
+
+def body_of(definition: Definition) -> list[ast.stmt]:
+    if isinstance(definition, ast.FunctionDef):
+        return definition.body
+    return [ast.copy_location(ast.Return(definition.body), definition.body)]
