@@ -7,6 +7,7 @@ norm 20% slower on Zen 4 than dividing did.
 """
 
 from fusion.core.kernel import Kernel
+from fusion.core.operations import Op
 from fusion.cpu_kernels.memory import pick
 from fusion.cpu_kernels.vector import Vector
 
@@ -17,10 +18,10 @@ _LARGEST_DIVISOR = 2.0**32
 def divides_integers(kernel: Kernel, n: int) -> bool:
     """Whether instruction `n` is an exact division of a value that was cast from an integer."""
     step = kernel.instructions[n]
-    if step.op != "divide" or step.attribute is not None:
+    if step.op != Op.DIVIDE or step.attribute is not None:
         return False
     dividend = kernel.instructions[step.args[0]]
-    return dividend.op == "cast" and kernel.instructions[dividend.args[0]].dtype.kind != "f"
+    return dividend.op == Op.CAST and kernel.instructions[dividend.args[0]].dtype.kind != "f"
 
 
 def safe_reciprocal(divisor: Vector) -> Vector:

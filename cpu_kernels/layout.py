@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, Instruction, Kernel, Launch
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
@@ -53,15 +53,15 @@ class Layout(NamedTuple):
 
 def register_lanes(kernel: Kernel, target: Target) -> int:
     """How many of the kernel's widest values fit a register."""
-    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in ("constant", "scalar")]
+    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in (Op.CONSTANT, Op.SCALAR)]
     return target.vector_bytes // max(widths, default=1)
 
 
-def operation_cost(op: str, lanes: int) -> int:
+def operation_cost(op: Op, lanes: int) -> int:
     """The vector instructions of one use of anything but a load or a store."""
     if op in PRIMITIVES:
         return PRIMITIVES[op].cost
-    return {"constant": 0, "scalar": 0, "gather": lanes, "lookup": min(lanes, 8)}.get(op, 1)
+    return {Op.CONSTANT: 0, Op.SCALAR: 0, Op.GATHER: lanes, Op.LOOKUP: min(lanes, 8)}.get(op, 1)
 
 
 def short_limit(launch: Launch) -> int:
@@ -74,7 +74,7 @@ def short_limit(launch: Launch) -> int:
 
 def can_stage_rows(launch: Launch, step: Instruction, lane_axis: int) -> bool:
     """Whether an instruction loads or stores a short, dense row at each position of an axis of loop 0."""
-    if step.op not in ("load", "store") or launch.kernel.parents[step.loop] != 0 or launch.last_extent is not None:
+    if step.op not in (Op.LOAD, Op.STORE) or launch.kernel.parents[step.loop] != 0 or launch.last_extent is not None:
         return False
     strides, (length, *others) = launch.accesses[step.attribute].strides, launch.extents[step.loop]
     is_row = not others and strides[step.loop] == (1,) and ROW_BLOCK < length <= LONGEST_STAGED_ROW
@@ -97,12 +97,12 @@ class _Search:
         self.moves: list[list[Instruction]] = [[] for _ in parents]
         self.gathers: list[list[Instruction]] = [[] for _ in parents]
         for step in launch.kernel.instructions:
-            if step.op == "gather":
+            if step.op == Op.GATHER:
                 self.gathers[step.loop].append(step)
-            elif step.op in ("load", "store"):
+            elif step.op in (Op.LOAD, Op.STORE):
                 self.moves[step.loop].append(step)
             else:
-                loop = step.attribute[1] if step.op == "reduce" else step.loop
+                loop = step.attribute.loop if step.op == Op.REDUCE else step.loop
                 self.arithmetic[loop] += operation_cost(step.op, lanes)
 
     def strides_in(self, loop: int) -> list[tuple[tuple[int, ...], ...]]:
@@ -173,8 +173,8 @@ class _Search:
         return Layout(cost, loops)
 
     def across_lanes_cost(self, loop: int) -> int:
-        reductions = [step for step in self.launch.kernel.instructions if step.op == "reduce"]
-        has_positions = any(len(step.args) > 1 and step.attribute[1] == loop for step in reductions)
+        reductions = [step for step in self.launch.kernel.instructions if step.op == Op.REDUCE]
+        has_positions = any(len(step.args) > 1 and step.attribute.loop == loop for step in reductions)
         return 0 if loop == 0 else _ACROSS_LANES_COST * (3 if has_positions else 1)
 
     def around_lanes(self, loop: int) -> Arrangement:
@@ -215,4 +215,4 @@ class _Search:
         if may_stage and can_stage_rows(self.launch, step, axis):
             return _STAGED_COST
         each = _NEAR_ELEMENT_COST if abs(stride) * step.dtype.itemsize <= _NEAR_BYTES else _FAR_ELEMENT_COST
-        return self.lanes * each * (2 if step.op == "store" else 1)
+        return self.lanes * each * (2 if step.op == Op.STORE else 1)

@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from fusion.core.kernel import WRITES
+from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement
 from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
-from fusion.cpu_kernels.reducers import Accumulator, Reducer, has_overflowed
+from fusion.cpu_kernels.reducers import Accumulator, VectorReducer, has_overflowed
 from fusion.cpu_kernels.values import Values
 from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, MOST_LANES, STREAMS
 from fusion.cpu_kernels.vector import Vector
@@ -54,8 +56,8 @@ def flatten(statements: Sequence[Statement]) -> Iterator[int]:
             yield statement
 
 
-def _settles(reducers: Iterable[Reducer]) -> bool:
-    return {reducer.name for reducer in reducers} == {"settled_prod"}
+def _settles(reducers: Iterable[VectorReducer]) -> bool:
+    return {reducer.name for reducer in reducers} == {Reducer.SETTLED_PROD}
 
 
 class Passes:
@@ -120,7 +122,7 @@ class Passes:
         With a `band`, each masked step goes down all its rows, so that short rows share the cost of preparing it.
         """
         code, values = self.code, self.values
-        stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == "store"]
+        stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == Op.STORE]
         aligned = next((n for n in stores if values.stride(n, axis) == 1), None)
         if aligned is not None:
             self._prefetch_row_end(aligned, axis, start, stop, band)
@@ -198,7 +200,7 @@ class Passes:
     def _counts_up(self, n: int, loop: int) -> bool:
         """Whether an argmin or an argmax meets its positions in order within a block, which lies along one axis."""
         steps = self.values.instructions
-        return self.variant.loops[loop].short is None and [steps[arg].op for arg in steps[n].args[1:]] == ["index"]
+        return self.variant.loops[loop].short is None and [steps[arg].op for arg in steps[n].args[1:]] == [Op.INDEX]
 
     def _members(self, sweep: Pass) -> Iterator[int]:
         """Take each position of the short axis of the loop around a pass."""
@@ -211,7 +213,9 @@ class Passes:
         results = self._reduce(usual)
         if spare.reductions:
             stand_ins = {
-                (n, member): Accumulator.fresh(Reducer.of(self.variant.kernel, n), values.memory, values.span(n).lanes)
+                (n, member): Accumulator.fresh(
+                    VectorReducer.of(self.variant.kernel, n), values.memory, values.span(n).lanes
+                )
                 for member in self._members(sweep)
                 for n in spare.reductions
             }
@@ -227,7 +231,7 @@ class Passes:
     def _reduce(self, sweep: Pass) -> dict[tuple[int, int], Vector]:
         """Write a pass, and give the results of its reductions."""
         values, loop = self.values, self.variant.loops[sweep.loop]
-        reducers = {n: Reducer.of(self.variant.kernel, n) for n in sweep.reductions}
+        reducers = {n: VectorReducer.of(self.variant.kernel, n) for n in sweep.reductions}
         lanes = {n: self.narrow if loop.vector else values.span(n).lanes for n in reducers}
         totals = {
             (n, member): Accumulator.fresh(reducer, values.memory, lanes[n], total=bool(loop.axes))
@@ -326,8 +330,8 @@ class Passes:
         for n, step in enumerate(variant.kernel.instructions):
             if not self.values.varies[n].isdisjoint(lane_axes):
                 each = operation_cost(step.op, self.narrow)
-                takes_rows = step.op == "gather" and self.values.varies[step.args[0]].isdisjoint(lane_axes)
-                if takes_rows or (step.op in ("load", "store") and step.attribute not in variant.staged):
+                takes_rows = step.op == Op.GATHER and self.values.varies[step.args[0]].isdisjoint(lane_axes)
+                if takes_rows or (step.op in (Op.LOAD, Op.STORE) and step.attribute not in variant.staged):
                     strides = [variant.strides[step.attribute][axis] for axis in lane_axes]
                     each = 4 * self.narrow if None in strides else 1
                 cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from fusion.core.dtypes import DType
-from fusion.core.primitives import RELAXED
+from fusion.core.operations import Mark, Op
 from fusion.cpu_kernels.maths import (
     casts,
     exponential,
@@ -22,7 +22,7 @@ from fusion.cpu_kernels.vector import Vector
 
 # Neither `nnan` nor `ninf`: NaN and infinity must still work.
 _RELAXED_FLAGS = ("contract", "reassoc", "arcp")
-_RELAXED_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_RELAXED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUBTRACT: "fsub", Op.MULTIPLY: "fmul", Op.DIVIDE: "fdiv"}
 
 
 def _extreme(beats: Callable[[Vector, Vector], Vector], x: Vector, y: Vector) -> Vector:
@@ -31,74 +31,74 @@ def _extreme(beats: Callable[[Vector, Vector], Vector], x: Vector, y: Vector) ->
     return x.is_nan().select(x, winner) if x.dtype.kind == "f" else winner
 
 
-SPELLINGS: dict[str, Callable[..., Vector]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "absolute": operator.abs,
-    "minimum": partial(_extreme, operator.lt),
-    "maximum": partial(_extreme, operator.gt),
-    "equal": Vector.equals,
-    "not_equal": Vector.differs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "invert": operator.invert,
-    "where": Vector.select,
-    "bitwise_count": lambda x: x.call("ctpop"),
-    "copysign": lambda x, sign: x.call("copysign", sign),
-    "sqrt": lambda x: x.call("sqrt"),
-    "floor": rounding.floor,
-    "ceil": rounding.ceil,
-    "trunc": rounding.trunc,
-    "rint": rounding.rint,
-    "left_shift": integers.left_shift,
-    "right_shift": integers.right_shift,
-    "floor_divide": integers.floor_divide,
-    "remainder": integers.remainder,
-    "gcd": integers.gcd,
-    "fmod": remainder.fmod,
-    "power": powers.power,
-    "cbrt": powers.cbrt,
-    "hypot": powers.hypot,
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "expit": exponential.expit,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "arcsinh": logarithm.arcsinh,
-    "arccosh": logarithm.arccosh,
-    "arctanh": logarithm.arctanh,
-    "sin": trigonometry.sin,
-    "cos": trigonometry.cos,
-    "tan": trigonometry.tan,
-    "arcsin": trigonometry.arcsin,
-    "arccos": trigonometry.arccos,
-    "arctan": trigonometry.arctan,
-    "arctan2": trigonometry.arctan2,
-    "erf": gaussian.erf,
-    "erfc": gaussian.erfc,
-    "ndtr": gaussian.ndtr,
-    "gelu": gaussian.gelu,
+SPELLINGS: dict[Op, Callable[..., Vector]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: operator.truediv,
+    Op.NEGATIVE: operator.neg,
+    Op.ABSOLUTE: operator.abs,
+    Op.MINIMUM: partial(_extreme, operator.lt),
+    Op.MAXIMUM: partial(_extreme, operator.gt),
+    Op.EQUAL: Vector.equals,
+    Op.NOT_EQUAL: Vector.differs,
+    Op.LESS: operator.lt,
+    Op.LESS_EQUAL: operator.le,
+    Op.BITWISE_AND: operator.and_,
+    Op.BITWISE_OR: operator.or_,
+    Op.BITWISE_XOR: operator.xor,
+    Op.INVERT: operator.invert,
+    Op.WHERE: Vector.select,
+    Op.BITWISE_COUNT: lambda x: x.call("ctpop"),
+    Op.COPYSIGN: lambda x, sign: x.call(Op.COPYSIGN, sign),
+    Op.SQRT: lambda x: x.call(Op.SQRT),
+    Op.FLOOR: rounding.floor,
+    Op.CEIL: rounding.ceil,
+    Op.TRUNC: rounding.trunc,
+    Op.RINT: rounding.rint,
+    Op.LEFT_SHIFT: integers.left_shift,
+    Op.RIGHT_SHIFT: integers.right_shift,
+    Op.FLOOR_DIVIDE: integers.floor_divide,
+    Op.REMAINDER: integers.remainder,
+    Op.GCD: integers.gcd,
+    Op.FMOD: remainder.fmod,
+    Op.POWER: powers.power,
+    Op.CBRT: powers.cbrt,
+    Op.HYPOT: powers.hypot,
+    Op.EXP: exponential.exp,
+    Op.EXP2: exponential.exp2,
+    Op.EXPM1: exponential.expm1,
+    Op.EXPIT: exponential.expit,
+    Op.SINH: exponential.sinh,
+    Op.COSH: exponential.cosh,
+    Op.TANH: exponential.tanh,
+    Op.LOG: logarithm.log,
+    Op.LOG2: logarithm.log2,
+    Op.LOG10: logarithm.log10,
+    Op.LOG1P: logarithm.log1p,
+    Op.ARCSINH: logarithm.arcsinh,
+    Op.ARCCOSH: logarithm.arccosh,
+    Op.ARCTANH: logarithm.arctanh,
+    Op.SIN: trigonometry.sin,
+    Op.COS: trigonometry.cos,
+    Op.TAN: trigonometry.tan,
+    Op.ARCSIN: trigonometry.arcsin,
+    Op.ARCCOS: trigonometry.arccos,
+    Op.ARCTAN: trigonometry.arctan,
+    Op.ARCTAN2: trigonometry.arctan2,
+    Op.ERF: gaussian.erf,
+    Op.ERFC: gaussian.erfc,
+    Op.NDTR: gaussian.ndtr,
+    Op.GELU: gaussian.gelu,
 }
 
 
-def emit(op: str, dtype: DType, args: Sequence[Vector], attribute: Any = None) -> Vector:
+def emit(op: Op, dtype: DType, args: Sequence[Vector], attribute: Any = None) -> Vector:
     """Writes one primitive, whose result has `dtype`. It may add blocks, and leaves the builder in the last."""
-    if op == "cast":
+    if op == Op.CAST:
         return casts.cast(args[0], dtype)
-    if op == "bitcast":
+    if op == Op.BITCAST:
         return args[0].view(dtype)
-    if attribute == RELAXED and dtype.kind == "f" and op in _RELAXED_INSTRUCTIONS:
+    if attribute == Mark.RELAXED and dtype.kind == "f" and op in _RELAXED_INSTRUCTIONS:
         return args[0].binary(_RELAXED_INSTRUCTIONS[op], args[1], _RELAXED_FLAGS)
     return SPELLINGS[op](*args)

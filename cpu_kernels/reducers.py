@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Kernel
-from fusion.core.primitives import COMBINED_BY, ORDERED, identity
+from fusion.core.operations import COMBINED_BY
+from fusion.core.reducers import ORDERED, Reducer, identity
 from fusion.cpu_kernels.code import Value
 from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
 from fusion.cpu_kernels.primitives import emit
@@ -23,23 +24,23 @@ def has_overflowed(total: Vector) -> Value:
 
 
 @dataclass(frozen=True, slots=True)
-class Reducer:
+class VectorReducer:
     """One `reduce` instruction. Its state is one vector for each of its arguments, whose types are `dtypes`."""
 
-    name: str
+    name: Reducer
     dtypes: tuple[DType, ...]
     result: DType
 
     @staticmethod
-    def of(kernel: Kernel, n: int) -> "Reducer":
+    def of(kernel: Kernel, n: int) -> "VectorReducer":
         step = kernel.instructions[n]
         dtypes = tuple(stored_as(kernel.instructions[arg].dtype) for arg in step.args)
-        return Reducer(step.attribute[0].removeprefix("spare_"), dtypes, step.dtype)
+        return VectorReducer(step.attribute.reducer.plain, dtypes, step.dtype)
 
     @property
     def drifts(self) -> bool:
         """Whether a long chain of plain steps would lose accuracy."""
-        return self.name == "sum" and self.result.kind == "f"
+        return self.name == Reducer.SUM and self.result.kind == "f"
 
     @property
     def is_ordered(self) -> bool:
@@ -52,7 +53,7 @@ class Reducer:
 
     def identity(self, emitter: Emitter, lanes: int) -> list[Vector]:
         """Of equal values the lowest position wins, so the highest never does."""
-        parts = zip((self.name, "min"), self.dtypes, strict=False)
+        parts = zip((self.name, Reducer.MIN), self.dtypes, strict=False)
         return [emitter.constant(identity(name, dtype), dtype, lanes) for name, dtype in parts]
 
     def combine(self, old: Sequence[Vector], new: Sequence[Vector], is_later: bool = False) -> list[Vector]:
@@ -61,9 +62,9 @@ class Reducer:
             # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
             return [emit(COMBINED_BY[self.name], self.dtypes[0], [new[0], old[0]])]
         if is_later:
-            wins = ~(new[0] >= old[0] if self.name == "argmin" else new[0] <= old[0]) & old[0].equals(old[0])
+            wins = ~(new[0] >= old[0] if self.name == Reducer.ARGMIN else new[0] <= old[0]) & old[0].equals(old[0])
             return [wins.select(new[0], old[0]), wins.select(new[1], old[1].call("smin", new[1]))]
-        better = new[0] < old[0] if self.name == "argmin" else new[0] > old[0]
+        better = new[0] < old[0] if self.name == Reducer.ARGMIN else new[0] > old[0]
         earlier = new[1] < old[1]
         wins = better | (new[0].equals(old[0]) & earlier)
         if self.dtypes[0].kind == "f":
@@ -82,13 +83,13 @@ class Reducer:
 class Accumulator:
     """A reducer's state at `places` in memory. One with more places than its state has parts is compensated."""
 
-    reducer: Reducer
+    reducer: VectorReducer
     memory: Memory
     places: Sequence[Value]
     lanes: int
 
     @staticmethod
-    def fresh(reducer: Reducer, memory: Memory, lanes: int, total: bool = False) -> "Accumulator":
+    def fresh(reducer: VectorReducer, memory: Memory, lanes: int, total: bool = False) -> "Accumulator":
         """An empty accumulator that will live in registers."""
         dtypes = reducer.total_dtypes if total else reducer.dtypes
         accumulator = Accumulator(reducer, memory, [memory.code.local(vector_type(d, lanes)) for d in dtypes], lanes)

@@ -7,6 +7,7 @@ import dataclasses
 from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, Access, Launch
+from fusion.core.operations import Op
 from fusion.cpu_kernels.layout import SHORT
 from fusion.cpu_kernels.runtime import Repetition
 from fusion.cpu_kernels.variant import MOST_LANES
@@ -37,7 +38,7 @@ def join_rows(launch: Launch, scratch: int) -> Joined | None:
             buffer, offset, ((*others, down, along),) = accesses[step.attribute]
             if down == along * length:
                 continue
-            if step.op != "load" or along != 1 or down or any(others):
+            if step.op != Op.LOAD or along != 1 or down or any(others):
                 return None
             size = step.dtype.itemsize
             repetitions.append(Repetition(buffer, offset * size, scratch, used, length * size, _JOINED_ROWS))

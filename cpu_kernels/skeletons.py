@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 from llvmlite import ir
 
 from fusion.core.kernel import WRITES, needed_for
+from fusion.core.operations import Op
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
 from fusion.cpu_kernels.layout import LONGEST_STAGED_ROW, ROW_BLOCK
 from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
-from fusion.cpu_kernels.reducers import Accumulator, Reducer, has_overflowed
+from fusion.cpu_kernels.reducers import Accumulator, VectorReducer, has_overflowed
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.values import Values
@@ -146,7 +147,7 @@ def _transposed_rows(passes: Passes, body: Sequence[Statement], positions: list[
                 in_tile = Lines(tile, STAGED_COLUMNS, values.extent(axis))
                 in_memory = Lines(values.address(n), values.stride(n, lane_axis), rows)
                 values.redirect(n, tile, axis, first)
-                if step.op == "load":
+                if step.op == Op.LOAD:
                     transpose(values.memory, in_tile, in_memory, step.dtype, ROW_BLOCK)
                 else:
                     stores.append((in_memory, in_tile, step.dtype))
@@ -156,7 +157,7 @@ def _transposed_rows(passes: Passes, body: Sequence[Statement], positions: list[
 
 
 def _staged(values: Values) -> list[int]:
-    moves = [n for n, step in enumerate(values.instructions) if step.op in ("load", "store")]
+    moves = [n for n, step in enumerate(values.instructions) if step.op in (Op.LOAD, Op.STORE)]
     return [n for n in moves if values.instructions[n].attribute in values.variant.staged]
 
 
@@ -178,7 +179,7 @@ class _ColumnTile:
         self.passes, self.body, self.left, self.right = passes, body, left, right
         self.values, self.code, self.variant = passes.values, passes.code, passes.variant
         self.axis = self.variant.loops[0].axes[-1]
-        self.totals: dict[int, tuple[Reducer, list[Value]]] = {}
+        self.totals: dict[int, tuple[VectorReducer, list[Value]]] = {}
 
     def write(self) -> None:
         for statement in self.body:
@@ -204,7 +205,7 @@ class _ColumnTile:
     def _reduce(self, sweep: Pass) -> None:
         code, loop = self.code, self.variant.loops[sweep.loop]
         for n in sweep.reductions:
-            reducer = Reducer.of(self.variant.kernel, n)
+            reducer = VectorReducer.of(self.variant.kernel, n)
             self.totals[n] = reducer, [code.scratch(self.variant.tile * d.itemsize) for d in reducer.total_dtypes]
             with code.loop(self.left, self.right, self.passes.narrow) as column:
                 self._total(n, column, self.passes.narrow).clear()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from fusion.core.kernel import Launch
+from fusion.core.operations import Op
 from fusion.cpu_kernels.layout import Arrangement, Layout, choose_layout
 from fusion.cpu_kernels.products.variants import DepthwiseVariant, Epilogue, PackVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
@@ -66,6 +67,6 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
 
 
 def _stage(launch: Launch, layout: Layout, target: Target) -> Stage:
-    moved = bytes_moved(launch, "load") + bytes_moved(launch, "store")
+    moved = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE)
     cycles = layout.cost * _CYCLES_PER_INSTRUCTION + moved / _BYTES_PER_CYCLE
     return Stage(*specialise(launch, layout, target), cycles)

@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from fusion.core.dtypes import from_bits
 from fusion.core.kernel import ACCESSES, WRITES
+from fusion.core.operations import Op
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Memory, Span, pick
@@ -62,7 +63,7 @@ class Values:
         self._tables: dict[int, Callable[[Vector], Vector]] = {
             n: prepare_lookup(self.memory, self.address(n), step.dtype, self.instructions[step.args[0]].dtype)
             for n, step in enumerate(self.instructions)
-            if step.op == "lookup"
+            if step.op == Op.LOOKUP
         }
 
     def parameter(self, word: int) -> Word:
@@ -120,7 +121,7 @@ class Values:
     def get(self, n: int, lanes: int) -> Vector:
         """A value that is known, in this many lanes."""
         step = self.instructions[n]
-        if step.op == "constant":
+        if step.op == Op.CONSTANT:
             return self.emitter.constant(from_bits(step.attribute, step.dtype), step.dtype, lanes)
         value = self._known[self._key(n)]
         return value if value.lanes == lanes else pick([value], [0] * lanes)
@@ -151,7 +152,7 @@ class Values:
             return
         places = [self.address(n) for _ in self.unrolled([short])]
         stride = self._lane_stride(n)
-        if step.op == "check":
+        if step.op == Op.CHECK:
             for place, value in zip(places, values, strict=True):
                 self._check(place, stride, value, span)
         elif short is not None and self._is_grouped(n, short):
@@ -164,7 +165,7 @@ class Values:
         """Ask for the lines `distance` bytes after the dense loads among the instructions that move along `rows`."""
         for n in instructions:
             step = self.instructions[n]
-            leads = step.op == "load" and rows in self.varies[n] and step.attribute not in self.variant.trailing
+            leads = step.op == Op.LOAD and rows in self.varies[n] and step.attribute not in self.variant.trailing
             if leads and isinstance(stride := self._lane_stride(n), int):
                 start = self.code.advance(self.address(n), distance)
                 self.memory.prefetch(start, self._span.lanes * stride * step.dtype.itemsize)
@@ -195,10 +196,10 @@ class Values:
             axes = {axis for arg in step.args for axis in varies[arg]}
             if step.op in ACCESSES:
                 axes.update(axis for axis, stride in enumerate(variant.strides[step.attribute]) if stride != 0)
-            elif step.op == "product":
+            elif step.op == Op.PRODUCT:
                 axes.update(range(variant.axis_count))
-            elif step.op == "reduce":
-                loop = variant.loops[step.attribute[1]]
+            elif step.op == Op.REDUCE:
+                loop = variant.loops[step.attribute.loop]
                 axes -= {*loop.axes, loop.short}
                 if variant.ragged is not None:
                     axes.add(variant.ragged[0])
@@ -239,28 +240,28 @@ class Values:
         step, span, memory = self.instructions[n], self.span(n), self.memory
         args = [self.get(arg, span.lanes) for arg in step.args]
         match step.op:
-            case "constant":
+            case Op.CONSTANT:
                 return self.get(n, 1)
-            case "scalar":
+            case Op.SCALAR:
                 cell = self.parameter(self.variant.access_word(len(self._bases)) + step.attribute)
                 return memory.read(self.code.advance(self._scalars, cell * WORD_BYTES), step.dtype, 1)
-            case "load" if n in self._tiles:
+            case Op.LOAD if n in self._tiles:
                 return memory.read(self._place_in_tile(n), step.dtype, span.lanes)
-            case "load":
+            case Op.LOAD:
                 phases = (position for axis, position in self.short_positions.items() if self._is_grouped(n, axis))
                 return memory.load(self.address(n), step.dtype, self._lane_stride(n), span, next(phases, None))
-            case "index":
+            case Op.INDEX:
                 return memory.ramp(self._offset(step.attribute), self._lane_stride(n), step.dtype, span.lanes)
-            case "gather" if span.lanes > 1 and self.span(step.args[0]).lanes == 1:
+            case Op.GATHER if span.lanes > 1 and self.span(step.args[0]).lanes == 1:
                 offset = self.code.builder.extract_element(self.get(step.args[0], 1).value, INT(0))
                 place = memory.at(self.address(n), self.code.builder.sext(offset, WORD), step.dtype)
                 return memory.load(place, step.dtype, self._lane_stride(n), span)
-            case "gather":
+            case Op.GATHER:
                 return memory.gather_along(self.address(n), step.dtype, self._lane_stride(n), args[0], span)
-            case "divide" if span.lanes > 1 and span.count is None and divides_integers(self.variant.kernel, n):
+            case Op.DIVIDE if span.lanes > 1 and span.count is None and divides_integers(self.variant.kernel, n):
                 if reciprocal := self._known.get(self._key(step.args[1], _RECIPROCAL)):
                     return divide(args[0], args[1], reciprocal)
-            case "lookup":
+            case Op.LOOKUP:
                 return self._tables[n](args[0])
         return emit(step.op, step.dtype, args, step.attribute)
 

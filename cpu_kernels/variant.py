@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusion.core.kernel import READS, Kernel, Launch
+from fusion.core.operations import Op
 from fusion.core.schedule import worth_keeping
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import (
@@ -132,7 +133,7 @@ def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
     )
     variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch))
     long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
-    exceeds_cache = bytes_moved(launch, "load") + bytes_moved(launch, "store") >= _STREAMED_BYTES
+    exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
     streams = exceeds_cache and _streams(launch)
     words = task_words(launch, extents, strides, exceeds_cache, streams, streams and long_rows)
     items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
@@ -154,7 +155,7 @@ def task_words(
     return (*words, *launch.scalars)
 
 
-def bytes_moved(launch: Launch, op: str) -> int:
+def bytes_moved(launch: Launch, op: Op) -> int:
     """The bytes that the loads, or the stores, address. What is broadcast, or read at several offsets, counts once."""
     sizes: dict[int, int] = {}
     for step in launch.kernel.instructions:
@@ -171,7 +172,7 @@ def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[in
     for number, loop in enumerate(loops):
         if loop.vector and extents[loop.axes[-1]] == 1:
             for step in kernel.instructions:
-                if step.op in ("load", "store", "index") and step.loop == number:
+                if step.op in (Op.LOAD, Op.STORE, Op.INDEX) and step.loop == number:
                     strides[step.attribute][loop.axes[-1]] = 1
 
 
@@ -198,7 +199,7 @@ def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ..
     for axis in reversed(outer.order[:-1]):
         staged, room = [], SCRATCH_BYTES
         for step in launch.kernel.instructions:
-            if step.op == "load" and extents[axis] >= _LEAST_STAGED:
+            if step.op == Op.LOAD and extents[axis] >= _LEAST_STAGED:
                 strides = launch.accesses[step.attribute].strides[0]
                 size = STAGED_ROWS * STAGED_COLUMNS * step.dtype.itemsize
                 if strides[axis] == 1 and abs(strides[lane_axis]) > short_limit(launch) and size <= room:
@@ -229,7 +230,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
     if launch.extents[0][lane_axis] <= 4 * register_lanes(kernel, target):
         return 0
     for step in kernel.instructions:
-        if step.op in ("load", "store") and kernel.parents[step.loop] == 0:
+        if step.op in (Op.LOAD, Op.STORE) and kernel.parents[step.loop] == 0:
             strides = launch.accesses[step.attribute].strides
             distant = any(abs(stride) * step.dtype.itemsize > CACHE_LINE for stride in strides[step.loop])
             if strides[0][lane_axis] and distant and math.prod(launch.extents[step.loop]) >= _LEAST_TILED_ROWS:
@@ -237,7 +238,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
     else:
         return 0
     # An accumulator has at most two parts, each of at most 8 bytes.
-    bytes_per_column = 16 * sum(step.op == "reduce" and step.loop == 0 for step in kernel.instructions)
+    bytes_per_column = 16 * sum(step.op == Op.REDUCE and step.loop == 0 for step in kernel.instructions)
     tile = _WIDEST_TILE
     while tile * bytes_per_column > SCRATCH_BYTES:
         tile //= 2
@@ -258,7 +259,7 @@ def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
 
 
 def _trailing(launch: Launch) -> tuple[int, ...]:
-    loads = {step.attribute: step.loop for step in launch.kernel.instructions if step.op == "load"}
+    loads = {step.attribute: step.loop for step in launch.kernel.instructions if step.op == Op.LOAD}
     accesses = [launch.accesses[n] for n in loads]
 
     def trails(n: int) -> bool:
@@ -272,9 +273,9 @@ def _trailing(launch: Launch) -> tuple[int, ...]:
 
 def _streams(launch: Launch) -> bool:
     # Results that are small beside what is read, such as a reduction's, are better left in the cache.
-    if bytes_moved(launch, "store") < _STREAMED_BYTES // 4:
+    if bytes_moved(launch, Op.STORE) < _STREAMED_BYTES // 4:
         return False
     steps = launch.kernel.instructions
     # An update in place finds its lines in the cache already.
     read = {launch.accesses[step.attribute].buffer for step in steps if step.op in READS}
-    return not any(launch.accesses[step.attribute].buffer in read for step in steps if step.op == "store")
+    return not any(launch.accesses[step.attribute].buffer in read for step in steps if step.op == Op.STORE)

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from fusion.core.dtypes import UINT8
 from fusion.core.kernel import WRITES, Launch
+from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.gpu_kernels.lanes import Scope, lanes_of
 from fusion.gpu_kernels.layouts.base import Layout
 from fusion.gpu_kernels.layouts.choice import choose_layout
 from fusion.gpu_kernels.loops import Loops
-from fusion.gpu_kernels.reducers import Reducer, share
+from fusion.gpu_kernels.reducers import TeamReducer, share
 from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Call, Source, c_type
 
@@ -25,7 +27,7 @@ def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int 
     """The kernel for a launch, in groups of at most `group_size` items, or `growth` times that: powers of two."""
     if launch.extents == ((1,),):
         # The strides of a single element mean nothing; as 1 they choose the kernel of every other length.
-        dense = {i.attribute for i in launch.kernel.instructions if i.op in ("load", "store")}
+        dense = {i.attribute for i in launch.kernel.instructions if i.op in (Op.LOAD, Op.STORE)}
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
     return _Generator(launch, choose_layout(launch, group_size, is_cpu, growth)).call()
@@ -66,7 +68,7 @@ class _Generator(Renderer):
         source, room = self.source, _LOCAL_TABLE_BYTES
         for n, instruction in enumerate(self.instructions):
             needed = _BYTE_TABLE_ENTRIES * instruction.dtype.itemsize
-            if instruction.op == "lookup" and self.instructions[instruction.args[0]].dtype == UINT8 and needed <= room:
+            if instruction.op == Op.LOOKUP and self.instructions[instruction.args[0]].dtype == UINT8 and needed <= room:
                 room -= needed
                 table = source.local_array(f"table{n}", c_type(instruction.dtype), _BYTE_TABLE_ENTRIES)
                 addresses = self.addresses(Scope({}, {}, {}), n)
@@ -91,7 +93,7 @@ class _Generator(Renderer):
                     totals[n, lane] = reducers[n].fold(terms)
                 else:
                     reducers[n].add(totals[n, lane], terms)
-            if {reducer.name for reducer in reducers.values()} == {"settled_prod"}:
+            if {reducer.name for reducer in reducers.values()} == {Reducer.SETTLED_PROD}:
                 unsettled = " || ".join(f"({total} != 0 && isfinite({total}))" for (total,) in totals.values())
                 self.source.line(f"if (!({unsettled})) break;")
         finished = {(n, lane): reducers[n].finish(totals[n, lane]) for n, lane in results}
@@ -100,8 +102,8 @@ class _Generator(Renderer):
         for n in sweep.reductions:
             self.values[n] = {lane: finished[n, lane][-1] for lane in lanes_of(self.directions[n])}
 
-    def reducer(self, n: int) -> Reducer:
+    def reducer(self, n: int) -> TeamReducer:
         instruction = self.instructions[n]
         dtypes = [self.instructions[arg].dtype for arg in instruction.args]
         # A spare sum is always taken, beside its own: skipping it would need the agreement of a whole group.
-        return Reducer(self.source, instruction.attribute[0].removeprefix("spare_"), dtypes)
+        return TeamReducer(self.source, instruction.attribute.reducer.plain, dtypes)

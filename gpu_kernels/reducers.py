@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from fusion.core.dtypes import UINT32, DType, to_bits, unsigned_like
-from fusion.core.primitives import COMBINED_BY, ORDERED, identity
+from fusion.core.operations import COMBINED_BY
+from fusion.core.reducers import ORDERED, Reducer, identity
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
@@ -17,18 +18,18 @@ Partial: TypeAlias = tuple[str, ...]
 _SHARED_AT_ONCE = 1024
 
 
-class Reducer:
+class TeamReducer:
     """One `reduce` instruction, whose arguments have `dtypes`."""
 
-    def __init__(self, source: Source, name: str, dtypes: Sequence[DType]) -> None:
+    def __init__(self, source: Source, name: Reducer, dtypes: Sequence[DType]) -> None:
         self.source = source
         self.name = name
         self.dtypes = dtypes
         self.types = [c_type(dtype) for dtype in dtypes]
         # Of equal values the lowest position wins, so the highest never does.
-        neutral = [identity(name, dtypes[0]), *(identity("min", dtype) for dtype in dtypes[1:])]
+        neutral = [identity(name, dtypes[0]), *(identity(Reducer.MIN, dtype) for dtype in dtypes[1:])]
         self.neutral = [literal(to_bits(value, dtype), dtype) for value, dtype in zip(neutral, dtypes, strict=True)]
-        self.is_compensated = name == "sum" and dtypes[0].kind == "f"
+        self.is_compensated = name == Reducer.SUM and dtypes[0].kind == "f"
 
     def start(self) -> Partial:
         """A running total. That of a float sum is followed by its rounding error."""
@@ -66,7 +67,7 @@ class Reducer:
         dtype = self.dtypes[0]
         if self.name in COMBINED_BY:
             return self._declare([spell(self.source, COMBINED_BY[self.name], (a[0], b[0]), dtype, dtype)])
-        beats, is_earlier = "<" if self.name == "argmin" else ">", f"{a[1]} < {b[1]}"
+        beats, is_earlier = "<" if self.name == Reducer.ARGMIN else ">", f"{a[1]} < {b[1]}"
         wins = f"{a[0]} {beats} {b[0]} || ({a[0]} == {b[0]} && {is_earlier})"
         if dtype.kind == "f":
             wins += f" || ({a[0]} != {a[0]} && ({b[0]} == {b[0]} || {is_earlier}))"
@@ -81,7 +82,7 @@ class Reducer:
             self.source.line(f"{target} = {value};")
 
 
-def share(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size: int) -> None:
+def share(source: Source, results: Sequence[tuple[TeamReducer, Partial]], group_size: int) -> None:
     """Replace each member's results by the whole team's: a butterfly, through registers as far as the device can."""
     source.helper("exchange", UINT32)
     with source.block("for (int reach = gap; reach < gap * team && reach < EXCHANGE_REACH; reach *= 2)"):
@@ -99,7 +100,7 @@ def _as_word(name: str, dtype: DType) -> str:
     return f"as_{c_type(unsigned_like(dtype))}({name})"
 
 
-def _share_in_memory(source: Source, results: Sequence[tuple[Reducer, Partial]], group_size: int) -> None:
+def _share_in_memory(source: Source, results: Sequence[tuple[TeamReducer, Partial]], group_size: int) -> None:
     """The rest of the butterfly, four members at a step."""
     count = _SHARED_AT_ONCE // group_size
     for first in range(0, len(results), count):

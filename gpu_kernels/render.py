@@ -6,6 +6,7 @@ from functools import partial
 
 from fusion.core.dtypes import BOOL, FLOAT16, INT64
 from fusion.core.kernel import ACCESSES, WRITES, Launch
+from fusion.core.operations import Op
 from fusion.core.schedule import Pass, Statement
 from fusion.gpu_kernels.accesses import Addresses
 from fusion.gpu_kernels.division import LEAST_SHARING, divide_all
@@ -42,9 +43,9 @@ class Renderer:
                 strides = self.launch.accesses[instruction.attribute].strides
                 loops = self.enclosing(instruction.loop)
                 own |= {d for d in everything if d.loop in loops and strides[d.loop][d.axis]}
-            elif instruction.op == "reduce":
-                own -= self.unrolled[instruction.attribute[1]]
-            elif instruction.op == "product":
+            elif instruction.op == Op.REDUCE:
+                own -= self.unrolled[instruction.attribute.loop]
+            elif instruction.op == Op.PRODUCT:
                 own = everything
             found.append(own)
         return found
@@ -58,7 +59,7 @@ class Renderer:
         loads = {
             n: self.addresses(scope, n).load(self.directions[n])
             for n in statements
-            if isinstance(n, int) and self.instructions[n].op == "load"
+            if isinstance(n, int) and self.instructions[n].op == Op.LOAD
         }
         for statement in statements:
             if statement in fenced:
@@ -76,21 +77,21 @@ class Renderer:
     def compute(self, scope: Scope, n: int) -> Values:
         source, instruction = self.source, self.instructions[n]
         op, dtype, lanes = instruction.op, instruction.dtype, lanes_of(self.directions[n])
-        if op == "gather":
+        if op == Op.GATHER:
             (offset,) = instruction.args
             return self.addresses(scope, n).gather(
                 self.directions[n], self.directions[offset], partial(self.value, offset)
             )
-        if op == "divide" and self.is_divisor_shared(n):
+        if op == Op.DIVIDE and self.is_divisor_shared(n):
             return divide_all(source, dtype, {lane: self.operands(n, lane) for lane in lanes})
-        if op == "constant":
+        if op == Op.CONSTANT:
             expressions = [literal(instruction.attribute, dtype)]
-        elif op == "scalar":
+        elif op == Op.SCALAR:
             expressions = [from_word(f"scalars.cell[{instruction.attribute}]", dtype)]
-        elif op == "index":
+        elif op == Op.INDEX:
             addresses = self.addresses(scope, n)
             expressions = [addresses.offset(lane) for lane in lanes]
-        elif op == "lookup":
+        elif op == Op.LOOKUP:
             table = self.local_tables.get(n)
             if table is None:
                 addresses = self.addresses(scope, n)
@@ -102,7 +103,7 @@ class Renderer:
         else:
             last = self.instructions[instruction.args[-1]]
             expressions = [
-                spell(source, op, self.operands(n, lane), last.dtype, dtype, last.op == "scalar") for lane in lanes
+                spell(source, op, self.operands(n, lane), last.dtype, dtype, last.op == Op.SCALAR) for lane in lanes
             ]
         return {lane: source.let(c_type(dtype), text) for lane, text in zip(lanes, expressions, strict=True)}
 
@@ -110,20 +111,20 @@ class Renderer:
         """Constants are left to the compiler, which knows the powers of two."""
         divisor = self.instructions[n].args[1]
         sharing = len(lanes_of(self.directions[n] - self.directions[divisor]))
-        return sharing >= LEAST_SHARING and self.instructions[divisor].op != "constant"
+        return sharing >= LEAST_SHARING and self.instructions[divisor].op != Op.CONSTANT
 
-    def half_operation(self, n: int) -> tuple[str, list[Callable[[Lane], str]]] | None:
+    def half_operation(self, n: int) -> tuple[Op, list[Callable[[Lane], str]]] | None:
         """If `n` rounds one of `HALF_OPERATIONS` on float16 values, that operation and its operands, as float16."""
         rounding = self.instructions[n]
         operation = self.instructions[rounding.args[0]]
-        if rounding.op != "cast" or rounding.dtype != FLOAT16 or operation.op not in HALF_OPERATIONS:
+        if rounding.op != Op.CAST or rounding.dtype != FLOAT16 or operation.op not in HALF_OPERATIONS:
             return None
         operands: list[Callable[[Lane], str]] = []
         for arg in operation.args:
             operand = self.instructions[arg]
-            if operand.op == "cast" and self.instructions[operand.args[0]].dtype == FLOAT16:
+            if operand.op == Op.CAST and self.instructions[operand.args[0]].dtype == FLOAT16:
                 operands.append(partial(self.value, operand.args[0]))
-            elif operand.op == "constant" and (text := half_literal(operand.attribute)):
+            elif operand.op == Op.CONSTANT and (text := half_literal(operand.attribute)):
                 operands.append(dict.fromkeys(lanes_of(self.directions[n]), text).__getitem__)
             else:
                 return None
@@ -134,7 +135,7 @@ class Renderer:
         if instruction.loop == 0 and self.layout.sharing is not None:
             scope = replace(scope, live=(*scope.live, "member == 0"))
         addresses = self.addresses(scope, n)
-        if instruction.op == "store":
+        if instruction.op == Op.STORE:
             addresses.store(self.directions[n], lambda lane: self.operands(n, lane)[0])
             return
         report = self.source.helper("report", INT64)

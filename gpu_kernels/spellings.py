@@ -1,73 +1,75 @@
 """How each primitive is written in OpenCL C, on scalars. A bool is a `uchar` that holds 0 or 1."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, from_bits, to_bits, unsigned_like
+from fusion.core.operations import Op
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 
-_SAME_NAME = "floor ceil trunc rint sqrt"
-# The functions of limits.cl.
+_SAME_NAME = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.SQRT)
+# The functions of limits.cl, where `arcsin` is `asin`.
 _WITH_LIMITS = (
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh cbrt erf"
+    *(Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.CBRT, Op.ERF),
+    *(Op.SIN, Op.COS, Op.TAN, Op.ARCSIN, Op.ARCCOS, Op.ARCTAN),
+    *(Op.SINH, Op.COSH, Op.TANH, Op.ARCSINH, Op.ARCCOSH, Op.ARCTANH),
 )
 # What helpers.cl does on float16 directly.
-HALF_OPERATIONS = ("add", "subtract", "multiply", "tanh")
+HALF_OPERATIONS = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.TANH)
 
 # Primitive -> kinds of the last operand -> expression. {U} is the type in which integers wrap, {bits} the width, and
 # @name a helper of `Source`. The result is converted to the instruction's type, which wraps narrow integers.
-_SPELLINGS: dict[str, dict[str, str]] = {
-    "add": {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
-    "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
-    "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
-    "divide": {"f": "{0} / {1}"},
-    "minimum": {"f": "@minimum({0}, {1})", "biu": "{0} < {1} ? {0} : {1}"},
-    "maximum": {"f": "@maximum({0}, {1})", "biu": "{0} > {1} ? {0} : {1}"},
-    "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
-    "absolute": {"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}", "u": "{0}"},
-    "equal": {"iuf": "{0} == {1}"},
-    "not_equal": {"iuf": "{0} != {1}"},
-    "less": {"iuf": "{0} < {1}"},
-    "less_equal": {"iuf": "{0} <= {1}"},
-    "bitwise_and": {"biu": "{0} & {1}"},
-    "bitwise_or": {"biu": "{0} | {1}"},
-    "bitwise_xor": {"biu": "{0} ^ {1}"},
-    "invert": {"b": "{0} ^ 1", "iu": "~{0}"},
-    "left_shift": {"iu": "({U}){1} < {bits} ? ({U}){0} << {1} : 0"},
-    "right_shift": {"i": "{0} >> (({U}){1} < {bits} ? {1} : {bits} - 1)", "u": "{1} < {bits} ? {0} >> {1} : 0"},
-    "floor_divide": {"i": "@floor_divide({0}, {1})", "u": "{1} == 0 ? 0 : {0} / ({1} == 0 ? 1 : {1})"},
-    "remainder": {"i": "@remainder({0}, {1})", "u": "{0} % ({1} == 0 ? 1 : {1})"},
-    "bitwise_count": {"u": "popcount({0})"},
-    "gcd": {"u": "@gcd({0}, {1})"},
-    "copysign": {"f": "copysign({0}, {1})"},
-    "fmod": {"f": "fmod({0}, {1})"},
-    "where": {"biuf": "{0} ? {1} : {2}"},
-    "power": {"f": "@exact_pow({0}, {1})", "iu": "@power({0}, {1})"},
-    "arctan2": {"f": "@exact_atan2({0}, {1})"},
-    "hypot": {"f": "@exact_hypot({0}, {1})"},
-    **{name: {"f": f"@{name}({{0}})"} for name in ("expit", "erfc", "ndtr", "gelu")},
-    **{name: {"f": name + "({0})"} for name in _SAME_NAME.split()},
-    **{re.sub("^a", "arc", name): {"f": f"@exact_{name}({{0}})"} for name in _WITH_LIMITS.split()},
+_SPELLINGS: dict[Op, dict[str, str]] = {
+    Op.ADD: {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
+    Op.SUBTRACT: {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
+    Op.MULTIPLY: {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
+    Op.DIVIDE: {"f": "{0} / {1}"},
+    Op.MINIMUM: {"f": "@minimum({0}, {1})", "biu": "{0} < {1} ? {0} : {1}"},
+    Op.MAXIMUM: {"f": "@maximum({0}, {1})", "biu": "{0} > {1} ? {0} : {1}"},
+    Op.NEGATIVE: {"f": "-{0}", "iu": "0 - ({U}){0}"},
+    Op.ABSOLUTE: {"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}", "u": "{0}"},
+    Op.EQUAL: {"iuf": "{0} == {1}"},
+    Op.NOT_EQUAL: {"iuf": "{0} != {1}"},
+    Op.LESS: {"iuf": "{0} < {1}"},
+    Op.LESS_EQUAL: {"iuf": "{0} <= {1}"},
+    Op.BITWISE_AND: {"biu": "{0} & {1}"},
+    Op.BITWISE_OR: {"biu": "{0} | {1}"},
+    Op.BITWISE_XOR: {"biu": "{0} ^ {1}"},
+    Op.INVERT: {"b": "{0} ^ 1", "iu": "~{0}"},
+    Op.LEFT_SHIFT: {"iu": "({U}){1} < {bits} ? ({U}){0} << {1} : 0"},
+    Op.RIGHT_SHIFT: {"i": "{0} >> (({U}){1} < {bits} ? {1} : {bits} - 1)", "u": "{1} < {bits} ? {0} >> {1} : 0"},
+    Op.FLOOR_DIVIDE: {"i": "@floor_divide({0}, {1})", "u": "{1} == 0 ? 0 : {0} / ({1} == 0 ? 1 : {1})"},
+    Op.REMAINDER: {"i": "@remainder({0}, {1})", "u": "{0} % ({1} == 0 ? 1 : {1})"},
+    Op.BITWISE_COUNT: {"u": "popcount({0})"},
+    Op.GCD: {"u": "@gcd({0}, {1})"},
+    Op.COPYSIGN: {"f": "copysign({0}, {1})"},
+    Op.FMOD: {"f": "fmod({0}, {1})"},
+    Op.WHERE: {"biuf": "{0} ? {1} : {2}"},
+    Op.POWER: {"f": "@exact_pow({0}, {1})", "iu": "@power({0}, {1})"},
+    Op.ARCTAN2: {"f": "@exact_atan2({0}, {1})"},
+    Op.HYPOT: {"f": "@exact_hypot({0}, {1})"},
+    **{op: {"f": f"@{op}({{0}})"} for op in (Op.EXPIT, Op.ERFC, Op.NDTR, Op.GELU)},
+    **{op: {"f": f"{op}({{0}})"} for op in _SAME_NAME},
+    **{op: {"f": f"@exact_{op.replace('arc', 'a')}({{0}})"} for op in _WITH_LIMITS},
 }
 _IN_FLOAT64 = {
-    "sin": "@wave({0}, false)",
-    "cos": "@wave({0}, true)",
+    Op.SIN: "@wave({0}, false)",
+    Op.COS: "@wave({0}, true)",
 }
-_IN_FLOAT64_BY_SCALAR = _IN_FLOAT64 | {"divide": "@divide_by_scalar({0}, {1})"}
+_IN_FLOAT64_BY_SCALAR = _IN_FLOAT64 | {Op.DIVIDE: "@divide_by_scalar({0}, {1})"}
 
 
 def spell(
-    source: Source, op: str, operands: Sequence[str], operand_dtype: DType, dtype: DType, by_scalar: bool = False
+    source: Source, op: Op, operands: Sequence[str], operand_dtype: DType, dtype: DType, by_scalar: bool = False
 ) -> str:
     """An expression to assign to a variable of `dtype`.
 
     `operands` are variables. The last is of `operand_dtype`, and with `by_scalar` the same for every item.
     """
-    if op == "cast":
+    if op == Op.CAST:
         return _cast(source, operands[0], operand_dtype, dtype)
-    if op == "bitcast":
+    if op == Op.BITCAST:
         return f"as_{c_type(dtype)}({operands[0]})"
     template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
     if operand_dtype == FLOAT64:
@@ -76,7 +78,7 @@ def spell(
     return template.format(*operands, U=wrapping_type(operand_dtype), bits=8 * operand_dtype.itemsize)
 
 
-def spell_half(source: Source, op: str, operands: Sequence[str]) -> str:
+def spell_half(source: Source, op: Op, operands: Sequence[str]) -> str:
     """One of `HALF_OPERATIONS` on float16 operands, rounded to float16."""
     source.helper("half_arithmetic", FLOAT32)
     return f"half_{op}({', '.join(operands)})"

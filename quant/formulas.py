@@ -14,6 +14,7 @@ from fusion.core import graph
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
 from fusion.core.graph import Node, apply, cast
 from fusion.core.interpreter import interpret
+from fusion.core.operations import Op
 from fusion.quant.rounding import nearest_plus, unrounded
 
 # Rounding noise decides the few pairs that lie next to a tie, so the best constants are not always the nearest.
@@ -67,7 +68,9 @@ class Formula:
 
     def __call__(self, x: Node, y: Node) -> Node:
         code = self.unsaturated(cast(x, INT32), cast(y, INT32))
-        return cast(apply("minimum", apply("maximum", code, _integer(self.lowest)), _integer(self.highest)), self.dtype)
+        return cast(
+            apply(Op.MINIMUM, apply(Op.MAXIMUM, code, _integer(self.lowest)), _integer(self.highest)), self.dtype
+        )
 
 
 def find_formula(definition: Node, x: Node, y: Node) -> Formula | None:

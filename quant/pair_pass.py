@@ -14,9 +14,8 @@ from fusion.core import graph
 from fusion.core.dtypes import INT32, UINT16
 from fusion.core.graph import Node
 from fusion.core.layout import Layout
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Mark, Op
 from fusion.quant.formulas import find_formula
-from fusion.quant.rounding import FROM_CODES, PER_CHANNEL, TO_CODES
 from fusion.quant.tables import as_codes, as_position, host_table, rebuilt, remembered
 
 # Finding a formula takes up to 10 ms, once, and saves 0.12 ns an element on each call (Zen 4, one thread).
@@ -54,7 +53,7 @@ class _Function(NamedTuple):
 def use_pair_tables(outputs: Sequence[Node]) -> list[Node]:
     """Equal outputs that use those tables and formulas."""
     nodes = graph.ancestors(outputs)
-    if not any(node.attribute is FROM_CODES for node in nodes):
+    if not any(node.attribute is Mark.FROM_CODES for node in nodes):
         return list(outputs)
     functions: dict[Node, _Function] = {}
     for node in nodes:
@@ -81,29 +80,29 @@ def use_pair_tables(outputs: Sequence[Node]) -> list[Node]:
 
 def _input_of(node: Node) -> _Input | None:
     """The input that a chain begins with at this node."""
-    if node.attribute is PER_CHANNEL and node.size > 1:
+    if node.attribute is Mark.PER_CHANNEL and node.size > 1:
         return _Input(None, node.size)
-    if node.attribute is not FROM_CODES or node.args[0].dtype.itemsize != 1:
+    if node.attribute is not Mark.FROM_CODES or node.args[0].dtype.itemsize != 1:
         return None
     codes, views = node.args[0], []
-    while codes.op == "view":
+    while codes.op == Op.VIEW:
         views.append(codes.attribute)
         codes = codes.args[0]
     return _Input(codes, codes.size).viewed(*reversed(views))
 
 
 def _function_of(node: Node, functions: Mapping[Node, _Function]) -> _Function | None:
-    if node.op in ("scalar", "constant") or (node.attribute is PER_CHANNEL and node.size == 1):
+    if node.op in (Op.SCALAR, Op.CONSTANT) or (node.attribute is Mark.PER_CHANNEL and node.size == 1):
         return _Function(())
     if (first := _input_of(node)) is not None:
         return _Function((first,))
-    if node.op != "view" and node.op not in PRIMITIVES:
+    if node.op != Op.VIEW and node.op not in PRIMITIVES:
         return None
-    if not all(arg in functions and arg.attribute is not TO_CODES for arg in node.args):
+    if not all(arg in functions and arg.attribute is not Mark.TO_CODES for arg in node.args):
         return None
     inputs = tuple(dict.fromkeys(itertools.chain(*(functions[arg].inputs for arg in node.args))))
     joint = any(functions[arg].joint for arg in node.args)
-    if node.op == "view":
+    if node.op == Op.VIEW:
         return _Function(tuple(each.viewed(node.attribute) for each in inputs), joint)
     channels = [each for each in inputs if each.codes is None]
     if len(inputs) > 2 or len(channels) > 1 or any(each.size > _MOST_CHANNELS for each in channels):
@@ -117,7 +116,7 @@ def _replacement(node: Node, function: _Function) -> Callable[[Node, Node], Node
     if len(function.inputs) != 2:
         return None
     first, second = function.inputs
-    may_have_formula = node.attribute is TO_CODES and first.codes is not None and node.size >= _PAYS_FOR_FORMULA
+    may_have_formula = node.attribute is Mark.TO_CODES and first.codes is not None and node.size >= _PAYS_FOR_FORMULA
     if not (function.joint or may_have_formula):
         return None
     assert second.codes is not None
@@ -154,7 +153,7 @@ def _applied(last: Node, values: Mapping[_Input, Node]) -> Node:
     stack: list[tuple[Node, _Views]] = [(last, ())]
     while stack:
         node, views = key = stack[-1]
-        below = (node.attribute, *views) if node.op == "view" else views
+        below = (node.attribute, *views) if node.op == Op.VIEW else views
         source = _input_of(node)
         operands = [] if source else [(arg, below if arg.size > 1 else ()) for arg in node.args]
         if missing := [operand for operand in operands if operand not in copies]:
@@ -167,8 +166,8 @@ def _applied(last: Node, values: Mapping[_Input, Node]) -> Node:
         if source is not None:
             value = values[source.viewed(*views)]
             args = (node.args[0], value) if source.codes is None else (value,)
-            copies[key] = Node("lookup" if source.codes is None else "cast", args, shape, node.dtype)
-        elif node.op in ("view", "copy") or not args:
+            copies[key] = Node(Op.LOOKUP if source.codes is None else Op.CAST, args, shape, node.dtype)
+        elif node.op in (Op.VIEW, Op.COPY) or not args:
             copies[key] = args[0] if args else node
         else:
             varies = any(arg.size > 1 for arg in args)

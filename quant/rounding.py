@@ -4,12 +4,7 @@ import numpy as np
 
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
 from fusion.core.graph import Node, apply, bitcast, cast, known, where
-
-# Attributes by which the passes know quantized data, and which kernels ignore: those of the casts from and to codes,
-# and that of a copy of the known scales, or zero points, of all channels.
-FROM_CODES = "from codes"
-TO_CODES = "to codes"
-PER_CHANNEL = "per channel"
+from fusion.core.operations import Mark, Op
 
 # Adding 0.5 itself would carry this very number up to 1.
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
@@ -27,12 +22,12 @@ def nearest_plus(x: Node, offset: Node) -> Node:
 
 
 def per_channel(values: HostArray) -> Node:
-    return Node("copy", (known(values),), values.shape, values.dtype, PER_CHANNEL)
+    return Node(Op.COPY, (known(values),), values.shape, values.dtype, Mark.PER_CHANNEL)
 
 
 def dequantized(codes: Node, scale: Node, zero_point: Node) -> Node:
     """`scale` is float32, and `zero_point` is int32."""
-    real = cast(Node("cast", (codes,), codes.shape, INT32, FROM_CODES) - zero_point, FLOAT32) * scale
+    real = cast(Node(Op.CAST, (codes,), codes.shape, INT32, Mark.FROM_CODES) - zero_point, FLOAT32) * scale
     return _as_deep_as(codes, real)
 
 
@@ -41,10 +36,10 @@ def quantized(x: Node, scale: Node, zero_point: Node, dtype: DType, rounding: st
     steps = x / scale
     steps = where(steps > _BELOW_ALL_CODES, steps, _BELOW_ALL_CODES)  # which is where NaN goes
     if rounding == "half_away":
-        steps = apply("trunc", steps + apply("copysign", _JUST_UNDER_HALF, steps))
+        steps = apply(Op.TRUNC, steps + apply(Op.COPYSIGN, _JUST_UNDER_HALF, steps))
     limits = np.iinfo(dtype)
-    code = apply("minimum", apply("maximum", nearest_plus(steps, zero_point), limits.min), limits.max)
-    return _as_deep_as(x, Node("cast", (code,), code.shape, dtype, TO_CODES), more=1)
+    code = apply(Op.MINIMUM, apply(Op.MAXIMUM, nearest_plus(steps, zero_point), limits.min), limits.max)
+    return _as_deep_as(x, Node(Op.CAST, (code,), code.shape, dtype, Mark.TO_CODES), more=1)
 
 
 def _as_deep_as(operand: Node, node: Node, more: int = 0) -> Node:
@@ -56,15 +51,15 @@ def _as_deep_as(operand: Node, node: Node, more: int = 0) -> Node:
 def unrounded(codes: Node) -> tuple[Node, Node]:
     """The quotient and the zero point from which `quantized` made these codes."""
     steps, biased_zero_point = codes.args[0].args[0].args[0].args
-    while steps.op != "divide":
-        steps = steps.args[1 if steps.op == "where" else 0]
+    while steps.op != Op.DIVIDE:
+        steps = steps.args[1 if steps.op == Op.WHERE else 0]
     return steps, biased_zero_point.args[0]
 
 
 def codes_under(real: Node) -> Node | None:
     """The codes, if `dequantized` made this node from them."""
-    for op in ("multiply", "cast", "subtract"):
+    for op in (Op.MULTIPLY, Op.CAST, Op.SUBTRACT):
         if real.op != op:
             return None
         real = real.args[0]
-    return real.args[0] if real.attribute is FROM_CODES else None
+    return real.args[0] if real.attribute is Mark.FROM_CODES else None

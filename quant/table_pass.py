@@ -7,7 +7,7 @@ from fusion.core import graph
 from fusion.core.backend import DeviceInfo
 from fusion.core.graph import NARROW, Node
 from fusion.core.layout import Layout
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 from fusion.quant.pair_pass import use_pair_tables
 from fusion.quant.rounding import codes_under
 from fusion.quant.tables import as_position, every_value, host_table, rebuilt
@@ -21,7 +21,7 @@ _WIDE_BREAK_EVEN_ON_GPU = 50
 # Filling 65,536 entries costs as much as computing that many elements.
 _PAYS_FOR_WIDE_TABLE = 1 << 18
 
-_INTERPRETED = {"scalar", "constant", "iota", "view", "lookup", *PRIMITIVES}
+_INTERPRETED = {Op.SCALAR, Op.CONSTANT, Op.IOTA, Op.VIEW, Op.LOOKUP, *PRIMITIVES}
 
 Fill = Callable[[Node], Node]
 
@@ -71,7 +71,7 @@ class _Rewrite:
         self.views: dict[tuple[Node, Layout], Node] = {}
 
     def visit(self, node: Node) -> None:
-        if node.op in ("scalar", "constant"):
+        if node.op in (Op.SCALAR, Op.CONSTANT):
             self.copies[node], self.chains[node] = node, _Chain(None)
         elif not (self.extend(node) or self.move_view(node)):
             copy = self.copies[node] = rebuilt(node, [self.finished(arg) for arg in node.args])
@@ -85,7 +85,7 @@ class _Rewrite:
         """Add a primitive, or a look-up in a known table, to the chain of its operands, if they share one."""
         if node.op in PRIMITIVES:
             tables, operands = [], node.args
-        elif node.op == "lookup" and _is_known(table := self.finished(node.args[0])):
+        elif node.op == Op.LOOKUP and _is_known(table := self.finished(node.args[0])):
             tables, operands = [table], node.args[1:]
         else:
             return False
@@ -110,7 +110,7 @@ class _Rewrite:
     def move_view(self, node: Node) -> bool:
         """Take a view of the source rather than of its chain: so that a chain on bytes can go on, and so that
         codes are broadcast rather than their real values, which would be stored."""
-        if node.op != "view":
+        if node.op != Op.VIEW:
             return False
         viewed = self.copies[node.args[0]]
         chain = self.chains.get(viewed)
@@ -150,7 +150,7 @@ class _Rewrite:
         else:
             entries = _substituted(node, source, every_value(source.dtype))[node]
             table = host_table(entries) if source.dtype.itemsize == 1 else self.fill(entries)
-            result = Node("lookup", (table, as_position(source)), node.shape, node.dtype)
+            result = Node(Op.LOOKUP, (table, as_position(source)), node.shape, node.dtype)
         self.results[node] = result
         return result
 
@@ -165,8 +165,8 @@ class _Rewrite:
                 return True
             if not varying.isdisjoint(each.args):
                 varying.add(each)
-                cost += break_even if each.op == "lookup" else PRIMITIVES[each.op].cost
-                looks_up |= each.op == "lookup"
+                cost += break_even if each.op == Op.LOOKUP else PRIMITIVES[each.op].cost
+                looks_up |= each.op == Op.LOOKUP
         if looks_up:
             return cost > break_even  # whatever is done beside one look-up can be done to its table
         return cost >= (_WIDE_BREAK_EVEN_ON_GPU if wide and self.device.type == "gpu" else break_even)
@@ -179,6 +179,6 @@ def _is_byte(node: Node) -> bool:
 def _is_known(table: Node) -> bool:
     """Whether NumPy can work out the entries now."""
     return graph.is_known(table) and all(
-        each.op in _INTERPRETED or (each.op == "buffer" and each.attribute.fill is None)
+        each.op in _INTERPRETED or (each.op == Op.BUFFER and each.attribute.fill is None)
         for each in graph.ancestors([table])
     )

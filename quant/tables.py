@@ -10,6 +10,7 @@ from fusion.core import graph
 from fusion.core.dtypes import DType, unsigned_like
 from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
+from fusion.core.operations import Op
 
 T = TypeVar("T")
 
@@ -46,9 +47,9 @@ def remembered(node: Node, purpose: Hashable, size: int, make: Callable[[], T]) 
     key = []
     for each in graph.ancestors([node]):
         positions[each] = len(positions)
-        attribute = each.attribute.memory.tobytes() if each.op == "buffer" else each.attribute
-        attribute = bytes(attribute) if each.op == "scalar" else attribute
-        size += _BYTES_PER_NODE + (len(attribute) if each.op == "buffer" else 0)
+        attribute = each.attribute.memory.tobytes() if each.op == Op.BUFFER else each.attribute
+        attribute = bytes(attribute) if each.op == Op.SCALAR else attribute
+        size += _BYTES_PER_NODE + (len(attribute) if each.op == Op.BUFFER else 0)
         key.append((each.op, tuple([positions[arg] for arg in each.args]), each.size, each.dtype, attribute))
     return _recent.find((purpose, *key), size, make)
 

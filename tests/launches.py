@@ -8,8 +8,9 @@ import pytest
 from fusion.core.dtypes import to_bits
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout
-from fusion.core.primitives import PRIMITIVES
-from fusion.core.products import Operand, Product, Window
+from fusion.core.operations import PRIMITIVES, LoopReduction, Op
+from fusion.core.products import Operand, Product, ProductKind, Window
+from fusion.core.reducers import Reducer
 from fusion.gpu_kernels.devices import MISSING_DRIVER_HELP, opencl_backends
 
 
@@ -41,7 +42,7 @@ class Builder:
 
     def emit(self, op, dtype, args=(), attribute=None, loop=0):
         loop = max([loop] + [self.instructions[arg].loop for arg in args if op != "reduce"])
-        self.instructions.append(Instruction(op, np.dtype(dtype), tuple(args), attribute, loop))
+        self.instructions.append(Instruction(Op[op.upper()], np.dtype(dtype), tuple(args), attribute, loop))
         return len(self.instructions) - 1
 
     def dtype(self, value):
@@ -91,7 +92,9 @@ class Builder:
         return self.emit(op, table.dtype, [position], self.access(table[:1], 0))
 
     def reduce(self, reducer, loop, *args):
-        return self.emit("reduce", self.dtype(args[-1]), args, (reducer, loop), self.parents[loop])
+        return self.emit(
+            "reduce", self.dtype(args[-1]), args, LoopReduction(Reducer(reducer), loop), self.parents[loop]
+        )
 
     def multiply(self, op, left, right, window=None, zero_points=()):
         """The product of two views."""
@@ -100,9 +103,9 @@ class Builder:
             buffer, offset = self.locate(view)
             strides = tuple(stride // view.itemsize for stride in view.strides)
             operands.append(Operand(buffer, view.dtype, Layout(view.shape, strides, offset)))
-        self.product = Product(op, self.extents[0], *operands, window or Window())
+        self.product = Product(ProductKind(op), self.extents[0], *operands, window or Window())
         dtype = np.int32 if zero_points else np.promote_types(left.dtype, np.float32)
-        return self.emit("product", dtype, zero_points, op)
+        return self.emit("product", dtype, zero_points, self.product.kind)
 
     def store(self, view, value, loop=0, op="store"):
         self.emit(op, view.dtype, [value], self.access(view, loop), loop)

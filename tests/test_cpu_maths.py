@@ -11,7 +11,7 @@ from llvmlite import ir
 from scipy import special
 
 from fusion.core.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, UINT8, unsigned_like
-from fusion.core.primitives import PRIMITIVES, RELAXED
+from fusion.core.operations import PRIMITIVES, Mark
 from fusion.cpu_kernels import compiler
 from fusion.cpu_kernels.primitives import SPELLINGS, emit
 from fusion.cpu_kernels.target import host_target, parse_target
@@ -328,10 +328,10 @@ def test_where_selects():
     assert_identical(run("host", "where", mask, x, y), np.where(mask, x, y), "where")
 
 
-@pytest.mark.parametrize("attribute", [None, RELAXED])
+@pytest.mark.parametrize("attribute", [None, Mark.RELAXED])
 def test_only_relaxed_arithmetic_may_be_contracted(attribute):
     text = str(build(HOST, [FLOAT32, FLOAT32], [("multiply", FLOAT32, attribute)], 4))
-    assert ("contract" in text) == (attribute == RELAXED)
+    assert ("contract" in text) == (attribute == Mark.RELAXED)
     assert "nnan" not in text and "ninf" not in text
 
 

@@ -15,6 +15,7 @@ import pytest
 from fusion.core.counters import counters
 from fusion.core.dtypes import FLOAT32, UINT8
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
+from fusion.core.operations import Op
 from fusion.cpu_kernels import compiler, pool
 from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
@@ -26,10 +27,10 @@ from fusion.cpu_kernels.variant import specialise
 
 ADD_IN_PLACE = Kernel(
     (
-        Instruction("load", FLOAT32, attribute=0),
-        Instruction("scalar", FLOAT32, attribute=0),
-        Instruction("add", FLOAT32, (0, 1)),
-        Instruction("store", FLOAT32, (2,), 1),
+        Instruction(Op.LOAD, FLOAT32, attribute=0),
+        Instruction(Op.SCALAR, FLOAT32, attribute=0),
+        Instruction(Op.ADD, FLOAT32, (0, 1)),
+        Instruction(Op.STORE, FLOAT32, (2,), 1),
     )
 )
 ONE = np.array([1, 0], np.float32).tobytes()

@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 from fusion.core.dtypes import DTYPES
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES
 from tests.launches import Builder, assert_same, best_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fusion.core.dtypes import INT16, INT32
+from fusion.core.products import sum_dtype
 from fusion.cpu_kernels.code import Operand, Value, Word
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.memory import pick
@@ -16,7 +17,6 @@ from fusion.cpu_kernels.products.variants import (
     ZEROS,
     DepthwiseVariant,
     DepthwiseWords,
-    sum_dtype,
 )
 from fusion.cpu_kernels.vector import Vector
 

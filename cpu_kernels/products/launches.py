@@ -7,13 +7,15 @@ from typing import Any
 from fusion.core.dtypes import INT32, DType, Shape, Strides, to_bits
 from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
-from fusion.core.products import Operand, Product
-from fusion.cpu_kernels.products.variants import code_shift, sum_dtype
+from fusion.core.operations import LoopReduction, Op
+from fusion.core.products import Operand, Product, ProductKind, sum_dtype
+from fusion.core.reducers import Reducer
+from fusion.cpu_kernels.products.variants import code_shift
 
 
 def window_shape(product: Product) -> tuple[int, int]:
     shape = product.right.layout.shape
-    return (shape[1], shape[2]) if product.op == "conv" else (shape[0], shape[1])
+    return (shape[1], shape[2]) if product.kind == ProductKind.CONV else (shape[0], shape[1])
 
 
 def padded_shape(product: Product) -> Shape:
@@ -25,7 +27,7 @@ def padded_shape(product: Product) -> Shape:
 
 
 def is_padded(product: Product) -> bool:
-    if product.op == "matmul":
+    if product.kind == ProductKind.MATMUL:
         return False
     sizes = zip(padded_shape(product), product.left.layout.shape, strict=True)
     return any(product.window.padding) or any(covered > extent for covered, extent in sizes)
@@ -39,7 +41,7 @@ class _Writer:
         self.instructions: list[Instruction] = []
         self.accesses: list[Access] = []
 
-    def add(self, op: str, dtype: DType, *args: int, attribute: Any = None, loop: int = 0) -> int:
+    def add(self, op: Op, dtype: DType, *args: int, attribute: Any = None, loop: int = 0) -> int:
         self.instructions.append(Instruction(op, dtype, args, attribute, loop))
         return len(self.instructions) - 1
 
@@ -49,14 +51,14 @@ class _Writer:
 
     def cast(self, value: int, dtype: DType) -> int:
         step = self.instructions[value]
-        return value if step.dtype == dtype else self.add("cast", dtype, value, loop=step.loop)
+        return value if step.dtype == dtype else self.add(Op.CAST, dtype, value, loop=step.loop)
 
     def convert(self, value: int, source: DType, dtype: DType) -> int:
         """A code or a float of type `source`, as the type that is multiplied."""
         value = self.cast(value, dtype)
         if code_shift(source, dtype):
-            sign = self.add("constant", dtype, attribute=to_bits(128, dtype))
-            return self.add("bitwise_xor", dtype, value, sign)
+            sign = self.add(Op.CONSTANT, dtype, attribute=to_bits(128, dtype))
+            return self.add(Op.BITWISE_XOR, dtype, value, sign)
         return value
 
     def zero_point(self, side: int, strides: Strides) -> int:
@@ -78,7 +80,7 @@ class _Writer:
 
     def store(self, value: int, buffer: int, layout: Layout) -> Launch:
         access = self.access(buffer, layout.offset, layout.strides)
-        self.add("store", self.instructions[value].dtype, value, attribute=access)
+        self.add(Op.STORE, self.instructions[value].dtype, value, attribute=access)
         return Launch(Kernel(tuple(self.instructions)), (layout.shape,), tuple(self.accesses), self.source.scalars)
 
 
@@ -91,7 +93,7 @@ def store_zero_point(launch: Launch, side: int, count: int, buffer: int, offset:
 def _copy(launch: Launch, source: Operand, to: Operand) -> Launch:
     writer = _Writer(launch)
     access = writer.access(source.buffer, source.layout.offset, source.layout.strides)
-    value = writer.convert(writer.add("load", source.dtype, attribute=access), source.dtype, to.dtype)
+    value = writer.convert(writer.add(Op.LOAD, source.dtype, attribute=access), source.dtype, to.dtype)
     return writer.store(value, to.buffer, to.layout)
 
 
@@ -130,7 +132,7 @@ def pad_images(launch: Launch, product: Product, to: Operand) -> Iterator[Launch
         if (border := part(*edges)).size:
             writer = _Writer(launch)
             if source.dtype.kind == "f":
-                value = writer.add("constant", to.dtype, attribute=to_bits(0, to.dtype))
+                value = writer.add(Op.CONSTANT, to.dtype, attribute=to_bits(0, to.dtype))
             else:
                 value = writer.convert(writer.zero_point(0, (0, 0, 0)), source.dtype, to.dtype)
             yield writer.store(value, to.buffer, border)
@@ -145,15 +147,15 @@ def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
 
     def factor(operand: Operand, strides: Sequence[Strides], zero_point: Sequence[int]) -> int:
         access = writer.access(operand.buffer, operand.layout.offset, *strides)
-        value = writer.cast(writer.add("load", operand.dtype, attribute=access, loop=1), sum_dtype(operand.dtype))
-        return writer.add("subtract", INT32, value, *zero_point, loop=1) if zero_point else value
+        value = writer.cast(writer.add(Op.LOAD, operand.dtype, attribute=access, loop=1), sum_dtype(operand.dtype))
+        return writer.add(Op.SUBTRACT, INT32, value, *zero_point, loop=1) if zero_point else value
 
     for n, step in enumerate(launch.kernel.instructions):
         args, attribute = [copies[arg] for arg in step.args], step.attribute
-        if step.op == "product":
+        if step.op == Op.PRODUCT:
             factors = factor(left, left_strides, args[:1]), factor(product.right, right_strides, args[1:])
-            term = writer.add("multiply", step.dtype, *factors, loop=1)
-            copies[n] = writer.add("reduce", step.dtype, term, attribute=("sum", 1))
+            term = writer.add(Op.MULTIPLY, step.dtype, *factors, loop=1)
+            copies[n] = writer.add(Op.REDUCE, step.dtype, term, attribute=LoopReduction(Reducer.SUM, 1))
             continue
         if step.op in ACCESSES:
             buffer, offset, (own,) = launch.accesses[attribute]
@@ -168,15 +170,15 @@ def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
 def _loops(product: Product, left: Layout) -> tuple[tuple[Shape, Shape], Sequence[Strides], Sequence[Strides]]:
     """The extents of the two loops, and each operand's strides in them. A convolution's last axis becomes two."""
     right = product.right.layout
-    if product.op == "matmul":
+    if product.kind == ProductKind.MATMUL:
         left_strides = (*left.strides[:-1], 0), left.strides[-1:]
         right_strides = (*right.strides[:-2], 0, right.strides[-1]), right.strides[-2:-1]
         return (product.shape, left.shape[-1:]), left_strides, right_strides
     image, line, pixel, _ = contiguous(left.shape).strides
     (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
-    groups = groups if product.op == "conv" else left.shape[-1]
+    groups = groups if product.kind == ProductKind.CONV else left.shape[-1]
     depth, columns, taps = left.shape[-1] // groups, product.shape[-1] // groups, window_shape(product)
-    if product.op == "conv":
+    if product.kind == ProductKind.CONV:
         column, terms = math.prod(right.shape[1:]), contiguous(right.shape).strides[1:]
     else:
         column, terms = 1, contiguous(right.shape).strides

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from fusion.core.dtypes import INT32, DType, Shape
 from fusion.core.kernel import Launch
 from fusion.core.layout import contiguous, merge_axes
-from fusion.core.products import Operand, Product
+from fusion.core.operations import Op
+from fusion.core.products import Operand, Product, ProductKind, sum_dtype
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, variants
@@ -55,7 +56,7 @@ class Plan:
         weights = weights_of(launch, target)
         if weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
-        elif product.op == "depthwise" and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
+        elif product.kind == ProductKind.DEPTHWISE and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
             self._depthwise()
         else:
             left = self._padded(product.left.dtype) if launches.is_padded(product) else product.left
@@ -95,7 +96,7 @@ class Plan:
         """The left operand as tiles read it: of the multiplied type, padded, and with whole steps side by side."""
         left, arithmetic = self._product.left, weights.panel.arithmetic
         is_ready = left.dtype == arithmetic.left and weights.run % arithmetic.depth == 0
-        if self._product.op == "conv":
+        if self._product.kind == ProductKind.CONV:
             return left if is_ready and not launches.is_padded(self._product) else self._padded(arithmetic.left)
         if is_ready and (left.layout.strides[-1] == 1 or (arithmetic.depth == 1 and weights.panels <= _FEW_PANELS)):
             return left
@@ -124,7 +125,7 @@ class Plan:
 
     def _reads_in_place(self, weights: Weights) -> bool:
         """Whether the rows of a matrix can serve as the steps of its panels, and are not read often enough to pack."""
-        if weights.dtype != weights.panel.arithmetic.total or self._product.op != "matmul":
+        if weights.dtype != weights.panel.arithmetic.total or self._product.kind != ProductKind.MATMUL:
             return False
         is_cheaper = self._rows_per_matrix(weights) <= _MOST_ROWS_IN_PLACE
         return weights.column_stride == 1 and weights.columns >= weights.panel.width and is_cheaper
@@ -132,7 +133,7 @@ class Plan:
     def _tiles(self, weights: Weights) -> None:
         product, panel = self._product, weights.panel
         right, left = self._tiled_right(weights), self._tiled_left(weights)
-        walk = (_walk_matrices if product.op == "matmul" else _walk_images)(product, left, weights, right)
+        walk = (_walk_matrices if product.kind == ProductKind.MATMUL else _walk_images)(product, left, weights, right)
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
         height = tile_height(panel, self._target)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
@@ -149,8 +150,8 @@ class Plan:
             last_panel=right.last,
             left_step=walk.step,
             right_step=right.step,
-            rows_per_group=rows if product.op == "matmul" else 0,
-            columns_per_group=0 if product.op == "matmul" else weights.columns,
+            rows_per_group=rows if product.kind == ProductKind.MATMUL else 0,
+            columns_per_group=0 if product.kind == ProductKind.MATMUL else weights.columns,
             row_axes=len(walk.rows),
             group_axes=len(walk.left_groups),
             segments=len(segments),
@@ -174,7 +175,7 @@ class Plan:
         left, right, window = product.left, product.right, product.window
         images, result_height, result_width, channels = product.shape
         _, height, width, _ = left.layout.shape
-        size, taps = variants.sum_dtype(left.dtype).itemsize, launches.window_shape(product)
+        size, taps = sum_dtype(left.dtype).itemsize, launches.window_shape(product)
         lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
         unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
         unrolled = (taps[1], window.stride[1]) if unrolls else None
@@ -300,7 +301,7 @@ def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
 
 def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:
     steps = [
-        step._replace(args=(), attribute=None) if step.op == "product" else step for step in launch.kernel.instructions
+        step._replace(args=(), attribute=None) if step.op == Op.PRODUCT else step for step in launch.kernel.instructions
     ]
     (*outer, columns), own = launch.extents[0], [access.strides[0] for access in launch.accesses]
     extents, rows = merge_axes(tuple(outer), [each[:-1] for each in own])

@@ -6,7 +6,8 @@ a buffer and an offset in bytes for each of the left operand, the right one and 
 
 from typing import Generic, NamedTuple, TypeVar
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from fusion.core.dtypes import INT8, INT16, INT32, UINT8, DType
+from fusion.core.products import sum_dtype
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import Variant
 
@@ -31,10 +32,6 @@ class Arithmetic(NamedTuple):
     @property
     def depth(self) -> int:
         return self.total.itemsize // self.left.itemsize
-
-
-def sum_dtype(operand: DType) -> DType:
-    return INT32 if operand.kind != "f" else FLOAT32 if operand == FLOAT16 else operand
 
 
 def has_vnni(target: Target) -> bool:

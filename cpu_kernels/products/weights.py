@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Launch
-from fusion.core.products import Product
+from fusion.core.products import Product, ProductKind
 from fusion.cpu_kernels.products import launches, variants
 from fusion.cpu_kernels.products.variants import Panel
 from fusion.cpu_kernels.stages import Stage
 from fusion.cpu_kernels.target import Target
 
 # A product with no more columns than this would leave most lanes of a tile empty, and runs as a reduction.
-_THIN_COLUMNS = {"matmul": 4, "conv": 2}
+_THIN_COLUMNS = {ProductKind.MATMUL: 4, ProductKind.CONV: 2}
 # x86 has registers for the addresses of this many rows.
 _TALLEST_TILE = 8
 
@@ -57,10 +57,10 @@ def weights_of(launch: Launch, target: Target) -> Weights | None:
     """None for a product that is not worth tiles even if its right operand is packed already."""
     product = product_of(launch)
     layout, columns = product.right.layout, product.shape[-1] // product.window.groups
-    if product.op == "depthwise" or columns <= _THIN_COLUMNS[product.op]:
+    if product.kind == ProductKind.DEPTHWISE or columns <= _THIN_COLUMNS[product.kind]:
         return None
     panel = _choose_panel(launch, columns, target)
-    if product.op == "matmul":
+    if product.kind == ProductKind.MATMUL:
         groups = tuple(zip(launches.distinct_shape(layout)[:-2], layout.strides[:-2], strict=True))
         groups = tuple(axis for axis in groups if axis[0] > 1)
         strides, terms = (layout.strides[-1], layout.strides[-2]), (1, layout.shape[-2])

@@ -16,6 +16,7 @@ from fusion.core import graph, host
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
 from fusion.core.graph import Buffer, Node
 from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
+from fusion.core.operations import Op
 
 Arguments = ParamSpec("Arguments")
 
@@ -197,7 +198,7 @@ def number(value: Any, dtype: DType) -> Node:
     if type(value) is Varying:
         if dtype.kind in "iu" and number_type(value) is int:
             on_numbers(dtype.type, value)  # which a replay repeats, even if no kernel comes to read the number
-        return Node("scalar", (), (), dtype, Cell(value._name, dtype, value))
+        return Node(Op.SCALAR, (), (), dtype, Cell(value._name, dtype, value))
     if dtype.kind == "f" and not -65504 <= value <= 65504:
         with np.errstate(over="ignore"):
             return graph.scalar(value, dtype)

@@ -16,6 +16,8 @@ from fusion._ops.ufuncs import in_float32, maximum, minimum
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType, signed_like
 from fusion.core.graph import Node, apply, where
+from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 
 
 def _floating(dtype: DType) -> DType:
@@ -38,7 +40,7 @@ def _times_sigmoid(x: Node, gate: Node) -> Node:
     """`x * sigmoid(gate)`. Far below 0 the sigmoid is an exponential, of which a factor is left until the end."""
     far, shift = (-64, 32) if x.dtype == FLOAT32 else (-512, 64)
     is_far = gate < far
-    value = _times(x, apply("expit", where(is_far, gate + shift, gate)))
+    value = _times(x, apply(Op.EXPIT, where(is_far, gate + shift, gate)))
     return where(is_far, value * math.exp(-shift), value)
 
 
@@ -72,7 +74,7 @@ def prelu(x: Any, slope: Any) -> Any:
     operands = [as_array(x), operand(slope)]
     dtype = common_dtype(*operands)
     return elementwise(
-        lambda x, s: where(ufuncs.compare("less_equal", x, 0), ufuncs.UFUNCS["multiply"](s, x), x),
+        lambda x, s: where(ufuncs.compare(Op.LESS_EQUAL, x, 0), ufuncs.UFUNCS["multiply"](s, x), x),
         operands,
         [dtype] * 2,
     )
@@ -95,17 +97,17 @@ def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
 
 def elu(x: Any, alpha: Any = 1) -> Any:
     """`x` where `x > 0`, else `alpha * (exp(x) - 1)`. Within 5 ULP."""
-    return _on_floats(lambda x, alpha: where(x > 0, x, alpha * apply("expm1", x)), x, alpha)
+    return _on_floats(lambda x, alpha: where(x > 0, x, alpha * apply(Op.EXPM1, x)), x, alpha)
 
 
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`. Within 4 ULP."""
-    return _on_floats(lambda x: apply("expit", x), x)
+    return _on_floats(lambda x: apply(Op.EXPIT, x), x)
 
 
 def softplus(x: Any) -> Any:
     """`log(1 + exp(x))`. Within 8 ULP."""
-    return _on_floats(lambda x: maximum(x, 0) + apply("log1p", apply("exp", -abs(x))), x)
+    return _on_floats(lambda x: maximum(x, 0) + apply(Op.LOG1P, apply(Op.EXP, -abs(x))), x)
 
 
 def silu(x: Any) -> Any:
@@ -141,17 +143,17 @@ def gelu(x: Any, approximate: str = "none") -> Any:
     """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return _on_floats(_gelu_tanh if approximate == "tanh" else lambda x: apply("gelu", x), x)
+    return _on_floats(_gelu_tanh if approximate == "tanh" else lambda x: apply(Op.GELU, x), x)
 
 
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`. Within 2 ULP."""
-    return _on_floats(lambda x: apply("divide", 1, apply("sqrt", x)), x)
+    return _on_floats(lambda x: apply(Op.DIVIDE, 1, apply(Op.SQRT, x)), x)
 
 
 def erf(x: Any) -> Any:
     """The error function. Within 4 ULP, or 16 on OpenCL."""
-    return _on_floats(lambda x: apply("erf", x), x)
+    return _on_floats(lambda x: apply(Op.ERF, x), x)
 
 
 def squared_difference(x: Any, y: Any) -> Any:
@@ -174,7 +176,7 @@ def saturated(x: Node, dtype: DType) -> Node:
     if x.dtype.kind != "f":
         own = np.iinfo(x.dtype)
         return graph.cast(minimum(maximum(x, max(low, own.min)), min(high, own.max)), dtype)
-    x = apply("rint", graph.cast(x, np.promote_types(x.dtype, FLOAT32)))
+    x = apply(Op.RINT, graph.cast(x, np.promote_types(x.dtype, FLOAT32)))
     x = maximum(where(ufuncs.isnan(x), 0, x), low)
     if high < 2 ** np.finfo(x.dtype).nmant:
         return graph.cast(minimum(x, high), dtype)
@@ -208,7 +210,7 @@ def _widened(x: Any) -> tuple[Array, DType]:
 
 
 def _shifted(x: Array, axis: Any) -> Any:
-    return x - reductions.reduce("max", x, reductions.axes_of(x, axis), keepdims=True)
+    return x - reductions.reduce(Reducer.MAX, x, reductions.axes_of(x, axis), keepdims=True)
 
 
 def softmax(x: Any, axis: Any = -1) -> Any:
@@ -229,7 +231,7 @@ def _row_scaling(half_mean: Node, half_size: Node, eps: Node) -> tuple[Node, Nod
     """A power of two that brings a row or the root of `eps` near 1, and the row's mean and `eps` on that scale."""
     limits, bits = np.finfo(eps.dtype), signed_like(eps.dtype)
     tiny = float(limits.smallest_normal)
-    size = maximum(half_size, maximum(apply("sqrt", abs(eps)), tiny))
+    size = maximum(half_size, maximum(apply(Op.SQRT, abs(eps)), tiny))
     field = (2 * limits.maxexp - 1) << limits.nmant
     scale = graph.bitcast((graph.bitcast(size, bits) & field) ^ field, eps.dtype)
     offset = eps * scale * scale
@@ -250,7 +252,7 @@ def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) ->
     length = max(array.shape[-1], 1)
 
     def total(terms: Any) -> Any:
-        return reductions.reduce("bounded_sum", terms, (array.ndim - 1,), keepdims=True)
+        return reductions.reduce(Reducer.BOUNDED_SUM, terms, (array.ndim - 1,), keepdims=True)
 
     # Terms that are divided first cannot overflow, even in a sum that rounds upwards.
     shares = array * (0.5 / length)

@@ -13,7 +13,8 @@ from fusion._ops.products import Factors, check_bias, factors, finished, product
 from fusion._ops.reductions import reduce
 from fusion._ops.windows import Sweep, check_images, sweeps, windows
 from fusion.core.dtypes import FLOAT16, FLOAT32
-from fusion.core.products import Window
+from fusion.core.products import ProductKind, Window
+from fusion.core.reducers import Reducer
 
 
 def conv2d(
@@ -41,9 +42,9 @@ def conv2d(
     operands = factors(x, w, 0, math.prod(filters[1:]))
     if groups > 1 and filters[3] == 1:
         by_tap = operands.right[..., 0].transpose(1, 2, 0)
-        sums = _sums("depthwise", dataclasses.replace(operands, right=by_tap), moves, filters[0])
+        sums = _sums(ProductKind.DEPTHWISE, dataclasses.replace(operands, right=by_tap), moves, filters[0])
     else:
-        sums = _sums("conv", operands, moves, filters[0], int(groups))
+        sums = _sums(ProductKind.CONV, operands, moves, filters[0], int(groups))
     return finished(sums, operands, bias, x, w, 0)
 
 
@@ -62,25 +63,25 @@ def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, paddi
     moves = sweeps(images, filters[:2], stride, padding, dilation, call)
     check_bias(bias, filters[2], call)
     operands = factors(x, w, 2, filters[0] * filters[1])
-    return finished(_sums("depthwise", operands, moves, filters[2]), operands, bias, x, w, 2)
+    return finished(_sums(ProductKind.DEPTHWISE, operands, moves, filters[2]), operands, bias, x, w, 2)
 
 
 def _in_c_order(array: Array) -> Array:
     return array if array.flags.c_contiguous else copy_of(array)
 
 
-def _sums(op: str, operands: Factors, moves: tuple[Sweep, Sweep], channels: int, groups: int = 1) -> Array:
+def _sums(kind: ProductKind, operands: Factors, moves: tuple[Sweep, Sweep], channels: int, groups: int = 1) -> Array:
     down, across = moves
     left, right = operands.left, operands.right
     if not operands.quantized and left.dtype not in (FLOAT16, FLOAT32) and left.size and right.size:
-        if op == "depthwise":
+        if kind == ProductKind.DEPTHWISE:
             right, groups = right.transpose(2, 0, 1)[..., None], left.shape[3]
         return _by_reduction(left, right, down, across, groups)
     window = Window(
         (down.stride, across.stride), (down.before, across.before), (down.dilation, across.dilation), groups
     )
     dense = dataclasses.replace(operands, left=_in_c_order(left), right=_in_c_order(right))
-    return product(op, dense, (left.shape[0], down.count, across.count, channels), window)
+    return product(kind, dense, (left.shape[0], down.count, across.count, channels), window)
 
 
 def _by_reduction(images: Array, filters: Array, down: Sweep, across: Sweep, groups: int) -> Array:
@@ -91,4 +92,4 @@ def _by_reduction(images: Array, filters: Array, down: Sweep, across: Sweep, gro
     channels, height, width, depth = filters.shape
     grouped = seen.reshape(*seen.shape[:3], groups, 1, depth, height, width)
     terms = grouped * filters.transpose(0, 3, 1, 2).reshape(groups, channels // groups, depth, height, width)
-    return _in_c_order(reduce("sum", terms, (5, 6, 7)).reshape(*seen.shape[:3], channels))
+    return _in_c_order(reduce(Reducer.SUM, terms, (5, 6, 7)).reshape(*seen.shape[:3], channels))

@@ -18,6 +18,7 @@ from fusion._ops.views import as_shape, axis_order, reshape
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, INT64, DType, Shape
 from fusion.core.layout import contiguous, in_order
+from fusion.core.operations import Op
 
 # Called with no array, these still give one that is traced, so that writes into it fuse.
 CREATORS = (np.empty, np.zeros, np.ones, np.full, np.arange, np.empty_like, np.zeros_like, np.ones_like, np.full_like)
@@ -123,7 +124,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     position = graph.iota(count)
     node = graph.cast(position, dtype) * graph.scalar(second - first, dtype) + graph.scalar(first, dtype)
     if dtype.kind == "f":
-        node = graph.where(graph.apply("equal", position, 1), graph.scalar(second, dtype), node)
+        node = graph.where(graph.apply(Op.EQUAL, position, 1), graph.scalar(second, dtype), node)
     return result(node, contiguous((count,)), [])
 
 

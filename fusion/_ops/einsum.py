@@ -23,6 +23,7 @@ from fusion._ops.reductions import reduce, typed
 from fusion._ops.views import outline, reshape
 from fusion.core.dtypes import FLOAT16, FLOAT32
 from fusion.core.layout import Layout
+from fusion.core.reducers import Reducer
 
 Label = str | int  # a letter, or the place of one of the axes of an ellipsis, counted from its end
 Extents = dict[Label, int]
@@ -133,7 +134,7 @@ def _contracted(terms: Sequence[_Term], needed: Collection[Label], extents: Exte
     if len(terms) == 2 and summed and (product := _matrix_product(terms, kept, summed, extents)):
         return product
     products = functools.reduce(operator.mul, [term.over([*kept, *summed], extents) for term in terms])
-    return _Term(reduce("sum", products, tuple(range(len(kept), products.ndim))), kept)
+    return _Term(reduce(Reducer.SUM, products, tuple(range(len(kept), products.ndim))), kept)
 
 
 def _matrix_product(terms: Sequence[_Term], kept: list[Label], summed: list[Label], extents: Extents) -> _Term | None:

@@ -20,7 +20,7 @@ from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, DType
 from fusion.core.graph import Node
-from fusion.core.primitives import PRIMITIVES, RELAXED
+from fusion.core.operations import PRIMITIVES, Mark, Op
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 REDUCE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
@@ -48,7 +48,7 @@ def _relaxed(definition: Definition) -> Definition:
     def relax(*operands: Node) -> Any:
         node = definition(*operands)
         if isinstance(node, Node) and node.op in PRIMITIVES and node.dtype.kind == "f" and node not in operands:
-            return Node(node.op, node.args, node.shape, node.dtype, RELAXED)
+            return Node(node.op, node.args, node.shape, node.dtype, Mark.RELAXED)
         return node
 
     return relax
@@ -56,7 +56,7 @@ def _relaxed(definition: Definition) -> Definition:
 
 def _root_like_c(x: Node) -> Node:
     """Where NumPy keeps the answers of `pow(x, 0.5)` for -0.0 and -inf."""
-    return graph.where(equal(x, -math.inf), math.inf, abs(graph.apply("sqrt", x)))
+    return graph.where(equal(x, -math.inf), math.inf, abs(graph.apply(Op.SQRT, x)))
 
 
 def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definition | None:
@@ -68,7 +68,7 @@ def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definiti
     if exponent == 0.5 and (like_c or dtype == FLOAT16):
         return _root_like_c
     if number_type(exponent) is int and exponent in (3, 4):
-        return lambda x: graph.apply("power", x, exponent)
+        return lambda x: graph.apply(Op.POWER, x, exponent)
     if exponent == 0:
         return lambda x: graph.constant(1, dtype)
     exact = {-1: "reciprocal", 0.5: "sqrt", 1: "positive", 2: "square"}
@@ -77,7 +77,7 @@ def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definiti
 
 def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
     """NumPy takes the same short cuts for a 0-d exponent, whose value we do not know until the kernel runs."""
-    value = graph.apply("power", x, exponent)
+    value = graph.apply(Op.POWER, x, exponent)
     for known in (-1, 0.5, 1, 2):
         if short_cut := _scalar_power(known, x.dtype):
             value = graph.where(equal(exponent, known), short_cut(x), value)

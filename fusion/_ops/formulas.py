@@ -18,6 +18,7 @@ from fusion._ops.reductions import averaging_dtypes, axes_of, reduce, typed, unl
 from fusion._ops.selecting import isclose
 from fusion._ops.views import along, moveaxis, reshape, transpose
 from fusion.core.dtypes import FLOAT64
+from fusion.core.reducers import Reducer
 
 
 @implements(np.average)
@@ -50,15 +51,15 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     working, final = averaging_dtypes(array, None)
     axes, array = axes_of(array, axis), typed(array, working)
     if ord is None or ord == 2:
-        value = call(np.sqrt, reduce("sum", array * array, axes, keepdims))
+        value = call(np.sqrt, reduce(Reducer.SUM, array * array, axes, keepdims))
     elif ord == math.inf:
         value = reductions.amax(abs(array), axes, keepdims=keepdims, initial=0)
     elif ord == -math.inf:
         value = reductions.amin(abs(array), axes, keepdims=keepdims)
     elif ord in (0, 1):
-        value = reduce("sum", abs(array) if ord else typed(array != 0, working), axes, keepdims)
+        value = reduce(Reducer.SUM, abs(array) if ord else typed(array != 0, working), axes, keepdims)
     else:
-        value = reduce("sum", abs(array) ** float(ord), axes, keepdims) ** (1 / float(ord))
+        value = reduce(Reducer.SUM, abs(array) ** float(ord), axes, keepdims) ** (1 / float(ord))
     return typed(value, final)
 
 

@@ -11,7 +11,7 @@ from fusion._ops.reductions import reduce
 from fusion._ops.selecting import where
 from fusion._ops.windows import Sweep, check_images, pair, pixels_at, sweeps, windows
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
-from fusion.core.primitives import HEADROOM
+from fusion.core.reducers import HEADROOM, Reducer
 
 _TAPS = (4, 5)
 
@@ -51,7 +51,7 @@ def max_pool2d(x: Any, size: Any, *, stride: Any = None, padding: Any = 0) -> An
     """
     down, across = _pooling("max_pool2d", x, size, stride, padding)
     images, parts = _pixels(x)
-    largest = reduce("max", _pooled(images, down, across), _TAPS)
+    largest = reduce(Reducer.MAX, _pooled(images, down, across), _TAPS)
     return largest if parts is None else parts.real(parts.steps(largest))
 
 
@@ -73,9 +73,9 @@ def avg_pool2d(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, count
         taps = where(as_array(rows[:, None, None, :, None]) & columns[:, None, None, :], taps, 0)
         if not count_padding:
             count = as_array(rows.sum(1).astype(working)[:, None, None]) * columns.sum(1).astype(working)[:, None]
-    mean = reduce("sum", taps, _TAPS).astype(working, copy=False) / count
+    mean = reduce(Reducer.SUM, taps, _TAPS).astype(working, copy=False) / count
     if images.dtype == working:  # only then can a sum overflow, where its mean cannot
-        mean = where(np.isfinite(mean), mean, reduce("scaled_sum", taps, _TAPS) / count * HEADROOM)
+        mean = where(np.isfinite(mean), mean, reduce(Reducer.SCALED_SUM, taps, _TAPS) / count * HEADROOM)
     return mean.astype(final, copy=False) if parts is None else parts.real(mean)
 
 

@@ -20,6 +20,7 @@ from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
 from fusion.core.graph import Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous
+from fusion.core.operations import Op
 
 
 def _item(item: Any) -> Any:
@@ -182,12 +183,12 @@ def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
     if safe:
         return index
     if mode == "wrap":
-        return graph.apply("remainder", index, count)
+        return graph.apply(Op.REMAINDER, index, count)
     wrapped = index if mode == "clip" else graph.where(index < 0, index + count, index)
     position: Node = minimum(maximum(wrapped, 0), count - 1)
     if mode == "clip":
         return position
-    fault = graph.where(graph.apply("equal", position, wrapped), 0, index)
+    fault = graph.where(graph.apply(Op.EQUAL, position, wrapped), 0, index)
     checked = graph.guard(
         position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {extent}"
     )

@@ -13,6 +13,7 @@ from fusion._ops.ufuncs import isnan
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType
 from fusion.core.graph import Node
+from fusion.core.operations import Op
 
 
 def as_items(value: Any, dtype: DType) -> Any:
@@ -43,7 +44,7 @@ def _misfits(dtype: DType, x: Node) -> list[tuple[Any, Node]]:
     """Each way in which `x` may not fit an integer type: an example, and whether it is so."""
     limits = np.iinfo(dtype)
     if x.dtype.kind == "f":
-        whole = graph.apply("trunc", graph.cast(x, FLOAT32 if x.dtype == FLOAT16 else x.dtype))
+        whole = graph.apply(Op.TRUNC, graph.cast(x, FLOAT32 if x.dtype == FLOAT16 else x.dtype))
         return [(math.nan, isnan(x)), (math.inf, (whole < limits.min) | (whole >= limits.max + 1))]
     own = np.iinfo(x.dtype)
     outside = (x < max(limits.min, own.min)) | (x > min(limits.max, own.max))

@@ -20,6 +20,8 @@ from fusion._ops.reductions import reduce
 from fusion._ops.views import broadcast_to, moveaxis
 from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
 from fusion.core.layout import reshaped
+from fusion.core.products import ProductKind
+from fusion.core.reducers import Reducer
 
 
 def _operand(value: Any) -> Any:
@@ -30,7 +32,7 @@ def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
     """By a reduction, into which the work before it fuses too. float16 is not rounded on the way."""
     dtype = FLOAT32 if left.dtype == FLOAT16 else left.dtype
     terms = apply_ufunc(np.multiply, left, right, dtype=dtype)
-    return reduce("sum", terms, (axis % terms.ndim,))
+    return reduce(Reducer.SUM, terms, (axis % terms.ndim,))
 
 
 def _stacked(operands: Factors, batch: Shape) -> Any:
@@ -47,9 +49,9 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
         return sums if sums.flags.c_contiguous else copy_of(sums)
     if shares_right and left.size and (folded := reshaped(left._layout, (rows, k))) is not None:
         tall = dataclasses.replace(operands, left=left._view(folded), right=right.reshape(k, n))
-        return product("matmul", tall, (rows, n)).reshape(*batch, m, n)
+        return product(ProductKind.MATMUL, tall, (rows, n)).reshape(*batch, m, n)
     left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, k, n))
-    return product("matmul", dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
+    return product(ProductKind.MATMUL, dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
 
 
 def _sums(operands: Factors, batch: Shape) -> Any:
@@ -61,7 +63,7 @@ def _sums(operands: Factors, batch: Shape) -> Any:
     sums = _stacked(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
     if (first.zero == shared).all():
         return sums
-    columns = reduce("sum", second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)
+    columns = reduce(Reducer.SUM, second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)
     return sums - columns * for_each_row(first.zero - shared, sums.shape)
 
 

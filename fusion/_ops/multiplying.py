@@ -14,6 +14,8 @@ from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import Node, apply, where
 from fusion.core.layout import Layout
+from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 
 _LEAST_STRETCH = 2048
 
@@ -29,10 +31,10 @@ def float_product(factors: Node, kept: Shape, swept: Shape, start: Node | None =
         position = graph.view(graph.iota(length), Layout((rows, length), (0, 1)))
         factors = where(equal(position, 0), factors * start, factors)
     if length <= LONGEST_ORDERED:
-        return graph.reduce("ordered_prod", (factors,), kept, swept)
+        return graph.reduce(Reducer.ORDERED_PROD, (factors,), kept, swept)
     size, unit, is_safe = _in_any_order(factors, kept, length)
     skipped = graph.view(is_safe, Layout((rows, length), (1, 0)))
-    in_order = graph.reduce("settled_prod", (where(skipped, 0, factors),), kept, swept)
+    in_order = graph.reduce(Reducer.SETTLED_PROD, (where(skipped, 0, factors),), kept, swept)
     return where(is_safe, size, abs(in_order)) * unit
 
 
@@ -46,20 +48,20 @@ def _in_any_order(factors: Node, kept: Shape, length: int) -> tuple[Node, Node, 
     stretches, width = _stretches(factors, math.prod(kept), length, count)
     is_ordinary = isfinite(stretches) & not_equal(stretches, 0)
     sizes = where(is_ordinary, abs(stretches), 1)
-    units = where(is_ordinary, apply("copysign", 1, stretches), stretches)
+    units = where(is_ordinary, apply(Op.COPYSIGN, 1, stretches), stretches)
     growth, decay, unit = (
-        graph.reduce("prod", (each,), (*kept, count) if count > 1 else kept, (width,))
+        graph.reduce(Reducer.PROD, (each,), (*kept, count) if count > 1 else kept, (width,))
         for each in (where(sizes > 1, sizes, 1), where(sizes < 1, sizes, 1), units)
     )
     size = growth * decay
     if count > 1:
 
-        def over(reducer: str, value: Node) -> Node:
+        def over(reducer: Reducer, value: Node) -> Node:
             return graph.reduce(reducer, (value,), kept, (count,))
 
-        growth = over("prod", maximum(size, 1)) * over("max", growth)
-        decay = over("prod", minimum(size, 1)) * over("min", decay)
-        size, unit = over("prod", size), over("prod", unit)
+        growth = over(Reducer.PROD, maximum(size, 1)) * over(Reducer.MAX, growth)
+        decay = over(Reducer.PROD, minimum(size, 1)) * over(Reducer.MIN, decay)
+        size, unit = over(Reducer.PROD, size), over(Reducer.PROD, unit)
     limits = np.finfo(factors.dtype)
     return size, unit, (growth < float(limits.max) / 4) & (decay > float(limits.smallest_normal) * 4)
 

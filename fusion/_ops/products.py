@@ -13,7 +13,7 @@ from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, HostArray, Shape
 from fusion.core.graph import Node
 from fusion.core.layout import contiguous
-from fusion.core.products import Operand, Product, Window
+from fusion.core.products import Operand, Product, ProductKind, Window
 
 _MOST_EXACT_TERMS = (2**31 - 1) // 255**2  # beyond this an int32 sum could wrap
 
@@ -68,7 +68,7 @@ def _zero_point(values: HostArray, shape: Shape) -> Node:
 
 
 @reading
-def product(op: str, operands: Factors, shape: Shape, window: Window = Window()) -> Array:  # noqa: B008
+def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window = Window()) -> Array:  # noqa: B008
     """The sums, in `operands.sum_dtype`. The operands have the shapes that `Product` describes."""
     left, right = operands.left, operands.right
     if left.size == 0 or right.size == 0:
@@ -80,7 +80,7 @@ def product(op: str, operands: Factors, shape: Shape, window: Window = Window())
         of_weights = _zero_point(right_zero, shape) if right_zero.any() else graph.constant(0, INT32)
         zero_points = _zero_point(left_zero, shape), of_weights
     described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
-    description = Product(op, shape, next(described), next(described), window)
+    description = Product(kind, shape, next(described), next(described), window)
     node = graph.product(description, left._storage.whole(), right._storage.whole(), zero_points)
     return result(node, contiguous(shape), [left, right])
 

@@ -22,7 +22,8 @@ from fusion._ops.views import broadcast_to
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType
 from fusion.core.layout import in_order, memory_order
-from fusion.core.primitives import COMBINED_BY, identity
+from fusion.core.operations import COMBINED_BY
+from fusion.core.reducers import EXTREME_OF, Reducer, identity
 
 Axes = tuple[int, ...]
 
@@ -40,12 +41,12 @@ def _count(array: Array, axes: Axes) -> int:
 
 
 @reading
-def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False, start: Array | None = None) -> Array:
+def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, start: Array | None = None) -> Array:
     """A reducer, in the array's own dtype. Over nothing it gives its identity.
 
     A product of several floats may have a `start`.
     """
-    positional = reducer.startswith("arg")
+    positional = reducer in EXTREME_OF
     in_memory = memory_order([array._layout])
     kept = [axis for axis in in_memory if axis not in axes]
     swept = list(axes) if positional else [axis for axis in in_memory if axis in axes]
@@ -61,13 +62,13 @@ def reduce(reducer: str, array: Array, axes: Axes, keepdims: bool = False, start
         node = graph.constant(0, INT64)
     elif length == 0:
         node = graph.constant(identity(reducer, node.dtype), node.dtype)
-    elif length > 1 and rows and node.dtype.kind == "f" and reducer == "prod":
+    elif length > 1 and rows and node.dtype.kind == "f" and reducer == Reducer.PROD:
         first = None if start is None else graph.cast(read(start), node.dtype)
         node = float_product(node, kept_shape, swept_shape, first)
     elif length > 1 and rows:
-        on_bool = {"sum": "max", "prod": "min"} if node.dtype == BOOL else {}
+        on_bool = {Reducer.SUM: Reducer.MAX, Reducer.PROD: Reducer.MIN} if node.dtype == BOOL else {}
         node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)
-    elif reducer == "sum" and node.dtype.kind == "f":
+    elif reducer == Reducer.SUM and node.dtype.kind == "f":
         node += 0  # as NumPy, which starts from +0.0
     remaining = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
     shape = tuple(1 if axis in axes else array.shape[axis] for axis in remaining)
@@ -87,7 +88,7 @@ def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes,
     return array, axes_of(array, axis), None if where is True else broadcast_to(as_mask(where), array.shape)
 
 
-def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
+def _fold(reducer: Reducer, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
     if mask is not None:
         array = choose(mask, array, identity(reducer, array.dtype))
     if initial is None:
@@ -95,7 +96,7 @@ def _fold(reducer: str, array: Array, axes: Axes, mask: Array | None, keepdims: 
     if np.ndim(initial):
         raise ValueError("initial must be a single number")
     start = as_array(as_items(initial, array.dtype)).astype(array.dtype)
-    if reducer == "prod" and array.dtype.kind == "f" and _count(array, axes) > 1:
+    if reducer == Reducer.PROD and array.dtype.kind == "f" and _count(array, axes) > 1:
         return reduce(reducer, array, axes, keepdims, start)
     return apply_ufunc(getattr(np, COMBINED_BY[reducer]), reduce(reducer, array, axes, keepdims), start)
 
@@ -110,7 +111,7 @@ def _without_nan(array: Array, mask: Array | None) -> Array | None:
     return ~np.isnan(array) if mask is None else mask & ~np.isnan(array)  # type: ignore[return-value]
 
 
-def _accumulation(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+def _accumulation(reducer: Reducer, skip_nan: bool = False) -> Callable[..., Any]:
     def accumulate(
         a: Any,
         axis: Any = None,
@@ -129,7 +130,7 @@ def _accumulation(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
     return accumulate
 
 
-def _extreme(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+def _extreme(reducer: Reducer, skip_nan: bool = False) -> Callable[..., Any]:
     message = f"zero-size array to reduction operation {COMBINED_BY[reducer]} which has no identity"
 
     def extreme(
@@ -142,10 +143,10 @@ def _extreme(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
         value = _fold(reducer, array, axes, counted, keepdims, initial)
         if initial is None and counted is not mask:
             assert counted is not None
-            anything = reduce("max", counted, axes, keepdims)
+            anything = reduce(Reducer.MAX, counted, axes, keepdims)
             value = elementwise(lambda some, x: graph.where(some, x, math.nan), [anything, value], [BOOL, value.dtype])
         if initial is None and mask is not None:
-            value = unless(~reduce("max", mask, axes), value, ValueError, message)
+            value = unless(~reduce(Reducer.MAX, mask, axes), value, ValueError, message)
         return into(out, value)
 
     return extreme
@@ -156,7 +157,7 @@ def unless(fault: Array, value: Array, error: type[Exception], message: str) -> 
     return elementwise(lambda x, bad: graph.guard(x, bad, error, message), [value, fault], [value.dtype, BOOL])
 
 
-def _truth(reducer: str) -> Callable[..., Any]:
+def _truth(reducer: Reducer) -> Callable[..., Any]:
     def truth(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
         array, axes, mask = _source(a, axis, keepdims, where)
         return into(out, _fold(reducer, typed(array, BOOL), axes, mask, keepdims))
@@ -164,7 +165,7 @@ def _truth(reducer: str) -> Callable[..., Any]:
     return truth
 
 
-def _position(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
+def _position(reducer: Reducer, skip_nan: bool = False) -> Callable[..., Any]:
     def position(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
         array = as_array(a)
         axes = axes_of(array, axis) if axis is None or not array.shape else (normalize_axis_index(axis, array.ndim),)
@@ -175,7 +176,9 @@ def _position(reducer: str, skip_nan: bool = False) -> Callable[..., Any]:
             value = reduce(reducer, array, axes, keepdims)
         else:
             value = reduce(reducer, choose(counted, array, identity(reducer, array.dtype)), axes, keepdims)
-            value = unless(~reduce("max", counted, axes, keepdims), value, ValueError, "All-NaN slice encountered")
+            value = unless(
+                ~reduce(Reducer.MAX, counted, axes, keepdims), value, ValueError, "All-NaN slice encountered"
+            )
         return into(out, value if value.flags.c_contiguous else value.copy())
 
     return position
@@ -190,10 +193,10 @@ def averaging_dtypes(array: Array, dtype: Any) -> tuple[DType, DType]:
 
 
 def _average(array: Array, axes: Axes, mask: Array | None, keepdims: bool, less: Any = 0) -> Any:
-    total = _fold("sum", array, axes, mask, keepdims)
+    total = _fold(Reducer.SUM, array, axes, mask, keepdims)
     if mask is None:
         return total / max(_count(array, axes) - float(less), 0)
-    count = typed(reduce("sum", typed(mask, INT64), axes, keepdims), array.dtype)
+    count = typed(reduce(Reducer.SUM, typed(mask, INT64), axes, keepdims), array.dtype)
     return total / (np.maximum(count - float(less), 0) if less else count)
 
 
@@ -234,30 +237,30 @@ def _variance(root: bool, skip_nan: bool = False) -> Callable[..., Any]:
         less = ddof if correction is None else correction
         value = _average(deviation * deviation, axes, counted, keepdims, less)
         if counted is not None and counted is not mask and less:
-            enough = reduce("sum", typed(counted, INT64), axes, keepdims) > math.floor(less)
+            enough = reduce(Reducer.SUM, typed(counted, INT64), axes, keepdims) > math.floor(less)
             value = elementwise(lambda ok, x: graph.where(ok, x, math.nan), [enough, value], [BOOL, working])
         return into(out, typed(apply_ufunc(np.sqrt, value) if root else value, final))
 
     return variance
 
 
-sum = implements(np.sum)(_accumulation("sum"))
-prod = implements(np.prod)(_accumulation("prod"))
-amin = implements(np.min, np.amin)(_extreme("min"))
-amax = implements(np.max, np.amax)(_extreme("max"))
+sum = implements(np.sum)(_accumulation(Reducer.SUM))
+prod = implements(np.prod)(_accumulation(Reducer.PROD))
+amin = implements(np.min, np.amin)(_extreme(Reducer.MIN))
+amax = implements(np.max, np.amax)(_extreme(Reducer.MAX))
 mean = implements(np.mean)(_mean())
-implements(np.any)(_truth("max"))
-implements(np.all)(_truth("min"))
-implements(np.argmin)(_position("argmin"))
-implements(np.argmax)(_position("argmax"))
+implements(np.any)(_truth(Reducer.MAX))
+implements(np.all)(_truth(Reducer.MIN))
+implements(np.argmin)(_position(Reducer.ARGMIN))
+implements(np.argmax)(_position(Reducer.ARGMAX))
 implements(np.var)(_variance(root=False))
 implements(np.std)(_variance(root=True))
-implements(np.nansum)(_accumulation("sum", skip_nan=True))
-implements(np.nanprod)(_accumulation("prod", skip_nan=True))
-implements(np.nanmin)(_extreme("min", skip_nan=True))
-implements(np.nanmax)(_extreme("max", skip_nan=True))
-implements(np.nanargmin)(_position("argmin", skip_nan=True))
-implements(np.nanargmax)(_position("argmax", skip_nan=True))
+implements(np.nansum)(_accumulation(Reducer.SUM, skip_nan=True))
+implements(np.nanprod)(_accumulation(Reducer.PROD, skip_nan=True))
+implements(np.nanmin)(_extreme(Reducer.MIN, skip_nan=True))
+implements(np.nanmax)(_extreme(Reducer.MAX, skip_nan=True))
+implements(np.nanargmin)(_position(Reducer.ARGMIN, skip_nan=True))
+implements(np.nanargmax)(_position(Reducer.ARGMAX, skip_nan=True))
 implements(np.nanmean)(_mean(skip_nan=True))
 implements(np.nanvar)(_variance(root=False, skip_nan=True))
 implements(np.nanstd)(_variance(root=True, skip_nan=True))
@@ -277,14 +280,14 @@ _reduce_method(np.add, sum)
 _reduce_method(np.multiply, prod)
 _reduce_method(np.minimum, amin)
 _reduce_method(np.maximum, amax)
-_reduce_method(np.logical_or, _truth("max"))
-_reduce_method(np.logical_and, _truth("min"))
+_reduce_method(np.logical_or, _truth(Reducer.MAX))
+_reduce_method(np.logical_and, _truth(Reducer.MIN))
 
 
 @implements(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     array, axes, mask = _source(a, axis, keepdims, True)
-    return _fold("sum", typed(typed(array, BOOL), INT64), axes, mask, keepdims)
+    return _fold(Reducer.SUM, typed(typed(array, BOOL), INT64), axes, mask, keepdims)
 
 
 @implements(np.ptp)

@@ -9,12 +9,12 @@ import numpy as np
 
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT8, DType, signed_like, unsigned_like
 from fusion.core.graph import Node, apply, bitcast, cast, constant, guard, where
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 Definition = Callable[..., Any]
 
 
-def primitive(op: str, for_bool: str | None = None) -> Definition:
+def primitive(op: Op, for_bool: Op | None = None) -> Definition:
     return lambda *x: apply(for_bool if for_bool and x[0].dtype == BOOL else op, *x)
 
 
@@ -36,14 +36,14 @@ def _as_tuple(outcome: Any) -> tuple[Node, ...]:
     return outcome if isinstance(outcome, tuple) else (outcome,)
 
 
-def _floats_only(op: str) -> Definition:
+def _floats_only(op: Op) -> Definition:
     return lambda x: apply(op, x) if x.dtype.kind == "f" else x
 
 
-def compare(op: str, x: Node, y: Node | float) -> Node:
+def compare(op: Op, x: Node, y: Node | float) -> Node:
     if isinstance(y, Node) and x.dtype != y.dtype:  # int64 with uint64, which no one dtype holds
         signed = x if x.dtype.kind == "i" else y
-        if_negative = op == "not_equal" or (op != "equal" and signed is x)
+        if_negative = op == Op.NOT_EQUAL or (op != Op.EQUAL and signed is x)
         as_unsigned = (bitcast(each, unsigned_like(each.dtype)) for each in (x, y))
         return where(signed < 0, if_negative, apply(op, *as_unsigned))
     if x.dtype == BOOL:
@@ -51,10 +51,10 @@ def compare(op: str, x: Node, y: Node | float) -> Node:
     return apply(op, x, y)
 
 
-equal = functools.partial(compare, "equal")
-not_equal = functools.partial(compare, "not_equal")
-minimum = primitive("minimum", "bitwise_and")
-maximum = primitive("maximum", "bitwise_or")
+equal = functools.partial(compare, Op.EQUAL)
+not_equal = functools.partial(compare, Op.NOT_EQUAL)
+minimum = primitive(Op.MINIMUM, Op.BITWISE_AND)
+maximum = primitive(Op.MAXIMUM, Op.BITWISE_OR)
 
 
 def isnan(x: Node) -> Node:
@@ -82,37 +82,37 @@ def sign(x: Node) -> Node:
 @in_float32
 def floor_divide_and_remainder(x: Node, y: Node) -> tuple[Node, Node]:
     if x.dtype.kind != "f":
-        return apply("floor_divide", x, y), apply("remainder", x, y)
-    rest = apply("fmod", x, y)
+        return apply(Op.FLOOR_DIVIDE, x, y), apply(Op.REMAINDER, x, y)
+    rest = apply(Op.FMOD, x, y)
     wrong_sign = not_equal(rest, 0) & ((y < 0) ^ (rest < 0))
-    remainder = where(wrong_sign, rest + y, where(equal(rest, 0), apply("copysign", 0, y), rest))
+    remainder = where(wrong_sign, rest + y, where(equal(rest, 0), apply(Op.COPYSIGN, 0, y), rest))
     # (x - rest) / y is a whole number but for its rounding, which is undone by taking the nearest.
     near = (x - rest) / y
     near = where(wrong_sign, near - 1, near)
-    below = apply("floor", near)
-    quotient = where(equal(near, 0), apply("copysign", 0, x / y), where(near - below > 0.5, below + 1, below))
+    below = apply(Op.FLOOR, near)
+    quotient = where(equal(near, 0), apply(Op.COPYSIGN, 0, x / y), where(near - below > 0.5, below + 1, below))
     return where(equal(y, 0), x / y, quotient), remainder
 
 
 def fmod(x: Node, y: Node) -> Node:
     if x.dtype.kind == "f":
-        return apply("fmod", x, y)
-    floored = apply("remainder", x, y)
+        return apply(Op.FMOD, x, y)
+    floored = apply(Op.REMAINDER, x, y)
     return floored if x.dtype.kind == "u" else where(not_equal(floored, 0) & ((x ^ y) < 0), floored - y, floored)
 
 
 def reciprocal(x: Node) -> Node:
     if x.dtype.kind == "f":
-        return apply("divide", 1, x)
+        return apply(Op.DIVIDE, 1, x)
     with np.errstate(all="ignore"):
         of_zero = np.reciprocal(np.zeros((), x.dtype))  # infinity as an integer, which depends on the machine
     return where(equal(x, 0), constant(of_zero, x.dtype), where(equal(abs(x), 1), x, 0))
 
 
 def power(x: Node, y: Node) -> Node:
-    if x.dtype.kind != "i" or (y.op == "scalar" and np.frombuffer(bytes(y.attribute), y.dtype)[0] >= 0):
-        return apply("power", x, y)
-    value = apply("power", x, maximum(y, 0))  # NumPy may fill a table of this over every exponent
+    if x.dtype.kind != "i" or (y.op == Op.SCALAR and np.frombuffer(bytes(y.attribute), y.dtype)[0] >= 0):
+        return apply(Op.POWER, x, y)
+    value = apply(Op.POWER, x, maximum(y, 0))  # NumPy may fill a table of this over every exponent
     return guard(value, minimum(y, 0), ValueError, "Integers to negative integer powers are not allowed.")
 
 
@@ -122,7 +122,7 @@ def _magnitude(x: Node) -> Node:
 
 def lcm(x: Node, y: Node) -> Node:
     a, b = _magnitude(x), _magnitude(y)
-    return bitcast(apply("floor_divide", a, apply("gcd", a, b)) * b, x.dtype)
+    return bitcast(apply(Op.FLOOR_DIVIDE, a, apply(Op.GCD, a, b)) * b, x.dtype)
 
 
 def _angle(to_radians: bool) -> Definition:
@@ -133,9 +133,9 @@ def _angle(to_radians: bool) -> Definition:
     return in_float32(convert)
 
 
-def _log_add_exp(exponential: str, scale: float, of_two: float) -> Definition:
+def _log_add_exp(exponential: Op, scale: float, of_two: float) -> Definition:
     def add(x: Node, y: Node) -> Node:
-        correction = apply("log1p", apply(exponential, -abs(x - y)))
+        correction = apply(Op.LOG1P, apply(exponential, -abs(x - y)))
         return where(equal(x, y), x + of_two, maximum(x, y) + (correction if scale == 1 else correction * scale))
 
     return in_float32(add)
@@ -172,8 +172,8 @@ def frexp(x: Node) -> tuple[Node, Node]:
 
 @in_float32
 def modf(x: Node) -> tuple[Node, Node]:
-    whole = apply("trunc", x)
-    return apply("copysign", where(isinf(x), 0, x - whole), x), whole
+    whole = apply(Op.TRUNC, x)
+    return apply(Op.COPYSIGN, where(isinf(x), 0, x - whole), x), whole
 
 
 def _step(x: Node, outwards: Node) -> Node:
@@ -182,7 +182,7 @@ def _step(x: Node, outwards: Node) -> Node:
 
 
 def nextafter(x: Node, y: Node) -> Node:
-    from_zero = apply("copysign", float(np.finfo(x.dtype).smallest_subnormal), y)
+    from_zero = apply(Op.COPYSIGN, float(np.finfo(x.dtype).smallest_subnormal), y)
     moved = where(equal(x, 0), from_zero, _step(x, (x < y) ^ (x < 0)))
     zeros = np.array([0.0, -0.0], x.dtype)
     tie = y if np.signbit(np.nextafter(*zeros)) else x  # NumPy's float16 differs from C here, in some releases
@@ -200,20 +200,20 @@ def _ignoring_nan(extreme: Definition) -> Definition:
     return lambda x, y: where(isnan(x), y, where(isnan(y), x, extreme(x, y))) if x.dtype.kind == "f" else extreme(x, y)
 
 
-def _logical(op: str) -> Definition:
+def _logical(op: Op) -> Definition:
     return lambda *x: apply(op, *(cast(each, BOOL) for each in x))
 
 
 UFUNCS: dict[str, Definition] = {
-    **{name: primitive(name) for name, each in PRIMITIVES.items() if each.transcendental and name != "gelu"},
-    **{name: primitive(name) for name in ("subtract", "divide", "negative", "sqrt", "rint", "copysign", "invert")},
-    **{name: primitive(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")},
-    **{name: _floats_only(name) for name in ("floor", "ceil", "trunc")},
-    **{name: functools.partial(compare, name) for name in ("equal", "not_equal", "less", "less_equal")},
-    "greater": lambda x, y: compare("less", y, x),
-    "greater_equal": lambda x, y: compare("less_equal", y, x),
-    "add": primitive("add", "bitwise_or"),
-    "multiply": primitive("multiply", "bitwise_and"),
+    **{op: primitive(op) for op, each in PRIMITIVES.items() if each.transcendental and op != Op.GELU},
+    **{op: primitive(op) for op in (Op.SUBTRACT, Op.DIVIDE, Op.NEGATIVE, Op.SQRT, Op.RINT, Op.COPYSIGN, Op.INVERT)},
+    **{op: primitive(op) for op in (Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR, Op.LEFT_SHIFT, Op.RIGHT_SHIFT)},
+    **{op: _floats_only(op) for op in (Op.FLOOR, Op.CEIL, Op.TRUNC)},
+    **{op: functools.partial(compare, op) for op in (Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL)},
+    "greater": lambda x, y: compare(Op.LESS, y, x),
+    "greater_equal": lambda x, y: compare(Op.LESS_EQUAL, y, x),
+    "add": primitive(Op.ADD, Op.BITWISE_OR),
+    "multiply": primitive(Op.MULTIPLY, Op.BITWISE_AND),
     "minimum": minimum,
     "maximum": maximum,
     "fmin": _ignoring_nan(minimum),
@@ -233,13 +233,13 @@ UFUNCS: dict[str, Definition] = {
     "fmod": fmod,
     "power": power,
     "float_power": power,
-    "gcd": lambda x, y: bitcast(apply("gcd", _magnitude(x), _magnitude(y)), x.dtype),
+    "gcd": lambda x, y: bitcast(apply(Op.GCD, _magnitude(x), _magnitude(y)), x.dtype),
     "lcm": lcm,
-    "bitwise_count": lambda x: cast(apply("bitwise_count", _magnitude(x)), UINT8),
-    "logical_and": _logical("bitwise_and"),
-    "logical_or": _logical("bitwise_or"),
-    "logical_xor": _logical("bitwise_xor"),
-    "logical_not": _logical("invert"),
+    "bitwise_count": lambda x: cast(apply(Op.BITWISE_COUNT, _magnitude(x)), UINT8),
+    "logical_and": _logical(Op.BITWISE_AND),
+    "logical_or": _logical(Op.BITWISE_OR),
+    "logical_xor": _logical(Op.BITWISE_XOR),
+    "logical_not": _logical(Op.INVERT),
     "isnan": isnan,
     "isinf": isinf,
     "isfinite": isfinite,
@@ -248,8 +248,8 @@ UFUNCS: dict[str, Definition] = {
     "radians": _angle(to_radians=True),
     "rad2deg": _angle(to_radians=False),
     "degrees": _angle(to_radians=False),
-    "logaddexp": _log_add_exp("exp", 1, math.log(2)),
-    "logaddexp2": _log_add_exp("exp2", 1 / math.log(2), 1),
+    "logaddexp": _log_add_exp(Op.EXP, 1, math.log(2)),
+    "logaddexp2": _log_add_exp(Op.EXP2, 1 / math.log(2), 1),
     "ldexp": ldexp,
     "frexp": frexp,
     "modf": modf,

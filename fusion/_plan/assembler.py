@@ -5,12 +5,23 @@ from typing import Any
 
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, to_bits
 from fusion.core.kernel import WRITES, Instruction, needed_for
-from fusion.core.primitives import HEADROOM, RELAXED
+from fusion.core.operations import LoopReduction, Mark, Op
+from fusion.core.reducers import HEADROOM, Reducer
 
-_MOVES_BITS = ("where", "bitcast")
-_NEEDS_NO_ROUNDING = ("negative", "absolute", "minimum", "maximum", "floor", "ceil", "trunc", "rint", "copysign")
-_MAY_RELAX = ("add", "subtract", "multiply", "divide")
-_NEVER_NEGATIVE = ("absolute", "sqrt", "exp", "exp2", "expit", "hypot", "cosh", "erfc", "ndtr")
+_MOVES_BITS = (Op.WHERE, Op.BITCAST)
+_NEEDS_NO_ROUNDING = (
+    Op.NEGATIVE,
+    Op.ABSOLUTE,
+    Op.MINIMUM,
+    Op.MAXIMUM,
+    Op.FLOOR,
+    Op.CEIL,
+    Op.TRUNC,
+    Op.RINT,
+    Op.COPYSIGN,
+)
+_MAY_RELAX = (Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.DIVIDE)
+_NEVER_NEGATIVE = (Op.ABSOLUTE, Op.SQRT, Op.EXP, Op.EXP2, Op.EXPIT, Op.HYPOT, Op.COSH, Op.ERFC, Op.NDTR)
 
 
 class Assembler:
@@ -19,9 +30,9 @@ class Assembler:
         self._positions: dict[Instruction, int] = {}
         self._wide: dict[int, int] = {}  # for a float16 value, a float32 value that may stand for it
 
-    def add(self, op: str, dtype: DType, args: tuple[int, ...] = (), attribute: Any = None, loop: int = 0) -> int:
+    def add(self, op: Op, dtype: DType, args: tuple[int, ...] = (), attribute: Any = None, loop: int = 0) -> int:
         """One instruction, as it is. It varies in `loop` and wherever its arguments do, unless it is a reduction."""
-        if op != "reduce":
+        if op != Op.REDUCE:
             loop = max([loop, *(self.instructions[arg].loop for arg in args)])
         instruction = Instruction(op, dtype, args, attribute, loop)
         if instruction not in self._positions:
@@ -29,12 +40,12 @@ class Assembler:
             self.instructions.append(instruction)
         return self._positions[instruction]
 
-    def primitive(self, op: str, dtype: DType, args: tuple[int, ...], attribute: Any = None) -> int:
-        if op == "copy":
+    def primitive(self, op: Op, dtype: DType, args: tuple[int, ...], attribute: Any = None) -> int:
+        if op == Op.COPY:
             return args[0]
-        if op == "cast":
+        if op == Op.CAST:
             return self.cast(args[0], dtype)
-        if op == "power" and self.instructions[args[1]].op == "constant":
+        if op == Op.POWER and self.instructions[args[1]].op == Op.CONSTANT:
             return self.cast(self._small_power(*args), dtype)
         kept = attribute if op in _MAY_RELAX else None
         if self.instructions[args[0]].dtype != FLOAT16 or op in _MOVES_BITS:
@@ -42,18 +53,20 @@ class Assembler:
         wide = self.add(op, BOOL if dtype == BOOL else FLOAT32, tuple(self.cast(arg, FLOAT32) for arg in args), kept)
         if dtype == BOOL:
             return wide
-        narrow = self.add("cast", FLOAT16, (wide,))
-        if op in _NEEDS_NO_ROUNDING or attribute == RELAXED:
+        narrow = self.add(Op.CAST, FLOAT16, (wide,))
+        if op in _NEEDS_NO_ROUNDING or attribute == Mark.RELAXED:
             self._wide[narrow] = wide
         return narrow
 
-    def reduction(self, reducer: str, dtype: DType, args: tuple[int, ...], loop: int, parent: int) -> int:
+    def reduction(self, reducer: Reducer, dtype: DType, args: tuple[int, ...], loop: int, parent: int) -> int:
         """A float sum is finite if the true one is: where a share of its terms overflows, a spare sum stands in."""
-        plain = self.add("reduce", dtype, args, ("sum" if reducer.endswith("sum") else reducer, loop), parent)
-        if reducer != "scaled_sum" and not (reducer == "sum" and self._may_overflow_and_cancel(args[0])):
+        plain = self.add(Op.REDUCE, dtype, args, LoopReduction(reducer.plain, loop), parent)
+        if reducer != Reducer.SCALED_SUM and not (reducer == Reducer.SUM and self._may_overflow_and_cancel(args[0])):
             return plain
-        spare = self.add("reduce", dtype, (self._scaled(args[0], 1 / HEADROOM),), ("spare_sum", loop), parent)
-        if reducer == "scaled_sum":
+        spare = self.add(
+            Op.REDUCE, dtype, (self._scaled(args[0], 1 / HEADROOM),), LoopReduction(Reducer.SPARE_SUM, loop), parent
+        )
+        if reducer == Reducer.SCALED_SUM:
             return self.scaled_sum(plain, spare)
         return self._where_finite(plain, plain, self._scaled(spare, HEADROOM))
 
@@ -63,52 +76,54 @@ class Assembler:
 
     def _scaled(self, value: int, factor: float) -> int:
         dtype = self.instructions[value].dtype
-        return self.add("multiply", dtype, (value, self.add("constant", dtype, (), to_bits(factor, dtype))))
+        return self.add(Op.MULTIPLY, dtype, (value, self.add(Op.CONSTANT, dtype, (), to_bits(factor, dtype))))
 
     def _where_finite(self, value: int, chosen: int, otherwise: int) -> int:
         dtype = self.instructions[value].dtype
-        infinity = self.add("constant", dtype, (), to_bits(math.inf, dtype))
-        is_finite = self.add("less", BOOL, (self.add("absolute", dtype, (value,)), infinity))
-        return self.add("where", dtype, (is_finite, chosen, otherwise))
+        infinity = self.add(Op.CONSTANT, dtype, (), to_bits(math.inf, dtype))
+        is_finite = self.add(Op.LESS, BOOL, (self.add(Op.ABSOLUTE, dtype, (value,)), infinity))
+        return self.add(Op.WHERE, dtype, (is_finite, chosen, otherwise))
 
     def _may_overflow_and_cancel(self, term: int) -> bool:
         """Not if the terms are integers, come from a narrower type, or have one sign."""
         op, dtype, args, _, _ = self.instructions[term]
         if dtype.kind != "f":
             return False
-        if op == "cast":
+        if op == Op.CAST:
             source = self.instructions[args[0]].dtype
             return source.kind == "f" and source.itemsize > dtype.itemsize
-        return op not in _NEVER_NEGATIVE and not (op == "multiply" and args[0] == args[1])
+        return op not in _NEVER_NEGATIVE and not (op == Op.MULTIPLY and args[0] == args[1])
 
     def cast(self, value: int, dtype: DType) -> int:
         source = self.instructions[value]
         if source.dtype == dtype:
             return value
-        if source.dtype == FLOAT16 and source.op == "constant":
-            value = self.add("constant", FLOAT32, (), to_bits(from_bits(source.attribute, FLOAT16), FLOAT32))
+        if source.dtype == FLOAT16 and source.op == Op.CONSTANT:
+            value = self.add(Op.CONSTANT, FLOAT32, (), to_bits(from_bits(source.attribute, FLOAT16), FLOAT32))
         elif source.dtype == FLOAT16:
-            value = self._wide[value] if value in self._wide else self.add("cast", FLOAT32, (value,))
+            value = self._wide[value] if value in self._wide else self.add(Op.CAST, FLOAT32, (value,))
         elif dtype == FLOAT16:
             value = self._round_to_odd(value) if source.dtype == FLOAT64 else self.cast(value, FLOAT32)
-        return value if self.instructions[value].dtype == dtype else self.add("cast", dtype, (value,))
+        return value if self.instructions[value].dtype == dtype else self.add(Op.CAST, dtype, (value,))
 
     def _small_power(self, base: int, exponent: int) -> int:
         """A constant exponent is 3 or 4, for which two multiplications are within 2 ULP."""
         _, dtype, _, bits, _ = self.instructions[exponent]
         dtype, cubed = FLOAT32 if dtype == FLOAT16 else dtype, from_bits(bits, dtype) == 3
         base = self.cast(base, dtype)
-        square = self.add("multiply", dtype, (base, base))
-        return self.add("multiply", dtype, (square, base if cubed else square))
+        square = self.add(Op.MULTIPLY, dtype, (base, base))
+        return self.add(Op.MULTIPLY, dtype, (square, base if cubed else square))
 
     def _round_to_odd(self, value: int) -> int:
         """float64 to float32 with the last bit set if any was lost, so that rounding on to float16 rounds once."""
-        rounded = self.add("cast", FLOAT32, (value,))
-        back = self.add("cast", FLOAT64, (rounded,))
-        grew = self.add("less", BOOL, (self.add("absolute", FLOAT64, (value,)), self.add("absolute", FLOAT64, (back,))))
-        bits = self.add("subtract", UINT32, (self.add("bitcast", UINT32, (rounded,)), self.cast(grew, UINT32)))
-        inexact = self.cast(self.add("not_equal", BOOL, (value, back)), UINT32)
-        return self.add("bitcast", FLOAT32, (self.add("bitwise_or", UINT32, (bits, inexact)),))
+        rounded = self.add(Op.CAST, FLOAT32, (value,))
+        back = self.add(Op.CAST, FLOAT64, (rounded,))
+        grew = self.add(
+            Op.LESS, BOOL, (self.add(Op.ABSOLUTE, FLOAT64, (value,)), self.add(Op.ABSOLUTE, FLOAT64, (back,)))
+        )
+        bits = self.add(Op.SUBTRACT, UINT32, (self.add(Op.BITCAST, UINT32, (rounded,)), self.cast(grew, UINT32)))
+        inexact = self.cast(self.add(Op.NOT_EQUAL, BOOL, (value, back)), UINT32)
+        return self.add(Op.BITCAST, FLOAT32, (self.add(Op.BITWISE_OR, UINT32, (bits, inexact)),))
 
     def finish(self) -> tuple[Instruction, ...]:
         """The instructions that some write depends on."""

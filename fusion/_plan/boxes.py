@@ -12,7 +12,7 @@ from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
@@ -57,12 +57,12 @@ class _Rewrite:
         """The updates of a new array that is not kept, and that nothing needs in memory."""
         joins: set[Node] = set()
         for node in nodes:
-            if node.op == "update" and node.size >= least and box_of(node.attribute, node.shape):
+            if node.op == Op.UPDATE and node.size >= least and box_of(node.attribute, node.shape):
                 base = node.args[0]
                 if base in joins or is_blank(base):
                     joins.add(node)
         for node in reversed(nodes):
-            is_free = (user in joins or user.op == "view" or user.op in PRIMITIVES for user in self.users[node])
+            is_free = (user in joins or user.op == Op.VIEW or user.op in PRIMITIVES for user in self.users[node])
             if node in joins and (node in self.outputs or not all(is_free)):
                 joins.remove(node)
         return joins
@@ -70,7 +70,7 @@ class _Rewrite:
     def visit(self, node: Node) -> None:
         self.copies[node] = graph.remade(node, self.copies)
         beneath = [self.open[arg] for arg in node.args if arg in self.open]
-        if node not in self.joins and not (beneath and node.size > 1 and (node.op == "view" or node.op in PRIMITIVES)):
+        if node not in self.joins and not (beneath and node.size > 1 and (node.op == Op.VIEW or node.op in PRIMITIVES)):
             return
         level = 1 + max((level for level, _ in beneath), default=0)
         joins = frozenset({node} if node in self.joins else ()).union(*(joins for _, joins in beneath))
@@ -110,7 +110,7 @@ class _Rewrite:
             return Node(node.op, args, layout.shape, node.dtype, node.attribute)
         if (box := box_of(layout, node.shape)) is None:
             return None
-        if node.op == "view":
+        if node.op == Op.VIEW:
             return self._part(node.args[0], _picked(node.attribute, box, layout.shape))
         piece = box_of(node.attribute, node.shape)
         assert piece is not None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fusion._plan.program import Entry, Program
 from fusion.core.layout import merged
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 # A kernel stays within OpenCL's portable 1,024 bytes of arguments, and its compile time stays bounded.
 MAX_OPERANDS = 32
@@ -52,7 +52,7 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     stored = set(stored)
     for node, entry in enumerate(program.entries):
         args = {n: Estimate(1, program.entries[n].size) if n in stored else estimates[n] for n in entry.args}
-        if entry.size > 1 and entry.op != "view":
+        if entry.size > 1 and entry.op != Op.VIEW:
             # A single value is computed outside the loop, or stored.
             args = {n: arg for n, arg in args.items() if program.entries[n].size > 1}
         estimates.append(_estimate(node, program.entries, list(args.values())))
@@ -63,9 +63,9 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
 
 def _reduced(entries: tuple[Entry, ...]) -> set[int]:
     """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
-    reduced = {entry.args[0] for entry in entries if entry.op == "reduce"}
-    plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == "view"] if reduced else []
-    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == "reduce"}
+    reduced = {entry.args[0] for entry in entries if entry.op == Op.REDUCE}
+    plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == Op.VIEW] if reduced else []
+    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == Op.REDUCE}
     for n in reversed(plain):
         if n in before:
             before.update(entries[n].args)
@@ -73,27 +73,27 @@ def _reduced(entries: tuple[Entry, ...]) -> set[int]:
         if after.intersection(entries[n].args):
             after.add(n)
             reduced |= before.intersection(entries[n].args) - after
-    return reduced | {entries[n].args[0] for n in reduced if entries[n].op == "view"}
+    return reduced | {entries[n].args[0] for n in reduced if entries[n].op == Op.VIEW}
 
 
 def _estimate(node: int, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
     entry = entries[node]
-    if entry.op in ("buffer", "empty", "update"):
+    if entry.op in (Op.BUFFER, Op.EMPTY, Op.UPDATE):
         return Estimate(1, entry.size)
-    if entry.op == "product":
+    if entry.op == Op.PRODUCT:
         return Estimate(_HUGE, entry.size, product=node)
     if not args:
         return Estimate(0, 1)
     cost, footprint = sum(arg.cost for arg in args), max(arg.footprint for arg in args)
     source = entries[entry.args[0]]
-    if entry.op == "view" and entry.size > source.size:
+    if entry.op == Op.VIEW and entry.size > source.size:
         return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint)  # more would be stored
-    if entry.op == "reduce":
-        run = math.prod(entry.attribute[1])
-        across = source.op == "view" and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
+    if entry.op == Op.REDUCE:
+        run = math.prod(entry.attribute.shape)
+        across = source.op == Op.VIEW and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
         return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across)
     reducing = max(args, key=lambda arg: arg.run)
-    cost = min(_HUGE, cost + (0 if entry.op == "view" else own_cost(entry)))
+    cost = min(_HUGE, cost + (0 if entry.op == Op.VIEW else own_cost(entry)))
     return Estimate(cost, footprint, reducing.run, reducing.across, max(arg.product for arg in args))
 
 

@@ -14,16 +14,17 @@ from fusion._plan.program import Entry, Program
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
-from fusion.core.primitives import ORDERED
+from fusion.core.operations import Op
+from fusion.core.reducers import ORDERED
 
-_IN_MEMORY = ("buffer", "empty", "update")
-_FREE = ("scalar", "constant", "iota")
+_IN_MEMORY = (Op.BUFFER, Op.EMPTY, Op.UPDATE)
+_FREE = (Op.SCALAR, Op.CONSTANT, Op.IOTA)
 # Operations whose first operands must lie in memory: how many, and the reason that `explain` gives for it.
 _NEEDS_MEMORY = {
-    "update": (1, "part of the value is overwritten next"),
-    "gather": (1, "the value is indexed by an array"),
-    "lookup": (1, "the value is a table"),
-    "product": (2, "the value is an operand of a matmul or a convolution"),
+    Op.UPDATE: (1, "part of the value is overwritten next"),
+    Op.GATHER: (1, "the value is indexed by an array"),
+    Op.LOOKUP: (1, "the value is a table"),
+    Op.PRODUCT: (2, "the value is an operand of a matmul or a convolution"),
 }
 
 Place = tuple[Group, Map]
@@ -57,7 +58,7 @@ class _Grouping:
     def visit(self, node: int) -> None:
         entry = self.entries[node]
         uses = self.uses.pop(node, [])
-        if entry.op == "view" and node not in self.must_store:
+        if entry.op == Op.VIEW and node not in self.must_store:
             uses = [use for use in uses if not self.pass_through(node, use)]
             if not uses:
                 return
@@ -65,7 +66,7 @@ class _Grouping:
         for use in uses:
             if use.map is not None:
                 places[use.group, use.group.space.current(use.map)].append(use)
-        if entry.op == "update":
+        if entry.op == Op.UPDATE:
             self.store_update(node, uses)
         elif entry.op not in _IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
@@ -81,9 +82,9 @@ class _Grouping:
         entry = self.entries[node]
         if entry.size == 1 and use.map is not None:
             use.map = Map()
-        if entry.op == "scalar":
+        if entry.op == Op.SCALAR:
             use.group.scalars.add(node)
-        elif entry.op != "constant":
+        elif entry.op != Op.CONSTANT:
             use.group.operands.add((node, use.map))
         self.uses[node].append(use)
         return use
@@ -104,7 +105,7 @@ class _Grouping:
         entry = self.entries[node]
         if entry.op in _FREE:
             return None
-        if entry.op == "view":
+        if entry.op == Op.VIEW:
             return "strides cannot express a reshape of the value"
         reduced = any(use.reduced for wanting in places.values() for use in wanting)
         times = len(places)
@@ -112,7 +113,7 @@ class _Grouping:
             times = min(times, math.ceil(sum(group.space.evaluations(map) for group, map in places) / entry.size))
         if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
             return "the value is costly and is needed in several places"
-        if entry.op == "reduce" and len({group for group, _ in places}) < len(places):
+        if entry.op == Op.REDUCE and len({group for group, _ in places}) < len(places):
             return "the reduction is needed at several positions"
         return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places.items())), None)
 
@@ -123,7 +124,7 @@ class _Grouping:
         map = space.current(place[1])
         if not group.has_room():
             return "the next kernel is full"
-        if entry.op == "view" or (entry.op == "gather" and space.through(entry.attribute, map) is None):
+        if entry.op == Op.VIEW or (entry.op == Op.GATHER and space.through(entry.attribute, map) is None):
             return "strides cannot express a reshape of the value"
         map = space.current(map)
         if estimate.run and group.product is not None:
@@ -140,7 +141,7 @@ class _Grouping:
             return "the whole of a reduction is needed before the next step"
         if repeated and map.terms and not costs.cheap_to_repeat(estimate):
             return "the value is costly and is broadcast"
-        return self.refusal_to_reduce(node, group, map, wanting) if entry.op == "reduce" else None
+        return self.refusal_to_reduce(node, group, map, wanting) if entry.op == Op.REDUCE else None
 
     def refusal_of_product(self, node: int, group: Group, map: Map) -> str | None:
         """For a product, or a step of its epilogue."""
@@ -157,7 +158,7 @@ class _Grouping:
         parent = space.loop_of(map)
         if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
             return "reductions are nested too deeply"
-        if self.entries[node].attribute[0] in ORDERED or (group.ordered and parent == 0):
+        if self.entries[node].attribute.reducer in ORDERED or (group.ordered and parent == 0):
             longest = max([estimate.run, *(space.count(axes) for axes in space.loops[1:] if parent == 0)])
             if len(space.loops) > 1 and longest > costs.LONGEST_ORDERED:
                 return "a product is taken in order, which would hold up a long reduction"
@@ -184,19 +185,19 @@ class _Grouping:
         if entry.op not in _FREE:
             group.cost += costs.own_cost(entry)
             group.operands.difference_update((node, use.map) for use in wanting)
-        if entry.op == "reduce":
+        if entry.op == Op.REDUCE:
             value.loop = self.loop_for(entry, space, space.loop_of(map))
             group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
-            group.ordered |= space.parents[value.loop] == 0 and entry.attribute[0] in ORDERED
+            group.ordered |= space.parents[value.loop] == 0 and entry.attribute.reducer in ORDERED
             map, reduced = space.within_runs(map, value.loop), True
-        elif entry.op == "product":
+        elif entry.op == Op.PRODUCT:
             group.product = node
             if self.newest.get(group.kind) is group:
                 del self.newest[group.kind]
-        elif entry.op in ("view", "gather"):
+        elif entry.op in (Op.VIEW, Op.GATHER):
             value.address = space.through(entry.attribute, map)
             assert value.address is not None
-            map = value.address if entry.op == "view" else map
+            map = value.address if entry.op == Op.VIEW else map
         for position, arg in enumerate(entry.args):
             whole = position < _NEEDS_MEMORY.get(entry.op, (0, ""))[0]
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
@@ -204,7 +205,7 @@ class _Grouping:
 
     def loop_for(self, entry: Entry, space: Space, parent: int) -> int:
         """Reductions of one length share a loop, so that they share their operands too."""
-        shape = entry.attribute[1]
+        shape = entry.attribute.shape
         for loop, axes in enumerate(space.loops):
             if space.parents[loop] == parent and space.count(axes) == math.prod(shape):
                 return loop

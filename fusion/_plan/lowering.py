@@ -10,6 +10,7 @@ from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, merge_axes
+from fusion.core.operations import Op
 from fusion.core.products import Product
 
 
@@ -39,7 +40,7 @@ def copying(source: int, origin: Layout, target: int, destination: Layout, dtype
     space = Space(origin.shape)
     load, store = space.through(origin, space.identity), space.through(destination, space.identity)
     assert load is not None and store is not None
-    instructions = (Instruction("load", dtype, (), 0), Instruction("store", dtype, (0,), 1))
+    instructions = (Instruction(Op.LOAD, dtype, (), 0), Instruction(Op.STORE, dtype, (0,), 1))
     return Launch(Kernel(instructions), *_arrange(space, [(source, load), (target, store)], [store]))
 
 
@@ -62,7 +63,7 @@ class _Lowering:
         for node, use, address in reversed(self.group.stores):
             buffer, map = self.addressing.write(node, self.space.current(address))
             stored.append(map)
-            self.access("store", self.entries[node].dtype, (self.results[use.value],), buffer, map)
+            self.access(Op.STORE, self.entries[node].dtype, (self.results[use.value],), buffer, map)
         kernel = Kernel(self.assembler.finish(), tuple(self.space.parents))
         if self.product is not None:
             description, map = self.product
@@ -70,7 +71,7 @@ class _Lowering:
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
         return Launch(kernel, *_arrange(self.space, self.accesses, stored, kernel.ordered_loops), tuple(self.scalars))
 
-    def access(self, op: str, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
+    def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
         map = self.space.current(map)
         self.accesses.append((buffer, map))
         return self.assembler.add(op, dtype, args, len(self.accesses) - 1, self.space.loop_of(map))
@@ -82,32 +83,32 @@ class _Lowering:
         entry = self.entries[value.node]
         args = self.operands(value.operands)
         if value.loaded:
-            return self.access("load", entry.dtype, (), self.addressing.read(value.node, value.map), value.map)
+            return self.access(Op.LOAD, entry.dtype, (), self.addressing.read(value.node, value.map), value.map)
         match entry.op:
-            case "view":
+            case Op.VIEW:
                 return args[0]
-            case "constant":
-                return self.assembler.add("constant", entry.dtype, (), entry.attribute)
-            case "scalar":
+            case Op.CONSTANT:
+                return self.assembler.add(Op.CONSTANT, entry.dtype, (), entry.attribute)
+            case Op.SCALAR:
                 self.scalars.append(entry.attribute)
-                return self.assembler.add("scalar", entry.dtype, (), len(self.scalars) - 1)
-            case "iota":
-                return self.access("index", entry.dtype, (), -1, value.map)
-            case "gather" | "lookup":
+                return self.assembler.add(Op.SCALAR, entry.dtype, (), len(self.scalars) - 1)
+            case Op.IOTA:
+                return self.access(Op.INDEX, entry.dtype, (), -1, value.map)
+            case Op.GATHER | Op.LOOKUP:
                 source = self.addressing.read(entry.args[0], None)
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
-            case "product":
+            case Op.PRODUCT:
                 left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute
                 operands = {"left": product.left._replace(buffer=left), "right": product.right._replace(buffer=right)}
                 self.product = product._replace(**operands), value.map  # type: ignore[arg-type]
-                return self.assembler.add("product", entry.dtype, args, product.op)
-            case "guard":
-                self.access("check", INT64, args[1:], *self.addressing.fault(value.node))
+                return self.assembler.add(Op.PRODUCT, entry.dtype, args, product.kind)
+            case Op.GUARD:
+                self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
-            case "reduce":
+            case Op.REDUCE:
                 parent = self.space.parents[value.loop]
-                return self.assembler.reduction(entry.attribute[0], entry.dtype, args, value.loop, parent)
+                return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)
         return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
 
 

@@ -13,6 +13,7 @@ from fusion._plan.space import Map
 from fusion.core.dtypes import DType, Shape
 from fusion.core.kernel import Launch
 from fusion.core.layout import Layout, are_disjoint, contiguous
+from fusion.core.operations import Op
 
 FAULTS = -2  # stands for the buffer of faults until the buffers are counted
 
@@ -29,14 +30,14 @@ class Buffers:
 
     def __init__(self, program: Program) -> None:
         self.entries = program.entries
-        self.inputs = sum(entry.op == "buffer" for entry in self.entries)
+        self.inputs = sum(entry.op == Op.BUFFER for entry in self.entries)
         self.allocations: list[tuple[Shape, DType]] = []
         self.guards: dict[int, int] = {}  # the position of each among the faults
         self.owner: list[int] = []  # the node whose memory each node lies in
         for node, entry in enumerate(self.entries):
-            self.owner.append(self.owner[entry.args[0]] if entry.op == "update" else node)
+            self.owner.append(self.owner[entry.args[0]] if entry.op == Op.UPDATE else node)
         self._homes: dict[int, int] = {
-            node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == "buffer"
+            node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == Op.BUFFER
         }
 
     def allocate(self, shape: Shape, dtype: DType) -> int:
@@ -79,7 +80,7 @@ class _Addressing:
             self.entries[node].args[0]: group
             for group in groups
             for node, _, _ in group.stores
-            if self.entries[node].op == "update"
+            if self.entries[node].op == Op.UPDATE
         }
 
     def begin(self, group: Group) -> None:
@@ -102,7 +103,7 @@ class _Addressing:
 
     def write(self, node: int, address: Map) -> tuple[int, Map]:
         entry, home, space = self.entries[node], self.buffers.home(node), self.group.space
-        if entry.op != "update":
+        if entry.op != Op.UPDATE:
             return home, address
         region: Layout = entry.attribute
         if all(map == address or (map and are_disjoint(space.layout(map), region)) for map in self.reads[home]):

@@ -14,7 +14,7 @@ from fusion.core import graph
 from fusion.core.dtypes import INT32, Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 # Every element tests for every piece, and reads every source. Nine pieces are an image and its margins.
 _MOST_PIECES = 9
@@ -44,13 +44,13 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
     uses = Counter([*outputs, *(arg for node in nodes for arg in node.args)])
     chains: dict[Node, list[Node]] = {}
     for node in nodes:
-        if node.op == "update" and node.size < limit and _fills_a_box(node):
+        if node.op == Op.UPDATE and node.size < limit and _fills_a_box(node):
             base = node.args[0]
             if is_blank(base) or (base in chains and uses[base] == 1):
                 chains[node] = chains.pop(base, [])
                 chains[node].append(node)
-    overwritten = {node.args[0] for node in nodes if node.op == "update"}
-    lying = {node for node in nodes if node.op in ("buffer", "update") and node.size < limit} - overwritten
+    overwritten = {node.args[0] for node in nodes if node.op == Op.UPDATE}
+    lying = {node for node in nodes if node.op in (Op.BUFFER, Op.UPDATE) and node.size < limit} - overwritten
     joins = {
         node: (chain[0].args[0], _pieces_of(chain, lying))
         for node, chain in chains.items()
@@ -85,10 +85,10 @@ def _pieces_of(updates: list[Node], lying: set[Node]) -> list[_Piece]:
     for update, value in zip(updates, values, strict=True):
         box = box_of(update.attribute, update.shape)
         assert box is not None
-        piece = _Piece(box, value, contiguous(box.extents), value.size == 1 or value.op == "buffer")
-        if value.op == "view" and value.size > 1 and (layout := reshaped(value.attribute, box.extents)):
+        piece = _Piece(box, value, contiguous(box.extents), value.size == 1 or value.op == Op.BUFFER)
+        if value.op == Op.VIEW and value.size > 1 and (layout := reshaped(value.attribute, box.extents)):
             (source,) = value.args
-            taken = sum(other.size for other in values if other.op == "view" and other.args[0] is source)
+            taken = sum(other.size for other in values if other.op == Op.VIEW and other.args[0] is source)
             if source in lying or source.size <= _MOST_EXCESS * taken:
                 piece = _Piece(box, source, layout, True)
         pieces.append(piece)
@@ -98,7 +98,7 @@ def _pieces_of(updates: list[Node], lying: set[Node]) -> list[_Piece]:
 def _saves_launches(blank: Node, pieces: list[_Piece]) -> bool:
     if len({piece.source for piece in pieces if piece.source.size > 1}) > _MOST_SOURCES:
         return False
-    before = len({piece.box.extents for piece in pieces}) + (blank.op != "empty")
+    before = len({piece.box.extents for piece in pieces}) + (blank.op != Op.EMPTY)
     return before > 1 + len({piece.box.extents for piece in pieces if not piece.is_view})
 
 
@@ -156,7 +156,7 @@ def _picked(positions: _Positions, blank: Node, pieces: list[_Piece]) -> Node:
                 offsets = graph.where(inside, positions.address(piece), offsets)
         read[source] = graph.gather(source, offsets, Layout(shape, (0,) * len(shape)))
     values = [read.get(piece.source, piece.source) for piece in pieces]
-    result = values[0] if blank.op == "empty" else blank.args[0]
+    result = values[0] if blank.op == Op.EMPTY else blank.args[0]
     for value, inside in zip(values, tests, strict=True):
         if value is not result:
             result = graph.where(inside, value, result)

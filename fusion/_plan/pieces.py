@@ -5,6 +5,7 @@ from typing import NamedTuple
 from fusion.core.dtypes import Shape
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous
+from fusion.core.operations import Op
 
 
 class Box(NamedTuple):
@@ -31,4 +32,4 @@ def box_of(layout: Layout, shape: Shape) -> Box | None:
 
 def is_blank(node: Node) -> bool:
     """Whether a join can start from this: an array that is empty, or filled with one value."""
-    return node.op == "empty" or (node.op == "copy" and node.args[0].size == 1)
+    return node.op == Op.EMPTY or (node.op == Op.COPY and node.args[0].size == 1)

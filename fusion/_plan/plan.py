@@ -16,6 +16,7 @@ from fusion._plan.program import Program
 from fusion._plan.splitting import can_split, split
 from fusion.core.backend import Backend, Memory, Runner
 from fusion.core.dtypes import INT64, Shape
+from fusion.core.operations import Failure, Op
 from fusion.core.products import Packing
 
 # Stands for any shape. No single value has as many bytes, so none shares a temporary with such an array.
@@ -38,12 +39,14 @@ class Plan:
         steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
         self.allocations = buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
-        self.faults = [program.entries[guard].attribute for guard in buffers.guards]
+        self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]
         self._exposure = _exposure(program, buffers.guards)
         self.fault_buffer = buffers.inputs + len(self.allocations)
         self.packings: list[tuple[int, Packing]] = []
-        updated = [program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op == "update"]
-        steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == "buffer")
+        updated = [
+            program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op == Op.UPDATE
+        ]
+        steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == Op.BUFFER)
         self.steps = [self._with_packing(step, steady) for step in steps]
         self.kernels = frozenset(step.launch.kernel for step in self.steps)
         check_kernels(self.kernels)
@@ -111,8 +114,7 @@ class Plan:
 
         def first(guards: int) -> Exception:
             position = (guards & -guards).bit_length() - 1
-            error: Exception = self.faults[position][0](self.faults[position][1].format(int(reported[position])))
-            return error
+            return self.faults[position].about(int(reported[position]))
 
         return [first(guards & failed) if guards & failed else None for guards in self._exposure]
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, SupportsBytes
 
 from fusion.core.dtypes import DType, Shape
 from fusion.core.graph import Node, ancestors
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 
 class Entry(NamedTuple):
     """A node. `args` are earlier entries; the attribute of a buffer or a scalar is its position among those."""
 
-    op: str
+    op: Op
     args: tuple[int, ...]
     shape: Shape
     dtype: DType
@@ -34,7 +34,7 @@ class Program(NamedTuple):
         """The shape of all the arrays, if the program is plain arithmetic on those and on single values."""
         shapes = {entry.shape for entry in self.entries}
         arrays = [shape for shape in shapes if math.prod(shape) != 1]
-        plain = all(entry.op in PRIMITIVES or entry.op in ("buffer", "scalar", "constant") for entry in self.entries)
+        plain = all(entry.op in PRIMITIVES or entry.op in (Op.BUFFER, Op.SCALAR, Op.CONSTANT) for entry in self.entries)
         return arrays[0] if plain and len(arrays) == 1 and 0 not in arrays[0] else None
 
     def reshaped(self, old: Shape, new: Shape) -> "Program":
@@ -52,15 +52,16 @@ def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[Suppo
     buffers: list[Node] = []
     scalars: list[SupportsBytes] = []
     lasting: set[int] = set()
+    buffer, scalar, product = Op.BUFFER, Op.SCALAR, Op.PRODUCT  # slow to look up in Python 3.11
     for node in ancestors(outputs):
         attribute = node.attribute
-        if node.op == "buffer":
+        if node.op == buffer:
             attribute = len(buffers)
             buffers.append(node)
-        elif node.op == "scalar":
+        elif node.op == scalar:
             attribute = len(scalars)
             scalars.append(node.attribute)
-        elif node.op == "product" and (weights := node.args[1]).op == "buffer" and not weights.attribute.shared:
+        elif node.op == product and (weights := node.args[1]).op == buffer and not weights.attribute.shared:
             lasting.add(entries[positions[weights]].attribute)
         positions[node] = len(entries)
         entries.append(Entry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute))

@@ -8,8 +8,9 @@ from fusion._plan.assembler import Assembler
 from fusion.core.dtypes import DType, Shape
 from fusion.core.kernel import ACCESSES, WRITES, Access, Instruction, Kernel, Launch, needed_for
 from fusion.core.layout import contiguous
+from fusion.core.operations import LoopReduction, Op
+from fusion.core.reducers import EXTREME_OF, Reducer
 
-_EXTREME_OF = {"argmin": "min", "argmax": "max"}
 _WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the last has a ragged end
 
 
@@ -21,7 +22,7 @@ def can_split(launch: Launch) -> bool:
     after: set[int] = set()
     for n, instruction in enumerate(instructions):
         late = bool(after.intersection(instruction.args))
-        if (instruction.loop and (late or instruction.op == "store")) or (instruction.op == "reduce" and late):
+        if (instruction.loop and (late or instruction.op == Op.STORE)) or (instruction.op == Op.REDUCE and late):
             return False
         if late or _is_outer_reduction(instruction):
             after.add(n)
@@ -48,25 +49,25 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
     partials: dict[int, int] = {}
     for n, instruction in enumerate(launch.kernel.instructions):
         if _is_outer_reduction(instruction):
-            reducer = instruction.attribute[0]
+            reducer = instruction.attribute.reducer
             args = tuple(first.copy(arg) for arg in instruction.args)
             states = [(reducer, instruction.dtype, args)]
-            if reducer in _EXTREME_OF:
-                states.insert(
-                    0, (_EXTREME_OF[reducer], launch.kernel.instructions[instruction.args[0]].dtype, args[:1])
-                )
+            if reducer in EXTREME_OF:
+                states.insert(0, (EXTREME_OF[reducer], launch.kernel.instructions[instruction.args[0]].dtype, args[:1]))
             loaded = []
             for name, dtype, operands in states:
                 buffer = allocate((parts, math.prod(outer)), dtype)
                 idle = tuple((0,) * len(extents) for extents in launch.extents[1:])
-                partial = partials[n] = first.assembler.add("reduce", dtype, operands, (name, 1))
+                partial = partials[n] = first.assembler.add(Op.REDUCE, dtype, operands, LoopReduction(name, 1))
                 if n in spare_sums:
                     # A part whose own sum is finite has no spare one, yet the whole may need it.
-                    reducer, partial = "sum", first.assembler.scaled_sum(partials[spare_sums[n]], partial)
-                first.access("store", dtype, (partial,), Access(buffer, 0, (partial_strides, *idle)))
+                    reducer, partial = Reducer.SUM, first.assembler.scaled_sum(partials[spare_sums[n]], partial)
+                first.access(Op.STORE, dtype, (partial,), Access(buffer, 0, (partial_strides, *idle)))
                 access = Access(buffer, 0, (partial_strides[1:] or (0,), partial_strides[:1]))
-                loaded.append(second.access("load", dtype, (), access, loop=1))
-            second.copies[n] = second.assembler.add("reduce", instruction.dtype, tuple(loaded), (reducer, 1))
+                loaded.append(second.access(Op.LOAD, dtype, (), access, loop=1))
+            second.copies[n] = second.assembler.add(
+                Op.REDUCE, instruction.dtype, tuple(loaded), LoopReduction(reducer, 1)
+            )
         elif instruction.op in WRITES:
             (first if instruction.loop else second).copy(n)
     extents = ((parts, *outer[:rank]), (step, *inner), *launch.extents[2:])
@@ -77,7 +78,7 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
 
 
 def _is_outer_reduction(instruction: Instruction) -> bool:
-    return instruction.op == "reduce" and instruction.loop == 0
+    return instruction.op == Op.REDUCE and instruction.loop == 0
 
 
 class _Half:
@@ -91,7 +92,7 @@ class _Half:
         self.scalars: list[int] = []
         self.copies: dict[int, int] = {}
 
-    def access(self, op: str, dtype: DType, args: tuple[int, ...], access: Access, loop: int = 0) -> int:
+    def access(self, op: Op, dtype: DType, args: tuple[int, ...], access: Access, loop: int = 0) -> int:
         self.accesses.append(access)
         return self.assembler.add(op, dtype, args, len(self.accesses) - 1, loop)
 
@@ -106,7 +107,7 @@ class _Half:
             if op in ACCESSES:
                 self.copies[n] = self.access(op, dtype, args, self.adapt(self.original.accesses[attribute]), loop)
                 continue
-            if op == "scalar":
+            if op == Op.SCALAR:
                 self.scalars.append(self.original.scalars[attribute])
                 attribute = len(self.scalars) - 1
             self.copies[n] = self.assembler.add(op, dtype, args, attribute, loop)

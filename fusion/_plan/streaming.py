@@ -23,6 +23,7 @@ from fusion.core.errors import DeviceError
 from fusion.core.graph import Node
 from fusion.core.kernel import ACCESSES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
+from fusion.core.operations import Op
 from fusion.core.products import Packing
 
 # For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
@@ -153,11 +154,11 @@ class _Stream:
         self.pieces = {
             n: launch.accesses[n].buffer
             for n, owner in self.owners.items()
-            if self.is_elementwise and owner.op in ("load", "store")
+            if self.is_elementwise and owner.op in (Op.LOAD, Op.STORE)
         }
         uncut = [buffer for n, buffer in enumerate(buffers_of(launch)) if n not in self.pieces]
         self.whole = sorted(set(uncut) - {-1})
-        writes = [n for n, owner in self.owners.items() if owner.op in ("store", "check") and n not in self.pieces]
+        writes = [n for n, owner in self.owners.items() if owner.op in (Op.STORE, Op.CHECK) and n not in self.pieces]
         self.written = {launch.accesses[n].buffer for n in writes}
         numbers = dict.fromkeys(buffers_of(launch), -1) | {buffer: n for n, buffer in enumerate(self.whole)}
         self.launch = renumber(launch, numbers)
@@ -207,7 +208,7 @@ class _Stream:
                 distinct.shape, dtype, buffers[self.pieces[n]], offset * dtype.itemsize, steps
             )
             accesses.append(Access(len(memories), 0, (in_copy.strides,)))
-            if self.owners[n].op == "load":
+            if self.owners[n].op == Op.LOAD:
                 memories.append(self.device.upload(np.ascontiguousarray(piece)))
             else:
                 memories.append(self.device.allocate(distinct.shape, dtype))

@@ -11,15 +11,16 @@ constant  -                 bit pattern          a number that is part of the ke
 iota      -                 -                    0, 1, 2, ...
 view      source            Layout               those elements of the source
 update    base, value       Layout               the base with those elements replaced, in the base's own memory
-reduce    value[, position] (reducer, shape)     one result for each run of `shape` elements
+reduce    value[, position] Reduction            one result for each run of `shape` elements
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
 lookup    table, codes      -                    `table[codes]`
 product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
-guard     value, fault      (error, message)     the value; the run raises if any `fault` is not 0
+guard     value, fault      Failure              the value; the run raises if any `fault` is not 0
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +28,11 @@ from typing import Any
 import numpy as np
 
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, HostArray, Shape, to_bits
+from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.primitives import PRIMITIVES
-from fusion.core.products import Product
+from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
+from fusion.core.products import Product, sum_dtype
+from fusion.core.reducers import Reducer
 
 # What lies beneath a node. Each flag is inherited from the operands.
 VARIABLE = 1  # data that may differ from call to call
@@ -39,6 +41,9 @@ NARROW = 4  # an 8- or 16-bit value, which the table pass looks for
 UPDATED = 8  # an update, which may be part of a join
 
 _serial = itertools.count()
+_age = operator.attrgetter("serial")
+# Every node is tested for these, and Python 3.11 takes 0.1 µs to find a member of an enum.
+_UPDATE, _VIEW = Op.UPDATE, Op.VIEW
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +74,7 @@ class Node:
 
     __slots__ = ("args", "attribute", "computed", "depth", "dtype", "flags", "op", "serial", "shape", "size")
 
-    def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, dtype: DType, attribute: Any = None) -> None:
+    def __init__(self, op: Op, args: tuple["Node", ...], shape: Shape, dtype: DType, attribute: Any = None) -> None:
         self.op = op
         self.args = args
         self.shape = shape
@@ -83,12 +88,12 @@ class Node:
             flags |= arg.flags
             if arg.depth > depth:
                 depth = arg.depth
-        self.flags: int = flags | UPDATED if op == "update" else flags
-        self.depth: int = depth + 1 if args and op != "view" else depth
+        self.flags: int = flags | UPDATED if op is _UPDATE else flags
+        self.depth: int = depth + 1 if args and op is not _VIEW else depth
 
     def become(self, held: Buffer) -> None:
         """Let go of the work that `held` now holds the result of."""
-        self.op, self.args, self.attribute, self.depth = "buffer", (), held, 0
+        self.op, self.args, self.attribute, self.depth = Op.BUFFER, (), held, 0
         self.computed = False
         self.flags = buffer(held, self.shape, self.dtype).flags
 
@@ -100,56 +105,56 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
 
     def __add__(self, other: "Node | float") -> "Node":
-        return apply("add", self, other)
+        return apply(Op.ADD, self, other)
 
     def __sub__(self, other: "Node | float") -> "Node":
-        return apply("subtract", self, other)
+        return apply(Op.SUBTRACT, self, other)
 
     def __mul__(self, other: "Node | float") -> "Node":
-        return apply("multiply", self, other)
+        return apply(Op.MULTIPLY, self, other)
 
     def __truediv__(self, other: "Node | float") -> "Node":
-        return apply("divide", self, other)
+        return apply(Op.DIVIDE, self, other)
 
     def __and__(self, other: "Node | int") -> "Node":
-        return apply("bitwise_and", self, other)
+        return apply(Op.BITWISE_AND, self, other)
 
     def __or__(self, other: "Node | int") -> "Node":
-        return apply("bitwise_or", self, other)
+        return apply(Op.BITWISE_OR, self, other)
 
     def __xor__(self, other: "Node | int") -> "Node":
-        return apply("bitwise_xor", self, other)
+        return apply(Op.BITWISE_XOR, self, other)
 
     def __lshift__(self, other: "Node | int") -> "Node":
-        return apply("left_shift", self, other)
+        return apply(Op.LEFT_SHIFT, self, other)
 
     def __rshift__(self, other: "Node | int") -> "Node":
-        return apply("right_shift", self, other)
+        return apply(Op.RIGHT_SHIFT, self, other)
 
     def __lt__(self, other: "Node | float") -> "Node":
-        return apply("less", self, other)
+        return apply(Op.LESS, self, other)
 
     def __le__(self, other: "Node | float") -> "Node":
-        return apply("less_equal", self, other)
+        return apply(Op.LESS_EQUAL, self, other)
 
     def __gt__(self, other: "Node | float") -> "Node":
-        return apply("less", other, self)
+        return apply(Op.LESS, other, self)
 
     def __ge__(self, other: "Node | float") -> "Node":
-        return apply("less_equal", other, self)
+        return apply(Op.LESS_EQUAL, other, self)
 
     def __neg__(self) -> "Node":
-        return apply("negative", self)
+        return apply(Op.NEGATIVE, self)
 
     def __invert__(self) -> "Node":
-        return apply("invert", self)
+        return apply(Op.INVERT, self)
 
     def __abs__(self) -> "Node":
-        return apply("absolute", self)
+        return apply(Op.ABSOLUTE, self)
 
 
 def buffer(held: Buffer, shape: Shape, dtype: DType) -> Node:
-    node = Node("buffer", (), shape, dtype, held)
+    node = Node(Op.BUFFER, (), shape, dtype, held)
     if not held.constant:
         node.flags |= VARIABLE
     return node
@@ -161,19 +166,19 @@ def known(values: HostArray) -> Node:
 
 
 def empty(shape: Shape, dtype: DType) -> Node:
-    return Node("empty", (), shape, dtype)
+    return Node(Op.EMPTY, (), shape, dtype)
 
 
 def scalar(value: Any, dtype: DType) -> Node:
-    return Node("scalar", (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
+    return Node(Op.SCALAR, (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
 
 
 def constant(value: Any, dtype: DType) -> Node:
-    return Node("constant", (), (), dtype, to_bits(value, dtype))
+    return Node(Op.CONSTANT, (), (), dtype, to_bits(value, dtype))
 
 
 def iota(size: int, dtype: DType | None = None) -> Node:
-    return Node("iota", (), (size,), dtype or index_dtype(size))
+    return Node(Op.IOTA, (), (size,), dtype or index_dtype(size))
 
 
 def index_dtype(size: int) -> DType:
@@ -189,71 +194,69 @@ def _widest(args: Iterable[Node]) -> Shape:
     return shape
 
 
-def apply(op: str, *operands: Node | float, attribute: Any = None) -> Node:
+def apply(op: Op, *operands: Node | float) -> Node:
     """A primitive on operands of one dtype."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Node))
-    args = tuple(operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands)
+    args = tuple([operand if isinstance(operand, Node) else constant(operand, dtype) for operand in operands])
     primitive = PRIMITIVES[op]
     assert dtype.kind in primitive.kinds and args[-1].dtype == dtype, f"{op} of {args}"
-    return Node(op, args, _widest(args), BOOL if primitive.compares else dtype, attribute)
+    return Node(op, args, _widest(args), BOOL if primitive.compares else dtype)
 
 
 def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
     dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
-    return Node("where", args, _widest(args), dtype)
+    return Node(Op.WHERE, args, _widest(args), dtype)
 
 
 def cast(node: Node, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node
-    if node.op == "view" and node.args[0].size < node.size:
+    if node.op == Op.VIEW and node.args[0].size < node.size:
         return view(cast(node.args[0], dtype), node.attribute)
-    return Node("cast", (node,), node.shape, dtype)
+    return Node(Op.CAST, (node,), node.shape, dtype)
 
 
 def bitcast(node: Node, dtype: DType) -> Node:
-    return node if node.dtype == dtype else Node("bitcast", (node,), node.shape, dtype)
+    return node if node.dtype == dtype else Node(Op.BITCAST, (node,), node.shape, dtype)
 
 
 def filled(node: Node, shape: Shape) -> Node:
     """A new node of `shape` with the value of `node`, which has that size or size 1."""
-    return Node("copy", (node,), shape, node.dtype)
+    return Node(Op.COPY, (node,), shape, node.dtype)
 
 
 def view(source: Node, layout: Layout) -> Node:
     """Those elements of `source`: the source itself if they are all of it in order, or its only one."""
     if source.size == 1 or covers(layout, source.size):
         return source
-    return Node("view", (source,), layout.shape, source.dtype, layout)
+    return Node(Op.VIEW, (source,), layout.shape, source.dtype, layout)
 
 
 def update(base: Node, value: Node, layout: Layout) -> Node:
     """Overwrites `base`, of which no other update may be made."""
-    return Node("update", (base, value), base.shape, base.dtype, layout)
+    return Node(Op.UPDATE, (base, value), base.shape, base.dtype, layout)
 
 
-def reduce(reducer: str, operands: tuple[Node, ...], kept: Shape, reduced: Shape) -> Node:
-    return Node("reduce", operands, kept, operands[-1].dtype, (reducer, reduced))
+def reduce(reducer: Reducer, operands: tuple[Node, ...], kept: Shape, reduced: Shape) -> Node:
+    return Node(Op.REDUCE, operands, kept, operands[-1].dtype, Reduction(reducer, reduced))
 
 
 def gather(source: Node, offsets: Node, layout: Layout) -> Node:
-    return Node("gather", (source, offsets), layout.shape, source.dtype, layout)
+    return Node(Op.GATHER, (source, offsets), layout.shape, source.dtype, layout)
 
 
 def lookup(table: Node, codes: Node) -> Node:
-    return Node("lookup", (table, codes), codes.shape, table.dtype)
+    return Node(Op.LOOKUP, (table, codes), codes.shape, table.dtype)
 
 
 def product(description: Product, left: Node, right: Node, zero_points: tuple[Node, ...] = ()) -> Node:
     """`left` and `right` are whole memories, into which the description's layouts point."""
-    dtype = INT32 if zero_points else FLOAT64 if left.dtype == FLOAT64 else FLOAT32
-    return Node("product", (left, right, *zero_points), description.shape, dtype, description)
+    return Node(Op.PRODUCT, (left, right, *zero_points), description.shape, sum_dtype(left.dtype), description)
 
 
 def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Node:
-    """`message` may hold `{}`, for a faulty value."""
-    node = Node("guard", (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, (error, message))
+    node = Node(Op.GUARD, (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, Failure(error, message))
     node.flags |= GUARDED
     return node
 
@@ -281,5 +284,5 @@ def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:
             seen.add(node)
             found.append(node)
             stack += node.args
-    found.sort(key=lambda node: node.serial)
+    found.sort(key=_age)
     return found

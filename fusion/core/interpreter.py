@@ -9,14 +9,15 @@ import numpy as np
 from fusion.core.dtypes import HostArray, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
-from fusion.core.primitives import HEADROOM
+from fusion.core.operations import Op
+from fusion.core.reducers import HEADROOM, ORDERED, Reducer
 from fusion.core.reference_products import sums
 
-_WITHOUT_SCIPY: dict[str, Callable[[float], float]] = {
-    "erf": math.erf,
-    "erfc": math.erfc,
-    "ndtr": lambda x: 0.5 * math.erfc(-x * math.sqrt(0.5)),
-    "expit": lambda x: 1 / (1 + math.exp(-x)) if x >= 0 else math.exp(x) / (1 + math.exp(x)),
+_WITHOUT_SCIPY: dict[Op, Callable[[float], float]] = {
+    Op.ERF: math.erf,
+    Op.ERFC: math.erfc,
+    Op.NDTR: lambda x: 0.5 * math.erfc(-x * math.sqrt(0.5)),
+    Op.EXPIT: lambda x: 1 / (1 + math.exp(-x)) if x >= 0 else math.exp(x) / (1 + math.exp(x)),
 }
 
 
@@ -36,56 +37,55 @@ def _whole(values: HostArray, size: int) -> HostArray:
 
 def _evaluate(node: Node, args: list[HostArray]) -> Any:
     match node.op:
-        case "buffer":
+        case Op.BUFFER:
             return node.attribute.memory
-        case "empty":
+        case Op.EMPTY:
             return np.zeros(node.size, node.dtype)
-        case "scalar":
+        case Op.SCALAR:
             return np.frombuffer(bytes(node.attribute), node.dtype, 1)
-        case "constant":
+        case Op.CONSTANT:
             return from_bits(node.attribute, node.dtype)
-        case "iota":
+        case Op.IOTA:
             return np.arange(node.size)
-        case "view":
+        case Op.VIEW:
             return strided(_whole(args[0], node.args[0].size), node.attribute).copy()
-        case "update":
+        case Op.UPDATE:
             result = _whole(args[0], node.size).copy()
             strided(result, node.attribute)[...] = args[1].reshape(node.attribute.shape if args[1].size > 1 else ())
             return result
-        case "reduce":
+        case Op.REDUCE:
             reducer, reduced = node.attribute
             rows = [_whole(arg, node.size * math.prod(reduced)).reshape(node.size, -1) for arg in args]
-            terms = rows[0] / HEADROOM if reducer == "scaled_sum" else rows[0]
-            result = getattr(np, reducer.rpartition("_")[2])(terms, axis=1)
+            terms = rows[0] / HEADROOM if reducer == Reducer.SCALED_SUM else rows[0]
+            result = getattr(np, Reducer.PROD if reducer in ORDERED else reducer.plain)(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
-        case "gather":
+        case Op.GATHER:
             addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
             return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
-        case "lookup":
+        case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
-        case "product":
+        case Op.PRODUCT:
             left, right = (_whole(args[n], node.args[n].size) for n in (0, 1))
             return sums(node.attribute, left, right, args[2:])
-        case "guard":
+        case Op.GUARD:
             if args[1].any():
-                error, message = node.attribute
-                raise error(message.format(args[1][args[1] != 0][0]))
+                raise node.attribute.about(args[1][args[1] != 0][0])
             return args[0]
-        case "copy" | "cast":
+        case Op.COPY | Op.CAST:
             return args[0]
-        case "bitcast":
+        case Op.BITCAST:
             return args[0].view(node.dtype)
-        case "where":
+        case Op.WHERE:
             return np.where(*args)
-        case "gelu":
-            return np.maximum(args[0], np.finfo(node.dtype).min) * np.asarray(_special("ndtr", args[0]), node.dtype)
+        case Op.GELU:
+            return np.maximum(args[0], np.finfo(node.dtype).min) * np.asarray(_special(Op.NDTR, args[0]), node.dtype)
         case name if name in _WITHOUT_SCIPY:
             return _special(name, args[0])
     # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.
     return getattr(np, node.op)(*(arg[0] if arg.size == 1 else arg for arg in args))
 
 
-def _special(name: str, x: HostArray) -> Any:
+def _special(name: Op, x: HostArray) -> Any:
     try:
         from scipy import special
     except ImportError:

@@ -10,8 +10,8 @@ load      -              n                the element that access n addresses
 index     -              n                the element offset of access n itself, which has no buffer (int32 or int64)
 gather    offset         n                the element at access n plus `offset` (int32 or int64; always in bounds)
 lookup    code           n                entry `code` (uint8 or uint16) of the full table at access n; strides are 0
-reduce    value[, pos]   (reducer, loop)  the reduction of its arguments over that loop
-product   [zero points]  the product's op the sum of a matmul or a convolution here: see `products`
+reduce    value[, pos]   LoopReduction    the reduction of its arguments over that loop
+product   [zero points]  ProductKind      the sum of a matmul or a convolution here: see `products`
 store     value          n                writes access n; no two iterations write one element
 check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
 
@@ -30,18 +30,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
-from fusion.core.primitives import ORDERED
-from fusion.core.products import Product
+from fusion.core.operations import Op
+from fusion.core.products import Product, ProductKind
+from fusion.core.reducers import ORDERED, Reducer
 
-READS = ("load", "gather", "lookup")
-WRITES = ("store", "check")
-ACCESSES = (*READS, *WRITES, "index")
+READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
+WRITES = (Op.STORE, Op.CHECK)
+ACCESSES = (*READS, *WRITES, Op.INDEX)
 
 
 class Instruction(NamedTuple):
     """One value. `args` are the positions of earlier instructions; `loop` is the innermost loop it varies in."""
 
-    op: str
+    op: Op
     dtype: DType
     args: tuple[int, ...] = ()
     attribute: Any = None
@@ -58,38 +59,42 @@ class Kernel(NamedTuple):
     def kind(self) -> str:
         """The name that `explain` gives to this sort of kernel."""
         for instruction in self.instructions:
-            if instruction.op == "product":
-                return "matmul" if instruction.attribute == "matmul" else "conv"
+            if instruction.op == Op.PRODUCT:
+                return "matmul" if instruction.attribute == ProductKind.MATMUL else "conv"
         if len(self.parents) > 1:
             return "reduce"
-        return "table" if any(instruction.op == "lookup" for instruction in self.instructions) else "map"
+        return "table" if any(instruction.op == Op.LOOKUP for instruction in self.instructions) else "map"
 
     @property
     def ordered_loops(self) -> set[int]:
         """The loops whose iterations must be taken one after another."""
-        return {step.attribute[1] for step in self.instructions if step.op == "reduce" and step.attribute[0] in ORDERED}
+        return {
+            step.attribute.loop
+            for step in self.instructions
+            if step.op == Op.REDUCE and step.attribute.reducer in ORDERED
+        }
 
     @property
     def spare_sums(self) -> dict[int, int]:
         """The position of each spare_sum, and of the sum that it stands beside."""
         steps = self.instructions
-        found = {(step.attribute, step.args): n for n, step in enumerate(steps) if step.op == "reduce"}
+        found = {(step.attribute, step.args): n for n, step in enumerate(steps) if step.op == Op.REDUCE}
         return {
-            n: found[("sum", loop), steps[args[0]].args[:1]]
+            n: found[(Reducer.SUM, loop), steps[args[0]].args[:1]]
             for ((name, loop), args), n in found.items()
-            if name == "spare_sum"
+            if name == Reducer.SPARE_SUM
         }
 
     @property
     def product_position(self) -> int:
         """Where the `product` instruction is, in a kernel that has one."""
-        return next(n for n, instruction in enumerate(self.instructions) if instruction.op == "product")
+        return next(n for n, instruction in enumerate(self.instructions) if instruction.op == Op.PRODUCT)
 
     @property
     def has_right_zero(self) -> bool:
         """Whether the right operand of the product has a zero point that may not be 0."""
         zero_points = [self.instructions[n] for n in self.instructions[self.product_position].args[1:]]
-        return any((each.op, each.attribute) != ("constant", 0) for each in zero_points)
+        return any((each.op, each.attribute) != (Op.CONSTANT, 0) for each in zero_points)
 
 
 def needed_for(instructions: Sequence[Instruction], wanted: Iterable[int], known: Container[int] = ()) -> list[int]:

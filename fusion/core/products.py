@@ -4,7 +4,7 @@ A launch with a `product` has loop 0 alone, and its extents are the product's `s
 merged or moved. Its one `product` instruction gives the finished sum at the current position, and the rest of the
 kernel is the epilogue.
 
-op          left                 right                              shape
+kind        left                 right                              shape
 matmul      (*batch, m, k)       (*batch, k, n)                     (*batch, m, n)
 conv        (n, h, w, c)         (out, kh, kw, c / groups)          (n, oh, ow, out)
 depthwise   (n, h, w, c)         (kh, kw, c * multiplier)           (n, oh, ow, c * multiplier)
@@ -20,10 +20,22 @@ weights.
 """
 
 from collections.abc import Callable, Hashable
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape
 from fusion.core.layout import Layout
+
+
+class ProductKind(StrEnum):
+    MATMUL = auto()
+    CONV = auto()
+    DEPTHWISE = auto()
+
+
+def sum_dtype(operand: DType) -> DType:
+    """The type in which products of such operands are summed."""
+    return INT32 if operand.kind != "f" else FLOAT32 if operand == FLOAT16 else operand
 
 
 class Window(NamedTuple):
@@ -46,7 +58,7 @@ class Operand(NamedTuple):
 class Product(NamedTuple):
     """With `packed`, the buffer of `right` holds what the back end's `Packing` made of the one that it describes."""
 
-    op: str
+    kind: ProductKind
     shape: Shape
     left: Operand
     right: Operand

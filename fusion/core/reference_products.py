@@ -4,7 +4,7 @@ import numpy as np
 
 from fusion.core.dtypes import FLOAT32, FLOAT64, INT64, HostArray
 from fusion.core.host import strided
-from fusion.core.products import Product
+from fusion.core.products import Product, ProductKind
 
 
 def sums(product: Product, left: HostArray, right: HostArray, zero_points: list[HostArray]) -> HostArray:
@@ -14,10 +14,10 @@ def sums(product: Product, left: HostArray, right: HostArray, zero_points: list[
     if zero_points:
         left_zero, right_zero = zero_points[0][0], zero_points[1][: product.shape[-1]]
         left -= left_zero
-        right -= right_zero.reshape(-1, 1, 1, 1) if product.op == "conv" else right_zero
-    if product.op == "matmul":
+        right -= right_zero.reshape(-1, 1, 1, 1) if product.kind == ProductKind.CONV else right_zero
+    if product.kind == ProductKind.MATMUL:
         return np.asarray(left @ right)
-    if product.op == "depthwise":
+    if product.kind == ProductKind.DEPTHWISE:
         return _convolve(product, left, right.transpose(2, 0, 1)[..., None], groups=left.shape[3])
     return _convolve(product, left, right, product.window.groups)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fusion.core.kernel import WRITES, Kernel, needed_for
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 # Keeping a value costs a store and a load, so anything from a division up is cheaper kept than computed again.
 _WORTH_KEEPING = 6
@@ -56,7 +56,7 @@ def worth_keeping(kernel: Kernel, loads: bool = False) -> tuple[int, ...]:
             if instruction.op in PRIMITIVES:
                 dear = PRIMITIVES[instruction.op].cost >= _WORTH_KEEPING
             else:
-                dear = instruction.op in ("reduce", "gather", "lookup") or (loads and instruction.op == "load")
+                dear = instruction.op in (Op.REDUCE, Op.GATHER, Op.LOOKUP) or (loads and instruction.op == Op.LOAD)
             if dear or costly.intersection(instruction.args):
                 costly.add(n)
         if not costly:
@@ -73,7 +73,7 @@ class _Scheduler:
         self.stages: list[int] = []
         for instruction in kernel.instructions:
             stage = max((self.stages[arg] for arg in instruction.args), default=0)
-            self.stages.append(stage + (instruction.op == "reduce"))
+            self.stages.append(stage + (instruction.op == Op.REDUCE))
 
     def child_towards(self, loop: int, inner: int) -> int | None:
         """The loop directly inside `loop` that is or holds `inner`."""
@@ -89,16 +89,16 @@ class _Scheduler:
         statements: list[Statement] = []
         for stage in sorted({self.stages[n] for n in own}):
             now = [n for n in own if self.stages[n] == stage]
-            reductions = [n for n in now if self.instructions[n].op == "reduce"]
-            for child in sorted({self.instructions[n].attribute[1] for n in reductions}):
-                together = [n for n in reductions if self.instructions[n].attribute[1] == child]
+            reductions = [n for n in now if self.instructions[n].op == Op.REDUCE]
+            for child in sorted({self.instructions[n].attribute.loop for n in reductions}):
+                together = [n for n in reductions if self.instructions[n].attribute.loop == child]
                 statements.append(self.sweep(child, together, [], inner_saved))
-            statements += [n for n in now if self.instructions[n].op not in ("reduce", *WRITES)]
+            statements += [n for n in now if self.instructions[n].op not in (Op.REDUCE, *WRITES)]
         writes = [n for n in wanted if self.instructions[n].op in WRITES]
         children = {n: self.child_towards(loop, self.instructions[n].loop) for n in writes}
         # Checks sweep before stores, which may overwrite what they read.
         order = sorted({c for c in children.values() if c is not None})
-        order.sort(key=lambda c: any(children[n] == c and self.instructions[n].op == "store" for n in writes))
+        order.sort(key=lambda c: any(children[n] == c and self.instructions[n].op == Op.STORE for n in writes))
         for child in order:
             statements.append(self.sweep(child, [], [n for n in writes if children[n] == child], inner_saved))
         statements += [n for n in writes if self.instructions[n].loop == loop]

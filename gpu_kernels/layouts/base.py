@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from fusion.core.kernel import Launch
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES, Op
 
 VECTOR_BYTES = 16
 # About as many items as the largest GPUs hold at once.
@@ -57,7 +57,7 @@ class Layout:
 
 def most_lanes(launch: Launch, is_cpu: bool) -> int:
     """How many copies of the kernel's body an item may hold."""
-    ops = [instruction.op for instruction in launch.kernel.instructions if instruction.op != "constant"]
+    ops = [instruction.op for instruction in launch.kernel.instructions if instruction.op != Op.CONSTANT]
     cost = sum(PRIMITIVES[op].cost if op in PRIMITIVES else _ACCESS_COST for op in ops)
     return floor_power((_CPU_UNROLLED_COST if is_cpu else _UNROLLED_COST) // cost)
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, Access, Launch
+from fusion.core.operations import Op
 from fusion.gpu_kernels.layouts.base import (
     VECTOR_BYTES,
 )
@@ -33,17 +34,17 @@ def streams_of(launch: Launch, loops: range) -> list[Stream]:
     varies: list[set[tuple[int, int]]] = []
     for instruction in launch.kernel.instructions:
         inherited = set[tuple[int, int]]().union(*(varies[arg] for arg in instruction.args))
-        if instruction.op == "reduce":
-            inherited = {(loop, axis) for loop, axis in inherited if loop != instruction.attribute[1]}
+        if instruction.op == Op.REDUCE:
+            inherited = {(loop, axis) for loop, axis in inherited if loop != instruction.attribute.loop}
         own = launch.accesses[instruction.attribute].strides if instruction.op in ACCESSES else ()
         varies.append(inherited | {(loop, axis) for loop, row in enumerate(own) for axis, n in enumerate(row) if n})
-        if instruction.op in ("load", "gather", "store") and instruction.loop in loops:
+        if instruction.op in (Op.LOAD, Op.GATHER, Op.STORE) and instruction.loop in loops:
             access = launch.accesses[instruction.attribute]
-            if instruction.op == "gather":
+            if instruction.op == Op.GATHER:
                 access = _scattered(access, inherited)
             axes = zip(sum(launch.extents, ()), sum(access.strides, ()), strict=True)
             touched = math.prod(extent for extent, stride in axes if stride)
-            found.append((touched, Stream(access, instruction.dtype.itemsize, instruction.op == "store")))
+            found.append((touched, Stream(access, instruction.dtype.itemsize, instruction.op == Op.STORE)))
     most = max((touched for touched, _ in found), default=0)
     return [stream for touched, stream in found if touched == most]
 

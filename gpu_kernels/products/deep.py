@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fusion.core.kernel import WRITES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous
-from fusion.core.products import Operand, Product
+from fusion.core.operations import Op
+from fusion.core.products import Operand, Product, ProductKind
 from fusion.gpu_kernels.products.skinny import summing
 
 # The position of the buffer that holds the partial sums: the back end passes it after all others.
@@ -28,7 +29,7 @@ class Parts(NamedTuple):
 def cut_depth(launch: Launch) -> Parts:
     """Launches with the effect of this one: itself, or partial products and then their sum with the epilogue."""
     product = launch.product
-    if product is None or product.op != "matmul":
+    if product is None or product.kind != ProductKind.MATMUL:
         return Parts([launch])
     *batch, rows, columns = product.shape
     depth = product.left.layout.shape[-1]
@@ -62,14 +63,14 @@ def _partial_products(
     shape = (count, *product.shape)
     # What precedes the product keeps its place, since the zero points are among it, but writes nothing.
     instructions = [
-        Instruction("constant", instruction.dtype, (), 0) if instruction.op in WRITES else instruction
+        Instruction(Op.CONSTANT, instruction.dtype, (), 0) if instruction.op in WRITES else instruction
         for instruction in launch.kernel.instructions
     ]
     position = launch.kernel.product_position
     instructions[position + 1 :] = [
-        Instruction("store", instructions[position].dtype, (position,), len(launch.accesses))
+        Instruction(Op.STORE, instructions[position].dtype, (position,), len(launch.accesses))
     ]
     accesses = [access._replace(strides=((0, *access.strides[0]),)) for access in launch.accesses]
     accesses.append(Access(WORKSPACE, slot * math.prod(product.shape), (contiguous(shape).strides,)))
-    parts = Product("matmul", shape, cut(product.left, -1), cut(product.right, -2))
+    parts = Product(ProductKind.MATMUL, shape, cut(product.left, -1), cut(product.right, -2))
     return Launch(Kernel(tuple(instructions)), (shape,), tuple(accesses), launch.scalars, product=parts)

@@ -3,7 +3,7 @@
 import math
 
 from fusion.core.kernel import Launch
-from fusion.core.products import Product
+from fusion.core.products import Product, ProductKind
 from fusion.gpu_kernels.lanes import Scope
 from fusion.gpu_kernels.layouts.base import Tile, most_lanes
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
@@ -22,21 +22,23 @@ _MOST_UNROLLED_TAPS = 9
 
 def is_depthwise(product: Product) -> bool:
     """A convolution with a group for each channel is one too, with its weights in another order."""
-    return product.op == "depthwise" or (
-        product.op == "conv" and product.window.groups == product.left.layout.shape[3] > 1
+    return product.kind == ProductKind.DEPTHWISE or (
+        product.kind == ProductKind.CONV and product.window.groups == product.left.layout.shape[3] > 1
     )
 
 
 def generate_depthwise(launch: Launch, product: Product, limits: Limits, group_size: int) -> Call:
     images, height, width, outputs = product.shape
     left, right, window = product.left, product.right, product.window
-    taps_down, taps_across = right.layout.shape[:2] if product.op == "depthwise" else right.layout.shape[1:3]
+    taps_down, taps_across = (
+        right.layout.shape[:2] if product.kind == ProductKind.DEPTHWISE else right.layout.shape[1:3]
+    )
     multiplier = outputs // left.layout.shape[3]
     most = _NARROW_CHANNELS if left.dtype.itemsize < 4 else _CHANNELS
     channels = math.gcd(most, outputs, left.layout.offset)
     if multiplier > 1 or channels < _CHANNELS:
         channels = 1
-    has_wide_weights = product.op == "depthwise" and right.layout.offset % channels == 0
+    has_wide_weights = product.kind == ProductKind.DEPTHWISE and right.layout.offset % channels == 0
     pixels = max(1, min(_PIXELS, most_lanes(launch, limits.is_cpu) // channels))
     shared_rows = (pixels - 1) * window.stride[0] + (taps_down - 1) * window.dilation[0] + 1
     is_shared = shared_rows <= _MOST_ROWS and not limits.is_cpu
@@ -56,7 +58,7 @@ def generate_depthwise(launch: Launch, product: Product, limits: Limits, group_s
         source.line(f"const offset {name} = {cell} * {step};")
     source.line(f"const offset image = {rest};")
     describe_window(source, product)
-    tap_stride, channel_stride = (outputs, 1) if product.op == "depthwise" else (1, taps_down * taps_across)
+    tap_stride, channel_stride = (outputs, 1) if product.kind == ProductKind.DEPTHWISE else (1, taps_down * taps_across)
     source.size("tap_stride", tap_stride)
     fields: dict[str, object] = {
         "pixels": pixels,

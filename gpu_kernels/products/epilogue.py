@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType
 from fusion.core.kernel import Launch, needed_for
-from fusion.core.products import Operand, Product
+from fusion.core.products import Operand, Product, ProductKind
 from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
 from fusion.gpu_kernels.generate import needs_wide_offsets
@@ -110,7 +110,7 @@ def _reaches(product: Product) -> list[int]:
     """Bounds on the offsets that are computed for the operands, those of padding included."""
     layouts = product.left.layout, product.right.layout
     reaches = [abs(n) for layout in layouts for n in (*layout.bounds(), *layout.strides, *layout.shape)]
-    if product.op != "matmul":
+    if product.kind != ProductKind.MATMUL:
         _, _, width, channels = product.left.layout.shape
         window, taps = product.window, product.right.layout.shape[-3:-1]
         sides = zip(product.shape[1:3], window.stride, window.padding, taps, window.dilation, strict=True)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from fusion.core.dtypes import INT32, DType
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
-from fusion.core.products import Product
+from fusion.core.operations import LoopReduction, Op
+from fusion.core.products import Product, ProductKind
+from fusion.core.reducers import Reducer
 from fusion.gpu_kernels.products.axes import axes_of, merged, over
 
 # Coordinates and colours: matrices with sides this short would leave most of the smallest tile empty.
@@ -12,7 +14,7 @@ _SHORT_SIDE = 8
 
 
 def is_skinny(product: Product) -> bool:
-    if product.op != "matmul":
+    if product.kind != ProductKind.MATMUL:
         return False
     *batch, rows, columns = product.shape
     depth = product.left.layout.shape[-1]
@@ -49,20 +51,29 @@ def summing(launch: Launch, factors: Sequence[tuple[DType, Access]], count: int)
         return len(instructions) - 1
 
     def emit_term(dtype: DType, zero_points: tuple[int, ...]) -> int:
-        values = [emit(Instruction("load", own, (), len(launch.accesses) + n, 1)) for n, (own, _) in enumerate(factors)]
+        values = [
+            emit(Instruction(Op.LOAD, own, (), len(launch.accesses) + n, 1)) for n, (own, _) in enumerate(factors)
+        ]
         if len(values) == 1:
             return values[0]
-        values = [emit(Instruction("cast", dtype, (value,), None, 1)) for value in values]
+        values = [emit(Instruction(Op.CAST, dtype, (value,), None, 1)) for value in values]
         for n, zero_point in enumerate(zero_points):
-            values[n] = emit(Instruction("subtract", INT32, (values[n], zero_point), None, 1))
-        return emit(Instruction("multiply", dtype, tuple(values), None, 1))
+            values[n] = emit(Instruction(Op.SUBTRACT, INT32, (values[n], zero_point), None, 1))
+        return emit(Instruction(Op.MULTIPLY, dtype, tuple(values), None, 1))
 
     moved: list[int] = []
     for instruction in launch.kernel.instructions:
         args = tuple(moved[arg] for arg in instruction.args)
-        if instruction.op == "product":
+        if instruction.op == Op.PRODUCT:
             moved.append(
-                emit(Instruction("reduce", instruction.dtype, (emit_term(instruction.dtype, args),), ("sum", 1)))
+                emit(
+                    Instruction(
+                        Op.REDUCE,
+                        instruction.dtype,
+                        (emit_term(instruction.dtype, args),),
+                        LoopReduction(Reducer.SUM, 1),
+                    )
+                )
             )
         else:
             moved.append(emit(instruction._replace(args=args)))

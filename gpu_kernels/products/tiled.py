@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT8
 from fusion.core.kernel import Launch
-from fusion.core.products import Operand, Product
+from fusion.core.products import Operand, Product, ProductKind
 from fusion.gpu_kernels.lanes import Scope
 from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, Tile, floor_power, most_lanes
 from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
@@ -85,7 +85,7 @@ def _strided(operand: Operand, batch_strides: list[int], side: tuple[int, int], 
 class _Writer:
     def __init__(self, launch: Launch, product: Product, limits: Limits, group_size: int) -> None:
         self.product = product
-        self.form = form = (_matmul_form if product.op == "matmul" else _conv_form)(launch, product)
+        self.form = form = (_matmul_form if product.kind == ProductKind.MATMUL else _conv_form)(launch, product)
         self.is_cpu = limits.is_cpu
         dtype = product.left.dtype
         is_wide = all(matrix.grain * dtype.itemsize % VECTOR_BYTES == 0 for matrix in (form.left, form.right))
@@ -224,7 +224,7 @@ class _Writer:
             "element_step": depth_step if matrix.along_depth else side_step,
             "held": fields["elements" if tiling.tensor else "terms"],
         }
-        if name == "left" and self.product.op == "conv":
+        if name == "left" and self.product.kind == ProductKind.CONV:
             addressing = "window"
             self.describe_conv()
         else:
