@@ -15,8 +15,9 @@ from fusion.core.dtypes import INT32, UINT16
 from fusion.core.graph import Node
 from fusion.core.layout import Layout
 from fusion.core.operations import PRIMITIVES, Mark, Op
+from fusion.core.rewrite import Copies, rewrite
 from fusion.quant.formulas import find_formula
-from fusion.quant.tables import as_codes, as_position, host_table, rebuilt, remembered
+from fusion.quant.tables import as_codes, as_position, host_table, remembered
 
 # Finding a formula takes up to 10 ms, once, and saves 0.12 ns an element on each call (Zen 4, one thread).
 _PAYS_FOR_FORMULA = 1 << 18
@@ -68,14 +69,14 @@ def use_pair_tables(outputs: Sequence[Node]) -> list[Node]:
                 needed.update(each.codes for each in functions[node].inputs if each.codes is not None)
             else:
                 needed.update(node.args)
-    copies: dict[Node, Node] = {}
-    for node in filter(needed.__contains__, nodes):
-        if node in replacements:
-            value = replacements[node](*(_value_of(each, copies) for each in functions[node].inputs))
-            copies[node] = graph.filled(value, node.shape)
-        else:
-            copies[node] = rebuilt(node, [copies[arg] for arg in node.args])
-    return [copies[output] for output in outputs]
+
+    def replace(node: Node, copies: Copies) -> Node | None:
+        if node not in replacements:
+            return None
+        value = replacements[node](*(_value_of(each, copies) for each in functions[node].inputs))
+        return graph.filled(value, node.shape)
+
+    return rewrite(outputs, replace) if replacements else list(outputs)
 
 
 def _input_of(node: Node) -> _Input | None:
@@ -138,7 +139,7 @@ def _look_up_channel(table: Node, channel: Node, codes: Node) -> Node:
     return graph.gather(table, offsets, Layout(offsets.shape, (0,) * len(offsets.shape)))
 
 
-def _value_of(source: _Input, copies: Mapping[Node, Node]) -> Node:
+def _value_of(source: _Input, copies: Copies) -> Node:
     value = graph.known(np.arange(source.size, dtype=INT32)) if source.codes is None else copies[source.codes]
     return functools.reduce(graph.view, source.views, value)
 

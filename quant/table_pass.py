@@ -8,9 +8,10 @@ from fusion.core.backend import DeviceInfo
 from fusion.core.graph import NARROW, Node
 from fusion.core.layout import Layout
 from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.rewrite import Copies, rewrite, with_args
 from fusion.quant.pair_pass import use_pair_tables
 from fusion.quant.rounding import codes_under
-from fusion.quant.tables import as_position, every_value, host_table, rebuilt
+from fusion.quant.tables import as_position, every_value, host_table
 
 # The least cost, in vector instructions, that a look-up replaces: by the width of the codes, then of the entries.
 # 256 KB of entries outgrow the nearest caches: on Zen 4 a chain of cost 31 took 155 µs computed and 310 looked up.
@@ -21,7 +22,8 @@ _WIDE_BREAK_EVEN_ON_GPU = 50
 # Filling 65,536 entries costs as much as computing that many elements.
 _PAYS_FOR_WIDE_TABLE = 1 << 18
 
-_INTERPRETED = {Op.SCALAR, Op.CONSTANT, Op.IOTA, Op.VIEW, Op.LOOKUP, *PRIMITIVES}
+_NUMBERS = (Op.SCALAR, Op.CONSTANT)
+_INTERPRETED = {*_NUMBERS, Op.IOTA, Op.VIEW, Op.LOOKUP, *PRIMITIVES}
 
 Fill = Callable[[Node], Node]
 
@@ -44,96 +46,94 @@ def use_tables(outputs: Sequence[Node], device: DeviceInfo, fill: Fill) -> list[
     """
     if not any(output.flags & NARROW for output in outputs):
         return list(outputs)
-    outputs = use_pair_tables(outputs)
-    rewrite = _Rewrite(device, fill)
-    for node in graph.ancestors(outputs):
-        rewrite.visit(node)
-    return [rewrite.finished(output) for output in outputs]
+    tabulator = _Tabulator(device, fill)
+    return [tabulator.finished(copy) for copy in rewrite(use_pair_tables(outputs), tabulator.visit)]
 
 
-def _substituted(node: Node, source: Node, replacement: Node) -> dict[Node, Node]:
-    """Each node of the chain that leads from `source` to `node`, applied to `replacement`."""
-    copies = {source: replacement}
-    for each in graph.ancestors([node], stop=[source]):
+def _substituted(nodes: Sequence[Node], source: Node, replacement: Node) -> list[Node]:
+    """Nodes of a chain that starts at `source`, applied to `replacement`."""
+
+    def resize(each: Node, copies: Copies) -> Node:
         args = tuple(copies[arg] for arg in each.args)
-        varies = any(copy is not arg for copy, arg in zip(args, each.args, strict=True))
-        copies[each] = Node(each.op, args, replacement.shape, each.dtype, each.attribute) if varies else each
-    return copies
+        return each if args == each.args else Node(each.op, args, replacement.shape, each.dtype, each.attribute)
+
+    return rewrite(nodes, resize, {source: replacement})
 
 
-class _Rewrite:
+class _Tabulator:
+    """The copy of a node has tables beneath it, while its own chain may still grow."""
+
     def __init__(self, device: DeviceInfo, fill: Fill) -> None:
         self.device = device
         self.fill = fill
-        self.copies: dict[Node, Node] = {}  # each node with tables beneath it, while its own chain may still grow
-        self.chains: dict[Node, _Chain] = {}  # keyed by those copies
+        self.chains: dict[Node, _Chain] = {}  # keyed by the copies
         self.results: dict[Node, Node] = {}  # for those copies, what users outside the chain get
         self.views: dict[tuple[Node, Layout], Node] = {}
 
-    def visit(self, node: Node) -> None:
-        if node.op in (Op.SCALAR, Op.CONSTANT):
-            self.copies[node], self.chains[node] = node, _Chain(None)
-        elif not (self.extend(node) or self.move_view(node)):
-            copy = self.copies[node] = rebuilt(node, [self.finished(arg) for arg in node.args])
-            self.start(copy)
+    def visit(self, node: Node, copies: Copies) -> Node:
+        if node.op in _NUMBERS:
+            self.chains[node] = _Chain(None)
+            return node
+        return (
+            self.extend(node, copies)
+            or self.move_view(node, copies)
+            or self.start(with_args(node, [self.finished(copies[arg]) for arg in node.args]))
+        )
 
-    def start(self, node: Node) -> None:
+    def start(self, node: Node) -> Node:
         if node.dtype.itemsize <= 2 and node.dtype.kind != "b":
             self.chains[node] = _Chain(node)
+        return node
 
-    def extend(self, node: Node) -> bool:
+    def extend(self, node: Node, copies: Copies) -> Node | None:
         """Add a primitive, or a look-up in a known table, to the chain of its operands, if they share one."""
         if node.op in PRIMITIVES:
             tables, operands = [], node.args
-        elif node.op == Op.LOOKUP and _is_known(table := self.finished(node.args[0])):
+        elif node.op == Op.LOOKUP and _is_known(table := self.finished(copies[node.args[0]])):
             tables, operands = [table], node.args[1:]
         else:
-            return False
-        chains = [self.chains.get(self.copies[arg]) for arg in operands]
+            return None
+        chains = [self.chains.get(copies[arg]) for arg in operands]
         known = [chain for chain in chains if chain is not None]
         sources = {chain.source for chain in known} - {None}
         if len(known) < len(chains) or len(sources) > 1:
-            return False
+            return None
         source = sources.pop() if sources else None
         if node.size != (source.size if source else 1) or (tables and source is None):
-            return False
-        varying = [(self.copies[arg], chain) for arg, chain in zip(operands, known, strict=True) if chain.source]
+            return None
+        varying = [(copies[arg], chain) for arg, chain in zip(operands, known, strict=True) if chain.source]
         waists = {each if _is_byte(each) else chain.waist for each, chain in varying}
-        copy = self.copies[node] = rebuilt(node, [*tables, *(self.copies[arg] for arg in operands)])
+        copy = with_args(node, [*tables, *(copies[arg] for arg in operands)])
         self.chains[copy] = _Chain(source, waists.pop() if len(waists) == 1 else None)
         if source and source.dtype.itemsize > node.dtype.itemsize and node.dtype.kind != "b":
             # What follows an 8-bit value is a table over that value, whatever the size of the array.
-            self.copies[node] = self.finished(node)
-            self.start(self.copies[node])
-        return True
+            return self.start(self.finished(copy))
+        return copy
 
-    def move_view(self, node: Node) -> bool:
+    def move_view(self, node: Node, copies: Copies) -> Node | None:
         """Take a view of the source rather than of its chain: so that a chain on bytes can go on, and so that
         codes are broadcast rather than their real values, which would be stored."""
         if node.op != Op.VIEW:
-            return False
-        viewed = self.copies[node.args[0]]
+            return None
+        viewed = copies[node.args[0]]
         chain = self.chains.get(viewed)
         if chain is None or chain.source is None:
-            return False
+            return None
         source, waist = chain.source, chain.waist
         if node.size > viewed.size and (codes := codes_under(viewed)) is not None:
             source, waist = self.result(codes, source, None), None
-            viewed = _substituted(viewed, codes, source)[viewed]
+            (viewed,) = _substituted([viewed], codes, source)
         elif node.size > viewed.size or source.dtype.itemsize != 1:
-            return False
+            return None
         key = source, node.attribute
         if key not in self.views:
-            self.views[key] = graph.view(*key)
-            self.start(self.views[key])
-        moved = _substituted(viewed, source, self.views[key])
-        self.copies[node] = moved[viewed]
-        self.chains[moved[viewed]] = _Chain(self.views[key], waist and moved[waist])
-        return True
+            self.views[key] = self.start(graph.view(*key))
+        moved, *waists = _substituted([viewed, waist] if waist else [viewed], source, self.views[key])
+        self.chains[moved] = _Chain(self.views[key], *waists)
+        return moved
 
-    def finished(self, node: Node) -> Node:
-        """The node for a user outside its chain: a look-up, if that is called for."""
-        copy = self.copies[node]
+    def finished(self, copy: Node) -> Node:
+        """What a user outside its chain gets: a look-up, if that is called for."""
         chain = self.chains.get(copy)
         if chain is None or chain.source is None or chain.source is copy:
             return copy
@@ -146,9 +146,9 @@ class _Rewrite:
             result = node
         elif waist is not None and node.dtype.itemsize > 1 and not self.wants_table(node, waist):
             # Bytes are looked up several times faster than wide entries, and what is left is cheap.
-            result = _substituted(node, waist, self.result(waist, source, None))[node]
+            (result,) = _substituted([node], waist, self.result(waist, source, None))
         else:
-            entries = _substituted(node, source, every_value(source.dtype))[node]
+            (entries,) = _substituted([node], source, every_value(source.dtype))
             table = host_table(entries) if source.dtype.itemsize == 1 else self.fill(entries)
             result = Node(Op.LOOKUP, (table, as_position(source)), node.shape, node.dtype)
         self.results[node] = result

@@ -78,10 +78,3 @@ def as_position(codes: Node) -> Node:
 def every_value(dtype: DType) -> Node:
     """In the order of a table's entries."""
     return as_codes(graph.iota(256**dtype.itemsize), dtype)
-
-
-def rebuilt(node: Node, args: list[Node]) -> Node:
-    """The same operation on other operands."""
-    if all(new is old for new, old in zip(args, node.args, strict=True)):
-        return node
-    return Node(node.op, tuple(args), node.shape, node.dtype, node.attribute)

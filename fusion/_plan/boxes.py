@@ -13,6 +13,7 @@ from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.rewrite import Copies, rewrite
 
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
@@ -31,16 +32,11 @@ def in_boxes(outputs: Sequence[Node], least: int) -> list[Node]:
     """Equal outputs that store fewer joined arrays of `least` elements or more."""
     if not any(output.flags & UPDATED for output in outputs):
         return list(outputs)
-    nodes = graph.ancestors(outputs)
-    rewrite = _Rewrite(nodes, set(outputs), least)
-    if not rewrite.joins:
-        return list(outputs)
-    for node in nodes:
-        rewrite.visit(node)
-    return [rewrite.copies[output] for output in outputs]
+    cutter = _Cutter(graph.ancestors(outputs), set(outputs), least)
+    return rewrite(outputs, cutter.visit) if cutter.joins else list(outputs)
 
 
-class _Rewrite:
+class _Cutter:
     def __init__(self, nodes: list[Node], outputs: set[Node], least: int) -> None:
         self.outputs = outputs
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -48,7 +44,6 @@ class _Rewrite:
             for arg in node.args:
                 self.users[arg].append(node)
         self.joins = self._find_joins(nodes, least)
-        self.copies: dict[Node, Node] = {}
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
         self.parts: dict[tuple[Node, Layout], Node] = {}
@@ -67,61 +62,63 @@ class _Rewrite:
                 joins.remove(node)
         return joins
 
-    def visit(self, node: Node) -> None:
-        self.copies[node] = graph.remade(node, self.copies)
+    def visit(self, node: Node, copies: Copies) -> Node | None:
         beneath = [self.open[arg] for arg in node.args if arg in self.open]
         if node not in self.joins and not (beneath and node.size > 1 and (node.op == Op.VIEW or node.op in PRIMITIVES)):
-            return
+            return None
         level = 1 + max((level for level, _ in beneath), default=0)
         joins = frozenset({node} if node in self.joins else ()).union(*(joins for _, joins in beneath))
         if level > _MOST_LEVELS:
-            return
+            return None
         self.open[node] = level, joins.difference(node.args[:1] if node in self.joins else ())
         ends_here = node in self.outputs or any(user.op not in PRIMITIVES for user in self.users[node])
-        if node.op in PRIMITIVES and ends_here:
-            # Its boxes are stored, which is a cost of their own unless it is a result.
-            if node in self.outputs or sum(join.nbytes for join in self.open[node][1]) > node.nbytes:
-                self.copies[node] = self._in_boxes(node) or self.copies[node]
-            del self.open[node]
+        if node.op not in PRIMITIVES or not ends_here:
+            return None
+        # Its boxes are stored, which is a cost of their own unless it is a result.
+        pays = node in self.outputs or sum(join.nbytes for join in self.open[node][1]) > node.nbytes
+        boxed = self._in_boxes(node, copies) if pays else None
+        del self.open[node]
+        return boxed
 
-    def _in_boxes(self, node: Node) -> Node | None:
+    def _in_boxes(self, node: Node, copies: Copies) -> Node | None:
         whole = graph.empty(node.shape, node.dtype)
         boxes, count = [contiguous(node.shape)], 1
         while boxes:
             layout = boxes.pop()
             try:
-                whole = graph.update(whole, self._part(node, layout), layout)
+                whole = graph.update(whole, self._part(node, layout, copies), layout)
             except _Straddles as cut:
                 if (count := count + 1) > _MOST_BOXES:
                     return None
                 boxes += reversed(_halves(layout, cut.axis, cut.length))
         return whole if count > 1 else None
 
-    def _part(self, node: Node, layout: Layout) -> Node:
+    def _part(self, node: Node, layout: Layout, copies: Copies) -> Node:
         """Those elements of the node."""
         if (node, layout) not in self.parts:
-            part = self._through(node, layout) if node in self.open else None
-            self.parts[node, layout] = part or graph.view(self.copies[node], layout)
+            part = self._through(node, layout, copies) if node in self.open else None
+            self.parts[node, layout] = part or graph.view(copies[node], layout)
         return self.parts[node, layout]
 
-    def _through(self, node: Node, layout: Layout) -> Node | None:
+    def _through(self, node: Node, layout: Layout, copies: Copies) -> Node | None:
         if node.op in PRIMITIVES:
-            args = tuple([self._part(arg, layout) for arg in node.args])
+            args = tuple([self._part(arg, layout, copies) for arg in node.args])
             return Node(node.op, args, layout.shape, node.dtype, node.attribute)
         if (box := box_of(layout, node.shape)) is None:
             return None
         if node.op == Op.VIEW:
-            return self._part(node.args[0], _picked(node.attribute, box, layout.shape))
+            return self._part(node.args[0], _picked(node.attribute, box, layout.shape), copies)
         piece = box_of(node.attribute, node.shape)
         assert piece is not None
         starts = tuple(own - other for own, other in zip(box.starts, piece.starts, strict=True))
         sides = list(zip(starts, box.extents, piece.extents, box.axes, strict=True))
         if any(start >= length or start + extent <= 0 for start, extent, length, _ in sides):
-            return self._part(node.args[0], layout)
+            return self._part(node.args[0], layout, copies)
         for start, extent, length, axis in sides:
             if axis is not None and (start < 0 or start + extent > length):
                 raise _Straddles(axis, -start if start < 0 else length - start)
-        return self._part(node.args[1], _picked(contiguous(piece.extents), box._replace(starts=starts), layout.shape))
+        within = _picked(contiguous(piece.extents), box._replace(starts=starts), layout.shape)
+        return self._part(node.args[1], within, copies)
 
 
 def _picked(layout: Layout, box: Box, shape: Shape) -> Layout:

@@ -15,6 +15,7 @@ from fusion.core.dtypes import INT32, Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.rewrite import Copies, rewrite
 
 # Every element tests for every piece, and reads every source. Nine pieces are an image and its margins.
 _MOST_PIECES = 9
@@ -63,16 +64,16 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
         joins = {node: join for node, join in joins.items() if node not in large}
     if not joins:
         return list(outputs)
-    copies: dict[Node, Node] = {}
     positions = functools.cache(_Positions)
-    for node in nodes:
-        if node in joins:
-            blank, pieces = joins[node]
-            pieces = [piece._replace(source=copies[piece.source]) for piece in pieces]
-            copies[node] = _picked(positions(node.shape), copies[blank], pieces)
-        else:
-            copies[node] = graph.remade(node, copies)
-    return [copies[output] for output in outputs]
+
+    def pick(node: Node, copies: Copies) -> Node | None:
+        if node not in joins:
+            return None
+        blank, pieces = joins[node]
+        pieces = [piece._replace(source=copies[piece.source]) for piece in pieces]
+        return _picked(positions(node.shape), copies[blank], pieces)
+
+    return rewrite(outputs, pick)
 
 
 def _fills_a_box(update: Node) -> bool:

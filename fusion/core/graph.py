@@ -21,7 +21,7 @@ guard     value, fault      Failure              the value; the run raises if an
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -259,13 +259,6 @@ def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Nod
     node = Node(Op.GUARD, (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, Failure(error, message))
     node.flags |= GUARDED
     return node
-
-
-def remade(node: Node, copies: Mapping[Node, Node]) -> Node:
-    """The node over the copies of its operands. A pass remakes them all, so that reads and updates keep their order."""
-    if not node.args:
-        return node
-    return Node(node.op, tuple([copies[arg] for arg in node.args]), node.shape, node.dtype, node.attribute)
 
 
 def is_known(node: Node) -> bool:
