@@ -7,15 +7,21 @@ its length. The order of additions depends only on the sizes, never on addresses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from fusion.core.combining import compensated_add, neutral_state, wins
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Kernel
-from fusion.core.operations import COMBINED_BY
-from fusion.core.reducers import ORDERED, Reducer, identity
+from fusion.core.operations import COMBINED_BY, Op
+from fusion.core.reducers import ORDERED, Reducer
 from fusion.cpu_kernels.code import Value
 from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
-from fusion.cpu_kernels.primitives import emit
+from fusion.cpu_kernels.primitives import SPELLINGS
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
+
+
+def _apply(op: Op, *operands: Vector) -> Vector:
+    return SPELLINGS[op](*operands)
 
 
 def has_overflowed(total: Vector) -> Value:
@@ -52,24 +58,19 @@ class VectorReducer:
         return self.dtypes * 2 if self.drifts else self.dtypes
 
     def identity(self, emitter: Emitter, lanes: int) -> list[Vector]:
-        """Of equal values the lowest position wins, so the highest never does."""
-        parts = zip((self.name, Reducer.MIN), self.dtypes, strict=False)
-        return [emitter.constant(identity(name, dtype), dtype, lanes) for name, dtype in parts]
+        parts = zip(neutral_state(self.name, self.dtypes), self.dtypes, strict=True)
+        return [emitter.constant(value, dtype, lanes) for value, dtype in parts]
 
     def combine(self, old: Sequence[Vector], new: Sequence[Vector], is_later: bool = False) -> list[Vector]:
         """`is_later` promises that each new position lies after the old one, unless that is still the identity's."""
         if self.name in COMBINED_BY:
             # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
-            return [emit(COMBINED_BY[self.name], self.dtypes[0], [new[0], old[0]])]
+            return [_apply(COMBINED_BY[self.name], new[0], old[0])]
         if is_later:
-            wins = ~(new[0] >= old[0] if self.name == Reducer.ARGMIN else new[0] <= old[0]) & old[0].equals(old[0])
-            return [wins.select(new[0], old[0]), wins.select(new[1], old[1].call("smin", new[1]))]
-        better = new[0] < old[0] if self.name == Reducer.ARGMIN else new[0] > old[0]
-        earlier = new[1] < old[1]
-        wins = better | (new[0].equals(old[0]) & earlier)
-        if self.dtypes[0].kind == "f":
-            wins = wins | (new[0].is_nan() & (earlier | old[0].equals(old[0])))
-        return [wins.select(chosen, other) for chosen, other in zip(new, old, strict=True)]
+            is_new = ~(new[0] >= old[0] if self.name == Reducer.ARGMIN else new[0] <= old[0]) & old[0].equals(old[0])
+            return [is_new.select(new[0], old[0]), is_new.select(new[1], old[1].call("smin", new[1]))]
+        is_new = wins(_apply, self.name, self.dtypes[0], new, old)
+        return [is_new.select(chosen, other) for chosen, other in zip(new, old, strict=True)]
 
     def narrowed(self, state: Sequence[Vector], lanes: int) -> list[Vector]:
         """The state with its halves combined until it has `lanes` lanes."""
@@ -118,11 +119,8 @@ class Accumulator:
             self._set(self.reducer.combine(self._get(), values, is_later))
             return
         total, lost = self._get()
-        term = values[0] + lost
-        new_total = total + term
-        lost = term - (new_total - total)
-        # Beside an infinite total the correction is not finite either, and would turn the total into NaN.
-        self._set([new_total, (abs(lost) < math.inf).select(lost, 0)])
+        constant = partial(self.memory.emitter.constant, dtype=total.dtype, lanes=self.lanes)
+        self._set(compensated_add(_apply, constant, total, lost, values[0]))
 
     def result(self, lanes: int) -> Vector:
         """The instruction's value: in each lane, or of all lanes together if `lanes` is 1."""

@@ -83,16 +83,6 @@ $T divide_by_inverse_$T($T x, $T divisor, $T inverse, bool *safe) {
     return quotient;
 }
 
-//# accumulate
-// Kahan's step. Once the total is infinite or NaN there is nothing to compensate.
-void accumulate_$T($T *total, $T *excess, $T x) {
-    const $T term = x - *excess;
-    const $T sum = *total + term;
-    const $T error = (sum - *total) - term;
-    *excess = fabs(error) < INFINITY ? error : 0;
-    *total = sum;
-}
-
 //# exchange
 // The word of the item whose place differs by the bits of `reach`, which is under EXCHANGE_REACH. All items must ask.
 #ifdef HAS_PTX_SHUFFLE

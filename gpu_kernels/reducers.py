@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from fusion.core.combining import compensated_add, neutral_state, wins
 from fusion.core.dtypes import UINT32, DType, to_bits, unsigned_like
-from fusion.core.operations import COMBINED_BY
-from fusion.core.reducers import ORDERED, Reducer, identity
+from fusion.core.operations import COMBINED_BY, PRIMITIVES, Op
+from fusion.core.reducers import ORDERED, Reducer
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
@@ -16,6 +17,7 @@ Partial: TypeAlias = tuple[str, ...]
 
 # This many results of items, each with a position, take at most half the local memory that OpenCL promises.
 _SHARED_AT_ONCE = 1024
+_CONNECTIVES = {Op.BITWISE_AND: " && ", Op.BITWISE_OR: " || "}
 
 
 class TeamReducer:
@@ -26,15 +28,14 @@ class TeamReducer:
         self.name = name
         self.dtypes = dtypes
         self.types = [c_type(dtype) for dtype in dtypes]
-        # Of equal values the lowest position wins, so the highest never does.
-        neutral = [identity(name, dtypes[0]), *(identity(Reducer.MIN, dtype) for dtype in dtypes[1:])]
+        neutral = neutral_state(name, dtypes)
         self.neutral = [literal(to_bits(value, dtype), dtype) for value, dtype in zip(neutral, dtypes, strict=True)]
         self.is_compensated = name == Reducer.SUM and dtypes[0].kind == "f"
 
     def start(self) -> Partial:
-        """A running total. That of a float sum is followed by its rounding error."""
+        """A running total. That of a float sum is followed by what has been rounded away."""
         total = self._declare(self.neutral, "total")
-        return total + self._declare(["0"], "excess") if self.is_compensated else total
+        return total + self._declare(["0"], "lost") if self.is_compensated else total
 
     def fold(self, lanes: Sequence[tuple[str, Partial]]) -> Partial:
         """Combine in pairs those lanes whose conditions hold."""
@@ -49,30 +50,34 @@ class TeamReducer:
     def add(self, total: Partial, lanes: Sequence[tuple[str, Partial]]) -> None:
         """Take in those lanes whose conditions hold."""
         if self.is_compensated:
-            accumulate = self.source.helper("accumulate", self.dtypes[0])
-            self.source.line(f"{accumulate}(&{total[0]}, &{total[1]}, {self.fold(lanes)[0]});")
+            self._assign(total, compensated_add(self._apply, self._constant, total[0], total[1], self.fold(lanes)[0]))
         else:
             for together in [[lane] for lane in lanes] if self.name in ORDERED else [lanes]:
                 self._assign(total, self._combine(total, self.fold(together)))
 
     def finish(self, total: Partial) -> Partial:
         """The result so far, in variables of its own."""
-        return self._declare([f"{total[0]} - {total[1]}"] if len(total) > len(self.types) else total, "result")
+        return self._declare([f"{total[0]} + {total[1]}"] if len(total) > len(self.types) else total, "result")
 
     def merge(self, result: Partial, *others: Sequence[str]) -> None:
         """Combine into `result` the partial results that these expressions give."""
         self._assign(result, self._combine(result, self.fold([("", self._declare(other)) for other in others])))
 
     def _combine(self, a: Partial, b: Partial) -> Partial:
-        dtype = self.dtypes[0]
         if self.name in COMBINED_BY:
-            return self._declare([spell(self.source, COMBINED_BY[self.name], (a[0], b[0]), dtype, dtype)])
-        beats, is_earlier = "<" if self.name == Reducer.ARGMIN else ">", f"{a[1]} < {b[1]}"
-        wins = f"{a[0]} {beats} {b[0]} || ({a[0]} == {b[0]} && {is_earlier})"
-        if dtype.kind == "f":
-            wins += f" || ({a[0]} != {a[0]} && ({b[0]} == {b[0]} || {is_earlier}))"
-        choice = self.source.let("bool", wins, "wins")
+            return (self._apply(COMBINED_BY[self.name], a[0], b[0]),)
+        choice = self.source.let("bool", wins(self._apply, self.name, self.dtypes[0], a, b), "wins")
         return self._declare([either(choice, *pair) for pair in zip(a, b, strict=True)])
+
+    def _apply(self, op: Op, *operands: str) -> str:
+        """A condition as an expression, and any other value as a variable."""
+        if op in _CONNECTIVES:
+            return f"({_CONNECTIVES[op].join(operands)})"
+        text = spell(self.source, op, operands, self.dtypes[0], self.dtypes[0])
+        return f"({text})" if PRIMITIVES[op].compares else self.source.let(self.types[0], text)
+
+    def _constant(self, value: float) -> str:
+        return literal(to_bits(value, self.dtypes[0]), self.dtypes[0])
 
     def _declare(self, expressions: Sequence[str], stem: str = "v") -> Partial:
         return tuple(self.source.let(kind, text, stem) for kind, text in zip(self.types, expressions, strict=False))

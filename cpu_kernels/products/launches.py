@@ -1,21 +1,14 @@
-"""The parts of a product that are ordinary launches: zero points, copies of the left operand, and thin products."""
+"""The parts of a product that are ordinary launches: zero points, and copies of the left operand."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from fusion.core.dtypes import INT32, DType, Shape, Strides, to_bits
-from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
+from fusion.core.dtypes import DType, Shape, Strides, to_bits
+from fusion.core.kernel import ACCESSES, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
-from fusion.core.operations import LoopReduction, Op
-from fusion.core.products import Operand, Product, ProductKind, sum_dtype
-from fusion.core.reducers import Reducer
+from fusion.core.operations import Op
+from fusion.core.product_loops import LaunchWriter, window_shape
+from fusion.core.products import Operand, Product, ProductKind
 from fusion.cpu_kernels.products.variants import code_shift
-
-
-def window_shape(product: Product) -> tuple[int, int]:
-    shape = product.right.layout.shape
-    return (shape[1], shape[2]) if product.kind == ProductKind.CONV else (shape[0], shape[1])
 
 
 def padded_shape(product: Product) -> Shape:
@@ -33,25 +26,12 @@ def is_padded(product: Product) -> bool:
     return any(product.window.padding) or any(covered > extent for covered, extent in sizes)
 
 
-class _Writer:
+class _PartWriter(LaunchWriter):
     """Puts a launch together, from new instructions and from those of a launch with a product."""
 
     def __init__(self, source: Launch) -> None:
+        super().__init__()
         self.source = source
-        self.instructions: list[Instruction] = []
-        self.accesses: list[Access] = []
-
-    def add(self, op: Op, dtype: DType, *args: int, attribute: Any = None, loop: int = 0) -> int:
-        self.instructions.append(Instruction(op, dtype, args, attribute, loop))
-        return len(self.instructions) - 1
-
-    def access(self, buffer: int, offset: int, *strides: Strides) -> int:
-        self.accesses.append(Access(buffer, offset, strides))
-        return len(self.accesses) - 1
-
-    def cast(self, value: int, dtype: DType) -> int:
-        step = self.instructions[value]
-        return value if step.dtype == dtype else self.add(Op.CAST, dtype, value, loop=step.loop)
 
     def convert(self, value: int, source: DType, dtype: DType) -> int:
         """A code or a float of type `source`, as the type that is multiplied."""
@@ -86,12 +66,12 @@ class _Writer:
 
 def store_zero_point(launch: Launch, side: int, count: int, buffer: int, offset: int) -> Launch:
     """Writes the left (0) or the right (1) zero point of the first `count` columns."""
-    writer = _Writer(launch)
+    writer = _PartWriter(launch)
     return writer.store(writer.zero_point(side, (1,)), buffer, Layout((count,), (1,), offset))
 
 
 def _copy(launch: Launch, source: Operand, to: Operand) -> Launch:
-    writer = _Writer(launch)
+    writer = _PartWriter(launch)
     access = writer.access(source.buffer, source.layout.offset, source.layout.strides)
     value = writer.convert(writer.add(Op.LOAD, source.dtype, attribute=access), source.dtype, to.dtype)
     return writer.store(value, to.buffer, to.layout)
@@ -130,58 +110,9 @@ def pad_images(launch: Launch, product: Product, to: Operand) -> Iterator[Launch
         yield _copy(launch, reading, to._replace(layout=inside))
     for edges in ((0, top, 0, width), (bottom, height, 0, width), (top, bottom, 0, left), (top, bottom, right, width)):
         if (border := part(*edges)).size:
-            writer = _Writer(launch)
+            writer = _PartWriter(launch)
             if source.dtype.kind == "f":
                 value = writer.add(Op.CONSTANT, to.dtype, attribute=to_bits(0, to.dtype))
             else:
                 value = writer.convert(writer.zero_point(0, (0, 0, 0)), source.dtype, to.dtype)
             yield writer.store(value, to.buffer, border)
-
-
-def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
-    """The launch with a loop in place of its product. `left` needs no padding."""
-    extents, left_strides, right_strides = _loops(product, left.layout)
-    columns = extents[0][len(product.shape) - 1 :]
-    column_steps = contiguous(columns).strides
-    writer, copies = _Writer(launch), dict[int, int]()
-
-    def factor(operand: Operand, strides: Sequence[Strides], zero_point: Sequence[int]) -> int:
-        access = writer.access(operand.buffer, operand.layout.offset, *strides)
-        value = writer.cast(writer.add(Op.LOAD, operand.dtype, attribute=access, loop=1), sum_dtype(operand.dtype))
-        return writer.add(Op.SUBTRACT, INT32, value, *zero_point, loop=1) if zero_point else value
-
-    for n, step in enumerate(launch.kernel.instructions):
-        args, attribute = [copies[arg] for arg in step.args], step.attribute
-        if step.op == Op.PRODUCT:
-            factors = factor(left, left_strides, args[:1]), factor(product.right, right_strides, args[1:])
-            term = writer.add(Op.MULTIPLY, step.dtype, *factors, loop=1)
-            copies[n] = writer.add(Op.REDUCE, step.dtype, term, attribute=LoopReduction(Reducer.SUM, 1))
-            continue
-        if step.op in ACCESSES:
-            buffer, offset, (own,) = launch.accesses[attribute]
-            split = (*own[:-1], *(own[-1] * size for size in column_steps))
-            attribute = writer.access(buffer, offset, split, (0,) * len(extents[1]))
-        copies[n] = writer.add(step.op, step.dtype, *args, attribute=attribute)
-    outer, inner = (merge_axes(extents[loop], [each.strides[loop] for each in writer.accesses]) for loop in (0, 1))
-    accesses = (each._replace(strides=(outer[1][n], inner[1][n])) for n, each in enumerate(writer.accesses))
-    return Launch(Kernel(tuple(writer.instructions), (-1, 0)), (outer[0], inner[0]), tuple(accesses), launch.scalars)
-
-
-def _loops(product: Product, left: Layout) -> tuple[tuple[Shape, Shape], Sequence[Strides], Sequence[Strides]]:
-    """The extents of the two loops, and each operand's strides in them. A convolution's last axis becomes two."""
-    right = product.right.layout
-    if product.kind == ProductKind.MATMUL:
-        left_strides = (*left.strides[:-1], 0), left.strides[-1:]
-        right_strides = (*right.strides[:-2], 0, right.strides[-1]), right.strides[-2:-1]
-        return (product.shape, left.shape[-1:]), left_strides, right_strides
-    image, line, pixel, _ = contiguous(left.shape).strides
-    (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
-    groups = groups if product.kind == ProductKind.CONV else left.shape[-1]
-    depth, columns, taps = left.shape[-1] // groups, product.shape[-1] // groups, window_shape(product)
-    if product.kind == ProductKind.CONV:
-        column, terms = math.prod(right.shape[1:]), contiguous(right.shape).strides[1:]
-    else:
-        column, terms = 1, contiguous(right.shape).strides
-    extents = (*product.shape[:-1], groups, columns), (*taps, depth)
-    moves = (image, line * stride_y, pixel * stride_x, depth, 0), (line * dilation_y, pixel * dilation_x, 1)
-    return extents, moves, ((0, 0, 0, columns * column, column), terms)

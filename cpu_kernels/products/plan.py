@@ -9,6 +9,7 @@ from fusion.core.dtypes import INT32, DType, Shape
 from fusion.core.kernel import Launch
 from fusion.core.layout import contiguous, merge_axes
 from fusion.core.operations import Op
+from fusion.core.product_loops import as_reduction, window_shape
 from fusion.core.products import Operand, Product, ProductKind, sum_dtype
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
@@ -60,7 +61,7 @@ class Plan:
             self._depthwise()
         else:
             left = self._padded(product.left.dtype) if launches.is_padded(product) else product.left
-            self.stages.append(ordinary_stage(launches.as_reduction(launch, product, left), target))
+            self.stages.append(ordinary_stage(as_reduction(launch, product, left), target))
 
     def _rows_per_matrix(self, weights: Weights) -> int:
         matrices = math.prod(extent for extent, _ in weights.groups)
@@ -175,7 +176,7 @@ class Plan:
         left, right, window = product.left, product.right, product.window
         images, result_height, result_width, channels = product.shape
         _, height, width, _ = left.layout.shape
-        size, taps = sum_dtype(left.dtype).itemsize, launches.window_shape(product)
+        size, taps = sum_dtype(left.dtype).itemsize, window_shape(product)
         lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
         unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
         unrolled = (taps[1], window.stride[1]) if unrolls else None

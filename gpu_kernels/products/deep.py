@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fusion.core.kernel import WRITES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
+from fusion.core.product_loops import Factor, summing
 from fusion.core.products import Operand, Product, ProductKind
-from fusion.gpu_kernels.products.skinny import summing
 
 # The position of the buffer that holds the partial sums: the back end passes it after all others.
 WORKSPACE = -1
@@ -46,7 +46,8 @@ def cut_depth(launch: Launch) -> Parts:
     dtype = launch.kernel.instructions[launch.kernel.product_position].dtype
     size = math.prod(product.shape)
     partial_sums = Access(WORKSPACE, 0, (contiguous(product.shape).strides, (size,)))
-    return Parts([*launches, summing(launch, [(dtype, partial_sums)], count)], count * size * dtype.itemsize)
+    total = summing(launch, (product.shape, (count,)), [Factor(dtype, partial_sums)])
+    return Parts([*launches, total], count * size * dtype.itemsize)
 
 
 def _partial_products(

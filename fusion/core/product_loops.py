@@ -1,0 +1,105 @@
+"""A product as an ordinary reduction, for those that use each element too seldom for tiles to pay."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusion.core.dtypes import DType, Shape, Strides
+from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
+from fusion.core.layout import Layout, contiguous, merge_axes
+from fusion.core.operations import LoopReduction, Op
+from fusion.core.products import Operand, Product, ProductKind
+from fusion.core.reducers import Reducer
+
+
+class Factor(NamedTuple):
+    """One factor of each term of a sum. The access has strides for the results' loop and for the terms'."""
+
+    dtype: DType
+    access: Access
+
+
+class LaunchWriter:
+    """Collects the instructions and the accesses of a launch, just as they are given."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.accesses: list[Access] = []
+
+    def add(self, op: Op, dtype: DType, *args: int, attribute: Any = None, loop: int = 0) -> int:
+        self.instructions.append(Instruction(op, dtype, args, attribute, loop))
+        return len(self.instructions) - 1
+
+    def access(self, buffer: int, offset: int, *strides: Strides) -> int:
+        self.accesses.append(Access(buffer, offset, strides))
+        return len(self.accesses) - 1
+
+    def cast(self, value: int, dtype: DType) -> int:
+        step = self.instructions[value]
+        return value if step.dtype == dtype else self.add(Op.CAST, dtype, value, loop=step.loop)
+
+
+def window_shape(product: Product) -> tuple[int, int]:
+    shape = product.right.layout.shape
+    return (shape[1], shape[2]) if product.kind == ProductKind.CONV else (shape[0], shape[1])
+
+
+def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
+    """The launch with a loop in place of its product. `left` needs no padding."""
+    extents, *strides = _loops(product, left.layout)
+    factors = [
+        Factor(operand.dtype, Access(operand.buffer, operand.layout.offset, tuple(own)))
+        for operand, own in zip((left, product.right), strides, strict=True)
+    ]
+    return summing(launch, extents, factors)
+
+
+def summing(launch: Launch, extents: tuple[Shape, Shape], factors: Sequence[Factor]) -> Launch:
+    """The launch with a sum in place of its product. A term has one factor, or the product's two.
+
+    `extents` are those of the results, in which the launch's last axis may be cut into several, and of the terms.
+    """
+    column_steps = contiguous(extents[0][len(launch.extents[0]) - 1 :]).strides
+    writer, copies = LaunchWriter(), dict[int, int]()
+
+    def read(factor: Factor, dtype: DType, zero_point: Sequence[int]) -> int:
+        access = writer.access(factor.access.buffer, factor.access.offset, *factor.access.strides)
+        value = writer.cast(writer.add(Op.LOAD, factor.dtype, attribute=access, loop=1), dtype)
+        is_code = zero_point and len(factors) == 2
+        return writer.add(Op.SUBTRACT, dtype, value, *zero_point, loop=1) if is_code else value
+
+    for n, step in enumerate(launch.kernel.instructions):
+        args, attribute = [copies[arg] for arg in step.args], step.attribute
+        if step.op == Op.PRODUCT:
+            values = [read(factor, step.dtype, args[side : side + 1]) for side, factor in enumerate(factors)]
+            term = writer.add(Op.MULTIPLY, step.dtype, *values, loop=1) if len(values) == 2 else values[0]
+            copies[n] = writer.add(Op.REDUCE, step.dtype, term, attribute=LoopReduction(Reducer.SUM, 1))
+            continue
+        if step.op in ACCESSES:
+            buffer, offset, (own,) = launch.accesses[attribute]
+            split = (*own[:-1], *(own[-1] * size for size in column_steps))
+            attribute = writer.access(buffer, offset, split, (0,) * len(extents[1]))
+        copies[n] = writer.add(step.op, step.dtype, *args, attribute=attribute)
+    outer, inner = (merge_axes(extents[loop], [each.strides[loop] for each in writer.accesses]) for loop in (0, 1))
+    accesses = (each._replace(strides=(outer[1][n], inner[1][n])) for n, each in enumerate(writer.accesses))
+    return Launch(Kernel(tuple(writer.instructions), (-1, 0)), (outer[0], inner[0]), tuple(accesses), launch.scalars)
+
+
+def _loops(product: Product, left: Layout) -> tuple[tuple[Shape, Shape], Sequence[Strides], Sequence[Strides]]:
+    """The extents of the two loops, and each operand's strides in them. A convolution's last axis becomes two."""
+    right = product.right.layout
+    if product.kind == ProductKind.MATMUL:
+        left_strides = (*left.strides[:-1], 0), left.strides[-1:]
+        right_strides = (*right.strides[:-2], 0, right.strides[-1]), right.strides[-2:-1]
+        return (product.shape, left.shape[-1:]), left_strides, right_strides
+    image, line, pixel, _ = contiguous(left.shape).strides
+    (stride_y, stride_x), _, (dilation_y, dilation_x), groups = product.window
+    groups = groups if product.kind == ProductKind.CONV else left.shape[-1]
+    depth, columns, taps = left.shape[-1] // groups, product.shape[-1] // groups, window_shape(product)
+    if product.kind == ProductKind.CONV:
+        column, terms = math.prod(right.shape[1:]), contiguous(right.shape).strides[1:]
+    else:
+        column, terms = 1, contiguous(right.shape).strides
+    extents = (*product.shape[:-1], groups, columns), (*taps, depth)
+    moves = (image, line * stride_y, pixel * stride_x, depth, 0), (line * dilation_y, pixel * dilation_x, 1)
+    return extents, moves, ((0, 0, 0, columns * column, column), terms)
