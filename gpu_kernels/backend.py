@@ -17,7 +17,7 @@ from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
 from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
-from fusion.gpu_kernels.products import generate_product
+from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import has_tensor_cores

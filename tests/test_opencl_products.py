@@ -5,7 +5,8 @@ import pytest
 
 from fusion.core.products import Window
 from fusion.gpu_kernels import generate
-from fusion.gpu_kernels.products import generate_product, tiled, tilings
+from fusion.gpu_kernels.products import tiled, tilings
+from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.tilings import Limits
 from tests.launches import Builder, assert_same, best_backend
 
