@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fusion.cpu_kernels.code import INT, VOID, WORD, WORD_BYTES, Cell, Code, Word
+from fusion.cpu_kernels.code import INT, VOID, WORD, WORD_BYTES, Code, Word, WordCell
 
 # Below this many elements the C library recycles memory itself, and switching NumPy's allocator costs too much.
 _LARGE = 1 << 14
@@ -96,7 +96,7 @@ def define_hooks(module: ir.Module) -> None:
     _define_new_array(module)
 
 
-def _kept(code: Code, allocator: Word, position: Word) -> Cell:
+def _kept(code: Code, allocator: Word, position: Word) -> WordCell:
     return code.cell(allocator, position + _BLOCKS)
 
 

@@ -14,7 +14,7 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
-from fusion.cpu_kernels.products.plan import Plan
+from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
@@ -65,7 +65,7 @@ class CpuBackend:
     def source(self, launch: Launch, /) -> str:
         if launch.product is None:
             return str(build(ordinary_stage(launch, host_target()).variant, host_target()))
-        stages = Plan(launch, host_target(), _buffer_count([launch])).stages
+        stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
         variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
@@ -101,7 +101,7 @@ def _buffer_count(launches: Sequence[Launch]) -> int:
 def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
     """With the bytes that they need in the buffer numbered `scratch`."""
     if launch.product is not None:
-        plan = Plan(launch, host_target(), scratch)
+        plan = ProductPlan(launch, host_target(), scratch)
         return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
     if joined := join_rows(launch, scratch):
         tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]

@@ -87,7 +87,7 @@ class Word:
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class WordCell:
     """A word in memory, or a local variable. `ordering` makes an access atomic."""
 
     builder: ir.IRBuilder
@@ -140,8 +140,8 @@ class Code:
         """`size` bytes on the stack."""
         return self.local(ir.ArrayType(BYTE, size), CACHE_LINE)
 
-    def variable(self, initial: Operand) -> Cell:
-        cell = Cell(self.builder, self.local(WORD))
+    def variable(self, initial: Operand) -> WordCell:
+        cell = WordCell(self.builder, self.local(WORD))
         cell.set(initial)
         return cell
 
@@ -149,9 +149,9 @@ class Code:
         """The address `count` elements after `pointer`."""
         return self.builder.gep(pointer, [raw(count)], source_etype=element)
 
-    def cell(self, base: Any, index: Operand = 0) -> Cell:
+    def cell(self, base: Any, index: Operand = 0) -> WordCell:
         """Word number `index` at `base`, which is a pointer or a `Word` that holds an address."""
-        return Cell(self.builder, self.advance(self.pointer(base), index, WORD))
+        return WordCell(self.builder, self.advance(self.pointer(base), index, WORD))
 
     def pointer(self, address: Any) -> Value:
         return self.builder.inttoptr(address.value, POINTER) if isinstance(address, Word) else address

@@ -44,7 +44,7 @@ class Arrangement(NamedTuple):
     vector: bool
 
 
-class Layout(NamedTuple):
+class LaneLayout(NamedTuple):
     """An arrangement for each of some loops, and the estimated vector instructions that they take."""
 
     cost: float
@@ -81,7 +81,7 @@ def can_stage_rows(launch: Launch, step: Instruction, lane_axis: int) -> bool:
     return is_row and abs(strides[0][lane_axis]) > ROW_BLOCK
 
 
-def choose_layout(launch: Launch, target: Target) -> Layout:
+def choose_layout(launch: Launch, target: Target) -> LaneLayout:
     """The cheapest arrangement of every loop. It does not depend on the number of threads."""
     return _Search(launch, register_lanes(launch.kernel, target)).best(0)
 
@@ -109,7 +109,7 @@ class _Search:
         """Those of the loop's loads and stores."""
         return [self.launch.accesses[step.attribute].strides for step in self.moves[loop]]
 
-    def best(self, loop: int) -> Layout:
+    def best(self, loop: int) -> LaneLayout:
         """The best layout of a loop that no loop with lanes encloses."""
         choices = [self.with_lanes(loop, arrangement) for arrangement in self.vector_arrangements(loop)]
         if self.children[loop] or not choices:
@@ -120,7 +120,7 @@ class _Search:
             loops = {loop: self.around_lanes(loop)}
             for layout in inner:
                 loops.update(layout.loops)
-            choices.append(Layout(own + sum(layout.cost for layout in inner), loops))
+            choices.append(LaneLayout(own + sum(layout.cost for layout in inner), loops))
         return min(choices, key=lambda layout: layout.cost)
 
     def is_fixed(self, loop: int, axis: int) -> bool:
@@ -153,7 +153,7 @@ class _Search:
             strides[loop][axis] == 1 and strides[loop][lane_axis] == extents[axis] for strides in self.strides_in(loop)
         )
 
-    def with_lanes(self, loop: int, arrangement: Arrangement) -> Layout:
+    def with_lanes(self, loop: int, arrangement: Arrangement) -> LaneLayout:
         axis = arrangement.order[-1]
         extent = self.launch.extents[loop][axis]
         steps = math.ceil(extent / self.lanes) / extent
@@ -170,7 +170,7 @@ class _Search:
             cost += self.launch.iterations(inner) * steps * (self.arithmetic[inner] + moves)
             loops.update({child: self.fold(child, copies) for child in self.children[inner]})
             pending += [(child, copies) for child in self.children[inner]]
-        return Layout(cost, loops)
+        return LaneLayout(cost, loops)
 
     def across_lanes_cost(self, loop: int) -> int:
         reductions = [step for step in self.launch.kernel.instructions if step.op == Op.REDUCE]

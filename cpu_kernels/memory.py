@@ -43,7 +43,7 @@ def pick(vectors: Sequence[Vector], positions: Sequence[int]) -> Vector:
     return emitter.shuffle(pieces[0], pieces[-1], positions)
 
 
-class Memory:
+class VectorMemory:
     """Strides count elements. One that is an int is known now, and gets wide moves and shuffles."""
 
     def __init__(self, code: Code, emitter: Emitter) -> None:

@@ -15,7 +15,7 @@ import sys
 from llvmlite import ir
 
 from fusion.core.first_use import once
-from fusion.cpu_kernels.code import INT, POINTER, VOID, WORD, WORD_BYTES, Cell, Code, Word, raw
+from fusion.cpu_kernels.code import INT, POINTER, VOID, WORD, WORD_BYTES, Code, Word, WordCell, raw
 from fusion.cpu_kernels.target import Target
 
 _MOST_THREADS = 1024
@@ -216,7 +216,7 @@ def _define_worker(module: ir.Module, target: Target, work: ir.Function) -> ir.F
     return code.function
 
 
-def _pause(code: Code, target: Target, pauses: Cell) -> None:
+def _pause(code: Code, target: Target, pauses: WordCell) -> None:
     if target.is_x86:
         code.call("llvm.x86.sse2.pause", VOID)
     elif target.is_arm:

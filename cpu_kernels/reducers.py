@@ -15,7 +15,7 @@ from fusion.core.kernel import Kernel
 from fusion.core.operations import COMBINED_BY, Op
 from fusion.core.reducers import ORDERED, Reducer
 from fusion.cpu_kernels.code import Value
-from fusion.cpu_kernels.memory import Memory, from_stored, pick, stored_as, to_stored
+from fusion.cpu_kernels.memory import VectorMemory, from_stored, pick, stored_as, to_stored
 from fusion.cpu_kernels.primitives import SPELLINGS
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
 
@@ -85,12 +85,12 @@ class Accumulator:
     """A reducer's state at `places` in memory. One with more places than its state has parts is compensated."""
 
     reducer: VectorReducer
-    memory: Memory
+    memory: VectorMemory
     places: Sequence[Value]
     lanes: int
 
     @staticmethod
-    def fresh(reducer: VectorReducer, memory: Memory, lanes: int, total: bool = False) -> "Accumulator":
+    def fresh(reducer: VectorReducer, memory: VectorMemory, lanes: int, total: bool = False) -> "Accumulator":
         """An empty accumulator that will live in registers."""
         dtypes = reducer.total_dtypes if total else reducer.dtypes
         accumulator = Accumulator(reducer, memory, [memory.code.local(vector_type(d, lanes)) for d in dtypes], lanes)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from fusion.core.kernel import Launch
 from fusion.core.operations import Op
-from fusion.cpu_kernels.layout import Arrangement, Layout, choose_layout
-from fusion.cpu_kernels.products.variants import DepthwiseVariant, Epilogue, PackVariant, TileVariant
+from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
+from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
@@ -14,7 +14,7 @@ from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | Epilogue | PackVariant | TileVariant | DepthwiseVariant
+AnyVariant: TypeAlias = Variant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
     parameters: tuple[int, ...]
     items: int
     cycles: float
-    epilogue: Epilogue | None = None
+    epilogue: EpilogueVariant | None = None
 
     def task(self, address_of: Callable[[AnyVariant], int]) -> Task:
         called = () if self.epilogue is None else (address_of(self.epilogue),)
@@ -42,7 +42,7 @@ def ordinary_stage(launch: Launch, target: Target) -> Stage:
 
 def dense_stage(launch: Launch, target: Target) -> Stage:
     """A map with lanes along its last axis however short that is, so that all sizes share one variant."""
-    return _stage(launch, Layout(0, {0: Arrangement(tuple(range(len(launch.extents[0]))), None, True)}), target)
+    return _stage(launch, LaneLayout(0, {0: Arrangement(tuple(range(len(launch.extents[0]))), None, True)}), target)
 
 
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
@@ -54,7 +54,7 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
 
     if isinstance(variant, Variant):
         return build_kernel(variant, target)
-    if isinstance(variant, Epilogue):
+    if isinstance(variant, EpilogueVariant):
         return epilogue.build_epilogue(variant, target)
     frame = Frame(target)
     match variant:
@@ -66,7 +66,7 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 
 
-def _stage(launch: Launch, layout: Layout, target: Target) -> Stage:
+def _stage(launch: Launch, layout: LaneLayout, target: Target) -> Stage:
     moved = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE)
     cycles = layout.cost * _CYCLES_PER_INSTRUCTION + moved / _BYTES_PER_CYCLE
     return Stage(*specialise(launch, layout, target), cycles)

@@ -5,7 +5,7 @@ from functools import partial
 
 from fusion.core.dtypes import UINT8, DType, unsigned_like
 from fusion.cpu_kernels.code import Value
-from fusion.cpu_kernels.memory import Memory, Span, from_stored, pick, stored_as
+from fusion.cpu_kernels.memory import Span, VectorMemory, from_stored, pick, stored_as
 from fusion.cpu_kernels.vector import Vector, vector_type
 
 _ENTRIES = 256
@@ -13,7 +13,7 @@ _SHUFFLE_BYTES = 16
 _PERMUTE_BYTES = 64
 
 
-def prepare_lookup(memory: Memory, table: Value, dtype: DType, code_dtype: DType) -> Callable[[Vector], Vector]:
+def prepare_lookup(memory: VectorMemory, table: Value, dtype: DType, code_dtype: DType) -> Callable[[Vector], Vector]:
     """Load here whatever stays in registers, and give the function that looks codes up in `table`."""
     target, stored = memory.emitter.target, stored_as(dtype)
     small = code_dtype.itemsize == 1
@@ -36,7 +36,7 @@ def prepare_lookup(memory: Memory, table: Value, dtype: DType, code_dtype: DType
     return look_up
 
 
-def _sixteenths(memory: Memory, table: Value) -> list[Vector]:
+def _sixteenths(memory: VectorMemory, table: Value) -> list[Vector]:
     starts = range(0, _ENTRIES, _SHUFFLE_BYTES)
     return [memory.read(memory.at(table, start, UINT8), UINT8, _SHUFFLE_BYTES) for start in starts]
 
@@ -68,7 +68,7 @@ def _by_neon(sixteenths: list[Vector], codes: Vector) -> Vector:
     return Vector(emitter, found, UINT8)
 
 
-def _byte_planes(memory: Memory, table: Value, itemsize: int) -> list[list[Vector]]:
+def _byte_planes(memory: VectorMemory, table: Value, itemsize: int) -> list[list[Vector]]:
     """For each byte of an entry, the four registers that hold that byte of all entries."""
     return [
         [

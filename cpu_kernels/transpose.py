@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import DType
 from fusion.cpu_kernels.code import Operand, Value, Word
-from fusion.cpu_kernels.memory import Memory, pick, stored_as
+from fusion.cpu_kernels.memory import VectorMemory, pick, stored_as
 from fusion.cpu_kernels.vector import Vector
 
 # A block must fit the registers, of which there are at least 16.
@@ -19,7 +19,9 @@ class Lines(NamedTuple):
     number: Word
 
 
-def transpose(memory: Memory, to: Lines, source: Lines, dtype: DType, largest_block: int = _LARGEST_BLOCK) -> None:
+def transpose(
+    memory: VectorMemory, to: Lines, source: Lines, dtype: DType, largest_block: int = _LARGEST_BLOCK
+) -> None:
     """Element n of each line of `source` goes to line n of `to`. The two do not overlap."""
     code, dtype = memory.code, stored_as(dtype)
     block = min(largest_block, memory.emitter.target.vector_bytes // dtype.itemsize)

@@ -15,7 +15,7 @@ from fusion.core.kernel import ACCESSES, WRITES
 from fusion.core.operations import Op
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
-from fusion.cpu_kernels.memory import Memory, Span, pick
+from fusion.cpu_kernels.memory import Span, VectorMemory, pick
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.tables import prepare_lookup
 from fusion.cpu_kernels.target import Target
@@ -39,7 +39,7 @@ class Values:
         self.code = code = Code(module, "kernel", VOID, [POINTER, POINTER, POINTER, *[WORD] * words])
         self._parameters, buffers, self._scalars, *self.words = code.arguments
         self.emitter = Emitter(code.builder, target)
-        self.memory = Memory(code, self.emitter)
+        self.memory = VectorMemory(code, self.emitter)
         self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
         self.varies = self._find_variation()
         self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 else None

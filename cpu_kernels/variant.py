@@ -12,7 +12,7 @@ from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import (
     LONGEST_STAGED_ROW,
     Arrangement,
-    Layout,
+    LaneLayout,
     can_stage_rows,
     register_lanes,
     short_limit,
@@ -102,7 +102,7 @@ class Specialised(NamedTuple):
     items: int
 
 
-def specialise(launch: Launch, layout: Layout, target: Target) -> Specialised:
+def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialised:
     """The variant that runs `launch` in this layout."""
     arrangements = [layout.loops[loop] for loop in range(len(launch.extents))]
     staged, arrangements[0] = _stage_transposes(launch, arrangements[0])

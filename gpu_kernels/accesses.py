@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fusion.core.dtypes import BOOL, DType
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, either, lanes_of, when
-from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, Layout
+from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, GroupLayout
 from fusion.gpu_kernels.layouts.streams import is_aligned
 from fusion.gpu_kernels.source import Source, c_type
 from fusion.gpu_kernels.spellings import from_word
@@ -16,7 +16,9 @@ _WORD_BYTES = 4
 class Addresses:
     """Where the lanes of access `number` lie in one scope."""
 
-    def __init__(self, source: Source, launch: Launch, layout: Layout, scope: Scope, number: int, dtype: DType) -> None:
+    def __init__(
+        self, source: Source, launch: Launch, layout: GroupLayout, scope: Scope, number: int, dtype: DType
+    ) -> None:
         self.source = source
         self.launch = launch
         self.scope = scope

@@ -12,16 +12,16 @@ from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
-from fusion.gpu_kernels.driver import Guard, pyopencl
+from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
 from fusion.gpu_kernels.layouts.choice import reduction_parts
-from fusion.gpu_kernels.memory import Memory, Pool, rounded_size
+from fusion.gpu_kernels.memory import DeviceMemory, Pool, rounded_size
 from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import has_tensor_cores
-from fusion.gpu_kernels.runner import Runner, Step
+from fusion.gpu_kernels.runner import BoundCall, QueueRunner
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.source import Call
 
@@ -54,10 +54,10 @@ class OpenCLBackend:
         self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
         self._device = device
         self._queue = queue
-        self._guard = Guard(self)
+        self._guard = DriverGuard(self)
         self._session: Session | None = None
 
-    def allocate(self, shape: Shape, dtype: DType, /) -> Memory:
+    def allocate(self, shape: Shape, dtype: DType, /) -> DeviceMemory:
         size = math.prod(shape) * dtype.itemsize
         shelf = self.pool.shelves.get(rounded_size(size))
         if shelf is None or self._guard.is_forked:
@@ -67,9 +67,9 @@ class OpenCLBackend:
                 buffer = shelf.pop()
             except IndexError:
                 buffer, shelf = self._new_buffer(size)
-        return Memory(buffer, shelf)
+        return DeviceMemory(buffer, shelf)
 
-    def upload(self, host: HostArray, /) -> Memory:
+    def upload(self, host: HostArray, /) -> DeviceMemory:
         memory = self.allocate(host.shape, host.dtype)
         if host.size:
             with self._guard.lock:
@@ -77,7 +77,7 @@ class OpenCLBackend:
                 session.attempt("receive an array", partial(session.transfers.upload, memory.buffer, host))
         return memory
 
-    def download(self, memory: Memory, host: HostArray, /) -> None:
+    def download(self, memory: DeviceMemory, host: HostArray, /) -> None:
         with self._guard.lock:
             if host.size:
                 session = self._open()
@@ -101,10 +101,10 @@ class OpenCLBackend:
             return runner
         return lambda scalars, *buffers: runner(scalars, *buffers, self.allocate((workspace_bytes,), UINT8))
 
-    def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> Runner:
+    def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> QueueRunner:
         with self._guard.lock:
             session = self._open()
-            return Runner(self._guard, session, [self._step(session, skeleton) for skeleton in skeletons])
+            return QueueRunner(self._guard, session, [self._step(session, skeleton) for skeleton in skeletons])
 
     def synchronize(self) -> None:
         if self._session is not None:
@@ -117,7 +117,7 @@ class OpenCLBackend:
             return partial(generate, launch, is_cpu=self.limits.is_cpu, growth=self.growth)
         return partial(generate_product, launch, self.limits)
 
-    def _step(self, session: Session, skeleton: Skeleton) -> Step:
+    def _step(self, session: Session, skeleton: Skeleton) -> BoundCall:
         group_size = self.group_size
         while True:
             call = skeleton(group_size)
@@ -125,7 +125,7 @@ class OpenCLBackend:
             # A kernel that needs many registers may allow fewer items than the device does.
             if call.group_size <= program.largest_group or group_size == 1:
                 spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
-                return Step(session, call, program, spilled)
+                return BoundCall(session, call, program, spilled)
             group_size //= 2
 
     def _new_buffer(self, size: int) -> tuple[Any, list[Any]]:

@@ -30,7 +30,7 @@ def refuse_after_fork() -> NoReturn:
     )
 
 
-class _Refusal:
+class _ForkedLock:
     def __enter__(self) -> NoReturn:
         refuse_after_fork()
 
@@ -38,7 +38,7 @@ class _Refusal:
         """Never reached."""
 
 
-class Guard:
+class DriverGuard:
     """Whatever calls the driver does so inside `with guard.lock`, which raises in a forked child.
 
     The driver's threads do not survive a fork, so there even releasing an object can hang. `owner` must hold every
@@ -53,6 +53,6 @@ class Guard:
             os.register_at_fork(after_in_child=self._abandon)
 
     def _abandon(self) -> None:
-        self.lock = _Refusal()
+        self.lock = _ForkedLock()
         self.is_forked = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._owner))

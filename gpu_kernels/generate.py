@@ -9,7 +9,7 @@ from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.gpu_kernels.lanes import Scope, lanes_of
-from fusion.gpu_kernels.layouts.base import Layout
+from fusion.gpu_kernels.layouts.base import GroupLayout
 from fusion.gpu_kernels.layouts.choice import choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import TeamReducer, share
@@ -48,7 +48,7 @@ def needs_wide_offsets(launch: Launch, *others: int) -> bool:
 
 
 class _Generator(Renderer):
-    def __init__(self, launch: Launch, layout: Layout) -> None:
+    def __init__(self, launch: Launch, layout: GroupLayout) -> None:
         super().__init__(launch, layout, Source(needs_wide_offsets(launch)))
         self.group_size = self.layout.group_size
         self.loops = Loops(self.source, launch, self.layout)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Scope, either
-from fusion.gpu_kernels.layouts.base import Layout, Tile, run_step
+from fusion.gpu_kernels.layouts.base import GroupLayout, Tile, run_step
 from fusion.gpu_kernels.source import Source
 
 # Spaced runs start a multiple of this many tiles apart, so that they start on a memory sector as the first does.
@@ -21,7 +21,7 @@ class Loops:
     distance between members' items.
     """
 
-    def __init__(self, source: Source, launch: Launch, layout: Layout) -> None:
+    def __init__(self, source: Source, launch: Launch, layout: GroupLayout) -> None:
         self.source = source
         self.launch = launch
         self.layout = layout

@@ -10,7 +10,7 @@ _SIGNIFICANT_BITS = 4
 _GRAIN_BITS = 8
 
 
-class Memory:
+class DeviceMemory:
     """A buffer on loan. The queue runs in order, so it can be lent again while work on it is still queued.
 
     Each has a `__del__` of its own, which ends the loan. That is never a Python function, which would swallow a Ctrl-C
@@ -43,7 +43,7 @@ class Pool:
         shelf = self.shelves[size] = self.shelves.pop(size, [])
         return buffer, shelf
 
-    def disown(self, memory: Memory) -> None:
+    def disown(self, memory: DeviceMemory) -> None:
         """Let a buffer on loan leave the pool for good."""
         memory.__del__ = partial([].append, memory.buffer)
         self.held_bytes -= self._buffers.pop(id(memory.buffer), (None, 0))[1]

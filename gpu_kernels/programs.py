@@ -81,7 +81,7 @@ def _interrupts_held() -> Iterator[None]:
 
 
 @dataclass(slots=True)
-class Program:
+class BuiltKernel:
     """A built kernel. Every launch of its variant shares it, so it notes whose sizes and which scalars it holds."""
 
     kernel: Any
@@ -96,14 +96,14 @@ class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self.context = context
         self.device = device
-        self._built: dict[str, Program] = {}
+        self._built: dict[str, BuiltKernel] = {}
 
-    def get(self, source: str) -> Program:
+    def get(self, source: str) -> BuiltKernel:
         if source not in self._built:
             key = _cache_key(self.device, source)
             with _interrupts_held():
                 kernel = self._load(key) or self._compile(key, source)
-            self._built[source] = Program(kernel, self._largest_group(kernel))
+            self._built[source] = BuiltKernel(kernel, self._largest_group(kernel))
         return self._built[source]
 
     def _largest_group(self, kernel: Any) -> int:

@@ -11,7 +11,7 @@ from fusion.core.schedule import Pass, Statement
 from fusion.gpu_kernels.accesses import Addresses
 from fusion.gpu_kernels.division import LEAST_SHARING, divide_all
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, directions_of, lanes_of, project, when
-from fusion.gpu_kernels.layouts.base import Layout
+from fusion.gpu_kernels.layouts.base import GroupLayout
 from fusion.gpu_kernels.reducers import Partial
 from fusion.gpu_kernels.source import Source, c_type
 from fusion.gpu_kernels.spellings import HALF_OPERATIONS, from_word, half_literal, literal, spell, spell_half
@@ -20,7 +20,7 @@ from fusion.gpu_kernels.spellings import HALF_OPERATIONS, from_word, half_litera
 class Renderer:
     """`values[n]` are the variables of instruction n. A skeleton with inner loops gives `sweep`."""
 
-    def __init__(self, launch: Launch, layout: Layout, source: Source) -> None:
+    def __init__(self, launch: Launch, layout: GroupLayout, source: Source) -> None:
         self.launch = launch
         self.instructions = launch.kernel.instructions
         self.layout = layout

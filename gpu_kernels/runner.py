@@ -4,17 +4,17 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from fusion.gpu_kernels.driver import Guard, pyopencl
-from fusion.gpu_kernels.memory import Memory
-from fusion.gpu_kernels.programs import Program
+from fusion.gpu_kernels.driver import DriverGuard, pyopencl
+from fusion.gpu_kernels.memory import DeviceMemory
+from fusion.gpu_kernels.programs import BuiltKernel
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.source import CELL_BYTES, Call
 
 
-class Step:
+class BoundCall:
     """A built `Call`. `spilled` holds its sizes if they do not fit among the arguments."""
 
-    def __init__(self, session: Session, call: Call, program: Program, spilled: Memory | None) -> None:
+    def __init__(self, session: Session, call: Call, program: BuiltKernel, spilled: DeviceMemory | None) -> None:
         self._program = program
         self._set_buffer = program.kernel.set_arg
         # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object.
@@ -26,7 +26,7 @@ class Step:
         grid = (call.groups * call.group_size,), (call.group_size,)
         self._enqueue = functools.partial(pyopencl().enqueue_nd_range_kernel, session.queue, program.kernel, *grid)
 
-    def enqueue(self, scalars: bytes, buffers: Sequence[Memory]) -> None:
+    def enqueue(self, scalars: bytes, buffers: Sequence[DeviceMemory]) -> None:
         program, set_buffer = self._program, self._set_buffer
         for argument, position in self._buffers:
             set_buffer(argument, buffers[position].buffer)
@@ -41,16 +41,16 @@ class Step:
         self._enqueue()
 
 
-class Runner:
-    """Steps in order. The lock keeps another thread from changing a kernel's arguments before it is queued."""
+class QueueRunner:
+    """Calls in order. The lock keeps another thread from changing a kernel's arguments before it is queued."""
 
-    def __init__(self, guard: Guard, session: Session, steps: Sequence[Step]) -> None:
+    def __init__(self, guard: DriverGuard, session: Session, steps: Sequence[BoundCall]) -> None:
         self._guard = guard
         self._session = session
         self._steps = steps
         self._driver_error = pyopencl().Error
 
-    def __call__(self, scalars: bytes, /, *buffers: Memory) -> None:
+    def __call__(self, scalars: bytes, /, *buffers: DeviceMemory) -> None:
         session = self._session
         with self._guard.lock:
             for step in self._steps:

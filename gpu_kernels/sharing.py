@@ -13,7 +13,7 @@ from fusion.core.dtypes import DType, Shape
 from fusion.gpu_kernels.backend import OpenCLBackend
 from fusion.gpu_kernels.devices import opencl_backends
 from fusion.gpu_kernels.driver import pyopencl
-from fusion.gpu_kernels.memory import Memory
+from fusion.gpu_kernels.memory import DeviceMemory
 
 _guests: dict[int, OpenCLBackend] = {}  # by the address of the context, which they keep alive
 _lock = threading.Lock()
@@ -41,7 +41,7 @@ def _backend_for(array: Any) -> OpenCLBackend | None:
         return _guests[context.int_ptr]
 
 
-def borrow(array: Any) -> tuple[Backend, Memory] | None:
+def borrow(array: Any) -> tuple[Backend, DeviceMemory] | None:
     """The buffer of a PyOpenCL array, for reading, once the work queued on it is done; None if it cannot be used.
 
     A wide load may pass the end of such a buffer, but stays in the aligned 16 bytes that hold the last element.
@@ -62,10 +62,12 @@ def borrow(array: Any) -> tuple[Backend, Memory] | None:
         array.finish()
     elif array.events:
         cl.enqueue_barrier(own, wait_for=array.events)  # they may be another queue's
-    return backend, Memory(buffer, shelf=[])  # which is no shelf of the pool's
+    return backend, DeviceMemory(buffer, shelf=[])  # which is no shelf of the pool's
 
 
-def lend(backend: Backend, memory: Memory, shape: Shape, dtype: DType, strides: tuple[int, ...], offset: int) -> Any:
+def lend(
+    backend: Backend, memory: DeviceMemory, shape: Shape, dtype: DType, strides: tuple[int, ...], offset: int
+) -> Any:
     """A PyOpenCL array on the back end's queue. The buffer leaves the pool, as we cannot see when it falls idle."""
     assert isinstance(backend, OpenCLBackend)
     with backend._guard.lock:
@@ -74,10 +76,10 @@ def lend(backend: Backend, memory: Memory, shape: Shape, dtype: DType, strides: 
         return kind(queue_of(backend), shape, dtype, data=memory.buffer, offset=offset, strides=strides)
 
 
-def snapshot(backend: Backend, memory: Memory, start: int, count: int, dtype: DType) -> Memory:
+def snapshot(backend: Backend, memory: DeviceMemory, start: int, count: int, dtype: DType) -> DeviceMemory:
     """A copy of some elements of a shared buffer. It is waited for, since any queue may write to the buffer next."""
     assert isinstance(backend, OpenCLBackend)
-    copy: Memory = backend.allocate((count,), dtype)
+    copy: DeviceMemory = backend.allocate((count,), dtype)
     extent = {"src_offset": start * dtype.itemsize, "byte_count": count * dtype.itemsize}
     with backend._guard.lock:
         pyopencl().enqueue_copy(queue_of(backend), copy.buffer, memory.buffer, **extent).wait()

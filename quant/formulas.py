@@ -30,7 +30,7 @@ def _integer(value: int) -> Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Sum:
+class ShiftedSum:
     """`(x * x_weight + y * y_weight + offset) >> shift`"""
 
     x_weight: int
@@ -44,7 +44,7 @@ class Sum:
 
 
 @dataclass(frozen=True, slots=True)
-class Product:
+class ScaledProduct:
     """`rint((x - x_zero) * (y - y_zero) * factor) + zero_point`"""
 
     x_zero: int
@@ -58,10 +58,10 @@ class Product:
 
 
 @dataclass(frozen=True, slots=True)
-class Formula:
+class PairFormula:
     """An unsaturated code, and the limits that it is held to."""
 
-    unsaturated: Sum | Product
+    unsaturated: ShiftedSum | ScaledProduct
     lowest: int
     highest: int
     dtype: DType
@@ -73,7 +73,7 @@ class Formula:
         )
 
 
-def find_formula(definition: Node, x: Node, y: Node) -> Formula | None:
+def find_formula(definition: Node, x: Node, y: Node) -> PairFormula | None:
     """`definition` is a quantized function of `x` and `y`, which together run through all pairs of codes."""
     known = {node: interpret(node) for node in (x, y)}
     steps, zero_point = unrounded(definition)
@@ -89,14 +89,14 @@ def find_formula(definition: Node, x: Node, y: Node) -> Formula | None:
     if not np.isfinite(fit).all():
         return None
     zero = int(interpret(zero_point)[0])
-    candidates: Iterator[Sum | Product]
+    candidates: Iterator[ShiftedSum | ScaledProduct]
     if abs(both) * 256**2 < _MISFIT:
         candidates = _sums(first, second, codes, x_slope, y_slope, intercept + zero)
     else:
         candidates = _products(
-            first, second, codes, Product(round(-y_slope / both), round(-x_slope / both), both, zero)
+            first, second, codes, ScaledProduct(round(-y_slope / both), round(-x_slope / both), both, zero)
         )
-    formulas = (Formula(each, lowest, highest, definition.dtype) for each in candidates)
+    formulas = (PairFormula(each, lowest, highest, definition.dtype) for each in candidates)
     return next((each for each in formulas if np.array_equal(interpret(each(x, y), known), expected)), None)
 
 
@@ -110,7 +110,9 @@ def _bilinear_fit(x: HostArray, y: HostArray, values: HostArray) -> list[float]:
     return [float(each) if fits else np.nan for each in coefficients]
 
 
-def _sums(x: HostArray, y: HostArray, codes: HostArray, x_slope: float, y_slope: float, offset: float) -> Iterator[Sum]:
+def _sums(
+    x: HostArray, y: HostArray, codes: HostArray, x_slope: float, y_slope: float, offset: float
+) -> Iterator[ShiftedSum]:
     """Each pair bounds the offset from below and from above. Find weights for which the bounds leave room."""
     corners = itertools.product((x.min(), x.max()), (y.min(), y.max()))
     shift = 31 - (int(max(abs(a * x_slope + b * y_slope + offset) for a, b in corners)) + 2).bit_length()
@@ -125,7 +127,7 @@ def _sums(x: HostArray, y: HostArray, codes: HostArray, x_slope: float, y_slope:
     samples = [each[:, :: each.shape[1] // 300 | 1] for each in (floors, ceilings)]
     for nudge in nudges[(nudges @ samples[0]).max(axis=1) <= -(nudges @ samples[1]).max(axis=1)]:
         if (least := int((nudge @ floors).max())) <= -(nudge @ ceilings).max():
-            yield Sum(x_weight + int(nudge[1]), y_weight + int(nudge[2]), least, shift)
+            yield ShiftedSum(x_weight + int(nudge[1]), y_weight + int(nudge[2]), least, shift)
             return
 
 
@@ -135,7 +137,7 @@ def _near_top(bounds: HostArray, x: HostArray, y: HostArray, applies: HostArray)
     return np.stack([bounds[near], x[near], y[near]])
 
 
-def _products(x: HostArray, y: HostArray, codes: HostArray, nearest: Product) -> Iterator[Product]:
+def _products(x: HostArray, y: HostArray, codes: HostArray, nearest: ScaledProduct) -> Iterator[ScaledProduct]:
     """The factors around the nearest that are right next to the ties."""
     if max(abs(nearest.x_zero), abs(nearest.y_zero)) > 1 << 10:
         return
@@ -145,5 +147,5 @@ def _products(x: HostArray, y: HostArray, codes: HostArray, nearest: Product) ->
     exact, wanted = exact[near].astype(FLOAT32), codes[near]
     for factor in (np.float32(nearest.factor).view(INT32) + _NUDGES.astype(INT32)).view(FLOAT32):
         if np.array_equal(np.clip(np.rint(exact * factor) + nearest.zero_point, codes.min(), codes.max()), wanted):
-            yield Product(nearest.x_zero, nearest.y_zero, float(factor), nearest.zero_point)
+            yield ScaledProduct(nearest.x_zero, nearest.y_zero, float(factor), nearest.zero_point)
             return

@@ -12,7 +12,7 @@ from fusion.core.layout import Layout
 from fusion.core.products import Operand, Product, Window
 from fusion.cpu_kernels import compiler, runtime, stages
 from fusion.cpu_kernels.backend import CpuBackend
-from fusion.cpu_kernels.products.plan import Plan
+from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.variants import sum_dtype
 from fusion.cpu_kernels.products.weights import pack_stage, weights_of
 from fusion.cpu_kernels.target import parse_target
@@ -57,7 +57,7 @@ def run(target, build, launch):
             run_stages(target, [pack_stage(weights, launch.product.right.buffer, len(buffers) - 1, 0)], b"", buffers, 0)
             right = launch.product.right._replace(buffer=len(buffers) - 1)
             launch = dataclasses.replace(launch, product=launch.product._replace(right=right, packed=True))
-        plan = Plan(launch, target, len(buffers))
+        plan = ProductPlan(launch, target, len(buffers))
         buffers.append(guarded(np.full(plan.scratch_bytes + 64, 0xFF, np.uint8), other))
         run_stages(target, plan.stages, b"".join(build.cells), buffers, 1e6 * other)
         yield buffers
@@ -245,6 +245,6 @@ def test_kernels_compile_for_other_processors(op, name, types, instruction):
     right = numbers(rng, (16, 3, 3, 16) if op == "conv" else (3, 3, 16), types[1])
     build, product, total, _ = begin(rng, op, left, right, left.shape, Window(padding=(1, 1)))
     build.result(total)
-    last = Plan(finish(build, product), target, 9).stages[-1]
+    last = ProductPlan(finish(build, product), target, 9).stages[-1]
     assert instruction in compiler.assembly(stages.build(last.variant, target), target)
     assert compiler.compile_module(stages.build(last.epilogue, target), target)

@@ -10,14 +10,14 @@ from fusion.cpu_kernels.code import Word
 from fusion.cpu_kernels.layout import register_lanes
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.passes import flatten
-from fusion.cpu_kernels.products.variants import Epilogue
+from fusion.cpu_kernels.products.variants import EpilogueVariant
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.values import Values
 
 _REGISTERS = 2
 
 
-def build_epilogue(epilogue: Epilogue, target: Target) -> ir.Module:
+def build_epilogue(epilogue: EpilogueVariant, target: Target) -> ir.Module:
     """Columns are the outer loop, so that a bias or a scale is prepared once for all the rows of the block."""
     module, variant = ir.Module(), epilogue.variant
     values = Values(module, variant, target, words=6)

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from fusion.core.dtypes import INT32, UINT8, DType
 from fusion.cpu_kernels.code import POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
-from fusion.cpu_kernels.memory import Memory
+from fusion.cpu_kernels.memory import VectorMemory
 from fusion.cpu_kernels.products.variants import EPILOGUE_ADDRESS, EPILOGUE_WORDS, has_vnni
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
@@ -20,7 +20,7 @@ class Frame:
         self.code = Code(self.module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
         self.parameters, self._buffers, self._scalars, self._begin, self._end = self.code.arguments
         self.emitter = Emitter(self.code.builder, target)
-        self.memory = Memory(self.code, self.emitter)
+        self.memory = VectorMemory(self.code, self.emitter)
 
     def over_items(self, write: Callable[[Word], None]) -> ir.Module:
         """Finish the function with a loop over its items, of which `write` does one."""
@@ -68,7 +68,7 @@ class Frame:
 class Sum:
     """A vector variable, which starts at zero and is kept in a register."""
 
-    def __init__(self, memory: Memory, dtype: DType, lanes: int) -> None:
+    def __init__(self, memory: VectorMemory, dtype: DType, lanes: int) -> None:
         self._memory, self._dtype, self._lanes = memory, dtype, lanes
         self._place = memory.code.local(vector_type(dtype, lanes))
         self.set(memory.emitter.constant(0, dtype, lanes))

@@ -46,7 +46,7 @@ _DEPTHWISE_BLOCK_BYTES = 8 << 10
 Axes = list[tuple[int, int]]
 
 
-class Plan:
+class ProductPlan:
     """The stages of a launch, and the bytes that they need in the buffer numbered `scratch`."""
 
     def __init__(self, launch: Launch, target: Target, scratch: int) -> None:
@@ -300,7 +300,7 @@ def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
     return _even_part(rows, min(fitting, max(wanted, min(needed, 10 * height) + height - 1)), height)
 
 
-def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:
+def _epilogue(launch: Launch) -> tuple[variants.EpilogueVariant, tuple[int, ...]]:
     steps = [
         step._replace(args=(), attribute=None) if step.op == Op.PRODUCT else step for step in launch.kernel.instructions
     ]
@@ -312,4 +312,4 @@ def _epilogue(launch: Launch) -> tuple[variants.Epilogue, tuple[int, ...]]:
     )
     loop = Loop(tuple(range(len(extents) + 1)), None, 1, True)
     variant = Variant(launch.kernel._replace(instructions=tuple(steps)), (loop,), classes)
-    return variants.Epilogue(variant), task_words(launch, (*extents, columns), strides)
+    return variants.EpilogueVariant(variant), task_words(launch, (*extents, columns), strides)

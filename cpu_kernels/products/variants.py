@@ -83,7 +83,7 @@ class Panel(NamedTuple):
         return steps * self.step_bytes + (self.row_bytes if self.arithmetic.total == INT32 else 0)
 
 
-class Epilogue(NamedTuple):
+class EpilogueVariant(NamedTuple):
     """A function of (parameters, buffers, scalars, block, pitch, first row, rows, first column, columns).
 
     Columns lie along the launch's last axis, and rows count through all the others. `pitch` is in elements.

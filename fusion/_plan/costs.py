@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fusion._plan.program import Entry, Program
+from fusion._plan.program import Program, ProgramEntry
 from fusion.core.layout import merged
 from fusion.core.operations import PRIMITIVES, Op
 
@@ -41,7 +41,7 @@ class Estimate:
     product: int = 0  # the latest matmul or convolution whose epilogue the work is; that is never node 0
 
 
-def own_cost(entry: Entry) -> int:
+def own_cost(entry: ProgramEntry) -> int:
     return PRIMITIVES[entry.op].cost if entry.op in PRIMITIVES else 4
 
 
@@ -61,7 +61,7 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     return estimates
 
 
-def _reduced(entries: tuple[Entry, ...]) -> set[int]:
+def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
     """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
     reduced = {entry.args[0] for entry in entries if entry.op == Op.REDUCE}
     plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == Op.VIEW] if reduced else []
@@ -76,7 +76,7 @@ def _reduced(entries: tuple[Entry, ...]) -> set[int]:
     return reduced | {entries[n].args[0] for n in reduced if entries[n].op == Op.VIEW}
 
 
-def _estimate(node: int, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
+def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]) -> Estimate:
     entry = entries[node]
     if entry.op in (Op.BUFFER, Op.EMPTY, Op.UPDATE):
         return Estimate(1, entry.size)

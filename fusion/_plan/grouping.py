@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from fusion._plan import costs
 from fusion._plan.group import Group, Use, Value
-from fusion._plan.program import Entry, Program
+from fusion._plan.program import Program, ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
@@ -203,7 +203,7 @@ class _Grouping:
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
         self.add_value(group, value, wanting)
 
-    def loop_for(self, entry: Entry, space: Space, parent: int) -> int:
+    def loop_for(self, entry: ProgramEntry, space: Space, parent: int) -> int:
         """Reductions of one length share a loop, so that they share their operands too."""
         shape = entry.attribute.shape
         for loop, axes in enumerate(space.loops):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from fusion._plan.assembler import Assembler
 from fusion._plan.group import Group, Use, Value
-from fusion._plan.program import Entry
+from fusion._plan.program import ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
@@ -31,7 +31,7 @@ class UnfitEpilogue(Exception):
     """Some operand of a product's epilogue does not step evenly along the product's axes."""
 
 
-def lower(group: Group, entries: tuple[Entry, ...], addressing: Addressing) -> Launch:
+def lower(group: Group, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
     return _Lowering(group, entries, addressing).launch()
 
 
@@ -45,7 +45,7 @@ def copying(source: int, origin: Layout, target: int, destination: Layout, dtype
 
 
 class _Lowering:
-    def __init__(self, group: Group, entries: tuple[Entry, ...], addressing: Addressing) -> None:
+    def __init__(self, group: Group, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> None:
         self.group = group
         self.space = group.space
         self.entries = entries

@@ -9,7 +9,7 @@ from fusion.core.graph import Node, ancestors
 from fusion.core.operations import PRIMITIVES, Op
 
 
-class Entry(NamedTuple):
+class ProgramEntry(NamedTuple):
     """A node. `args` are earlier entries; the attribute of a buffer or a scalar is its position among those."""
 
     op: Op
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 class Program(NamedTuple):
     """`lasting` are the buffers, of those that a product takes on its right, whose packed forms could be kept."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[ProgramEntry, ...]
     outputs: tuple[int, ...]
     lasting: frozenset[int] = frozenset()
 
@@ -39,7 +39,7 @@ class Program(NamedTuple):
 
     def reshaped(self, old: Shape, new: Shape) -> "Program":
         entries = [
-            Entry(op, args, new if shape == old else shape, dtype, attribute)
+            ProgramEntry(op, args, new if shape == old else shape, dtype, attribute)
             for op, args, shape, dtype, attribute in self.entries
         ]
         return Program(tuple(entries), self.outputs)
@@ -48,7 +48,7 @@ class Program(NamedTuple):
 def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[SupportsBytes, ...]]:
     """The program that computes `outputs`, the buffer nodes that it reads, and the cells of its block of scalars."""
     positions: dict[Node, int] = {}
-    entries: list[Entry] = []
+    entries: list[ProgramEntry] = []
     buffers: list[Node] = []
     scalars: list[SupportsBytes] = []
     lasting: set[int] = set()
@@ -64,6 +64,8 @@ def linearise(outputs: Sequence[Node]) -> tuple[Program, list[Node], tuple[Suppo
         elif node.op == product and (weights := node.args[1]).op == buffer and not weights.attribute.shared:
             lasting.add(entries[positions[weights]].attribute)
         positions[node] = len(entries)
-        entries.append(Entry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute))
+        entries.append(
+            ProgramEntry(node.op, tuple([positions[arg] for arg in node.args]), node.shape, node.dtype, attribute)
+        )
     program = Program(tuple(entries), tuple(positions[node] for node in outputs), frozenset(lasting))
     return program, buffers, tuple(scalars)

@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class GroupLayout:
     """`tiles[loop]` are unrolled in each item, and `order` lists the axes of loop 0, the densest last.
 
     With `sharing`, a team of `team` items works on each tile of loop 0 and divides the loops directly inside it.

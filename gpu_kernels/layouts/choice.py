@@ -7,7 +7,7 @@ from fusion.core.kernel import Launch
 from fusion.gpu_kernels.layouts.base import (
     BUSY_ITEMS,
     SHORT_AXIS,
-    Layout,
+    GroupLayout,
     Tile,
     ceiling_power,
     children,
@@ -32,7 +32,7 @@ _ELEMENTS_PER_TOTAL = 32
 _SERIAL_LOOP = 8
 
 
-def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth: int = 1) -> Layout:
+def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth: int = 1) -> GroupLayout:
     """The layout depends on sizes only through a few classes, so that new sizes reuse compiled kernels.
 
     Groups have at most `group_size` items, but for very long rows, which may have `growth` times as many.
@@ -43,7 +43,7 @@ def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth:
     parents = launch.kernel.parents
     main = max(children(launch, 0), key=lambda loop: math.prod(launch.extents[loop]))
     order = tuple(range(len(launch.extents[0])))
-    serial = Layout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
+    serial = GroupLayout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
     if launch.kernel.ordered_loops.intersection(children(launch, 0)):
         return serial
     streams = [s for s in streams_of(launch, range(len(parents))) if any(s.access.strides[main])]
@@ -75,7 +75,7 @@ def reduction_parts(launch: Launch, group_size: int) -> int:
     return floor_power(parts) if parts >= 4 else 1
 
 
-def _column_layout(launch: Launch, serial: Layout, main: int, group_size: int) -> Layout:
+def _column_layout(launch: Launch, serial: GroupLayout, main: int, group_size: int) -> GroupLayout:
     (tile,) = serial.tiles[0]
     across = -(-launch.extents[0][tile.axis] // tile.vector)
     count = across * launch.iterations(0) // launch.extents[0][tile.axis]

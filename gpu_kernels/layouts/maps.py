@@ -7,7 +7,7 @@ from fusion.gpu_kernels.layouts.base import (
     LONG_AXIS,
     SHORT_AXIS,
     VECTOR_BYTES,
-    Layout,
+    GroupLayout,
     Tile,
     floor_power,
     to_end,
@@ -24,7 +24,7 @@ _UNALIGNED_LANES = 4
 _BLOCK_WIDTHS = (4, 32)
 
 
-def map_layout(launch: Launch, group_size: int, most: int) -> Layout:
+def map_layout(launch: Launch, group_size: int, most: int) -> GroupLayout:
     extents, streams = launch.extents[0], streams_of(launch, range(1))
     order = tuple(range(len(extents)))
     last = order[-1]
@@ -35,7 +35,7 @@ def map_layout(launch: Launch, group_size: int, most: int) -> Layout:
     if short is not None and len(order) > 1:
         order = (short, *(axis for axis in order if axis != short))
         pixels = _pixel_tile(streams, short, order[-1], min(widest, floor_power(most // extents[short])))
-        return Layout(((Tile(short, extents[short], whole=True), pixels),), order, group_size)
+        return GroupLayout(((Tile(short, extents[short], whole=True), pixels),), order, group_size)
 
     across = next((axis for axis in dense if axis != last), None)
     if across is not None:
@@ -43,14 +43,14 @@ def map_layout(launch: Launch, group_size: int, most: int) -> Layout:
         side = min(max(widest, 4), 8, floor_power(math.isqrt(most)))
         along = Tile(last, min(side, vector_width(launch, streams, 0, last)))
         width = min(_BLOCK_WIDTHS[along.vector == 1], group_size)
-        return Layout(
+        return GroupLayout(
             ((Tile(across, side), along),), to_end(to_end(order, across), last), group_size, block_width=width
         )
 
     vector = min(vector_width(launch, streams, 0, last), most)
     if vector > 1:
-        return Layout((_aligned_tiles(launch, streams, vector, most),), order, group_size)
-    return Layout((_unaligned_tiles(launch, streams, widest, most),), order, group_size)
+        return GroupLayout((_aligned_tiles(launch, streams, vector, most),), order, group_size)
+    return GroupLayout((_unaligned_tiles(launch, streams, widest, most),), order, group_size)
 
 
 def _pixel_tile(streams: list[Stream], channel_axis: int, axis: int, lanes: int) -> Tile:

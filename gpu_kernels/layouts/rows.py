@@ -8,7 +8,7 @@ from fusion.core.schedule import worth_keeping
 from fusion.gpu_kernels.layouts.base import (
     BUSY_ITEMS,
     LONG_AXIS,
-    Layout,
+    GroupLayout,
     Tile,
     ceiling_power,
     children,
@@ -36,7 +36,7 @@ _ROUNDS = 2
 _GROWN_FROM, _GROWN_LANES = 1 << 13, 8
 
 
-def row_layout(launch: Launch, serial: Layout, main: int, most: int, growth: int) -> Layout:
+def row_layout(launch: Launch, serial: GroupLayout, main: int, most: int, growth: int) -> GroupLayout:
     """`serial` is the layout without teams, and `main` the longest of the loops directly inside loop 0."""
     serial = replace(serial, sharing="rows", fitted=launch.iterations(main) >= _FITTED_ELEMENTS)
     kept, largest = worth_keeping(launch.kernel, loads=True), serial.group_size
@@ -49,7 +49,9 @@ def row_layout(launch: Launch, serial: Layout, main: int, most: int, growth: int
     return replace(layout, group_size=max(layout.team, min(serial.group_size, _GROUP)))
 
 
-def _held(launch: Launch, serial: Layout, main: int, kept: tuple[int, ...], most: int, largest: int) -> Layout | None:
+def _held(
+    launch: Launch, serial: GroupLayout, main: int, kept: tuple[int, ...], most: int, largest: int
+) -> GroupLayout | None:
     """A row in the registers of a team of at most `largest`, if it fits."""
     shared = children(launch, 0)
     is_flat = len(shared) == len(launch.extents) - 1 and all(len(launch.extents[loop]) == 1 for loop in shared)
@@ -76,7 +78,7 @@ def _held(launch: Launch, serial: Layout, main: int, kept: tuple[int, ...], most
     return replace(serial, tiles=tiles, team=team, held=True, kept=kept)
 
 
-def _swept(launch: Launch, serial: Layout, main: int, lanes: int, largest: int) -> Layout:
+def _swept(launch: Launch, serial: GroupLayout, main: int, lanes: int, largest: int) -> GroupLayout:
     """The team passes over the row in a loop."""
     tiles = list(serial.tiles)
     for loop in children(launch, 0):

@@ -9,7 +9,7 @@ from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
 from fusion.gpu_kernels.generate import needs_wide_offsets
 from fusion.gpu_kernels.lanes import Lane, Scope, Values, lanes_of
-from fusion.gpu_kernels.layouts.base import Layout, Tile
+from fusion.gpu_kernels.layouts.base import GroupLayout, Tile
 from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Source, c_type
 
@@ -36,7 +36,7 @@ class Epilogue(Renderer):
 
     def __init__(self, launch: Launch, product: Product, down: Tile, across: Tile) -> None:
         source = Source(needs_wide_offsets(launch, *_reaches(product)))
-        super().__init__(launch, Layout(((down, across),), (), 1), source)
+        super().__init__(launch, GroupLayout(((down, across),), (), 1), source)
         self._axes = down.axis, across.axis
         self._position = launch.kernel.product_position
         instruction = self.instructions[self._position]

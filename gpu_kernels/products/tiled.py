@@ -44,7 +44,7 @@ class _Form(NamedTuple):
 
 
 def generate_tiled(launch: Launch, product: Product, limits: Limits, group_size: int) -> Call:
-    return _Writer(launch, product, limits, group_size).call()
+    return _TiledWriter(launch, product, limits, group_size).call()
 
 
 def _matmul_form(launch: Launch, product: Product) -> _Form:
@@ -82,7 +82,7 @@ def _strided(operand: Operand, batch_strides: list[int], side: tuple[int, int], 
     return _Matrix(operand, side[0], side[1], depth[1], along_depth, grain)
 
 
-class _Writer:
+class _TiledWriter:
     def __init__(self, launch: Launch, product: Product, limits: Limits, group_size: int) -> None:
         self.product = product
         self.form = form = (_matmul_form if product.kind == ProductKind.MATMUL else _conv_form)(launch, product)
