@@ -15,7 +15,7 @@ from fusion.core.dtypes import INT32, UINT16
 from fusion.core.graph import Node
 from fusion.core.layout import Layout
 from fusion.core.operations import PRIMITIVES, Mark, Op
-from fusion.core.rewrite import Copies, rewrite
+from fusion.core.rewrite import Copies, rewrite, with_args
 from fusion.quant.formulas import find_formula
 from fusion.quant.tables import as_codes, as_position, host_table, remembered
 
@@ -70,9 +70,9 @@ def use_pair_tables(outputs: Sequence[Node]) -> list[Node]:
             else:
                 needed.update(node.args)
 
-    def replace(node: Node, copies: Copies) -> Node | None:
+    def replace(node: Node, copies: Copies) -> Node:
         if node not in replacements:
-            return None
+            return with_args(node, [copies[arg] for arg in node.args])
         value = replacements[node](*(_value_of(each, copies) for each in functions[node].inputs))
         return graph.filled(value, node.shape)
 
