@@ -124,7 +124,9 @@ def _codegen(target: Target) -> Any:
             module.data_layout = self._codegen._data_layout
 
         def _optimize_final_module(self) -> None:
-            # The loops arrive vectorised and unrolled, so Numba's two full pipelines would only cost time.
+            # The loops arrive vectorised and unrolled, and Numba has no public way to skip its two full pipelines. On
+            # Zen 4 they took the first call of a softmax from 77 to 165 ms, and that of a matmul from 0.18 to 1.2 s,
+            # for kernels of the same speed.
             builder = llvm.create_pass_builder(self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=2))
             passes = llvm.create_new_module_pass_manager()
             passes.add_always_inliner_pass()

@@ -37,17 +37,19 @@ _LARGE_SCRATCH = 4 << 20
 _POOL, _ALLOCATOR, _BUFFER_COUNT, _SCALAR_BYTES, _SCRATCH_BYTES, _UNLOCKS, _TASK_COUNT, _HEADER_WORDS = range(8)
 _KERNEL, _ITEMS, _GRAIN, _THREADS, _PARAMETER_COUNT, _TASK_WORDS = range(6)
 
-# Where CPython and NumPy keep things in an object, in bytes.
-_OBJECT_HEAD = object.__basicsize__
-_TYPE_OFFSET = _OBJECT_HEAD - WORD_BYTES
-_BYTES_OFFSET = bytes.__basicsize__ - 1
+# The first field of an ndarray, which is all that the C macro `PyArray_DATA` reads. NumPy's binary interface fixes it,
+# and has no function in its place.
+_DATA_OFFSET = object.__basicsize__
 _METH_FASTCALL = 0x80
 
 _PYTHON_FUNCTIONS = (
     "PyEval_SaveThread",
     "PyEval_RestoreThread",
     "PyErr_SetString",
+    "PyObject_Type",
     "PyType_IsSubtype",
+    "PyBytes_AsString",
+    "PyBytes_Size",
     "PyErr_NoMemory",
     "PyMem_RawMalloc",
     "PyMem_RawFree",
@@ -141,7 +143,7 @@ def _addresses() -> dict[str, int]:
     compiler.provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in functions})
     compiler.provide({name: id(value) for name, value in _PYTHON_OBJECTS.items()})
     names = ("run", "allocate", "repeat", *allocator.HOOKS)
-    key = f"runtime {_OBJECT_HEAD} {_BYTES_OFFSET}"
+    key = f"runtime {_DATA_OFFSET}"
     return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
 
 
@@ -169,6 +171,10 @@ def _python_object(code: Code, name: str) -> Word:
     return code.address(code.module.globals[name])
 
 
+def _contents(code: Code, bytes_object: Word) -> Word:
+    return code.word(code.call("PyBytes_AsString", WORD, bytes_object))
+
+
 def _require(code: Code, condition: Value, message: str) -> None:
     with code.when(code.builder.not_(condition), likely=False):
         text = bytearray(message.encode() + b"\0")
@@ -179,7 +185,8 @@ def _require(code: Code, condition: Value, message: str) -> None:
 
 
 def _require_instance(code: Code, instance: Word, name: str, message: str) -> None:
-    actual, expected = code.cell(instance + _TYPE_OFFSET).get(), _python_object(code, name)
+    actual, expected = code.call("PyObject_Type", WORD, instance), _python_object(code, name)
+    code.call("Py_DecRef", VOID, actual)  # the instance holds its type
     with code.when(actual.differs(expected)):
         is_subtype = code.call("PyType_IsSubtype", INT, actual, expected)
         _require(code, code.builder.icmp_signed("!=", is_subtype, INT(0)), message)
@@ -192,7 +199,7 @@ def _define_allocate(module: ir.Module) -> None:
     _require(code, count.equals(2), message)
     shape, dtype = code.cell(arguments, 0).get(), code.cell(arguments, 1).get()
     _require_instance(code, dtype, "fusion_dtype", message)
-    code.finish(code.call("new_array", WORD, code.cell(own + _BYTES_OFFSET).get(), shape, dtype))
+    code.finish(code.call("new_array", WORD, code.cell(_contents(code, own)).get(), shape, dtype))
 
 
 def _define_repeat(module: ir.Module) -> None:
@@ -231,19 +238,20 @@ def _return_scratch(code: Code, blocks: Word, size: Word, scratch: Word) -> None
 def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
     code = Code(module, "run", WORD, [WORD, POINTER, WORD])
     own, arguments, count = code.arguments
-    program = own + _BYTES_OFFSET
+    program = _contents(code, own)
     pool_address, blocks, buffer_count, scalar_bytes, scratch_bytes, unlocks, task_count = (
         code.cell(program, field).get() for field in range(_HEADER_WORDS)
     )
     _require(code, count > buffer_count, "a runner was given too few buffers")
     scalars = code.cell(arguments).get()
     _require_instance(code, scalars, "fusion_bytes", "a runner's scalars must be bytes")
-    _require(code, code.cell(scalars + _OBJECT_HEAD).get() >= scalar_bytes, "a runner was given too few scalars")
+    _require(code, code.call("PyBytes_Size", WORD, scalars) >= scalar_bytes, "a runner was given too few scalars")
+    cells = _contents(code, scalars)
     buffers = code.address(code.builder.alloca(WORD, count.value))
     with code.loop(0, buffer_count) as number:
         array = code.cell(arguments, number + 1).get()
         _require_instance(code, array, "fusion_ndarray", "a runner's buffers must be ndarrays")
-        code.cell(buffers, number).set(code.cell(array + _OBJECT_HEAD).get())
+        code.cell(buffers, number).set(code.cell(array + _DATA_OFFSET).get())
 
     scratch = _take_scratch(code, blocks, scratch_bytes)
     code.cell(buffers, buffer_count).set(scratch + CACHE_LINE & -CACHE_LINE)
@@ -256,9 +264,7 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         task = cursor.get()
         kernel, items, grain, threads, length = (code.cell(task, field).get() for field in range(_TASK_WORDS))
         parameters = task + _TASK_WORDS * WORD_BYTES
-        code.call(
-            dispatch, VOID, pool_address, kernel, parameters, buffers, scalars + _BYTES_OFFSET, items, grain, threads
-        )
+        code.call(dispatch, VOID, pool_address, kernel, parameters, buffers, cells, items, grain, threads)
         cursor.set(parameters + length * WORD_BYTES)
     with code.when(unlocks.differs(0)):
         code.call("PyEval_RestoreThread", VOID, thread_state.get())

@@ -17,7 +17,8 @@ class BoundCall:
     def __init__(self, session: Session, call: Call, program: BuiltKernel, spilled: DeviceMemory | None) -> None:
         self._program = program
         self._set_buffer = program.kernel.set_arg
-        # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object.
+        # `set_arg` reaches bytes only after failing to read them as each kind of OpenCL object. That took
+        # 12.6 µs on Zen 4, for the sizes and again for the scalars of a launch, and this takes 0.09 µs.
         self._set_bytes = program.kernel._set_arg_buf
         self._buffers = tuple(enumerate(call.buffers))
         self._sizes = call.sizes
