@@ -5,7 +5,6 @@ their arrays die, up to a bound, and handed out again. They also start on a page
 """
 
 import ctypes
-import functools
 import os
 import sys
 from typing import Any
@@ -50,12 +49,26 @@ class _Handler(ctypes.Structure):
     )
 
 
-@functools.cache
+class _MemoryStatus(ctypes.Structure):
+    """Windows's `MEMORYSTATUSEX`."""
+
+    _fields_ = (
+        ("length", ctypes.c_uint32),
+        ("load", ctypes.c_uint32),
+        ("physical", ctypes.c_uint64),
+        ("others", ctypes.c_uint64 * 6),
+    )
+
+
 def physical_memory() -> int:
     """The machine's memory in bytes, or 0 if the system does not say."""
+    if sys.platform == "win32":
+        status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status))
+        return int(status.physical)
     try:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):
+    except (ValueError, OSError):
         return 0
 
 

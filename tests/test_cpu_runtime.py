@@ -1,6 +1,7 @@
 """The CPU's runner, threads, allocator and disk cache."""
 
 import concurrent.futures
+import ctypes
 import dataclasses
 import os
 import pickle
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from fusion.core.dtypes import FLOAT32, UINT8
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.operations import Op
 from fusion.cpu_kernels import compiler, pool
+from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.backend import CpuBackend, make_task
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.pool import get_num_threads, set_num_threads
@@ -229,3 +232,16 @@ def test_intel_gets_whole_registers():
 def test_the_runtime_compiles_for_arm():
     target = parse_target("aarch64-unknown-linux-gnu", "generic", "+neon")
     assert "isb" in compiler.assembly(build_runtime(target), target)
+
+
+def test_windows_is_asked_for_its_memory(monkeypatch):
+    def global_memory_status(pointer):
+        """`MEMORYSTATUSEX` has 64 bytes. The caller gives that length, and the total comes at byte 8."""
+        assert ctypes.cast(pointer, ctypes.POINTER(ctypes.c_uint32))[0] == 64
+        ctypes.cast(pointer, ctypes.POINTER(ctypes.c_uint64))[1] = 48 << 30
+
+    libraries = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=global_memory_status))
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "windll", libraries, raising=False)
+        patch.setattr(sys, "platform", "win32")
+        assert physical_memory() == 48 << 30
