@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusion.core.kernel import ACCESSES, Instruction, Kernel, Launch
-from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.kernel import ACCESSES, MOVES, Instruction, Kernel, Launch
+from fusion.core.operations import NUMBERS, PRIMITIVES, Op
 from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
@@ -53,7 +53,7 @@ class LaneLayout(NamedTuple):
 
 def register_lanes(kernel: Kernel, target: Target) -> int:
     """How many of the kernel's widest values fit a register."""
-    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in (Op.CONSTANT, Op.SCALAR)]
+    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in NUMBERS]
     return target.vector_bytes // max(widths, default=1)
 
 
@@ -74,7 +74,7 @@ def short_limit(launch: Launch) -> int:
 
 def can_stage_rows(launch: Launch, step: Instruction, lane_axis: int) -> bool:
     """Whether an instruction loads or stores a short, dense row at each position of an axis of loop 0."""
-    if step.op not in (Op.LOAD, Op.STORE) or launch.kernel.parents[step.loop] != 0 or launch.last_extent is not None:
+    if step.op not in MOVES or launch.kernel.parents[step.loop] != 0 or launch.last_extent is not None:
         return False
     strides, (length, *others) = launch.accesses[step.attribute].strides, launch.extents[step.loop]
     is_row = not others and strides[step.loop] == (1,) and ROW_BLOCK < length <= LONGEST_STAGED_ROW
@@ -99,7 +99,7 @@ class _Search:
         for step in launch.kernel.instructions:
             if step.op == Op.GATHER:
                 self.gathers[step.loop].append(step)
-            elif step.op in (Op.LOAD, Op.STORE):
+            elif step.op in MOVES:
                 self.moves[step.loop].append(step)
             else:
                 loop = step.attribute.loop if step.op == Op.REDUCE else step.loop

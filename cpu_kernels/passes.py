@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from fusion.core.kernel import WRITES
+from fusion.core.kernel import MOVES, WRITES
 from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement
@@ -331,7 +331,7 @@ class Passes:
             if not self.values.varies[n].isdisjoint(lane_axes):
                 each = operation_cost(step.op, self.narrow)
                 takes_rows = step.op == Op.GATHER and self.values.varies[step.args[0]].isdisjoint(lane_axes)
-                if takes_rows or (step.op in (Op.LOAD, Op.STORE) and step.attribute not in variant.staged):
+                if takes_rows or (step.op in MOVES and step.attribute not in variant.staged):
                     strides = [variant.strides[step.attribute][axis] for axis in lane_axes]
                     each = 4 * self.narrow if None in strides else 1
                 cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])

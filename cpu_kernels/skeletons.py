@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from llvmlite import ir
 
-from fusion.core.kernel import WRITES, needed_for
+from fusion.core.kernel import MOVES, WRITES, needed_for
 from fusion.core.operations import Op
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.cpu_kernels.code import VOID, Value, Word
@@ -157,7 +157,7 @@ def _transposed_rows(passes: Passes, body: Sequence[Statement], positions: list[
 
 
 def _staged(values: Values) -> list[int]:
-    moves = [n for n, step in enumerate(values.instructions) if step.op in (Op.LOAD, Op.STORE)]
+    moves = [n for n, step in enumerate(values.instructions) if step.op in MOVES]
     return [n for n in moves if values.instructions[n].attribute in values.variant.staged]
 
 

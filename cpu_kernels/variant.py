@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusion.core.kernel import READS, Kernel, Launch
+from fusion.core.kernel import MOVES, READS, Kernel, Launch
 from fusion.core.operations import Op
 from fusion.core.schedule import worth_keeping
 from fusion.cpu_kernels.code import CACHE_LINE
@@ -230,7 +230,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
     if launch.extents[0][lane_axis] <= 4 * register_lanes(kernel, target):
         return 0
     for step in kernel.instructions:
-        if step.op in (Op.LOAD, Op.STORE) and kernel.parents[step.loop] == 0:
+        if step.op in MOVES and kernel.parents[step.loop] == 0:
             strides = launch.accesses[step.attribute].strides
             distant = any(abs(stride) * step.dtype.itemsize > CACHE_LINE for stride in strides[step.loop])
             if strides[0][lane_axis] and distant and math.prod(launch.extents[step.loop]) >= _LEAST_TILED_ROWS:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fusion.core.dtypes import UINT8
-from fusion.core.kernel import WRITES, Launch
+from fusion.core.kernel import MOVES, WRITES, Launch
 from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
@@ -27,7 +27,7 @@ def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int 
     """The kernel for a launch, in groups of at most `group_size` items, or `growth` times that: powers of two."""
     if launch.extents == ((1,),):
         # The strides of a single element mean nothing; as 1 they choose the kernel of every other length.
-        dense = {i.attribute for i in launch.kernel.instructions if i.op in (Op.LOAD, Op.STORE)}
+        dense = {i.attribute for i in launch.kernel.instructions if i.op in MOVES}
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
     return _Generator(launch, choose_layout(launch, group_size, is_cpu, growth)).call()

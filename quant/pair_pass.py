@@ -14,7 +14,7 @@ from fusion.core import graph
 from fusion.core.dtypes import INT32, UINT16
 from fusion.core.graph import Node
 from fusion.core.layout import Layout
-from fusion.core.operations import PRIMITIVES, Mark, Op
+from fusion.core.operations import NUMBERS, PRIMITIVES, Mark, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
 from fusion.quant.formulas import find_formula
 from fusion.quant.tables import as_codes, as_position, host_table, remembered
@@ -93,7 +93,7 @@ def _input_of(node: Node) -> _Input | None:
 
 
 def _function_of(node: Node, functions: Mapping[Node, _Function]) -> _Function | None:
-    if node.op in (Op.SCALAR, Op.CONSTANT) or (node.attribute is Mark.PER_CHANNEL and node.size == 1):
+    if node.op in NUMBERS or (node.attribute is Mark.PER_CHANNEL and node.size == 1):
         return _Function(())
     if (first := _input_of(node)) is not None:
         return _Function((first,))

@@ -7,7 +7,7 @@ from fusion.core import graph
 from fusion.core.backend import DeviceInfo
 from fusion.core.graph import NARROW, Node
 from fusion.core.layout import Layout
-from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.operations import NUMBERS, PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
 from fusion.quant.pair_pass import use_pair_tables
 from fusion.quant.rounding import codes_under
@@ -22,8 +22,7 @@ _WIDE_BREAK_EVEN_ON_GPU = 50
 # Filling 65,536 entries costs as much as computing that many elements.
 _PAYS_FOR_WIDE_TABLE = 1 << 18
 
-_NUMBERS = (Op.SCALAR, Op.CONSTANT)
-_INTERPRETED = {*_NUMBERS, Op.IOTA, Op.VIEW, Op.LOOKUP, *PRIMITIVES}
+_INTERPRETED = {*NUMBERS, Op.IOTA, Op.VIEW, Op.LOOKUP, *PRIMITIVES}
 
 Fill = Callable[[Node], Node]
 
@@ -71,7 +70,7 @@ class _Tabulator:
         self.views: dict[tuple[Node, Layout], Node] = {}
 
     def visit(self, node: Node, copies: Copies) -> Node:
-        if node.op in _NUMBERS:
+        if node.op in NUMBERS:
             self.chains[node] = _Chain(None)
             return node
         return (

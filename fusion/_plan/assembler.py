@@ -33,12 +33,13 @@ class Assembler:
     def add(self, op: Op, dtype: DType, args: tuple[int, ...] = (), attribute: Any = None, loop: int = 0) -> int:
         """One instruction, as it is. It varies in `loop` and wherever its arguments do, unless it is a reduction."""
         if op != Op.REDUCE:
-            loop = max([loop, *(self.instructions[arg].loop for arg in args)])
+            for arg in args:
+                loop = max(loop, self.instructions[arg].loop)
         instruction = Instruction(op, dtype, args, attribute, loop)
-        if instruction not in self._positions:
-            self._positions[instruction] = len(self.instructions)
+        position = self._positions.setdefault(instruction, len(self.instructions))
+        if position == len(self.instructions):
             self.instructions.append(instruction)
-        return self._positions[instruction]
+        return position
 
     def primitive(self, op: Op, dtype: DType, args: tuple[int, ...], attribute: Any = None) -> int:
         if op == Op.COPY:
@@ -129,6 +130,8 @@ class Assembler:
         """The instructions that some write depends on."""
         writes = [n for n, instruction in enumerate(self.instructions) if instruction.op in WRITES]
         renumbered = {old: new for new, old in enumerate(needed_for(self.instructions, writes))}
+        if len(renumbered) == len(self.instructions):
+            return tuple(self.instructions)
         return tuple(
             self.instructions[n]._replace(args=tuple(renumbered[arg] for arg in self.instructions[n].args))
             for n in renumbered

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fusion._plan.program import Program, ProgramEntry
 from fusion.core.layout import merged
-from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.operations import IN_MEMORY, PRIMITIVES, Op
 
 # A kernel stays within OpenCL's portable 1,024 bytes of arguments, and its compile time stays bounded.
 MAX_OPERANDS = 32
@@ -78,7 +78,7 @@ def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
 
 def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]) -> Estimate:
     entry = entries[node]
-    if entry.op in (Op.BUFFER, Op.EMPTY, Op.UPDATE):
+    if entry.op in IN_MEMORY:
         return Estimate(1, entry.size)
     if entry.op == Op.PRODUCT:
         return Estimate(_HUGE, entry.size, product=node)

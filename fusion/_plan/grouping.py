@@ -14,10 +14,9 @@ from fusion._plan.program import Program, ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
-from fusion.core.operations import Op
+from fusion.core.operations import IN_MEMORY, NUMBERS, Op
 from fusion.core.reducers import ORDERED
 
-_IN_MEMORY = (Op.BUFFER, Op.EMPTY, Op.UPDATE)
 _FREE = (Op.SCALAR, Op.CONSTANT, Op.IOTA)
 # Operations whose first operands must lie in memory: how many, and the reason that `explain` gives for it.
 _NEEDS_MEMORY = {
@@ -68,7 +67,7 @@ class _Grouping:
                 places[use.group, use.group.space.current(use.map)].append(use)
         if entry.op == Op.UPDATE:
             self.store_update(node, uses)
-        elif entry.op not in _IN_MEMORY:
+        elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
                 self.store(node, reason, uses, places)
             else:
@@ -82,10 +81,10 @@ class _Grouping:
         entry = self.entries[node]
         if entry.size == 1 and use.map is not None:
             use.map = Map()
-        if entry.op == Op.SCALAR:
-            use.group.scalars.add(node)
-        elif entry.op != Op.CONSTANT:
+        if entry.op not in NUMBERS:
             use.group.operands.add((node, use.map))
+        elif entry.op == Op.SCALAR:
+            use.group.scalars.add(node)
         self.uses[node].append(use)
         return use
 

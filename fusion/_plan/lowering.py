@@ -10,7 +10,7 @@ from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, merge_axes
-from fusion.core.operations import Op
+from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.products import Product
 
 
@@ -84,6 +84,8 @@ class _Lowering:
         args = self.operands(value.operands)
         if value.loaded:
             return self.access(Op.LOAD, entry.dtype, (), self.addressing.read(value.node, value.map), value.map)
+        if entry.op in PRIMITIVES:
+            return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
         match entry.op:
             case Op.VIEW:
                 return args[0]
@@ -109,7 +111,7 @@ class _Lowering:
             case Op.REDUCE:
                 parent = self.space.parents[value.loop]
                 return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)
-        return self.assembler.primitive(entry.op, entry.dtype, args, entry.attribute)
+        raise AssertionError(f"{entry.op} is never computed in a kernel")
 
 
 def _along_product(space: Space, accesses: list[tuple[int, Map]], shape: Shape, map: Map) -> tuple[Access, ...]:

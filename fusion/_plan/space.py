@@ -1,6 +1,7 @@
 """The iteration space of one kernel, and affine maps from it to the elements of a node."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class Map(NamedTuple):
 
 
 def _map(offset: int, terms: Iterable[tuple[int, int]]) -> Map:
-    return Map(offset, tuple(sorted(term for term in terms if term[1])))
+    return Map(offset, tuple(sorted([term for term in terms if term[1]])))
 
 
 class Space:
@@ -45,7 +46,7 @@ class Space:
         return len(self.extents) - 1
 
     def count(self, axes: Iterable[int]) -> int:
-        return math.prod(self.extents[axis] for axis in axes)
+        return math.prod([self.extents[axis] for axis in axes])
 
     def counting(self, loop: int) -> Map:
         """The map that numbers the iterations of `loop`."""
@@ -63,8 +64,11 @@ class Space:
 
     def loop_of(self, map: Map) -> int:
         """The innermost loop in which the map varies."""
-        axes = {axis for axis, _ in map.terms}
-        return max((loop for loop, own in enumerate(self.loops) if axes.intersection(own)), default=0)
+        for loop in range(len(self.loops) - 1, 0, -1):
+            for axis, _ in map.terms:
+                if axis in self.loops[loop]:
+                    return loop
+        return 0
 
     def idle_axes(self, map: Map) -> list[int]:
         """The axes along which a value at this map would be computed again and again."""
@@ -140,4 +144,4 @@ class Space:
 
 
 def _dot(first: Iterable[int], second: Iterable[int]) -> int:
-    return sum(a * b for a, b in zip(first, second, strict=True))
+    return sum(map(operator.mul, first, second))

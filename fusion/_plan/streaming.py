@@ -21,7 +21,7 @@ from fusion.core.backend import Backend, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.graph import Node
-from fusion.core.kernel import ACCESSES, Access, Launch
+from fusion.core.kernel import ACCESSES, MOVES, WRITES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
 from fusion.core.operations import Op
 from fusion.core.products import Packing
@@ -154,11 +154,11 @@ class _Stream:
         self.pieces = {
             n: launch.accesses[n].buffer
             for n, owner in self.owners.items()
-            if self.is_elementwise and owner.op in (Op.LOAD, Op.STORE)
+            if self.is_elementwise and owner.op in MOVES
         }
         uncut = [buffer for n, buffer in enumerate(buffers_of(launch)) if n not in self.pieces]
         self.whole = sorted(set(uncut) - {-1})
-        writes = [n for n, owner in self.owners.items() if owner.op in (Op.STORE, Op.CHECK) and n not in self.pieces]
+        writes = [n for n, owner in self.owners.items() if owner.op in WRITES and n not in self.pieces]
         self.written = {launch.accesses[n].buffer for n in writes}
         numbers = dict.fromkeys(buffers_of(launch), -1) | {buffer: n for n, buffer in enumerate(self.whole)}
         self.launch = renumber(launch, numbers)

@@ -30,12 +30,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
-from fusion.core.operations import Op
+from fusion.core.operations import LoopReduction, Op
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
 
 READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
 WRITES = (Op.STORE, Op.CHECK)
+MOVES = (Op.LOAD, Op.STORE)
 ACCESSES = (*READS, *WRITES, Op.INDEX)
 
 
@@ -68,11 +69,8 @@ class Kernel(NamedTuple):
     @property
     def ordered_loops(self) -> set[int]:
         """The loops whose iterations must be taken one after another."""
-        return {
-            step.attribute.loop
-            for step in self.instructions
-            if step.op == Op.REDUCE and step.attribute.reducer in ORDERED
-        }
+        reductions = [step.attribute for step in self.instructions if type(step.attribute) is LoopReduction]
+        return {loop for reducer, loop in reductions if reducer in ORDERED}
 
     @property
     def spare_sums(self) -> dict[int, int]:

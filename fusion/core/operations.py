@@ -218,6 +218,9 @@ class Op(StrEnum):
 
 
 PRIMITIVES: dict[Op, Primitive] = {op: op.row for op in Op if isinstance(op.row, Primitive)}
+# Python 3.11 takes 0.1 µs to find a member of an enum, so groups that are tested often have names.
+NUMBERS = (Op.SCALAR, Op.CONSTANT)
+IN_MEMORY = (Op.BUFFER, Op.EMPTY, Op.UPDATE)
 
 # The primitive by which each reducer combines two values. argmin and argmax have none.
 COMBINED_BY = {
