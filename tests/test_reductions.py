@@ -218,3 +218,15 @@ def _output_of(script):
 def test_whole_arrays_are_compared_and_have_no_imaginary_part():
     assert_agrees("[np.array_equal(holes, holes, nan) for nan in (False, True)], np.array_equal(x, v)", strict=False)
     assert_agrees("np.imag(f), np.imag(n.sum())")
+
+
+@pytest.mark.parametrize("shape", [(4096, 300), (6151, 200)], ids=str)
+def test_long_columns_are_reduced_in_a_kernel_of_their_own(device, shape):
+    """Powers of two multiply exactly in any order. The first column underflows, and the second overflows."""
+    x = np.random.default_rng(0).choice(np.array([0.5, -1, 2], np.float32), shape, p=[0.002, 0.996, 0.002])
+    x[:200, :2] = 0.5, 2
+    for function in (lambda x: x.sum(0).max(), lambda x: x.prod(0)):
+        jitted = fx.jit(function)
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(jitted(x), function(x), strict=True)
+        assert any("long columns" in kernel.reason for kernel in jitted.explain(x).kernels)

@@ -45,19 +45,20 @@ def _in_any_order(factors: Node, kept: Shape, length: int) -> tuple[Node, Node, 
     stretches lets factors on either side of 1 cancel; the bound is tightest with a cube root's worth of them.
     """
     count = max(1, min(round(length ** (1 / 3)), length // _LEAST_STRETCH))
-    stretches, width = _stretches(factors, math.prod(kept), length, count)
+    rows = math.prod(kept)
+    stretches, width = _stretches(factors, rows, length, count)
     is_ordinary = isfinite(stretches) & not_equal(stretches, 0)
     sizes = where(is_ordinary, abs(stretches), 1)
     units = where(is_ordinary, apply(Op.COPYSIGN, 1, stretches), stretches)
     growth, decay, unit = (
-        graph.reduce(Reducer.PROD, (each,), (*kept, count) if count > 1 else kept, (width,))
+        graph.reduce(Reducer.PROD, (each,), (count, *kept) if count > 1 else kept, (width,))
         for each in (where(sizes > 1, sizes, 1), where(sizes < 1, sizes, 1), units)
     )
     size = growth * decay
     if count > 1:
 
         def over(reducer: Reducer, value: Node) -> Node:
-            return graph.reduce(reducer, (value,), kept, (count,))
+            return graph.reduce(reducer, (graph.view(value, Layout((rows, count), (1, rows))),), kept, (count,))
 
         growth = over(Reducer.PROD, maximum(size, 1)) * over(Reducer.MAX, growth)
         decay = over(Reducer.PROD, minimum(size, 1)) * over(Reducer.MIN, decay)
@@ -67,12 +68,15 @@ def _in_any_order(factors: Node, kept: Shape, length: int) -> tuple[Node, Node, 
 
 
 def _stretches(factors: Node, rows: int, length: int, count: int) -> tuple[Node, int]:
-    """Each row in `count` stretches, and their width. The last is the longest, and the others are padded with 1."""
+    """Each row in `count` stretches, and their width. The last is the longest, and the others are padded with 1.
+
+    The stretch is the outermost axis, so that rows which are neighbours in memory have neighbouring results.
+    """
     step, spare = divmod(length, count)
-    shape = (rows, count, step + spare)
-    stretches = graph.view(factors, Layout(shape, (length, step, 1)))
+    shape = (count, rows, step + spare)
+    stretches = graph.view(factors, Layout(shape, (step, length, 1)))
     if spare:
-        number = graph.view(graph.iota(count), Layout(shape, (0, 1, 0)))
+        number = graph.view(graph.iota(count), Layout(shape, (1, 0, 0)))
         position = graph.view(graph.iota(shape[2]), Layout(shape, (0, 0, 1)))
         is_own = position < graph.scalar(step, position.dtype)
         stretches = where(is_own | equal(number, graph.scalar(count - 1, number.dtype)), stretches, 1)

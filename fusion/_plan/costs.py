@@ -26,6 +26,11 @@ _STORING = 8
 _TO_SAVE_MEMORY = 200
 _HUGE = 1 << 22
 
+# `x.sum(0).max()` of 100,000 x 300 float32 took 41 ms nested and 4 ms with the sums stored (Zen 4). For 512 x 512 and
+# for 100 x 10,000 the further launch cost more than it saved.
+_LONG_COLUMN, _LARGE_MATRIX = 256, 1 << 20
+_NEAR_BYTES = 64  # a cache line
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -39,6 +44,7 @@ class Estimate:
     run: int = 0
     across: bool = False  # that reduction runs across memory, as a sum over axis 0 does
     product: int = 0  # the latest matmul or convolution whose epilogue the work is; that is never node 0
+    leap: int = 0  # the widest step, in bytes, from one element that a view gives to the next; a reduction keeps it
 
 
 def own_cost(entry: ProgramEntry) -> int:
@@ -84,17 +90,20 @@ def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]
         return Estimate(_HUGE, entry.size, product=node)
     if not args:
         return Estimate(0, 1)
-    cost, footprint = sum(arg.cost for arg in args), max(arg.footprint for arg in args)
+    cost, footprint = sum([arg.cost for arg in args]), max([arg.footprint for arg in args])
     source = entries[entry.args[0]]
-    if entry.op == Op.VIEW and entry.size > source.size:
-        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint)  # more would be stored
+    is_view, leap = entry.op == Op.VIEW, max([arg.leap for arg in args])
+    if is_view and entry.size > source.size:
+        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint, leap=leap)  # more would be stored
     if entry.op == Op.REDUCE:
         run = math.prod(entry.attribute.shape)
         across = source.op == Op.VIEW and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
-        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across)
+        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap)
     reducing = max(args, key=lambda arg: arg.run)
-    cost = min(_HUGE, cost + (0 if entry.op == Op.VIEW else own_cost(entry)))
-    return Estimate(cost, footprint, reducing.run, reducing.across, max(arg.product for arg in args))
+    if is_view:
+        leap = max([leap, *(abs(stride) * entry.dtype.itemsize for stride in merged(entry.attribute).strides[-1:])])
+    cost = min(_HUGE, cost + (0 if is_view else own_cost(entry)))
+    return Estimate(cost, footprint, reducing.run, reducing.across, max([arg.product for arg in args]), leap)
 
 
 def cheap_to_repeat(node: Estimate) -> bool:
@@ -109,6 +118,12 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
     if size == 1 and not node.run:
         return node.cost <= _TO_SAVE_MEMORY
     return node.cost * (places - 1) <= (_TO_SAVE_MEMORY if reduced and not node.run else _STORING)
+
+
+def walks_long_columns(reduction: Estimate, size: int) -> bool:
+    """Whether a reduction runs down the columns of a large array, whose rows only a kernel of its own would stream."""
+    is_long = reduction.run >= _LONG_COLUMN and _LARGE_MATRIX <= size * reduction.run <= 2 * reduction.footprint
+    return is_long and reduction.leap > _NEAR_BYTES
 
 
 def starves_device(rows: int, run: int, across: bool) -> bool:

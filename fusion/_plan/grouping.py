@@ -157,6 +157,8 @@ class _Grouping:
         parent = space.loop_of(map)
         if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
             return "reductions are nested too deeply"
+        if parent and costs.walks_long_columns(estimate, self.entries[node].size):
+            return "a reduction down long columns would be slow inside another"
         if self.entries[node].attribute.reducer in ORDERED or (group.ordered and parent == 0):
             longest = max([estimate.run, *(space.count(axes) for axes in space.loops[1:] if parent == 0)])
             if len(space.loops) > 1 and longest > costs.LONGEST_ORDERED:
