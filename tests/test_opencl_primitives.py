@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 from fusion.core.dtypes import DTYPES
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import PRIMITIVES
 from tests.abilities import DIVISION, DIVISION_ULPS, flushed, held, lacks, need, under_test
 from tests.launches import Builder, assert_same, best_backend
 from tests.numerics import inaccuracy

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from fusion._plan.program import Entry, Program
+from fusion._plan.program import Program, ProgramEntry
 from fusion.core.layout import merged
-from fusion.core.primitives import PRIMITIVES
+from fusion.core.operations import IN_MEMORY, PRIMITIVES, Op
 
 # A kernel stays within OpenCL's portable 1,024 bytes of arguments, and its compile time stays bounded.
 MAX_OPERANDS = 32
@@ -26,6 +26,11 @@ _STORING = 8
 _TO_SAVE_MEMORY = 200
 _HUGE = 1 << 22
 
+# `x.sum(0).max()` of 100,000 x 300 float32 took 41 ms nested and 4 ms with the sums stored (Zen 4). For 512 x 512 and
+# for 100 x 10,000 the further launch cost more than it saved.
+_LONG_COLUMN, _LARGE_MATRIX = 256, 1 << 20
+_NEAR_BYTES = 64  # a cache line
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -39,9 +44,10 @@ class Estimate:
     run: int = 0
     across: bool = False  # that reduction runs across memory, as a sum over axis 0 does
     product: int = 0  # the latest matmul or convolution whose epilogue the work is; that is never node 0
+    leap: int = 0  # the widest step, in bytes, from one element that a view gives to the next; a reduction keeps it
 
 
-def own_cost(entry: Entry) -> int:
+def own_cost(entry: ProgramEntry) -> int:
     return PRIMITIVES[entry.op].cost if entry.op in PRIMITIVES else 4
 
 
@@ -52,7 +58,7 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     stored = set(stored)
     for node, entry in enumerate(program.entries):
         args = {n: Estimate(1, program.entries[n].size) if n in stored else estimates[n] for n in entry.args}
-        if entry.size > 1 and entry.op != "view":
+        if entry.size > 1 and entry.op != Op.VIEW:
             # A single value is computed outside the loop, or stored.
             args = {n: arg for n, arg in args.items() if program.entries[n].size > 1}
         estimates.append(_estimate(node, program.entries, list(args.values())))
@@ -61,11 +67,11 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
     return estimates
 
 
-def _reduced(entries: tuple[Entry, ...]) -> set[int]:
+def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
     """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
-    reduced = {entry.args[0] for entry in entries if entry.op == "reduce"}
-    plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == "view"] if reduced else []
-    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == "reduce"}
+    reduced = {entry.args[0] for entry in entries if entry.op == Op.REDUCE}
+    plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == Op.VIEW] if reduced else []
+    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == Op.REDUCE}
     for n in reversed(plain):
         if n in before:
             before.update(entries[n].args)
@@ -73,28 +79,31 @@ def _reduced(entries: tuple[Entry, ...]) -> set[int]:
         if after.intersection(entries[n].args):
             after.add(n)
             reduced |= before.intersection(entries[n].args) - after
-    return reduced | {entries[n].args[0] for n in reduced if entries[n].op == "view"}
+    return reduced | {entries[n].args[0] for n in reduced if entries[n].op == Op.VIEW}
 
 
-def _estimate(node: int, entries: tuple[Entry, ...], args: list[Estimate]) -> Estimate:
+def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]) -> Estimate:
     entry = entries[node]
-    if entry.op in ("buffer", "empty", "update"):
+    if entry.op in IN_MEMORY:
         return Estimate(1, entry.size)
-    if entry.op == "product":
+    if entry.op == Op.PRODUCT:
         return Estimate(_HUGE, entry.size, product=node)
     if not args:
         return Estimate(0, 1)
-    cost, footprint = sum(arg.cost for arg in args), max(arg.footprint for arg in args)
+    cost, footprint = sum([arg.cost for arg in args]), max([arg.footprint for arg in args])
     source = entries[entry.args[0]]
-    if entry.op == "view" and entry.size > source.size:
-        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint)  # more would be stored
-    if entry.op == "reduce":
-        run = math.prod(entry.attribute[1])
-        across = source.op == "view" and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
-        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across)
+    is_view, leap = entry.op == Op.VIEW, max([arg.leap for arg in args])
+    if is_view and entry.size > source.size:
+        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint, leap=leap)  # more would be stored
+    if entry.op == Op.REDUCE:
+        run = math.prod(entry.attribute.shape)
+        across = source.op == Op.VIEW and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
+        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap)
     reducing = max(args, key=lambda arg: arg.run)
-    cost = min(_HUGE, cost + (0 if entry.op == "view" else own_cost(entry)))
-    return Estimate(cost, footprint, reducing.run, reducing.across, max(arg.product for arg in args))
+    if is_view:
+        leap = max([leap, *(abs(stride) * entry.dtype.itemsize for stride in merged(entry.attribute).strides[-1:])])
+    cost = min(_HUGE, cost + (0 if is_view else own_cost(entry)))
+    return Estimate(cost, footprint, reducing.run, reducing.across, max([arg.product for arg in args]), leap)
 
 
 def cheap_to_repeat(node: Estimate) -> bool:
@@ -109,6 +118,12 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
     if size == 1 and not node.run:
         return node.cost <= _TO_SAVE_MEMORY
     return node.cost * (places - 1) <= (_TO_SAVE_MEMORY if reduced and not node.run else _STORING)
+
+
+def walks_long_columns(reduction: Estimate, size: int) -> bool:
+    """Whether a reduction runs down the columns of a large array, whose rows only a kernel of its own would stream."""
+    is_long = reduction.run >= _LONG_COLUMN and _LARGE_MATRIX <= size * reduction.run <= 2 * reduction.footprint
+    return is_long and reduction.leap > _NEAR_BYTES
 
 
 def starves_device(rows: int, run: int, across: bool) -> bool:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from fusion.core.kernel import WRITES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous
-from fusion.core.products import Operand, Product
-from fusion.gpu_kernels.products.skinny import summing
+from fusion.core.operations import Op
+from fusion.core.product_loops import Factor, summing
+from fusion.core.products import Operand, Product, ProductKind
 
 # The position of the buffer that holds the partial sums: the back end passes it after all others.
 WORKSPACE = -1
@@ -28,7 +29,7 @@ class Parts(NamedTuple):
 def cut_depth(launch: Launch) -> Parts:
     """Launches with the effect of this one: itself, or partial products and then their sum with the epilogue."""
     product = launch.product
-    if product is None or product.op != "matmul":
+    if product is None or product.kind != ProductKind.MATMUL:
         return Parts([launch])
     *batch, rows, columns = product.shape
     depth = product.left.layout.shape[-1]
@@ -45,7 +46,8 @@ def cut_depth(launch: Launch) -> Parts:
     dtype = launch.kernel.instructions[launch.kernel.product_position].dtype
     size = math.prod(product.shape)
     partial_sums = Access(WORKSPACE, 0, (contiguous(product.shape).strides, (size,)))
-    return Parts([*launches, summing(launch, [(dtype, partial_sums)], count)], count * size * dtype.itemsize)
+    total = summing(launch, (product.shape, (count,)), [Factor(dtype, partial_sums)])
+    return Parts([*launches, total], count * size * dtype.itemsize)
 
 
 def _partial_products(
@@ -62,14 +64,14 @@ def _partial_products(
     shape = (count, *product.shape)
     # What precedes the product keeps its place, since the zero points are among it, but writes nothing.
     instructions = [
-        Instruction("constant", instruction.dtype, (), 0) if instruction.op in WRITES else instruction
+        Instruction(Op.CONSTANT, instruction.dtype, (), 0) if instruction.op in WRITES else instruction
         for instruction in launch.kernel.instructions
     ]
     position = launch.kernel.product_position
     instructions[position + 1 :] = [
-        Instruction("store", instructions[position].dtype, (position,), len(launch.accesses))
+        Instruction(Op.STORE, instructions[position].dtype, (position,), len(launch.accesses))
     ]
     accesses = [access._replace(strides=((0, *access.strides[0]),)) for access in launch.accesses]
     accesses.append(Access(WORKSPACE, slot * math.prod(product.shape), (contiguous(shape).strides,)))
-    parts = Product("matmul", shape, cut(product.left, -1), cut(product.right, -2))
+    parts = Product(ProductKind.MATMUL, shape, cut(product.left, -1), cut(product.right, -2))
     return Launch(Kernel(tuple(instructions)), (shape,), tuple(accesses), launch.scalars, product=parts)

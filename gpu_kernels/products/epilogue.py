@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType
 from fusion.core.kernel import Launch, needed_for
-from fusion.core.products import Operand, Product
+from fusion.core.products import Operand, Product, ProductKind
 from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
 from fusion.gpu_kernels.generate import needs_wide_offsets
 from fusion.gpu_kernels.lanes import Lane, Scope, Values, lanes_of
-from fusion.gpu_kernels.layouts.base import Layout, Tile
+from fusion.gpu_kernels.layouts.base import GroupLayout, Tile
 from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Source, c_type
 
@@ -36,7 +36,7 @@ class Epilogue(Renderer):
 
     def __init__(self, launch: Launch, product: Product, down: Tile, across: Tile) -> None:
         source = Source(needs_wide_offsets(launch, *_reaches(product)))
-        super().__init__(launch, Layout(((down, across),), (), 1), source)
+        super().__init__(launch, GroupLayout(((down, across),), (), 1), source)
         self._axes = down.axis, across.axis
         self._position = launch.kernel.product_position
         instruction = self.instructions[self._position]
@@ -110,7 +110,7 @@ def _reaches(product: Product) -> list[int]:
     """Bounds on the offsets that are computed for the operands, those of padding included."""
     layouts = product.left.layout, product.right.layout
     reaches = [abs(n) for layout in layouts for n in (*layout.bounds(), *layout.strides, *layout.shape)]
-    if product.op != "matmul":
+    if product.kind != ProductKind.MATMUL:
         _, _, width, channels = product.left.layout.shape
         window, taps = product.window, product.right.layout.shape[-3:-1]
         sides = zip(product.shape[1:3], window.stride, window.padding, taps, window.dilation, strict=True)
