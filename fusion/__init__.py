@@ -13,11 +13,6 @@ from fusion._array.transfer import array as array
 from fusion._array.transfer import asarray as asarray
 from fusion._array.transfer import evaluate as evaluate
 from fusion._array.transfer import from_dlpack as from_dlpack
-from fusion._devices import devices as devices
-from fusion._devices import set_device as set_device
-from fusion._devices import set_num_threads as set_num_threads
-from fusion._devices import synchronize as synchronize
-from fusion._devices import use_device as use_device
 from fusion._functions import *  # noqa: F403
 from fusion._inquiry import is_supported as is_supported
 from fusion._inquiry import stats as stats
@@ -25,12 +20,17 @@ from fusion._inquiry import validate as validate
 from fusion._interop import registration as _registration  # noqa: F401
 from fusion._interop.for_pyopencl import opencl_queue as opencl_queue
 from fusion._jit.function import jit as jit
-from fusion._jit.signature import Spec as Spec
 from fusion._networks import *  # noqa: F403
 from fusion._quantization import *  # noqa: F403
+from fusion._run.devices import devices as devices
+from fusion._run.devices import set_device as set_device
+from fusion._run.devices import set_num_threads as set_num_threads
+from fusion._run.devices import synchronize as synchronize
+from fusion._run.devices import use_device as use_device
 from fusion.core.errors import DeviceError as DeviceError
 from fusion.core.errors import FusionError as FusionError
 from fusion.core.errors import UnsupportedError as UnsupportedError
+from fusion.core.trees import Spec as Spec
 from fusion.core.version import VERSION as _VERSION
 
 __version__ = _VERSION

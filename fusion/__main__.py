@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import fusion
-from fusion._devices import opencl
+from fusion._run.devices import opencl
 from fusion.core import cache
 from fusion.core.backend import DeviceInfo
 

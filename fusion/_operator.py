@@ -14,16 +14,16 @@ from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS, call_as
 from fusion._array.trace import Unfused, active
 from fusion._array.transfer import asarray
-from fusion._devices import choose
 from fusion._jit.function import Jitted, library_of
 from fusion._jit.script import Verdict
-from fusion._jit.signature import leaves_of, map_tree
 from fusion._ops.quantized import quantize
-from fusion._tracebacks import USER_ERRORS, trim, trimming
+from fusion._run.devices import choose
 from fusion.core import float_errors
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import SUPPORTED
 from fusion.core.errors import UnsupportedError
+from fusion.core.tracebacks import USER_ERRORS, trim, trimming
+from fusion.core.trees import leaves_of, map_tree
 
 _SHARED_HELP = """\
 `device=` is where it runs; by default, where its data is. `to=params` quantizes the result in the same kernel.

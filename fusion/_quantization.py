@@ -10,13 +10,13 @@ from numpy.lib.array_utils import normalize_axis_index
 from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import as_array, is_foreign, read_only
-from fusion._array.qarray import QArray, holding
+from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
-from fusion._devices import use_device
-from fusion._jit import signature
 from fusion._jit.function import jit
 from fusion._operator import Operator, own_operator
 from fusion._ops import quantized
+from fusion._run.devices import use_device
+from fusion.core.trees import leaves_of
 from fusion.quant.calibration import covering
 from fusion.quant.parameters import QParams, checked, code_dtype
 from fusion.quant.report import QuantizationReport
@@ -25,10 +25,6 @@ __all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequant
 
 # These move or pick the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
 _TAKE_CODES = frozenset((*quantized.MOVES, *quantized.GATHERS, np.matmul, np.linalg.matmul, np.dot, np.inner))
-
-signature.CONTAINERS[QArray] = signature.Container(
-    lambda array: array._params, lambda array: [array._codes], lambda _, params, items: holding(items[0], params)
-)
 
 quantize = own_operator(quantized.quantize)
 dequantize = own_operator(quantized.dequantize)
@@ -42,7 +38,7 @@ def on_real_values(function: Callable[..., Any]) -> Operator:
         return Operator(function.__name__, IMPLEMENTATIONS[function], function)
 
     def definition(*args: Any, **kwargs: Any) -> Any:
-        on_host = any(map(is_foreign, signature.leaves_of((args, kwargs))))
+        on_host = any(map(is_foreign, leaves_of((args, kwargs))))
 
         def real(value: Any) -> Any:
             if type(value) is not QArray:

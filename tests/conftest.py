@@ -2,7 +2,8 @@
 
 import pytest
 
-from fusion._plan import dispatch, plan
+from fusion._plan import plan
+from fusion._run import dispatch
 from fusion.core.verify import Malformed, verify, verify_kernel
 from fusion.quant import table_pass
 

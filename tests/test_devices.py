@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
-from fusion import _devices
+from fusion._run import devices
 
 X = np.arange(6, dtype=np.float32)
 double = fx.jit(lambda x: x * 2)
@@ -24,9 +24,9 @@ def other(device):
     """The name of an OpenCL device, with no default device set."""
     if device == "cpu":
         pytest.skip("needs a second device")
-    token = _devices._scoped_default.set(None)
+    token = devices._scoped_default.set(None)
     yield fx.asarray(X, device=device).device
-    _devices._scoped_default.reset(token)
+    devices._scoped_default.reset(token)
     fx.set_device(None)
 
 
@@ -45,7 +45,7 @@ def test_the_first_way_of_choosing_decides(other, monkeypatch):
 
 
 def test_a_warm_call_follows_a_change_of_device(other, monkeypatch):
-    backend, uploads = _devices.resolve(other).backend, []
+    backend, uploads = devices.resolve(other).backend, []
     upload = backend.upload
     monkeypatch.setattr(backend, "upload", lambda host: uploads.append(1) or upload(host))
     function = fx.jit(lambda x: x * 2)
@@ -97,7 +97,7 @@ def test_absent_devices_are_errors_with_a_remedy():
 
 
 def test_a_device_without_float64(other, monkeypatch):
-    backend = _devices.resolve(other).backend
+    backend = devices.resolve(other).backend
     monkeypatch.setattr(backend, "info", dataclasses.replace(backend.info, lacks=("float64",)))
     wide = X.astype(np.float64)
     for call in (lambda: fx.subtract(wide, 1.25, device=other), lambda: fx.asarray(wide, device=other)):

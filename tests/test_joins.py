@@ -113,7 +113,7 @@ def test_steps_in_place_share_their_kernels():
 def at_any_size(request, monkeypatch):
     how, _, where = request.param.partition(" on ")
     if request.param == "picked on the CPU":  # whose kernels are quick to compile
-        monkeypatch.setattr("fusion._plan.dispatch.in_boxes", lambda outputs, _: by_position(outputs, 1 << 20, 1 << 20))
+        monkeypatch.setattr("fusion._run.dispatch.in_boxes", lambda outputs, _: by_position(outputs, 1 << 20, 1 << 20))
     elif how == "boxes":
         monkeypatch.setattr("fusion._plan.costs.BOXES_ON_HOST", 2)
         monkeypatch.setattr("fusion._plan.costs.BOXES_ON_DEVICE", 2)

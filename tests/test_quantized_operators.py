@@ -6,7 +6,7 @@ from scipy import special
 
 import fusion as fx
 from fusion._array.operands import read
-from fusion._devices import cpu
+from fusion._run.devices import cpu
 from fusion.core.interpreter import interpret
 from fusion.quant.table_pass import use_tables
 from tests.quantized_reference import (

@@ -9,7 +9,7 @@ from tests.processes import python
 
 WITHOUT_FLOAT64 = """
 import pytest, re
-from fusion import _devices
+from fusion._run import devices
 from fusion.gpu_kernels import programs
 from fusion.gpu_kernels.driver import pyopencl
 from tests.whole_programs import check_all
@@ -18,7 +18,7 @@ device = pyopencl().get_platforms()[0].get_devices()[0]
 assert "Oclgrind" in device.name
 pyopencl().Device.extensions = device.extensions.replace("cl_khr_fp64", "")
 fx.set_device("opencl")
-backend = _devices.resolve("opencl").backend
+backend = devices.resolve("opencl").backend
 assert "float64" in backend.info.lacks
 
 sources, get = set(), programs.Programs.get

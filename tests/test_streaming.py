@@ -8,8 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fusion as fx
-from fusion import _devices
-from fusion._plan import streaming
+from fusion._run import devices, streaming
 from tests.processes import python
 
 LARGEST = 1 << 16
@@ -24,7 +23,7 @@ def values(*shape):
 def backend(device):
     if device == "cpu":
         pytest.skip("the CPU works on host arrays where they lie")
-    return _devices.resolve(device).backend
+    return devices.resolve(device).backend
 
 
 @pytest.fixture
@@ -215,8 +214,8 @@ def test_a_real_limit_of_the_driver(backend, device):
     if "pocl" not in backend._device.platform.version.lower():
         pytest.skip("only PoCL can be told how much memory it has")
     script = """
-from fusion import _devices
-x = np.zeros(_devices.resolve("opencl").backend.largest_buffer + 4321, np.uint8)
+from fusion._run import devices
+x = np.zeros(devices.resolve("opencl").backend.largest_buffer + 4321, np.uint8)
 x[::4099] = 3
 x[-1] = 5
 @fx.jit
@@ -233,7 +232,7 @@ BEYOND = 2**32 + 2**16 + 5
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts on pages of zeros that take no memory")
 def test_more_than_2_to_the_32_elements_in_memory(device):
-    if device != "cpu" and _devices.resolve(device).backend.info.type != "gpu":
+    if device != "cpu" and devices.resolve(device).backend.info.type != "gpu":
         pytest.skip("a copy would take 4 GiB of the host's memory")
     x = np.zeros(BEYOND, np.uint8)
     x[[5, 2**31 + 5, 2**32 + 5, -1]] = 1, 2, 4, 8
@@ -263,7 +262,7 @@ def test_positions_beyond_2_to_the_32(device):
 
 
 def test_more_than_2_to_the_32_iterations(device):
-    if device != "cpu" and _devices.resolve(device).backend.info.type != "gpu":
+    if device != "cpu" and devices.resolve(device).backend.info.type != "gpu":
         pytest.skip("takes PoCL half a minute")
     rows, columns = np.zeros((2**16 + 3, 1), np.uint8), np.zeros(2**16 + 1, np.uint8)
     rows[-2], columns[7] = 1, 1

@@ -12,10 +12,10 @@ import numpy as np
 from fusion._array.registry import IMPLEMENTATIONS, call, call_as
 from fusion._array.storage import Storage
 from fusion._array.trace import active, leave_region, user_frame
-from fusion._tracebacks import trimming
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.layout import Layout, is_contiguous
+from fusion.core.tracebacks import trimming
 
 HOST_DLPACK_DEVICE = (1, 0)
 _FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned", "O": "owndata"}

@@ -11,7 +11,7 @@ from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import Result, Unfused, active, leave_region
 from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
-from fusion._devices import Placement, default_name, resolve
+from fusion._run.devices import Placement, default_name, resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
 from fusion.core.graph import Buffer, Node

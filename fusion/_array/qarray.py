@@ -12,11 +12,11 @@ from fusion._array.array import Array, Role
 from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, holds_array
 from fusion._array.trace import active
-from fusion._interop.libraries import may_be_masked
-from fusion._jit.signature import Spec
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
 from fusion.core.graph import Buffer
+from fusion.core.libraries import may_be_masked
+from fusion.core.trees import CONTAINERS, Container, Spec
 from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, checked, rearranged
 
 
@@ -294,3 +294,8 @@ def _own_codes(codes: Any, dtype: DType) -> Any:
     if (converted != values).any():
         raise ValueError(f"the code {values[converted != values][0]} is out of the range of {dtype}")
     return converted
+
+
+CONTAINERS[QArray] = Container(
+    lambda array: array._params, lambda array: [array._codes], lambda _, params, items: holding(items[0], params)
+)

@@ -12,10 +12,10 @@ import numpy as np
 from fusion._array.pending import Pending
 from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
-from fusion._devices import Placement
-from fusion._plan.dispatch import Work, dispatch, memory_on
-from fusion._plan.packing import packed
-from fusion._plan.streaming import fitted, mapping_of
+from fusion._run.devices import Placement
+from fusion._run.dispatch import Work, dispatch, memory_on
+from fusion._run.memory import packed
+from fusion._run.streaming import fitted, mapping_of
 from fusion.core import graph
 from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray

@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from fusion._array.trace import leave_region
-from fusion._devices import Placement
+from fusion._run.devices import Placement
 from fusion.core import graph
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided

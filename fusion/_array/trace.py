@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from fusion._devices import Placement
+from fusion._run.devices import Placement
 
 Result = TypeVar("Result")
 

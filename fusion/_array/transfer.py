@@ -12,16 +12,16 @@ from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import leave_region
-from fusion._devices import Placement, default_name, resolve
-from fusion._interop.libraries import belongs_to, may_be_masked
-from fusion._jit.signature import leaves_of
-from fusion._plan.dispatch import move
+from fusion._run.devices import Placement, default_name, resolve
+from fusion._run.dispatch import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Buffer
 from fusion.core.layout import is_dense
+from fusion.core.libraries import belongs_to, may_be_masked
+from fusion.core.trees import leaves_of
 
 
 def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = None) -> Array:

@@ -6,15 +6,15 @@ before each replay; so is a comparison, with its outcome. Any other use *pins* i
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from fusion.core.dtypes import DType
+from fusion.core.trees import NUMBERS
 
-NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bhilqBHILQefd")})
 _CONSTANTS = NUMBERS | {bool, np.bool_, str, type(None)}
 ABOUT_THE_TYPE = ("dtype", "shape", "ndim", "size", "itemsize")
 
@@ -54,12 +54,6 @@ class Varying:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(pin(self), dtype)
-
-
-def number_key(value: Any) -> Hashable:
-    """Equal for numbers of one type that act alike: 0.0 differs from -0.0, and NaN equals itself."""
-    key: Hashable = value.hex() if type(value) is float else value.tobytes() if isinstance(value, np.generic) else value
-    return key
 
 
 def number_type(value: Any) -> type:

@@ -11,19 +11,19 @@ import numpy as np
 
 from fusion._array.operands import is_foreign
 from fusion._array.trace import Fallback
-from fusion._devices import checked_name, default_name, use_device
 from fusion._interop import for_dask, for_pandas, for_xarray, operators
 from fusion._interop.formula import Declined, Options, jitted
-from fusion._interop.libraries import Unwrapped, belongs_to, is_dask
 from fusion._interop.operators import imitation
 from fusion._interop.probe import Probed, probe
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
 from fusion._jit.purity import package_of
 from fusion._jit.rehearsal import spec_of
-from fusion._jit.signature import leaves_of, map_tree
 from fusion._quantization import quantize
+from fusion._run.devices import checked_name, default_name, use_device
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.libraries import Unwrapped, belongs_to, is_dask
+from fusion.core.trees import leaves_of, map_tree
 
 # Probing and the sample cost 0.5 to 1 ms. Chains of 3 and 5 float64 operations broke even between 2**16 and 2**19.
 FEWEST_ELEMENTS = 1 << 18

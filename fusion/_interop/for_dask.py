@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion._devices import default_name
 from fusion._interop.formula import Declined, Formula, Options, check_dtypes, jitted
-from fusion._interop.libraries import is_dask, module
-from fusion._jit.signature import Spec
+from fusion._run.devices import default_name
+from fusion.core.libraries import is_dask, module
+from fusion.core.trees import Spec
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 
 from fusion._array.operands import is_foreign
 from fusion._interop.formula import Declined, Formula, Step, check_dtypes
-from fusion._interop.libraries import Unwrapped, belongs_to, module
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.libraries import Unwrapped, belongs_to, module
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"} | {
     each.__name__ for each in (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from fusion import _devices
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
-from fusion._devices import Placement, resolve
-from fusion._interop.libraries import belongs_to
 from fusion._jit.script import MISS
-from fusion._jit.signature import map_tree
+from fusion._run import devices
+from fusion._run.devices import Placement, resolve
 from fusion.core import graph
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import SUPPORTED
 from fusion.core.errors import DeviceError
 from fusion.core.graph import Buffer
 from fusion.core.layout import Layout, contiguous
+from fusion.core.libraries import belongs_to
+from fusion.core.trees import map_tree
 
 
 def opencl_queue(device: str | DeviceInfo = "opencl") -> Any:
@@ -37,7 +37,7 @@ def borrow(source: Any) -> Array | None:
     if (borrowed := sharing.borrow(source)) is None:
         return None
     backend, memory = borrowed
-    _devices._opened.add(backend)
+    devices._opened.add(backend)
     layout = Layout(source.shape, tuple(stride // width for stride in source.strides), source.offset // width)
     shape = source.shape if layout == contiguous(source.shape) else (layout.bounds()[1] + 1,)
     node = graph.buffer(Buffer(memory, backend, shared=True), shape, source.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion._array.operands import is_foreign
 from fusion._interop.formula import Declined, Formula, check_dtypes
-from fusion._interop.libraries import Unwrapped, is_dask, module
+from fusion.core.libraries import Unwrapped, is_dask, module
 
 
 def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], Any]) -> Unwrapped:

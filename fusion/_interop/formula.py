@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion._jit.function import Jitted
-from fusion._jit.signature import key_of
+from fusion.core.trees import key_of
 
 
 class Declined(Exception):

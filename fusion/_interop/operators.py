@@ -11,11 +11,11 @@ from fusion._array.fallback import fall_back, map_leaves
 from fusion._array.operands import is_foreign
 from fusion._array.qarray import QArray
 from fusion._interop import for_dask, for_pandas, for_xarray
-from fusion._interop.libraries import belongs_to, is_dask, may_be_masked
 from fusion._interop.probe import ELEMENTWISE
 from fusion._jit.explanation import Explanation
-from fusion._jit.signature import Spec, map_tree
 from fusion.core.errors import UnsupportedError
+from fusion.core.libraries import belongs_to, is_dask, may_be_masked
+from fusion.core.trees import Spec, map_tree
 
 _ALONG_AN_AXIS = ("softmax", "log_softmax", "layer_norm")  # the result has the shape of the first operand
 

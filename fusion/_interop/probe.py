@@ -12,19 +12,19 @@ from fusion._array.operands import PLAIN_ARRAYS, PYTHON_NUMBERS, is_foreign
 from fusion._array.qarray import QArray
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback
-from fusion._devices import resolve
 from fusion._interop.formula import Constant, Formula, Step
 from fusion._jit import purity
 from fusion._jit.function import Jitted
 from fusion._jit.obstacles import Experience
 from fusion._jit.reader import Options
 from fusion._jit.script import Script
-from fusion._jit.signature import Spec, leaves_of, map_tree
 from fusion._jit.tracer import Tracer
 from fusion._jit.values import Ref, Sort, is_ref
 from fusion._ops.elementwise import is_fused
+from fusion._run.devices import resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.trees import Spec, leaves_of, map_tree
 
 _FUNCTIONS = {np.where: (3,), np.clip: (3,), np.round: (1, 2)}  # with how many arguments each may have
 _MOST_STEPS = 1000

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fusion._array.array import Array
-from fusion._plan.streaming import mapping_of
+from fusion._run.streaming import mapping_of
 
 # Interleaved slices, such as two columns, are told apart in far fewer steps than this.
 _MOST_WORK = 64

@@ -16,7 +16,6 @@ from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS
 from fusion._array.recording import rehearsed
 from fusion._array.trace import Fallback, active
-from fusion._devices import Placement, checked_name, choose, default_name, use_device
 from fusion._jit import rehearsal
 from fusion._jit.diversion import is_disabled, is_diverted
 from fusion._jit.explanation import Explanation, Report
@@ -26,12 +25,13 @@ from fusion._jit.regions import Region, record_call
 from fusion._jit.replay import Writer
 from fusion._jit.running import Program, Run
 from fusion._jit.script import AS_WRITTEN, Replay, Script, Verdict
-from fusion._jit.signature import Spec, leaves_of, map_tree
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
 from fusion._jit.tracer import Tracer
-from fusion._tracebacks import USER_ERRORS, trim, trimming
+from fusion._run.devices import Placement, checked_name, choose, default_name, use_device
 from fusion.core.backend import DeviceInfo
+from fusion.core.tracebacks import USER_ERRORS, trim, trimming
+from fusion.core.trees import Spec, leaves_of, map_tree
 
 P = ParamSpec("P")
 R = TypeVar("R")

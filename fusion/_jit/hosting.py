@@ -19,11 +19,11 @@ from fusion._jit.obstacles import Cause
 from fusion._jit.reader import Reader
 from fusion._jit.results import Describer
 from fusion._jit.script import MISS, UNSTEADY, Verdict
-from fusion._jit.signature import is_named_tuple
 from fusion._jit.tape import HostCall, Input
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED, HostArray
+from fusion.core.trees import is_named_tuple
 
 # A constant is kept if it has at most this many bytes, and the region's constants at most `MOST_CONSTANT_BYTES`.
 _LARGEST_CONSTANT, MOST_CONSTANT_BYTES = 256 << 10, 2 << 20

@@ -17,8 +17,8 @@ from fusion._jit import purity
 from fusion._jit.reader import MAPPINGS, SEQUENCES, is_bare_tuple
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.results import attributes_of
-from fusion._jit.signature import is_named_tuple
 from fusion._jit.values import IN_PLACE, MISSING, Method, Ref, Sort, Super, actual, is_ref
+from fusion.core.trees import is_named_tuple
 
 CONTAINERS = (*SEQUENCES, *MAPPINGS, set, frozenset)
 

@@ -19,16 +19,16 @@ from fusion._array.qarray import QArray, holding
 from fusion._array.registry import name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, run_under, user_frame
-from fusion._array.varying import NUMBERS, Varying
-from fusion._devices import Placement
+from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.obstacles import Cause, Experience, NotRecordable, Obstacle
 from fusion._jit.script import Script
-from fusion._jit.signature import Spec, is_named_tuple, key_of
 from fusion._jit.tape import Tape
 from fusion._jit.values import Ref, Sort, actual, is_ref
+from fusion._run.devices import Placement
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.trees import NUMBERS, Spec, is_named_tuple, key_of
 
 SEQUENCES = (list, tuple, collections.deque)
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)

@@ -13,7 +13,6 @@ from fusion._array.registry import attempt, name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
-from fusion._devices import Placement
 from fusion._jit import costs, purity
 from fusion._jit.aliasing import overlap
 from fusion._jit.hosting import Host
@@ -23,6 +22,7 @@ from fusion._jit.residence import MOST_ON_HOST
 from fusion._jit.script import Script
 from fusion._jit.tape import Tape
 from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Sort, actual, is_ref
+from fusion._run.devices import Placement
 from fusion.core import graph
 from fusion.core.layout import is_injective
 

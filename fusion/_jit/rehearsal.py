@@ -10,13 +10,13 @@ from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
-from fusion._interop.libraries import belongs_to
 from fusion._jit.results import attributes_of
-from fusion._jit.signature import Spec, instance, leaves_of, map_tree
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import Buffer
+from fusion.core.libraries import belongs_to
+from fusion.core.trees import Spec, instance, leaves_of, map_tree
 
 
 def formal(value: Any) -> Any:

@@ -12,9 +12,9 @@ from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.tape import HostCall, Input, Launches, Returned
-from fusion._plan.dispatch import memory_on, move, sent_once
-from fusion._plan.packing import packed
-from fusion._plan.streaming import free_bytes
+from fusion._run.dispatch import memory_on, move, sent_once
+from fusion._run.memory import packed
+from fusion._run.streaming import free_bytes
 from fusion.core import graph, host
 from fusion.core.counters import counters
 from fusion.core.dtypes import BOOL

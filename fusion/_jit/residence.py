@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._devices import cpu
+from fusion._run.devices import cpu
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import DType, HostArray, Shape
 

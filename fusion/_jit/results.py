@@ -10,9 +10,9 @@ from fusion._array.qarray import QArray, holding
 from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.reader import Reader
-from fusion._jit.signature import instance, is_named_tuple
 from fusion._jit.tape import Returned
 from fusion._jit.values import Method, Ref, Sort
+from fusion.core.trees import instance, is_named_tuple
 
 
 class Describer:

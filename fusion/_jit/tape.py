@@ -14,17 +14,17 @@ from fusion._array.operands import copy_of
 from fusion._array.recording import Recording, whole_value
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, leave_region
-from fusion._devices import Placement
-from fusion._jit.signature import Spec
-from fusion._plan.dispatch import Work
 from fusion._plan.limits import check_kernels
-from fusion._plan.streaming import SMALL_BYTES, mapping_of, streamable_bytes
+from fusion._run.devices import Placement
+from fusion._run.dispatch import Work
+from fusion._run.streaming import SMALL_BYTES, mapping_of, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
+from fusion.core.trees import Spec
 
 
 class Input(NamedTuple):

@@ -20,14 +20,12 @@ from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import run_under
 from fusion._array.varying import Varying, peek
-from fusion._devices import checked_name
 from fusion._jit import objects, purity, sourceless
 from fusion._jit.expressions import Frame
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause, NotRecordable, Obstacle
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import scope_of
-from fusion._jit.signature import is_named_tuple
 from fusion._jit.source import definition_of
 from fusion._jit.statements import Closure, ErrorState, run_function
 from fusion._jit.values import (
@@ -45,7 +43,9 @@ from fusion._jit.values import (
 )
 from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
+from fusion._run.devices import checked_name
 from fusion.core.errors import DeviceError, UnsupportedError
+from fusion.core.trees import is_named_tuple
 
 Result = TypeVar("Result")
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion._array.varying import NUMBERS, number_key
 from fusion.core.dtypes import DType, Shape
 
+NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bhilqBHILQefd")})
 _DEEPEST = 32  # containers inside containers
 
 
@@ -68,6 +68,12 @@ def container_of(kind: Any) -> Container | None:
         return _NAMED_TUPLE
     plain = hasattr(kind, "__dataclass_fields__") and kind is not Spec and kind.__new__ is object.__new__
     return _DATACLASS if plain else None
+
+
+def number_key(value: Any) -> Hashable:
+    """Equal for numbers of one type that act alike: 0.0 differs from -0.0, and NaN equals itself."""
+    key: Hashable = value.hex() if type(value) is float else value.tobytes() if isinstance(value, np.generic) else value
+    return key
 
 
 def key_of(value: Any) -> Hashable:

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, SupportsBytes
 
-from fusion._devices import Placement, cpu
 from fusion._plan import costs
 from fusion._plan.boxes import in_boxes
 from fusion._plan.picking import by_position
 from fusion._plan.plan import Plan, plan_for
 from fusion._plan.program import linearise
+from fusion._run.devices import Placement, cpu
 from fusion.core import graph
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import FLOAT64, DType, Shape

@@ -1,0 +1,1 @@
+"""Runs plans: the devices, the executor, and streaming."""
