@@ -8,6 +8,7 @@ import typing as _typing
 if not _os.path.isdir(_os.path.join(__path__[0], "cpu_kernels")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from fusion import _ops, _quantized_methods  # noqa: F401  (they give Array and QArray their methods)
 from fusion._array.array import Array as Array
 from fusion._array.transfer import array as array
 from fusion._array.transfer import asarray as asarray

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.calls import call_as
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.qarray import QArray
-from fusion._array.registry import IMPLEMENTATIONS, call_as
+from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Unfused, active
 from fusion._array.transfer import asarray
 from fusion._jit.function import Jitted, library_of

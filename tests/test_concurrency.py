@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 import fusion as fx
 from fusion._array.storage import Storage
 from fusion._array.trace import active
-from fusion._plan.plan import Plan
+from fusion._run import executor
 from tests.processes import python
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
@@ -207,19 +207,25 @@ for call in (lambda: affine(x, 2), lambda: np.asarray(a + (a + 1))):
     assert python(HERE + script, FUSION_CACHE_DIR=tmp_path, FUSION_DEVICE=device) == ["True", "True"]
 
 
+def around_launches(patch, wrapper):
+    """Have pending work call `wrapper(launch, scalars)` in the place of each launch of a plan."""
+
+    def prepared(work):
+        buffers, launch = executor.prepared(work)
+        return buffers, functools.partial(wrapper, launch)
+
+    patch.setattr("fusion._array.recording.prepared", prepared)
+
+
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_an_interrupt_during_a_run_neither_loses_nor_repeats_work(device, interruptible, monkeypatch, moment):
-    runner = Plan.runner.fget
-
-    def pressing(plan):
-        def run(*args):
-            if moment == "after":
-                runner(plan)(*args)
+    def pressing(launch, scalars):
+        if moment == "before":
             press_control_c()
-            if moment == "before":
-                runner(plan)(*args)
-
-        return run
+        errors = launch(scalars)
+        if moment == "after":
+            press_control_c()
+        return errors
 
     x = np.arange(64, dtype=np.float32)
     a = fx.asarray(x)
@@ -227,22 +233,20 @@ def test_an_interrupt_during_a_run_neither_loses_nor_repeats_work(device, interr
     a[1:] += 3
     for pending, expected in ((doubled, x * 2), (a, x + 3 * (x > 0))):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Plan, "runner", property(pressing))
+            around_launches(patch, pressing)
             fx.evaluate(pending)
         assert_array_equal(pending, expected)
 
 
 def test_an_update_that_another_error_cuts_short_is_never_repeated(device, monkeypatch):
-    runner = Plan.runner.fget
-
-    def timed_out(plan, *args):
-        runner(plan)(*args)
+    def timed_out(launch, scalars):
+        launch(scalars)
         raise TimeoutError  # as the handler of an alarm might
 
     a = fx.asarray(np.arange(64, dtype=np.float32))
     a[1:] += 3
     with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(Plan, "runner", property(lambda plan: functools.partial(timed_out, plan)))
+        around_launches(patch, timed_out)
         fx.evaluate(a)
     with pytest.raises(fx.FusionError, match="lost when TimeoutError"):
         np.asarray(a)

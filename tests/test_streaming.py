@@ -215,16 +215,18 @@ def test_a_real_limit_of_the_driver(backend, device):
         pytest.skip("only PoCL can be told how much memory it has")
     script = """
 from fusion._run import devices
-x = np.zeros(devices.resolve("opencl").backend.largest_buffer + 4321, np.uint8)
+backend = devices.resolve("opencl").backend
+assert backend.largest_buffer <= backend.info.memory <= 1 << 30  # PoCL 7 lets one buffer take it all
+x = np.zeros(backend.largest_buffer + 4321, np.uint8)
 x[::4099] = 3
 x[-1] = 5
 @fx.jit
 def step(x):
     x += 1
 step(x)
-print(x.nbytes < 1 << 29, x[-1], x.sum(dtype=np.int64) - x.size == 3 * len(x[::4099]) + 5)
+print(x[-1], x.sum(dtype=np.int64) - x.size == 3 * len(x[::4099]) + 5)
 """
-    assert python(script, POCL_MEMORY_LIMIT=1, FUSION_DEVICE=device) == ["True", "6", "True"]
+    assert python(script, POCL_MEMORY_LIMIT=1, FUSION_DEVICE=device) == ["6", "True"]
 
 
 BEYOND = 2**32 + 2**16 + 5

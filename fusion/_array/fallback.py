@@ -1,6 +1,5 @@
 """Hands work on `Array`s that has no kernel to NumPy, and takes the results back so that what follows is fused."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, over_host, placement_of, read_only
-from fusion._array.registry import call_as
 from fusion._array.storage import Storage
 from fusion._array.trace import active, leave_region
 from fusion.core import graph, host
@@ -88,19 +86,6 @@ def _unwritable(copy: HostArray) -> HostArray:
     return copy.view()
 
 
-def numpy_attribute(array: Array, name: str) -> Any:
-    """An attribute of `ndarray` that `Array` does not define."""
-    kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray
-    if name.startswith("_") or not hasattr(kind, name):
-        raise AttributeError(f"'{array.__class__.__name__}' object has no attribute '{name}'")
-    if callable(getattr(kind, name)):
-        return functools.partial(_call_method, getattr(kind, name), array)
-    leave_region(f"ndarray.{name} is asked for")
-    if name == "ctypes":
-        raise AttributeError("an Array has no address for ctypes: use numpy.array()")
-    return fall_back(getattr, (array, name), {})
-
-
 def base_of(array: Array) -> Any:
     """`ndarray.base`: None for an array that is no view, else an array that is all of its memory."""
     leave_region("the base of an array is asked for")
@@ -126,10 +111,6 @@ def resized(array: Array, shape: tuple[Any, ...]) -> tuple[Storage, Layout]:
 
     result = fall_back(resize, (array,), {})
     return result._storage, result._layout
-
-
-def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
-    return call_as(None, method, args, kwargs)
 
 
 def fall_back(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

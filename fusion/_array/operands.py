@@ -76,9 +76,7 @@ def as_array(value: Any) -> Array:
     if is_foreign(value):
         raise Unfused(f"a {type(value).__name__} has its own meaning for NumPy's functions")
     if holds_array(value):
-        from fusion._ops.joining import stack
-
-        return stack([as_array(item) for item in value])
+        return Array._stacked([as_array(item) for item in value])
     return from_host(np.asarray(value))
 
 

@@ -13,11 +13,11 @@ from fusion._array.pending import Pending
 from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
 from fusion._run.devices import Placement
-from fusion._run.dispatch import Work, dispatch, memory_on
-from fusion._run.memory import packed
+from fusion._run.dispatch import dispatch
+from fusion._run.executor import Errors, Work, prepared
+from fusion._run.memory import memory_on
 from fusion._run.streaming import fitted, mapping_of
 from fusion.core import graph
-from fusion.core.counters import counters
 from fusion.core.dtypes import INT64, HostArray
 from fusion.core.errors import FusionError
 from fusion.core.graph import Buffer, Node
@@ -141,14 +141,11 @@ class Recording:
         if rehearsed.get():
             return self.interpret(storages)
         plan = work.plan
-        inputs = [memory_on(node, work.home) for node in work.inputs]
-        weights = [packed(work.inputs[n].attribute, work.home, how, inputs[n]) for n, how in plan.packings]
-        buffers = plan.prepare(inputs, weights)
+        buffers, launch = prepared(work)
         # Other work that is cut short stays pending and runs again. An update in place must not be made twice.
         with uninterrupted() if plan.written else contextlib.nullcontext():
             try:
-                plan.runner(work.scalars, *buffers)
-                self._keep(storages, work, buffers)
+                self._keep(storages, work, buffers, launch(work.scalars))
             except BaseException as error:
                 lost = FusionError(f"this value was lost when {error!r} cut an update in place short")
                 for storage in storages if plan.written else ():
@@ -156,11 +153,8 @@ class Recording:
                         self._fail(storage, error if isinstance(error, FusionError) else lost)
                 raise
 
-    def _keep(self, storages: list[Storage], work: Work, buffers: list[Any]) -> None:
-        plan = work.plan
-        counters.launches += len(plan.steps)
-        errors = plan.errors(buffers[plan.fault_buffer]) if plan.faults else [None] * len(storages)
-        for storage, result, fault in zip(storages, plan.results, errors, strict=True):
+    def _keep(self, storages: list[Storage], work: Work, buffers: list[Any], errors: Errors) -> None:
+        for storage, result, fault in zip(storages, work.plan.results, errors, strict=True):
             held = Buffer(buffers[result], work.home)
             if fault is not None:
                 self._fail(storage, fault)

@@ -1,11 +1,9 @@
-"""Which NumPy callables are fused, and the one way in which all of them are called."""
+"""Which NumPy callables are fused."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fusion._array.trace import Unfused, active
-from fusion.core import float_errors
+from fusion._array.trace import Unfused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,22 +24,6 @@ def name_of(function: Any) -> str:
     name = str(getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__))
     module = getattr(function, "__module__", None)
     return f"{module}.{name}" if isinstance(module, str) and module not in ("builtins", "_operator") else name
-
-
-def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Record `function` if it is fused for these arguments, and else have NumPy run it."""
-    return call_as(IMPLEMENTATIONS.get(function), function, args, kwargs)
-
-
-def call_as(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (recorder := active.get()) is not None:
-        return recorder.operate(implementation, function, args, kwargs)
-    from fusion._array.fallback import fall_back
-
-    if function is not operator.getitem and float_errors.are_asked_for():
-        implementation = None
-    outcome = attempt(implementation, function, args, kwargs)
-    return fall_back(function, args, kwargs) if type(outcome) is Unfused else outcome
 
 
 def attempt(implementation: Callable[..., Any] | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

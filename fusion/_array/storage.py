@@ -1,11 +1,13 @@
 """The memory behind an array and its views, as a graph node that each write replaces."""
 
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 from fusion._array.trace import leave_region
 from fusion._run.devices import Placement
 from fusion.core import graph
+from fusion.core.dtypes import HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
 from fusion.core.layout import (
@@ -18,9 +20,22 @@ from fusion.core.layout import (
     merged,
     without_repeats,
 )
+from fusion.gpu_kernels import sharing
 
-if TYPE_CHECKING:
-    from fusion._array.recording import Recording
+
+class Keeper(Protocol):
+    """What is asked of the `Recording` that a storage belongs to."""
+
+    lock: "threading.RLock"
+    writes_at_once: bool
+
+    def track(self, storage: "Storage") -> None: ...
+    def run_if_overgrown(self, storage: "Storage") -> None: ...
+    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node: ...
+    def release(self, storage: "Storage") -> None: ...
+    def evaluate(self, storages: Sequence["Storage"]) -> None: ...
+    def host_memories(self, storages: list["Storage"]) -> dict["Storage", HostArray]: ...
+    def replace(self, storage: "Storage", memory: HostArray) -> None: ...
 
 
 class Storage:
@@ -51,7 +66,7 @@ class Storage:
         "thread",
     )
 
-    def __init__(self, node: Node, placement: Placement, recording: "Recording") -> None:
+    def __init__(self, node: Node, placement: Placement, recording: Keeper) -> None:
         self.node = node
         self.placement = placement
         self.recording = recording
@@ -123,8 +138,6 @@ def _copied(node: Node, layout: Layout) -> Node:
         distinct, in_copy = without_repeats(layout)
         snapshot = strided(held.memory, distinct).copy()
         return graph.view(graph.buffer(Buffer(snapshot), distinct.shape, node.dtype), in_copy)
-    from fusion.gpu_kernels import sharing
-
     lowest, highest = layout.bounds()
     count = highest + 1 - lowest
     part = Buffer(sharing.snapshot(held.backend, held.memory, lowest, count, node.dtype), held.backend)

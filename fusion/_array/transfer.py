@@ -8,12 +8,13 @@ from fusion._array import dlpack
 from fusion._array.array import Array, Role
 from fusion._array.dlpack import CopyNeededError
 from fusion._array.fallback import read_value
+from fusion._array.lending import borrow
 from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
 from fusion._array.trace import leave_region
 from fusion._run.devices import Placement, default_name, resolve
-from fusion._run.dispatch import move
+from fusion._run.memory import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray
@@ -80,8 +81,6 @@ def _prefers_dlpack(x: Any) -> bool:
 
 
 def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
-    from fusion._interop.for_pyopencl import borrow
-
     if (shared := borrow(x)) is None:
         if copy is False:
             raise CopyNeededError("kernels cannot read this PyOpenCL array where it lies, so it must be copied")

@@ -12,17 +12,18 @@ import numpy as np
 from fusion._array.operands import is_foreign
 from fusion._array.trace import Fallback
 from fusion._interop import for_dask, for_pandas, for_xarray, operators
-from fusion._interop.formula import Declined, Options, jitted
+from fusion._interop.formula import Declined, Options, Unwrapped, jitted
 from fusion._interop.operators import imitation
 from fusion._interop.probe import Probed, probe
 from fusion._jit.explanation import Explanation
 from fusion._jit.function import Jitted
 from fusion._jit.purity import package_of
 from fusion._jit.rehearsal import spec_of
-from fusion._quantization import quantize
+from fusion._operator import own_operator
+from fusion._ops.quantized import quantize
 from fusion._run.devices import checked_name, default_name, use_device
 from fusion.core.dtypes import SUPPORTED
-from fusion.core.libraries import Unwrapped, belongs_to, is_dask
+from fusion.core.libraries import belongs_to, is_dask
 from fusion.core.trees import leaves_of, map_tree
 
 # Probing and the sample cost 0.5 to 1 ms. Chains of 3 and 5 float64 operations broke even between 2**16 and 2**19.
@@ -41,7 +42,7 @@ class FusedCall:
             raise Declined(f"there are no kernels for {unfit[0]} data")
         self.is_lazy = any(map(is_dask, self.arrays))
         if self.is_lazy:
-            self.values, self.mappings = for_dask.mappings(probed.formula, self.arrays, options)
+            self.values, self.mappings = for_dask.mappings(probed.formula, self.arrays, options, imitation)
 
     def run(self) -> Any:
         formula = self.probed.formula
@@ -128,7 +129,7 @@ class ForeignArrays:
         if _is_own_operator(function):
             with use_device(device or default_name()):
                 value = operators.call(function, args, {key: each for key, each in kwargs.items() if key != "to"})
-                return value if kwargs.get("to") is None else quantize(value, kwargs["to"])
+                return value if kwargs.get("to") is None else own_operator(quantize)(value, kwargs["to"])
         fused = _fused_call(function, args, kwargs, device)
         return function._call_around(fused, args, kwargs, device) if isinstance(fused, Fallback) else fused.run()
 

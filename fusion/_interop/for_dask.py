@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,7 +69,9 @@ def _for_workers(device: str | None) -> str | None:
     return device or (None if default_name() == "auto" else default_name())
 
 
-def mappings(formula: Formula, arrays: Sequence[Any], options: Options) -> tuple[list[Any], list[Mapping]]:
+def mappings(
+    formula: Formula, arrays: Sequence[Any], options: Options, imitation: Callable[[Any], Any]
+) -> tuple[list[Any], list[Mapping]]:
     """Every value as Dask alone would have it, which computes nothing, and the mappings that replace the outputs."""
     for array in filter(is_dask, arrays):
         if type(array._meta) is not np.ndarray:
@@ -77,7 +79,7 @@ def mappings(formula: Formula, arrays: Sequence[Any], options: Options) -> tuple
         if any(map(math.isnan, array.shape)):
             raise Declined("the sizes of the blocks are unknown")
     values = formula.values(arrays)
-    check_dtypes(formula, [value.dtype for value in values], arrays, "Dask")
+    check_dtypes(formula, [value.dtype for value in values], arrays, "Dask", imitation)
     by_chunks: dict[Any, list[int]] = {}
     for position in formula.outputs:
         if is_dask(values[position]):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusion._array.operands import is_foreign
-from fusion._interop.formula import Declined, Formula, Step, check_dtypes
+from fusion._interop.formula import Declined, Formula, FormulaStep, Unwrapped, check_dtypes
 from fusion.core.dtypes import SUPPORTED
-from fusion.core.libraries import Unwrapped, belongs_to, module
+from fusion.core.libraries import belongs_to, module
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"} | {
     each.__name__ for each in (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -35,7 +35,7 @@ def _uses_numexpr(size: int) -> bool:
     return bool(getattr(expressions, "USE_NUMEXPR", False)) and size > getattr(expressions, "_MIN_ELEMENTS", 0)
 
 
-def _check_rules(step: Step, operands: list[Any], size: int) -> None:
+def _check_rules(step: FormulaStep, operands: list[Any], size: int) -> None:
     """Refuse the steps whose values, or whose dtype for some values, pandas defines in its own way."""
     dtypes = [_dtype(each) for each in operands if hasattr(each, "shape")]
     kinds = {dtype.kind for dtype in dtypes}
@@ -83,7 +83,7 @@ def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], 
         if any(belongs_to("pandas", each) for each in step.given(values)):
             _check_rules(step, step.given(values), first.size)
     arrays = [np.asarray(each) for each in inputs]
-    check_dtypes(formula, dtypes, arrays, "pandas")
+    check_dtypes(formula, dtypes, arrays, "pandas", substitute)
     return Unwrapped(arrays, [functools.partial(_like, values[n], first.axes) for n in formula.outputs])
 
 

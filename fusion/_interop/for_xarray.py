@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fusion._array.operands import is_foreign
-from fusion._interop.formula import Declined, Formula, check_dtypes
-from fusion.core.libraries import Unwrapped, is_dask, module
+from fusion._interop.formula import Declined, Formula, Unwrapped, check_dtypes
+from fusion.core.libraries import is_dask, module
 
 
 def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], Any]) -> Unwrapped:
@@ -31,7 +31,7 @@ def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], 
             raise Declined("it is broadcast both by name and by position")
     if any(map(is_dask, arrays)) and any(type(each) is not xarray.DataArray for each in values[formula.inputs :]):
         raise Declined("xarray computes its Dask array for one of the steps")
-    check_dtypes(formula, [each.dtype for each in values], arrays, "xarray")
+    check_dtypes(formula, [each.dtype for each in values], arrays, "xarray", substitute)
     return Unwrapped(arrays, [functools.partial(_like, values[n], list(sizes), owners) for n in formula.outputs])
 
 

@@ -28,7 +28,7 @@ class Constant:
         return type(other) is Constant and key_of(other.value) == key_of(self.value)
 
 
-class Step(NamedTuple):
+class FormulaStep(NamedTuple):
     """A call. An integer operand is the position of an earlier value; the last operands go by `keywords`."""
 
     function: Any
@@ -53,7 +53,7 @@ class Formula:
     """The values are numbered: first the `inputs`, then one for each step."""
 
     inputs: int
-    steps: tuple[Step, ...]
+    steps: tuple[FormulaStep, ...]
     outputs: tuple[int, ...]
 
     def values(self, arrays: Sequence[Any], substitute: Callable[[Any], Any] = lambda function: function) -> list[Any]:
@@ -82,6 +82,13 @@ class Formula:
         return Formula(len(inputs), steps, tuple(renumbered[each] for each in outputs)), inputs
 
 
+class Unwrapped(NamedTuple):
+    """The data of a formula's inputs, and how to make each output what it would be undecorated."""
+
+    arrays: list[Any]
+    wrappers: list[Callable[[Any], Any]]
+
+
 class Options(NamedTuple):
     """Those of `jit`."""
 
@@ -103,10 +110,10 @@ def jitted(formula: Formula, options: Options) -> Jitted[..., tuple[Any, ...]]:
     return _JittedFormula(formula, *options)
 
 
-def check_dtypes(formula: Formula, theirs: Sequence[Any], plain: Sequence[Any], library: str) -> None:
+def check_dtypes(
+    formula: Formula, theirs: Sequence[Any], plain: Sequence[Any], library: str, imitation: Callable[[Any], Any]
+) -> None:
     """Every step must have NumPy's dtype. `theirs` are the dtypes of the values in that library."""
-    from fusion._interop.operators import imitation
-
     samples = [np.ones((1,) * each.ndim, each.dtype) for each in plain]
     ours = formula.values(samples, imitation)[formula.inputs :]
     for step, value, dtype in zip(formula.steps, ours, theirs[formula.inputs :], strict=True):

@@ -12,7 +12,7 @@ from fusion._array.operands import PLAIN_ARRAYS, PYTHON_NUMBERS, is_foreign
 from fusion._array.qarray import QArray
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback
-from fusion._interop.formula import Constant, Formula, Step
+from fusion._interop.formula import Constant, Formula, FormulaStep
 from fusion._jit import purity
 from fusion._jit.function import Jitted
 from fusion._jit.obstacles import Experience
@@ -123,7 +123,7 @@ class _Prober(Tracer):
         super().__init__(Script(""), Options(resolve("auto"), relaxed=False, insists=True), Experience())
         self.immutable = immutable  # as Dask's arrays are, for which `+=` only rebinds a name
         self.inputs: list[Any] = []
-        self.steps: list[Step] = []
+        self.steps: list[FormulaStep] = []
         self._returned: dict[Storage, tuple[Array, int]] = {}
 
     def _stand_in(self, label: str, value: Any, holder: str | None = None) -> Any:
@@ -194,7 +194,7 @@ class _Prober(Tracer):
     def record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Probe:
         if len(self.steps) == _MOST_STEPS:
             self.give_up(f"the function has more than {_MOST_STEPS} operations")
-        self.steps.append(Step(function, tuple(map(self._operand, (*args, *kwargs.values()))), tuple(kwargs)))
+        self.steps.append(FormulaStep(function, tuple(map(self._operand, (*args, *kwargs.values()))), tuple(kwargs)))
         return Probe(self, len(self.steps) - 1)
 
     def result(self, value: Any) -> int:

@@ -3,10 +3,10 @@
 import collections
 import html
 import textwrap
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from fusion._jit.explanation import Explanation, KernelReport, name_of_instruction
+from fusion._jit.kernel_report import KernelReport, name_of_instruction
 from fusion.core.kernel import READS
 
 # Monospace text, so that its width is known without measuring it.
@@ -141,16 +141,17 @@ class _Picture:
         self.edges.append(f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="1.3"/>')
 
 
-def svg(explanation: Explanation) -> str:
-    kernels = explanation.kernels[:_MOST_KERNELS]
+def svg(heading: str, kernels: list[KernelReport], remarks: Callable[[int], list[str]]) -> str:
+    """`remarks` is told how many of the kernels are shown."""
+    kernels = kernels[:_MOST_KERNELS]
     graphs = [_rows(_graph(kernel)) for kernel in kernels]
     inner = max([_COLUMNS * _CHARACTER, *(_width(row) for rows in graphs for row in rows)])
     picture = _Picture(round(inner) + 2 * _PADDING)
-    picture.text(explanation._heading, _MARGIN, weight="bold")
+    picture.text(heading, _MARGIN, weight="bold")
     for number, (kernel, rows) in enumerate(zip(kernels, graphs, strict=True), 1):
         picture.kernel(number, kernel, rows)
     picture.y += _PADDING / 2
-    for remark in explanation._remarks(len(kernels)):
+    for remark in remarks(len(kernels)):
         picture.text(remark, _MARGIN, _MEMORY)
     size = f'width="{picture.width + 2 * _MARGIN + _MOST_LANES * _LANE}" height="{picture.y + _MARGIN}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12" fill="{_INK}">'

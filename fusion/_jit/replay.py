@@ -12,12 +12,10 @@ from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.tape import HostCall, Input, Launches, Returned
-from fusion._run.dispatch import memory_on, move, sent_once
-from fusion._run.memory import packed
+from fusion._run.executor import execution
+from fusion._run.memory import memory_on, move, sent_once
 from fusion._run.streaming import free_bytes
 from fusion.core import graph, host
-from fusion.core.counters import counters
-from fusion.core.dtypes import BOOL
 from fusion.core.graph import Buffer
 from fusion.core.layout import contiguous
 
@@ -143,29 +141,16 @@ class Writer:
 
     def launch(self, step: Launches) -> None:
         plan, home = step.work.plan, step.work.home
-        runner = plan.runner
-        buffers: list[str] = []
         weights = {each.launch.product.right.buffer for each in plan.steps if each.launch.product is not None}
-        for n, source in enumerate(step.inputs):
-            text = self.operand(source, home, n in weights)
-            buffers.append(text if text.isidentifier() else self.assign(f"t{len(buffers)}", text))
-        plan.backend.allocate((), BOOL)  # after which the CPU's is a native function
-        allocate = plan.backend.allocate
+        inputs = [self.operand(source, home, n in weights) for n, source in enumerate(step.inputs)]
+        holders = {n: self.holder(step.inputs[n]) for n, _ in plan.packings}
         slots = dict(zip(plan.results, step.outputs, strict=True))
-        for allocation in plan.allocations:
-            name = f"s{slots[len(buffers)]}" if len(buffers) in slots else f"t{len(buffers)}"
-            buffers.append(self.assign(name, self.call(allocate, *self.names(*allocation))))
-        if plan.faults:
-            buffers.append(self.assign(f"t{len(buffers)}", self.call(plan.no_faults)))
-        for n, packing in plan.packings:
-            held = self.holder(step.inputs[n])
-            assert held is not None
-            text = self.call(packed, held, *self.names(home, packing), buffers[n])
-            buffers.append(self.assign(f"t{len(buffers)}", text))
-        self.lines.append(self.call(runner, self.blocks[step.work.cells], *buffers))
-        self.lines.append(f"{self.name(counters)}.launches += {len(plan.steps)}")
-        if step.may_fail and plan.faults:
-            errors = self.call(plan.errors, buffers[plan.fault_buffer])
+        names = {buffer: f"s{slot}" for buffer, slot in slots.items()}
+        prepare, launch, errors, buffers = execution(
+            plan, self.script, self.blocks[step.work.cells], inputs, holders, names
+        )
+        self.lines += [*prepare, *launch]
+        if step.may_fail and errors:
             self.lines.append(f"if any({errors}): return {self.name(self.declined)}")
         for buffer in plan.written:
             self.write_back(slots[buffer], buffers[buffer], home)

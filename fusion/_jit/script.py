@@ -4,10 +4,10 @@ Every value, the user's included, is passed in the namespace. The text holds onl
 those of attributes and variables.
 """
 
-import functools
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
+
+from fusion._run.namespace import Namespace
 
 Replay = Callable[..., Any]
 
@@ -24,39 +24,15 @@ AS_WRITTEN = Verdict("the statements run as they were written")
 UNSTEADY = "a call on the host gave another form"  # the detail is its position
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    """Replays that differ only in sizes and scalars have the same text."""
-    return compile(text, "<fusion replay>", "exec")
-
-
-class Script:
+class Script(Namespace):
     """`lines` may fail in any way, which counts as a miss. So nothing in them may have an effect."""
 
     def __init__(self, parameters: str) -> None:
+        super().__init__()
         self.parameters = parameters
         self.lines: list[str] = []
         self.on_failure = MISS  # of the conditions that are added next
-        self._namespace: dict[str, Any] = {"__builtins__": __builtins__, "__name__": __name__}
-        self._names: dict[Any, str] = {}
         self._variables = 0
-
-    def name(self, value: Any) -> str:
-        """The name of a value that the replay keeps."""
-        key = (type(value), repr(value)) if type(value) in (int, float, str) and value == value else id(value)
-        if key not in self._names:
-            self._names[key] = f"k{len(self._names)}"
-            self._namespace[self._names[key]] = value
-        return self._names[key]
-
-    def name_if_kept(self, value: Any) -> str | None:
-        return self._names.get(id(value))
-
-    def names(self, *values: Any) -> list[str]:
-        return [self.name(value) for value in values]
-
-    def call(self, function: Any, *args: str) -> str:
-        return f"{self.name(function)}({', '.join(args)})"
 
     def variable(self) -> str:
         self._variables += 1
@@ -82,6 +58,4 @@ class Script:
         ]
 
     def function(self, body: list[str]) -> Replay:
-        text = "".join(f"    {line}\n" for line in (*self.guarded(self.lines, MISS), *body))
-        exec(_compiled(f"def replay({self.parameters}):\n{text}"), self._namespace)
-        return self._namespace.pop("replay")  # type: ignore[no-any-return]
+        return self.define(self.parameters, [*self.guarded(self.lines, MISS), *body])

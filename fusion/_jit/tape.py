@@ -16,7 +16,7 @@ from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, leave_region
 from fusion._plan.limits import check_kernels
 from fusion._run.devices import Placement
-from fusion._run.dispatch import Work
+from fusion._run.executor import Work
 from fusion._run.streaming import SMALL_BYTES, mapping_of, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend

@@ -9,6 +9,7 @@ from fusion._ops import (  # noqa: F401
     joining,
     matmul,
     matrices,
+    methods,
     quantized,
     reductions,
     selecting,

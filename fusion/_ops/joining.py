@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
+from fusion._array.calls import call
 from fusion._array.operands import as_array, copy_of, holds_array, is_weak, supported
-from fusion._array.registry import call, implements
+from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign
 from fusion._ops.creation import blank, full_like, into

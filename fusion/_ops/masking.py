@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.calls import call_as
 from fusion._array.operands import copy_of, is_number
-from fusion._array.registry import call_as
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride

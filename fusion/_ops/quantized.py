@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.calls import call_as
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_foreign, result
 from fusion._array.qarray import QArray, holding
-from fusion._array.registry import IMPLEMENTATIONS, call_as
+from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Unfused
 from fusion._ops import indexing, joining, views  # noqa: F401  (registers the functions below)
 from fusion.core.dtypes import FLOAT32, INT32, DType

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.program import Program
 from fusion._plan.splitting import can_split, split
-from fusion.core.backend import Backend, Memory, Runner
-from fusion.core.dtypes import INT64, Shape
+from fusion.core.backend import Backend
+from fusion.core.dtypes import HostArray, Shape
 from fusion.core.operations import Failure, Op
 from fusion.core.products import Packing
 
@@ -25,7 +24,7 @@ _ANY_SHAPE = (1009,)
 
 class Plan:
     """Launches over these buffers: the program's inputs, `allocations`, one for `faults` if there are any, and one for
-    each of `packings` (an input, and how to rearrange it). Compiled when first run.
+    each of `packings` (an input, and how to rearrange it).
 
     `results` are the buffers of the program's outputs, and `written` the inputs that it updates in place.
     """
@@ -33,7 +32,6 @@ class Plan:
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program = program
         self.backend = backend
-        self._runner: Runner | None = None
         buffers, lowered = self._lower(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
@@ -90,26 +88,8 @@ class Plan:
         ]
         return plan
 
-    @property
-    def runner(self) -> Runner:
-        # Not a `cached_property`: in Python 3.11 that has one lock for all plans, which a forked child may find held.
-        if self._runner is None:
-            self._runner = self.backend.bind([step.launch for step in self.steps]) if self.steps else _do_nothing
-        return self._runner
-
-    def prepare(self, inputs: Sequence[Memory], packed: Sequence[Memory] = ()) -> list[Memory]:
-        """Compile, and gather the buffers for one run."""
-        self.runner  # noqa: B018
-        allocated = [self.backend.allocate(shape, dtype) for shape, dtype in self.allocations]
-        return [*inputs, *allocated, *([self.no_faults()] if self.faults else ()), *packed]
-
-    def no_faults(self) -> Memory:
-        return self.backend.upload(np.zeros(len(self.faults), INT64))
-
-    def errors(self, memory: Memory) -> list[Exception | None]:
+    def errors(self, reported: HostArray) -> list[Exception | None]:
         """For each output, the error that one of its guards reported in the fault buffer of a run."""
-        reported = np.empty(len(self.faults), INT64)
-        self.backend.download(memory, reported)
         failed = sum(1 << n for n in np.flatnonzero(reported).tolist())
 
         def first(guards: int) -> Exception:
@@ -117,10 +97,6 @@ class Plan:
             return self.faults[position].about(int(reported[position]))
 
         return [first(guards & failed) if guards & failed else None for guards in self._exposure]
-
-
-def _do_nothing(scalars: bytes, /, *buffers: Memory) -> None:
-    """The runner of a plan without launches."""
 
 
 def _exposure(program: Program, guards: dict[int, int]) -> list[int]:

@@ -6,14 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fusion.core.backend import Backend, DeviceInfo
 from fusion.core.errors import DeviceError, UnsupportedError
 from fusion.core.first_use import once
-
-if TYPE_CHECKING:
-    from fusion.gpu_kernels.devices import Listing
+from fusion.gpu_kernels.devices import Listing, listing
 
 _NAME = re.compile(r"auto|cpu|gpu|opencl(:[0-9]+)?")
 
@@ -61,9 +59,7 @@ def cpu() -> Backend:
 
 
 @once
-def opencl() -> "Listing":
-    from fusion.gpu_kernels.devices import listing
-
+def opencl() -> Listing:
     return listing()
 
 

@@ -1,34 +1,21 @@
 """From pending nodes to a plan on one device, with the memory that it reads."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, SupportsBytes
+from collections.abc import Sequence
 
 from fusion._plan import costs
 from fusion._plan.boxes import in_boxes
 from fusion._plan.picking import by_position
-from fusion._plan.plan import Plan, plan_for
+from fusion._plan.plan import plan_for
 from fusion._plan.program import linearise
 from fusion._run.devices import Placement, cpu
+from fusion._run.executor import Work, prepared
 from fusion.core import graph
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import FLOAT64, DType, Shape
+from fusion.core.dtypes import FLOAT64
 from fusion.core.graph import Buffer, Node
 from fusion.quant.table_pass import use_tables
 from fusion.quant.tables import table_of
-
-
-class Work(NamedTuple):
-    """A plan with its arguments. `home` is the back end of the buffers that it makes."""
-
-    plan: Plan
-    cells: tuple[SupportsBytes, ...]
-    inputs: list[Node]
-    home: Backend | None
-
-    @property
-    def scalars(self) -> bytes:
-        return b"".join(map(bytes, self.cells))
 
 
 def dispatch(outputs: Sequence[Node], placement: Placement) -> list[Work]:
@@ -45,36 +32,6 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> list[Work]:
 def _work(outputs: Sequence[Node], placement: Placement) -> Work:
     program, inputs, cells = linearise(outputs)
     return Work(plan_for(program, placement.backend), cells, inputs, placement.home)
-
-
-def move(memory: Memory, source: Backend | None, target: Backend | None, shape: Shape, dtype: DType) -> Memory:
-    """The memory as it is if it is on `target`, else a copy there. None is the host."""
-    if source is target:
-        return memory
-    if source is not None:
-        host = cpu().allocate(shape, dtype)
-        source.download(memory, host)
-        memory = host
-    return memory if target is None else target.upload(memory)
-
-
-def memory_on(node: Node, home: Backend | None) -> Memory:
-    """The contents of a buffer node, there. Constants are sent to each device once."""
-    held: Buffer = node.attribute
-    if held.memory is None and held.fill is not None:
-        held.memory = held.fill()
-    if not held.constant or home is None or held.backend is home:
-        return move(held.memory, held.backend, home, node.shape, node.dtype)
-    return sent_once(held, home, lambda: move(held.memory, held.backend, home, node.shape, node.dtype))
-
-
-def sent_once(held: Buffer, home: Backend, send: Callable[[], Memory]) -> Memory:
-    """A device's copy of a buffer that never changes."""
-    if held.copies is None:
-        held.copies = {}
-    if home not in held.copies:
-        held.copies[home] = send()
-    return held.copies[home]
 
 
 def _without_joins(outputs: list[Node], placement: Placement) -> list[list[Node]]:
@@ -101,6 +58,6 @@ def _filled_by_kernel(entries: Node, backend: Backend) -> Buffer:
 
 
 def _fill(work: Work) -> Memory:
-    buffers = work.plan.prepare([memory_on(node, work.home) for node in work.inputs])
-    work.plan.runner(work.scalars, *buffers)
+    buffers, launch = prepared(work, counted=False)
+    launch(work.scalars)
     return buffers[work.plan.results[0]]

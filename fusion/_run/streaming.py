@@ -16,7 +16,7 @@ import numpy as np
 from fusion._plan.memory import buffers_of, renumber
 from fusion._plan.plan import plan_for
 from fusion._run.devices import cpu
-from fusion._run.dispatch import Work
+from fusion._run.executor import Work
 from fusion.core.backend import Backend, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError

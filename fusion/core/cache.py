@@ -13,6 +13,8 @@ import stat
 import threading
 from pathlib import Path
 
+import platformdirs
+
 from fusion.core.version import VERSION
 
 _DEFAULT_LIMIT = 256 << 20
@@ -27,8 +29,6 @@ def folder() -> Path:
     """Where entries are kept."""
     if chosen := os.environ.get("FUSION_CACHE_DIR"):
         return Path(chosen).expanduser()
-    import platformdirs
-
     return Path(platformdirs.user_cache_dir("fusion-jit", appauthor=False))
 
 

@@ -1,8 +1,7 @@
 """Tells whose array a value is, without importing anybody."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 _TYPES = {
     "pandas": ("Series", "DataFrame", "Index"),
@@ -11,13 +10,6 @@ _TYPES = {
     "numpy.ma": ("MaskedArray",),
     "pyopencl.array": ("Array",),
 }
-
-
-class Unwrapped(NamedTuple):
-    """The data of a formula's inputs, and how to make each output what it would be undecorated."""
-
-    arrays: list[Any]
-    wrappers: list[Callable[[Any], Any]]
 
 
 def module(name: str) -> Any:
