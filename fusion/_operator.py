@@ -105,12 +105,7 @@ class Operator(Jitted[..., Any]):
             return library.call(self, args, kwargs, device)
         name = choose(device, []).backend.info.name
         lazy = map_tree(lambda x: asarray(x, device=name) if _can_be_array(x) else x, (tuple(args), kwargs))
-        return map_tree(
-            lambda x: (
-                np.array(x)[()] if isinstance(x, Array) and x._is_scalar else np.array(x) if isinstance(x, Array) else x
-            ),
-            self._lazily(*lazy),
-        )
+        return map_tree(_in_host_memory, self._lazily(*lazy))
 
     @trimming
     def explain(self, /, *args: Any, device: str | DeviceInfo | None = None, **kwargs: Any) -> Any:
@@ -119,6 +114,12 @@ class Operator(Jitted[..., Any]):
 
 def _can_be_array(value: Any) -> bool:
     return type(value) in PLAIN_ARRAYS and value.dtype.newbyteorder("=") in SUPPORTED
+
+
+def _in_host_memory(value: Any) -> Any:
+    if not isinstance(value, Array):
+        return value
+    return np.array(value)[()] if value._is_scalar else np.array(value)
 
 
 def _real_values(value: Any) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fusion as fx
-from tests.sources import run_source
 from tests.abilities import is_refusal
+from tests.sources import run_source
 
 
 def inputs():

@@ -13,7 +13,7 @@ from fusion._array.operands import is_foreign
 from fusion._array.trace import Fallback
 from fusion._devices import checked_name, default_name, use_device
 from fusion._interop import for_dask, for_pandas, for_xarray, operators
-from fusion._interop.formula import Declined, Options, jitted
+from fusion._interop.formula import Declined, JitOptions, jitted
 from fusion._interop.libraries import Unwrapped, belongs_to, is_dask
 from fusion._interop.operators import imitation
 from fusion._interop.probe import Probed, probe
@@ -32,7 +32,7 @@ FEWEST_ELEMENTS = 1 << 18
 class FusedCall:
     """Raises `Declined` if the call cannot be fused."""
 
-    def __init__(self, name: str, probed: Probed, options: Options) -> None:
+    def __init__(self, name: str, probed: Probed, options: JitOptions) -> None:
         self.name = name
         self.probed = probed
         self.options = options
@@ -99,7 +99,7 @@ def _fused_call(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], d
     for each in foreign:
         if not any(belongs_to(name, each) for name in ("pandas", "xarray", "dask.array")):
             return function._where(f"a {type(each).__name__} has its own meaning for NumPy's functions")
-    options = Options(None if device is None else checked_name(device), function._fastmath, function._strict)
+    options = JitOptions(None if device is None else checked_name(device), function._fastmath, function._strict)
     largest = max(getattr(each, "size", 0) for each in foreign)
     insists = options.strict or (options.device or default_name()) not in ("auto", "cpu")
     if not (insists or any(map(_is_lazy, foreign))) and largest < FEWEST_ELEMENTS:
@@ -135,11 +135,9 @@ class ForeignArrays:
     def examine(self, function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], device: Any) -> Any:
         if not _is_own_operator(function):
             fused = _fused_call(function, args, kwargs, device)
-            return (
-                function._examine_around(fused, args, kwargs, device)
-                if isinstance(fused, Fallback)
-                else fused.examine()
-            )
+            if isinstance(fused, Fallback):
+                return function._examine_around(fused, args, kwargs, device)
+            return fused.examine()
         parts: list[Explanation] = []
         with use_device(device or default_name()):
             outcome = imitation(function, parts)(*args, **kwargs)

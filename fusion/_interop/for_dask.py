@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion._devices import default_name
-from fusion._interop.formula import Declined, Formula, Options, check_dtypes, jitted
+from fusion._interop.formula import Declined, Formula, JitOptions, check_dtypes, jitted
 from fusion._interop.libraries import is_dask, module
 from fusion._jit.signature import Spec
 
@@ -20,7 +20,7 @@ class BlockTask:
     """It holds the numbers that the function read when it was called, and none of the user's code."""
 
     formula: Formula
-    options: Options
+    options: JitOptions
 
     def __call__(self, *blocks: Any) -> Any:
         results = jitted(self.formula, self.options)(*blocks)
@@ -69,7 +69,7 @@ def _for_workers(device: str | None) -> str | None:
     return device or (None if default_name() == "auto" else default_name())
 
 
-def mappings(formula: Formula, arrays: Sequence[Any], options: Options) -> tuple[list[Any], list[Mapping]]:
+def mappings(formula: Formula, arrays: Sequence[Any], options: JitOptions) -> tuple[list[Any], list[Mapping]]:
     """Every value as Dask alone would have it, which computes nothing, and the mappings that replace the outputs."""
     for array in filter(is_dask, arrays):
         if type(array._meta) is not np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.operands import is_foreign
-from fusion._interop.formula import Declined, Formula, Step, check_dtypes
+from fusion._interop.formula import Declined, Formula, FormulaStep, check_dtypes
 from fusion._interop.libraries import Unwrapped, belongs_to, module
 from fusion.core.dtypes import SUPPORTED
 
@@ -35,7 +35,7 @@ def _uses_numexpr(size: int) -> bool:
     return bool(getattr(expressions, "USE_NUMEXPR", False)) and size > getattr(expressions, "_MIN_ELEMENTS", 0)
 
 
-def _check_rules(step: Step, operands: list[Any], size: int) -> None:
+def _check_rules(step: FormulaStep, operands: list[Any], size: int) -> None:
     """Refuse the steps whose values, or whose dtype for some values, pandas defines in its own way."""
     dtypes = [_dtype(each) for each in operands if hasattr(each, "shape")]
     kinds = {dtype.kind for dtype in dtypes}

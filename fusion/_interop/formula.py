@@ -28,7 +28,7 @@ class Constant:
         return type(other) is Constant and key_of(other.value) == key_of(self.value)
 
 
-class Step(NamedTuple):
+class FormulaStep(NamedTuple):
     """A call. An integer operand is the position of an earlier value; the last operands go by `keywords`."""
 
     function: Any
@@ -53,7 +53,7 @@ class Formula:
     """The values are numbered: first the `inputs`, then one for each step."""
 
     inputs: int
-    steps: tuple[Step, ...]
+    steps: tuple[FormulaStep, ...]
     outputs: tuple[int, ...]
 
     def values(self, arrays: Sequence[Any], substitute: Callable[[Any], Any] = lambda function: function) -> list[Any]:
@@ -82,7 +82,7 @@ class Formula:
         return Formula(len(inputs), steps, tuple(renumbered[each] for each in outputs)), inputs
 
 
-class Options(NamedTuple):
+class JitOptions(NamedTuple):
     """Those of `jit`."""
 
     device: str | None
@@ -99,7 +99,7 @@ class _JittedFormula(Jitted[..., tuple[Any, ...]]):
 
 
 @functools.lru_cache(maxsize=256)
-def jitted(formula: Formula, options: Options) -> Jitted[..., tuple[Any, ...]]:
+def jitted(formula: Formula, options: JitOptions) -> Jitted[..., tuple[Any, ...]]:
     return _JittedFormula(formula, *options)
 
 

@@ -13,11 +13,11 @@ from fusion._array.qarray import QArray
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback
 from fusion._devices import resolve
-from fusion._interop.formula import Constant, Formula, Step
+from fusion._interop.formula import Constant, Formula, FormulaStep
 from fusion._jit import purity
 from fusion._jit.function import Jitted
 from fusion._jit.obstacles import Experience
-from fusion._jit.reader import Options
+from fusion._jit.reader import RecordingOptions
 from fusion._jit.script import Script
 from fusion._jit.signature import Spec, leaves_of, map_tree
 from fusion._jit.tracer import Tracer
@@ -120,10 +120,10 @@ class _Prober(Tracer):
     """Plain arrays are known while the function is probed, so whatever it does to them alone is done by NumPy."""
 
     def __init__(self, immutable: bool) -> None:
-        super().__init__(Script(""), Options(resolve("auto"), relaxed=False, insists=True), Experience())
+        super().__init__(Script(""), RecordingOptions(resolve("auto"), relaxed=False, insists=True), Experience())
         self.immutable = immutable  # as Dask's arrays are, for which `+=` only rebinds a name
         self.inputs: list[Any] = []
-        self.steps: list[Step] = []
+        self.steps: list[FormulaStep] = []
         self._returned: dict[Storage, tuple[Array, int]] = {}
 
     def _stand_in(self, label: str, value: Any, holder: str | None = None) -> Any:
@@ -140,7 +140,7 @@ class _Prober(Tracer):
     def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if Probe not in map(type, args):
             return super().operate(implementation, function, args, kwargs)
-        return function(*(Probe(self, self._operand(x)) if type(x) is Array and x.shape else x for x in args), **kwargs)
+        return function(*(self._input(self._values(x)) if type(x) is Array and x.shape else x for x in args), **kwargs)
 
     def type_of(self, value: Any) -> type:
         return value._refuse("asking for its type") if type(value) is Probe else super().type_of(value)
@@ -175,12 +175,15 @@ class _Prober(Tracer):
         self.inputs.append(value)
         return Probe(self, -len(self.inputs))
 
+    def _values(self, array: Array) -> Any:
+        node = array._storage.node
+        as_given = node.op == "buffer" and node.attribute.constant and array._role is Role.NDARRAY
+        return host.strided(node.attribute.memory, array._layout) if as_given else read_value(array, "")
+
     def _operand(self, value: Any) -> int | Constant:
         value = self.pin(self.lower(value))
         if type(value) is Array:
-            node = value._storage.node
-            as_given = node.op == "buffer" and node.attribute.constant and value._role is Role.NDARRAY
-            value = host.strided(node.attribute.memory, value._layout) if as_given else read_value(value, "")
+            value = self._values(value)
         if type(value) is np.ndarray:
             value = self._input(value)
         if type(value) is Probe:
@@ -194,7 +197,7 @@ class _Prober(Tracer):
     def record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Probe:
         if len(self.steps) == _MOST_STEPS:
             self.give_up(f"the function has more than {_MOST_STEPS} operations")
-        self.steps.append(Step(function, tuple(map(self._operand, (*args, *kwargs.values()))), tuple(kwargs)))
+        self.steps.append(FormulaStep(function, tuple(map(self._operand, (*args, *kwargs.values()))), tuple(kwargs)))
         return Probe(self, len(self.steps) - 1)
 
     def result(self, value: Any) -> int:
@@ -238,12 +241,9 @@ def probe(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any], immutab
 
     if (found := prober.attempt(run)) is None:
         assert prober.obstacle is not None
-        is_clear = prober.obstacle.error is None
-        return (
-            prober.obstacle.fallback
-            if is_clear
-            else function._where("the function does more than elementwise arithmetic")
-        )
+        if prober.obstacle.error is None:
+            return prober.obstacle.fallback
+        return function._where("the function does more than elementwise arithmetic")
     outcome, numbers = found
     steps = tuple(
         step._replace(operands=tuple(prober.position(n) if isinstance(n, int) else n for n in step.operands))

@@ -8,7 +8,7 @@ from fusion._array.recording import rehearsed
 from fusion.core.float_errors import are_asked_for
 
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "debugpy")
-_tool_of: Callable[[int], str | None] = getattr(getattr(sys, "monitoring", None), "get_tool", {}.get)
+_tool_of: Callable[[int], str | None] = sys.monitoring.get_tool if hasattr(sys, "monitoring") else lambda tool: None
 _DEBUGGER_ID = 0  # of `sys.monitoring`
 _trace_function, _rehearsed = sys.gettrace, rehearsed.get
 

@@ -1,6 +1,6 @@
 """Compiles a split function. Each piece either runs as written, or has been done by a region that began before it:
 
-    if .stop <= 7: .done, .stop, .out = .frame.visit(7, locals())
+    if .stop <= 7: .done, .stop, .out = .visitor.visit(7, locals())
     if .done <= 7: x = a + b
     elif "x" in .out: x = .out.pop("x")
 
@@ -17,16 +17,16 @@ from typing import Any
 from fusion._jit.pieces import HIDDEN, is_temporary, load, replaced, store
 from fusion._jit.scopes import bound_by, own_nodes, scope_of
 from fusion._jit.source import compiled
-from fusion._jit.splitting import JUMPS, Piece, Split
+from fusion._jit.splitting import JUMPS, Piece, SplitFunction
 
-FRAME = ".frame"  # the cell through which the code reaches its `Frame`
+VISITOR = ".visitor"  # the cell through which the code reaches its `Visitor`
 _DONE, _STOP, _OUT = ".done", ".stop", ".out"
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
 
 
-def _of_frame(name: str, *args: Any) -> ast.Call:
+def _of_visitor(name: str, *args: Any) -> ast.Call:
     operands = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in args]
-    return ast.Call(ast.Attribute(load(FRAME), name, ast.Load()), operands, [])
+    return ast.Call(ast.Attribute(load(VISITOR), name, ast.Load()), operands, [])
 
 
 def _compare(left: str, comparison: ast.cmpop, right: int) -> ast.Compare:
@@ -59,7 +59,7 @@ class _WithoutDeclarations(ast.NodeTransformer):
 
 
 class _Generator:
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: SplitFunction) -> None:
         self.split = split
         self.locals = scope_of(split.definition).locals | split.lowering.hidden
         declares = any(isinstance(each, _DECLARATIONS) for each in own_nodes(split.lowering.body))
@@ -83,7 +83,7 @@ class _Generator:
         if isinstance(piece.node, JUMPS):
             return []
         targets = ast.Tuple([ast.Name(name, ast.Store()) for name in (_DONE, _STOP, _OUT)], ast.Store())
-        asked = ast.Assign([targets], _of_frame("visit", piece.number, _of_frame("locals")))
+        asked = ast.Assign([targets], _of_visitor("visit", piece.number, _of_visitor("locals")))
         return [ast.If(_compare(_STOP, ast.LtE(), piece.number), [asked], [])]
 
     def piece(self, piece: Piece, visits: bool) -> list[ast.stmt]:
@@ -99,7 +99,7 @@ class _Generator:
             key = ast.Constant(piece.key(name))
             body: list[ast.stmt] = [store(name, ast.Call(ast.Attribute(load(_OUT), "pop", ast.Load()), [key], []))]
             if name[0] != HIDDEN:
-                is_gone = ast.Compare(load(name), [ast.Is()], [ast.Attribute(load(FRAME), "gone", ast.Load())])
+                is_gone = ast.Compare(load(name), [ast.Is()], [ast.Attribute(load(VISITOR), "gone", ast.Load())])
                 body.append(ast.If(is_gone, [ast.Delete([ast.Name(name, ast.Del())])], []))
             made.append(ast.If(ast.Compare(key, [ast.In()], [load(_OUT)]), body, []))
         return made or [ast.Pass()]
@@ -121,18 +121,18 @@ class _Generator:
         }
         made = replaced(with_blocks(node), **clauses)
         if isinstance(node, ast.With):
-            made.body = [ast.Try(made.body, [], [], [ast.Expr(_of_frame("call_back"))])]
+            made.body = [ast.Try(made.body, [], [], [ast.Expr(_of_visitor("call_back"))])]
         if not isinstance(node, ast.For | ast.While):
             return [made]
         flag = f".plain {piece.number}"
-        gives_up = ast.NamedExpr(ast.Name(flag, ast.Store()), _of_frame("gives_up", piece.number))
+        gives_up = ast.NamedExpr(ast.Name(flag, ast.Store()), _of_visitor("gives_up", piece.number))
         plain = [*map(self.written, self.split.lowering.as_written[node])]
         made.body = [
             ast.If(ast.BoolOp(ast.Or(), [load(flag), gives_up]), plain, _set_all([_DONE, _STOP], 0) + made.body)
         ]
         if isinstance(node, ast.For):
-            made.iter = ast.copy_location(_of_frame("watched", _moved(node.iter)), node.iter)
-        return [store(flag, _of_frame("enters", piece.number, _compare(_STOP, ast.GtE(), piece.end))), made]
+            made.iter = ast.copy_location(_of_visitor("watched", _moved(node.iter)), node.iter)
+        return [store(flag, _of_visitor("enters", piece.number, _compare(_STOP, ast.GtE(), piece.end))), made]
 
     def operation(self, node: ast.expr) -> Any:
         match node:
@@ -141,13 +141,13 @@ class _Generator:
             case ast.UnaryOp(_, operand) if not isinstance(node.op, ast.Not):
                 return replaced(node, operand=_moved(operand))
             case ast.Call(function, args):
-                callee = ast.copy_location(_of_frame("callee", function), node)
+                callee = ast.copy_location(_of_visitor("callee", function), node)
                 return replaced(node, func=callee, args=[*map(_moved, args)])
         return node
 
 
 @functools.lru_cache(maxsize=512)
-def driver_of(split: Split, code: CodeType) -> CodeType | None:
+def driver_of(split: SplitFunction, code: CodeType) -> CodeType | None:
     """None if Python cannot compile it, as when its blocks are nested too deeply."""
     scope, definition = scope_of(split.definition), split.definition
     flags = [f".plain {piece.number}" for piece in split.pieces if isinstance(piece.node, ast.For | ast.While)]
@@ -163,5 +163,5 @@ def driver_of(split: Split, code: CodeType) -> CodeType | None:
     for each in (function, *body):
         if not hasattr(each, "end_col_offset") or each is function:
             ast.copy_location(each, definition)
-    made = compiled(function, code, [FRAME])
+    made = compiled(function, code, [VISITOR])
     return made and made.replace(co_qualname=code.co_qualname)

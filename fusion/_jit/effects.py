@@ -23,6 +23,8 @@ _COLLECTIONS = (list, dict, collections.deque, collections.OrderedDict, collecti
 _KEEPING_METHODS = ("append", "appendleft", "insert", "pop", "popleft", "clear", "setdefault")
 _BLIND = (np.random.Generator, np.random.RandomState, io.IOBase, str)  # their methods see only their arguments
 _CLOCKS = (time.time, time.perf_counter, time.monotonic, time.process_time)
+_ITERATED: tuple[Any, ...] = ({}.items(), {}.keys(), {}.values(), iter(range(1)), iter([]), iter(()))
+_UNWATCHED = (range, tuple, str, int, *_COLLECTIONS, *map(type, _ITERATED))
 _MOST_LOOKED_AT = 64  # items of a container
 
 
@@ -45,7 +47,7 @@ def only_keeps(piece: Piece, variables: dict[str, Any]) -> bool:
     if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.Name | ast.Constant):
         return False
     target = node.targets[0]
-    owner = type(variables.get(getattr(getattr(target, "value", None), "id", "")))
+    owner: Any = type(variables.get(getattr(getattr(target, "value", None), "id", "")))
     if isinstance(target, ast.Attribute):
         is_hooked = type(class_attribute(owner, target.attr)) in (property, types.GetSetDescriptorType)
         return not is_hooked and owner.__setattr__ in (object.__setattr__, types.SimpleNamespace.__setattr__)
@@ -84,9 +86,7 @@ def is_watched(iterable: Any) -> bool:
     """Whether asking it for its next item might look at an array."""
     if type(iterable) in (enumerate, zip):
         return any(map(is_watched, iterable.__reduce__()[1]))
-    kinds = (range, list, tuple, str, int, *_COLLECTIONS, type({}.items()), type({}.keys()), type({}.values()))
-    iterators = tuple(type(iter(each)) for each in (range(1), [], ()))
-    return type(iterable) not in (*kinds, *iterators)
+    return type(iterable) not in _UNWATCHED
 
 
 def works_on_arrays(piece: Piece, variables: dict[str, Any]) -> bool:

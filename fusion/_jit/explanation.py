@@ -4,9 +4,8 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from fusion._array.trace import Fallback
 from fusion._jit.regions import Region
@@ -20,12 +19,12 @@ _UNREMARKABLE = ("constant", "scalar", "load", "store", "bitcast")
 
 @dataclass(frozen=True, eq=False)
 class KernelReport:
-    """One launch; of a loop that stays in Python, only that of one round. `reason` says why the kernel ends where it does."""
+    """One launch; of a loop that stays in Python, only that of one round."""
 
     _step: Step = field(repr=False)
     _backend: Backend = field(repr=False)
     _work: Hashable = field(repr=False)  # which plan of the call it belongs to
-    _slots: dict[int, Any] = field(repr=False)  # of that plan's buffers, those that other plans see
+    _slots: Mapping[int, Hashable] = field(repr=False)  # of that plan's buffers, those that other plans see
     lines: tuple[tuple[str, int], ...] = ()  # the files and numbers of the lines that its part of the call comes from
 
     def _buffer(self, number: int) -> Hashable:
@@ -83,7 +82,7 @@ class KernelReport:
         counts = collections.Counter(self.operations)
         operations = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
         computes = f"computes {operations}" if operations else "copies"
-        heading = ", from ".join([self._heading, *[" and ".join(_places(self.lines))] * bool(self.lines)])
+        heading = f"{self._heading}, from {' and '.join(_places(self.lines))}" if self.lines else self._heading
         return "\n     ".join((heading, computes, self._traffic, f"ends because {self.reason}"))
 
     __repr__ = __str__
@@ -133,21 +132,21 @@ class Explanation:
     def _remarks(self, shown: int) -> list[str]:
         """What a reader can act on comes first."""
         remarks = [f"compiled: {place}" for place in _places(line for each in self.kernels for line in each.lines)]
-        remarks += _some([f"not fused: {each}{f'. {each.advice}' * bool(each.advice)}" for each in self.fallbacks])
+        remarks += _some([f"not fused: {_with_advice(each)}" for each in self.fallbacks])
         if self.not_replayed is not None:
             remarks.append(f"some Python runs on every call: {self.not_replayed}")
         told = {(each.filename, each.line_number) for each in (*self.fallbacks, self.not_replayed) if each is not None}
         remarks += _some([f"in Python: {x}" for x in self.in_python if (x.filename, x.line_number) not in told])
-        return [
-            *remarks,
-            *self.notes,
-            *[f"{len(self.kernels) - shown:,} kernels are not shown"] * (len(self.kernels) > shown),
-        ]
+        remarks += self.notes
+        if len(self.kernels) > shown:
+            remarks.append(f"{len(self.kernels) - shown:,} kernels are not shown")
+        return remarks
 
     def __str__(self) -> str:
         counts = collections.Counter(map(str, self.kernels))
         shown = list(counts.items())[:_MOST_SHOWN]
-        kernels = [f"{n}. {f'({count} times) ' * (count > 1)}{text}" for n, (text, count) in enumerate(shown, 1)]
+        texts = [f"({count} times) {text}" if count > 1 else text for text, count in shown]
+        kernels = [f"{n}. {text}" for n, text in enumerate(texts, 1)]
         return "\n  ".join([self._heading, *self._remarks(sum(count for _, count in shown)), *kernels])
 
     __repr__ = __str__
@@ -165,6 +164,10 @@ class Explanation:
 
 
 _MOST_SHOWN, _MOST_REMARKS = 12, 6
+
+
+def _with_advice(fallback: Fallback) -> str:
+    return f"{fallback}. {fallback.advice}" if fallback.advice else str(fallback)
 
 
 def _some(remarks: list[str]) -> list[str]:
@@ -211,12 +214,11 @@ class Report:
                     if (each.launch.kernel, each.launch.extents) not in known[:earlier]:
                         known.append((each.launch.kernel, each.launch.extents))
                         self.kernels.append(KernelReport(each, plan.backend, (self._regions, n), shared, lines))
-                self.too_small += () if pays else lines or [("", 0)]
+                if not pays:
+                    self.too_small += lines or [("", 0)]
 
     def explanation(self, name: str, not_replayed: Fallback | None) -> Explanation:
         places = " and ".join(_places(line for line in self.too_small if line[1])) or "the work"
-        note = (
-            f"at these sizes {places} runs as written, which is quicker: larger arrays, or strict=True, get the kernels"
-        )
-        notes = (note,) * bool(self.too_small)
+        advice = "larger arrays, or strict=True, get the kernels"
+        notes = (f"at these sizes {places} runs as written, which is quicker: {advice}",) if self.too_small else ()
         return Explanation(name, self.kernels, [*self.fallbacks], not_replayed, notes, tuple(self.python.values()))

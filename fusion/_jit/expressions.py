@@ -28,17 +28,17 @@ _MOST_COUNTS = 2  # that a loop is unrolled for
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 
-class Frame:
+class StackFrame:
     """The variables of one scope. `values` holds `MISSING` for one that has been deleted."""
 
-    def __init__(self, scope: Scope, surroundings: Surroundings, parent: "Frame | None" = None) -> None:
+    def __init__(self, scope: Scope, surroundings: Surroundings, parent: "StackFrame | None" = None) -> None:
         self.scope = scope
         self.surroundings = surroundings
         self.parent = parent
         self.values: dict[str, Any] = {}
         self.first: str | None = None  # the parameter that `super()` takes for the instance
 
-    def owner(self, name: str) -> "Frame | None":
+    def owner(self, name: str) -> "StackFrame | None":
         if name in self.scope.locals:
             return self
         return None if self.parent is None or name in self.scope.globals else self.parent.owner(name)
@@ -66,7 +66,7 @@ class Frame:
 
 
 class Evaluator:
-    def __init__(self, tracer: ArrayRecorder, frame: Frame) -> None:
+    def __init__(self, tracer: ArrayRecorder, frame: StackFrame) -> None:
         self.tracer = tracer
         self.frame = frame
         function = frame.surroundings.function
@@ -205,9 +205,8 @@ class Evaluator:
                 break
             right = self.evaluate(operand)
             if isinstance(comparison, ast.In | ast.NotIn):
-                outcome = self.do(node, bool, self.do(node, operator.contains, right, left)) == (
-                    type(comparison) is ast.In
-                )
+                contains = self.do(node, bool, self.do(node, operator.contains, right, left))
+                outcome = contains == isinstance(comparison, ast.In)
             else:
                 outcome = self.do(node, OPERATORS[type(comparison)], left, right)
             left = right
@@ -247,16 +246,15 @@ class Evaluator:
         function, args = self.evaluate(node.func), self.spread(node.args)
         kwargs: dict[str, Any] = {}
         for each in node.keywords:
-            kwargs = dict(
-                **kwargs, **dict([(each.arg, self.evaluate(each.value))] if each.arg else self.pairs(each.value))
-            )
+            pairs = [(each.arg, self.evaluate(each.value))] if each.arg else self.pairs(each.value)
+            kwargs = dict(**kwargs, **dict(pairs))  # which refuses a keyword that is given twice
         if is_ref(function, Sort.FIXED) and function.target_ is super and not args and self.frame.first:
             args = [self.frame.load("__class__"), self.frame.load(self.frame.first)]
         return self.do(node, function, *args, **kwargs)
 
     def generate(self, node: Any, element: Callable[["Evaluator"], Any]) -> Iterator[Any]:
         targets = frozenset(bound_by(each.target for each in node.generators))
-        frame = Frame(Scope(targets, frozenset(), frozenset()), self.frame.surroundings, self.frame)
+        frame = StackFrame(Scope(targets, frozenset(), frozenset()), self.frame.surroundings, self.frame)
         inner = type(self)(self.tracer, frame)
 
         def nest(clauses: list[ast.comprehension], iterable: Any) -> Iterator[Any]:

@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-import itertools
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
@@ -21,27 +20,26 @@ from fusion._jit import rehearsal
 from fusion._jit.diversion import is_disabled, is_diverted
 from fusion._jit.explanation import Explanation, Report
 from fusion._jit.obstacles import Cause, Experience, Obstacle, refusal
-from fusion._jit.reader import Options
+from fusion._jit.reader import RecordingOptions
 from fusion._jit.regions import Region, record_call
 from fusion._jit.replay import Writer
-from fusion._jit.running import Program, Run
-from fusion._jit.script import AS_WRITTEN, Replay, Script, Verdict
+from fusion._jit.resting import Rests
+from fusion._jit.running import Drivers, Run
+from fusion._jit.script import AS_WRITTEN, OF_CALL, Replay, Script, Verdict
 from fusion._jit.signature import Spec, leaves_of, map_tree
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
 from fusion._jit.tracer import Tracer
+from fusion._jit.wrappers import Wrapper
 from fusion._tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.backend import DeviceInfo
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SPLIT = "the call is split"  # the name of a verdict, whose detail is a `Program` and the obstacle
+_SPLIT = "the call is split"  # the name of a verdict, whose detail is the `Drivers` and the obstacle
 _RAISES = "the call seems about to raise"  # likewise
 _DECLINED = Verdict("the call runs as written, on its device")
-# A function that gained nothing from being split runs undecorated for twice as many calls each time, up to this.
-_MOST_PATIENCE = 4096
-_MOST_SIZES = 4  # of the arrays in one object, by which such calls are recognised
 
 
 class Library(Protocol):
@@ -57,26 +55,16 @@ class Library(Protocol):
 LIBRARIES: list[Library] = []
 
 
-class Jitted(Generic[P, R]):
+class Jitted(Wrapper, Generic[P, R]):
     """What `jit` returns."""
 
-    _is_operator = False
+    _function: Callable[P, R]
 
     def __init__(self, function: Callable[P, R], device: str | None, fastmath: bool, strict: bool) -> None:
-        functools.update_wrapper(self, function)
-        self._function = function
-        self._device = device
-        self._fastmath = fastmath
-        self._strict = strict
+        super().__init__(function, device, fastmath, strict)
         self._site = Site()
-        self._programs: dict[Placement, Program] = {}
-        self._undecorating: dict[Hashable, tuple[Replay, int]] = {}  # and for how many calls
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Bound(self, instance)
-
-    def __repr__(self) -> str:
-        return f"<jit {self._function!r}>"
+        self._drivers: dict[Placement, Drivers] = {}
+        self._rests = Rests()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -96,7 +84,7 @@ class Jitted(Generic[P, R]):
         if is_miss(verdict):
             if is_diverted() or (is_disabled() and not self._is_operator):
                 return self._as_written(args, kwargs, device)
-            key, size = shapes_of((*args, *kwargs.values()))
+            key, size = _shapes(args, kwargs)
             outcome = self._site.find(verdict, key, args, kwargs, device)
             if is_miss(outcome):
                 if (library := library_of(args, kwargs)) is not None:
@@ -105,20 +93,21 @@ class Jitted(Generic[P, R]):
         if type(outcome) is not Verdict:
             return outcome
         if outcome.name is _SPLIT:
-            return self._run_split(*outcome.detail, args, kwargs, device)
+            drivers, obstacle = outcome.detail
+            return self._run_split(drivers, obstacle, args, kwargs, device)
         result = self._as_written(args, kwargs, device)
         if outcome.name is _RAISES:  # but did not: the fault was the recording's
             variant, obstacle = outcome.detail
             if self._strict:
                 raise refusal(obstacle.fallback)
-            self._site.keep(shapes_of((*args, *kwargs.values()))[0], variant)
+            self._site.keep(_shapes(args, kwargs)[0], variant)
         return result
 
     def _call_around(self, reason: Fallback, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
         """A call in which another library keeps its arrays. The work on any others still has regions."""
         if self._strict:
             raise refusal(reason)
-        run = Run(self._program(self._options(args, kwargs, device)))
+        run = Run(self._drivers_for(self._options(args, kwargs, device)))
         if self._is_operator or (driver := run.entered(self._function)) is None:
             return self._as_written(args, kwargs, device)
         with use_device(device) if device else contextlib.nullcontext():
@@ -133,18 +122,19 @@ class Jitted(Generic[P, R]):
         with use_device(device) if device else contextlib.nullcontext():
             return self._function(*args, **kwargs)
 
-    def _options(self, args: Any, kwargs: dict[str, Any], device: Any) -> Options:
+    def _options(self, args: Any, kwargs: dict[str, Any], device: Any) -> RecordingOptions:
         homes = [leaf._storage.placement for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Array)]
         placement = choose(device, homes)
-        return Options(placement, self._fastmath, self._strict or self._is_operator or placement.home is not None)
+        insists = self._strict or self._is_operator or placement.home is not None
+        return RecordingOptions(placement, self._fastmath, insists)
 
-    def _attempt(self, options: Options, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
-        tracer = Tracer(Script("args, kwargs, device"), options, experience)
+    def _attempt(self, options: RecordingOptions, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
+        tracer = Tracer(Script(OF_CALL), options, experience)
         tracer.can_split = not self._is_operator and _may_have_source(self._function)
         return record_call(tracer, self if self._is_operator else self._function, args, kwargs)
 
-    def _program(self, options: Options) -> Program:
-        return self._programs.setdefault(options.placement, Program(self._function, options, self._strict))
+    def _drivers_for(self, options: RecordingOptions) -> Drivers:
+        return self._drivers.setdefault(options.placement, Drivers(self._function, options, self._strict))
 
     def _record(self, key: Hashable, size: int, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
         if any(type(leaf) is Spec for leaf in leaves_of((args, kwargs))):
@@ -155,17 +145,19 @@ class Jitted(Generic[P, R]):
         region = self._attempt(options, site.experience, args, kwargs)
         variant, obstacle = self._variant(region, device), region.tracer.obstacle
         site.spent(key, size, variant)
-        if obstacle is not None and obstacle.error is not None and self._is_operator:
-            raise obstacle.error
-        if obstacle is not None and obstacle.cause is Cause.ERROR:
-            return Verdict(_RAISES, (variant, obstacle))  # undecorated, so that its traceback has every variable
+        if obstacle is not None:
+            if obstacle.error is not None and self._is_operator:
+                raise obstacle.error
+            if obstacle.cause is Cause.ERROR:
+                return Verdict(_RAISES, (variant, obstacle))  # undecorated, so that its traceback has every variable
         site.keep(key, variant)
         outcome = variant.replay(args, kwargs, device)
         if not is_miss(outcome):
             return outcome
         barred = len(site.experience.barred)
         site.learn(outcome, variant.replay)
-        return self._record(key, size, args, kwargs, device) if len(site.experience.barred) > barred else _DECLINED
+        has_learnt = len(site.experience.barred) > barred
+        return self._record(key, size, args, kwargs, device) if has_learnt else _DECLINED
 
     def _pays(self, region: Region) -> bool:
         options = region.tracer.options
@@ -175,34 +167,38 @@ class Jitted(Generic[P, R]):
 
     def _variant(self, region: Region, device: Any) -> Variant:
         tracer, script = region.tracer, region.tracer.script
-        if tracer.obstacle is not None:
-            verdict = (
-                _DECLINED if self._is_operator else Verdict(_SPLIT, (self._program(tracer.options), tracer.obstacle))
-            )
-        elif not self._pays(region):
-            verdict = AS_WRITTEN
-        else:
+        if tracer.obstacle is None and self._pays(region):
             if self._strict and region.fallbacks:
                 raise refusal(region.fallbacks[0])
             lines = [*Writer(tracer, region.arrays, _DECLINED, None).lines, f"return {region.text}"]
             gain, constant_bytes = region.gain(with_guards=False), tracer.host.constant_bytes
             return Variant(self._replay(script, device, lines), _DECLINED, region.cost, gain, constant_bytes)
-        return Variant(self._replay(script, device, None, verdict), verdict, region.cost, 0)
+        if tracer.obstacle is None:
+            verdict = AS_WRITTEN
+        elif self._is_operator:
+            verdict = _DECLINED
+        else:
+            verdict = Verdict(_SPLIT, (self._drivers_for(tracer.options), tracer.obstacle))
+        return Variant(self._verdict(script, device, verdict), verdict, region.cost, 0)
 
-    def _replay(self, script: Script, device: Any, lines: list[str] | None, verdict: Verdict | None = None) -> Replay:
+    def _verdict(self, script: Script, device: Any, verdict: Verdict) -> Replay:
+        """A replay that only checks its guards."""
+        return self._replay(script, device, [f"return {script.name(verdict)}"], may_divert=verdict is not AS_WRITTEN)
+
+    def _replay(self, script: Script, device: Any, lines: list[str], may_divert: bool = True) -> Replay:
         """With the guards that every replay of a whole call begins with."""
         guards, script.lines = script.lines, []
         if self._is_operator:
             script.require(f"{script.call(active.get)} is None", f"device == {script.name(device)}")
         if device is None:
             script.require(f"{script.call(default_name)} == {script.name(default_name())}")
-        if verdict is not AS_WRITTEN:
+        if may_divert:
             script.require(f"not {script.call(is_diverted)}")
         script.lines += guards
-        return script.function(lines or [f"return {script.name(verdict)}"])
+        return script.function(lines)
 
-    def _run_split(self, program: Program, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
-        run = Run(program)
+    def _run_split(self, drivers: Drivers, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        run = Run(drivers)
         if (driver := run.entered(self._function)) is None:
             if self._strict:
                 raise refusal(_unsplit(obstacle))
@@ -212,26 +208,13 @@ class Jitted(Generic[P, R]):
         else:
             with use_device(device):
                 outcome = run.call(driver or self._function, args, kwargs)
-        if run.gain < 0 and device is None and not program.options.insists:
-            self._undecorate(args, kwargs)
+        if run.gain < 0 and device is None and not drivers.options.insists:
+            self._rest(args, kwargs)
         return outcome
 
-    def _undecorate(self, args: Any, kwargs: dict[str, Any]) -> None:
-        """Let calls of about these sizes run as written for a while. A wrong guess costs speed, and nothing else."""
-        script, key = Script("args, kwargs, device"), shapes_of((*args, *kwargs.values()))[0]
-        script.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}")
-        for label, value in (
-            *((f"args[{n}]", x) for n, x in enumerate(args)),
-            *((f"kwargs[{k!r}]", x) for k, x in kwargs.items()),
-        ):
-            for condition in _sizes(script, label, value):
-                script.require(condition)
-        last, patience = self._undecorating.pop(key, (None, 8))
-        script.require(f"next({script.name(itertools.repeat(True, patience))})")
-        replay = self._replay(script, None, None, AS_WRITTEN)
-        if len(self._undecorating) > _MOST_PATIENCE:
-            self._undecorating.clear()
-        self._undecorating[key] = replay, min(2 * patience, _MOST_PATIENCE)
+    def _rest(self, args: Any, kwargs: dict[str, Any]) -> None:
+        key = _shapes(args, kwargs)[0]
+        last, replay = self._rests.begin(key, args, kwargs, lambda script: self._verdict(script, None, AS_WRITTEN))
         self._site.forget(last)
         self._site.keep(key, Variant(replay, AS_WRITTEN, 0, 0))
 
@@ -264,10 +247,10 @@ class Jitted(Generic[P, R]):
         return self._rehearse(options, obstacle, args, kwargs, device)
 
     def _rehearse(
-        self, options: Options, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any
+        self, options: RecordingOptions, obstacle: Obstacle, args: Any, kwargs: dict[str, Any], device: Any
     ) -> tuple[Explanation, Any]:
         report = Report()
-        run = Run(Program(self._function, options, self._strict), report)
+        run = Run(Drivers(self._function, options, self._strict), report)
         driver = None if self._is_operator or obstacle.cause is Cause.ERROR else run.entered(self._function)
         if driver is None:
             run.fall_back(obstacle.fallback if self._is_operator else _unsplit(obstacle))
@@ -275,73 +258,11 @@ class Jitted(Generic[P, R]):
         context = contextvars.copy_context()
         context.run(rehearsed.set, True)
         context.run(np.seterr, all="ignore")
-        outcome = (
-            context.run(driver, *args, **kwargs) if driver else context.run(self._as_written, args, kwargs, device)
-        )
+        if driver is None:
+            outcome = context.run(self._as_written, args, kwargs, device)
+        else:
+            outcome = context.run(driver, *args, **kwargs)
         return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
-
-    @property
-    def _name(self) -> str:
-        return getattr(self, "__name__", repr(self._function))
-
-    def __reduce__(self) -> Any:
-        """By name where the name leads back here, as for any function; otherwise as the function and its options."""
-        found: Any = inspect.getmodule(self._function)
-        for part in getattr(self, "__qualname__", "<").split("."):
-            found = getattr(found, part, None)
-        if found is self and self.__module__ != "__main__":
-            return self.__qualname__
-        function = self._undecorated if found is self else self._function
-        return Jitted, (function, self._device, self._fastmath, self._strict)
-
-    @functools.cached_property
-    def _undecorated(self) -> Any:
-        """For a function of `__main__`, which cloudpickle must send by value, since its workers have another one.
-
-        pickle goes by name, and the function's own name leads to us. This copy's name leads to the copy.
-        """
-        function: Any = self._function
-        if type(function) is not types.FunctionType:
-            return function
-        twin = types.FunctionType(
-            function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-        )
-        twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
-        twin.__module__, twin.__qualname__ = self.__module__, f"{function.__qualname__}._undecorated"
-        return vars(self).setdefault("_undecorated", twin)  # of two threads' copies, the name can lead to only one
-
-
-class _Bound:
-    """A jitted method with its instance."""
-
-    _is_bound = True
-
-    def __init__(self, function: Jitted[..., Any], instance: Any) -> None:
-        self.__func__ = function
-        self.__self__ = instance
-        self.__doc__ = function.__doc__
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(self.__func__._function, self.__self__))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__func__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Bound and other.__func__ is self.__func__ and other.__self__ is self.__self__
-
-    def __hash__(self) -> int:
-        return hash((self.__func__, id(self.__self__)))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        return self.__func__.explain(self.__self__, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
 
 
 def library_of(args: Any, kwargs: dict[str, Any]) -> Library | None:
@@ -349,35 +270,20 @@ def library_of(args: Any, kwargs: dict[str, Any]) -> Library | None:
     return next((library for library in LIBRARIES if any(map(library.owns, leaves))), None)
 
 
+def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Hashable, int]:
+    return shapes_of((*args, *kwargs.values()))
+
+
 def _may_have_source(function: Any) -> bool:
-    return (
-        type(function) is not types.FunctionType or definition_of(function.__code__, function.__globals__) is not None
-    )
+    if type(function) is not types.FunctionType:
+        return True
+    return definition_of(function.__code__, function.__globals__) is not None
 
 
 def _unsplit(obstacle: Obstacle) -> Fallback:
     why = "and the function cannot be split there, so it runs in NumPy"
     advice = "Only a plain function whose source is in a file or a notebook, and that does not use `locals`, can be."
     return dataclasses.replace(obstacle.fallback, reason=f"{obstacle.fallback.reason}, {why}", advice=advice)
-
-
-def _sizes(script: Script, label: str, value: Any) -> list[str]:
-    """Conditions under which an argument probably makes no more work than this one."""
-    if type(value) is int:
-        return [f"abs({label}) <= {script.name(2 * abs(value) + 1)}"]
-    if isinstance(value, np.ndarray):
-        return [f"{label}.size <= {script.name(2 * value.size)}"]
-    if type(value) in (list, tuple):
-        parts = {f"{label}[0]": value[0]} if value else {}
-    else:
-        stored = value if type(value) is dict else getattr(value, "__dict__", {})
-        holder = label if type(value) is dict else f"{label}.__dict__"
-        parts = {f"{holder}[{key!r}]": part for key, part in itertools.islice(stored.items(), 64) if type(key) is str}
-    arrays = [(text, part) for text, part in parts.items() if isinstance(part, np.ndarray)][:_MOST_SIZES]
-    return [
-        f"type({label}) is {script.name(type(value))}",
-        *(x for text, part in arrays for x in _sizes(script, text, part)),
-    ]
 
 
 @overload

@@ -21,7 +21,7 @@ from fusion._jit.results import Describer
 from fusion._jit.script import MISS, UNSTEADY, Verdict
 from fusion._jit.signature import is_named_tuple
 from fusion._jit.tape import HostCall, Input
-from fusion._jit.values import Ref, Sort, actual, is_ref
+from fusion._jit.values import Ref, Sort, actual, flattened, is_ref
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED, HostArray
 
@@ -45,12 +45,12 @@ class Host:
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         reader = self.reader
         args, kwargs = map_leaves(lambda x: read_only(as_array(x)) if type(x) is QArray else x, (tuple(args), kwargs))
-        leaves: list[Any] = []
-        map_leaves(leaves.append, (args, kwargs))
+        leaves = flattened((args, kwargs))
         self._check(function, leaves, kwargs, reason)
         numbers = [each for each in leaves if type(each) in (Varying, slice) and reader.varies(each)]
         if not numbers or reader.variety(numbers) == 1:
-            args, kwargs, numbers = *map_leaves(reader.pin, (args, kwargs)), []
+            args, kwargs = map_leaves(reader.pin, (args, kwargs))
+            numbers = []
         arrays = [each for each in leaves if issubclass(type(each), Array)]
         is_known = all(graph.is_known(x._storage.node) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
         is_constant = is_known and not numbers and not any(is_ref(each, Sort.DATA) for each in leaves)
@@ -62,8 +62,7 @@ class Host:
             outcome = run_under(None, function, *trial_args, **trial_kwargs)
         except Exception:
             reader.give_up(reason)
-        parts: list[Any] = []
-        map_leaves(parts.append, outcome)
+        parts = flattened(outcome)
         self.elements += sum(each.size for each in (*parts, *(x for _, x in examples)) if isinstance(each, np.ndarray))
         sources = {id(x) for part in parts if isinstance(part, np.ndarray) for x in _viewed(part, examples)}
         if any(id(x) in sources and not (type(x) is Ref and x.label_ in reader.late) for x in leaves):
@@ -144,9 +143,7 @@ class Host:
             reader.give_up(f"{name_of(function)} may raise, and comes after a write", cause=Cause.ORDER)
         if any(each._role is Role.ARRAY for each in describer.arrays.values()):
             reader.give_up(f"{name_of(function)} has no kernel")  # its result would have to be an `Array` too
-
         step = HostCall(describer.computed(with_writes=False), [], [], fallback)
-
         reader.tape.steps.append(step)
         reader.work += _WORK
         guards, script.lines, script.on_failure = script.lines, step.lines, Verdict(UNSTEADY, reader.position)
@@ -154,7 +151,8 @@ class Host:
             label = script.assign(script.call(reader.quietly(function), *texts))
             known = set(reader.late)
             stand_in = self._admit(label, outcome, may_alias, step.results)
-            self._of_numbers |= reader.late - known if fallback is None else set()
+            if fallback is None:
+                self._of_numbers |= reader.late - known
             return stand_in
         finally:
             script.lines, script.on_failure = guards, MISS

@@ -27,10 +27,11 @@ class Surroundings:
         label = self._globals or f"{self.label}.__globals__"
         if name in namespace:
             return reader.read(f"{label}[{name!r}]", namespace[name])
-        if name not in self.function.__builtins__:  # type: ignore[attr-defined]
+        builtins = self.function.__builtins__  # type: ignore[attr-defined]
+        if name not in builtins:
             raise NameError(f"name {name!r} is not defined", name=name)
         reader.require(f"{name!r} not in {label}")
-        return reader.known(self.function.__builtins__[name])  # type: ignore[attr-defined]
+        return reader.known(builtins[name])
 
     def cell_value(self, name: str) -> Any:
         if name in self.reader.rebound:

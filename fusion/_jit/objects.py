@@ -19,18 +19,15 @@ from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.results import attributes_of
 from fusion._jit.signature import is_named_tuple
 from fusion._jit.values import IN_PLACE, MISSING, Method, Ref, Sort, Super, actual, is_ref
+from fusion._jit.wrappers import is_function
 
 CONTAINERS = (*SEQUENCES, *MAPPINGS, set, frozenset)
 
 _FIELD_OF_TUPLE = type(vars(collections.namedtuple("Example", "field"))["field"])
 _STORAGE = (types.MemberDescriptorType, _FIELD_OF_TUPLE)
 _PLAIN_SETTERS = (object.__setattr__, types.SimpleNamespace.__setattr__)
-_UNGUARDED = (
-    "numpy",
-    "scipy",
-    "math",
-    "fusion",
-)  # nobody rebinds their names, and a guard on each would slow every call
+# Nobody rebinds their names, and a guard on each would slow every call.
+_UNGUARDED = ("numpy", "scipy", "math", "fusion")
 _OF_CLASSES = ("__name__", "__qualname__", "__module__")
 _OF_ANY_ARRAY = ("shape", "ndim", "size", "itemsize", "nbytes", "T", "mT", "real", "imag")
 
@@ -46,11 +43,8 @@ def _inherited(owner: type, kind: type, name: str) -> Any:
 
 def _dotted(label: str, name: str) -> str:
     """Any string may name an attribute."""
-    return (
-        f"{label}.{name}"
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        else f"getattr({label}, {name!r})"
-    )
+    is_spellable = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return f"{label}.{name}" if is_spellable else f"getattr({label}, {name!r})"
 
 
 def _declared(tracer: ArrayRecorder, kind: type, name: str) -> Any:
@@ -63,17 +57,18 @@ def _declared(tracer: ArrayRecorder, kind: type, name: str) -> Any:
 
 def is_instance_of_user(value: Any) -> bool:
     """Whether its special methods, if it has any, are for us to look up."""
+    kind: Any = type(value.target_ if type(value) is Ref else value)
     if type(value) is not Ref:
-        return is_named_tuple(type(value)) and any(name[:2] == "__" for name in _own_functions(type(value)))
-    kind = type(value.target_)
-    is_container = kind in CONTAINERS or (is_bare_tuple(kind) and not any(n[:2] == "__" for n in _own_functions(kind)))
+        return is_named_tuple(kind) and _has_special_methods(kind)
+    is_container = kind in CONTAINERS or (is_bare_tuple(kind) and not _has_special_methods(kind))
     return value.sort_ in (Sort.OBJECT, Sort.MADE) and not is_container
 
 
 @functools.lru_cache(maxsize=256)
-def _own_functions(kind: type) -> list[str]:
-    members = [item for base in kind.__mro__ for item in vars(base).items() if type(item[1]) is types.FunctionType]
-    return [name for name, function in members if not purity.is_closed(function)]
+def _has_special_methods(kind: type) -> bool:
+    """Of the user's own."""
+    members = [member for base in kind.__mro__ for name, member in vars(base).items() if name.startswith("__")]
+    return any(type(each) is types.FunctionType and not purity.is_closed(each) for each in members)
 
 
 def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
@@ -91,12 +86,8 @@ def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
         return _of_instance(tracer, owner, name)
     if is_named_tuple(kind) and name not in (*owner._fields, *purity.READING_METHODS):
         return _of_class(tracer, owner, kind, name)
-    if (
-        kind is not Ref
-        and kind not in (*CONTAINERS, slice, Flags)
-        and not is_named_tuple(kind)
-        and not purity.is_constant(owner)
-    ):
+    is_known = kind in (Ref, *CONTAINERS, slice, Flags) or is_named_tuple(kind) or purity.is_constant(owner)
+    if not is_known:
         tracer.give_up(f"the attribute {name!r} of a {kind.__name__} is read")
     found = getattr(owner.target_ if kind is Ref else owner, name, MISSING)
     if name == "__class__":
@@ -151,11 +142,6 @@ def _of_super(tracer: ArrayRecorder, proxy: Super, name: str) -> Any:
     return types.MethodType(tracer.read(text, found), proxy.instance)
 
 
-def is_function(declared: Any) -> bool:
-    """Whether a class attribute is a Python function, jitted or not."""
-    return type(declared) is types.FunctionType or getattr(type(declared), "_is_operator", None) is False
-
-
 def _of_fixed(tracer: ArrayRecorder, owner: Ref, name: str) -> Any:
     target = owner.target_
     if isinstance(target, type):
@@ -166,9 +152,9 @@ def _of_fixed(tracer: ArrayRecorder, owner: Ref, name: str) -> Any:
         is_of_metaclass = type(class_attribute(type(target), name)) is property
         if not is_member and (is_hooked or is_of_metaclass or (is_computed and not callable(declared))):
             tracer.give_up(f"{target.__name__}.{name} is computed by code that cannot be guarded")
-    elif type(target) is types.ModuleType and name not in vars(target) and "__getattr__" in vars(target):
-        if purity.package_of(target) not in _UNGUARDED:
-            tracer.give_up(f"{target.__name__}.{name} is computed by code that cannot be guarded")
+    is_lazy = type(target) is types.ModuleType and name not in vars(target) and "__getattr__" in vars(target)
+    if is_lazy and purity.package_of(target) not in _UNGUARDED:
+        tracer.give_up(f"{target.__name__}.{name} is computed by code that cannot be guarded")
     found = getattr(target, name, MISSING)
     is_settled = purity.package_of(target) in _UNGUARDED or isinstance(target, np.ufunc)
     if is_settled and (found is MISSING or purity.is_constant(found) or purity.is_fixed(found)):
@@ -194,11 +180,8 @@ def _of_instance(tracer: ArrayRecorder, owner: Ref, name: str) -> Any:
     is_own = name in getattr(target, "__dict__", ()) and not hasattr(type(declared), "__set__")
     if owner.sort_ is Sort.MADE:
         stored = attributes_of(target)
-        return (
-            stored[name]
-            if name in stored and (is_own or type(declared) in _STORAGE)
-            else _of_class(tracer, owner, kind, name)
-        )
+        is_stored = name in stored and (is_own or type(declared) in _STORAGE)
+        return stored[name] if is_stored else _of_class(tracer, owner, kind, name)
     if is_own and (hasattr(type(declared), "__get__") or hasattr(kind, "__getattr__")):
         return tracer.read(f"{label}.__dict__[{name!r}]", vars(target)[name])  # were it deleted, code would run
     if is_own or (type(declared) in _STORAGE and not hasattr(kind, "__getattr__")):
@@ -257,9 +240,11 @@ def item(tracer: ArrayRecorder, container: Ref, index: Any, default: Any = MISSI
         index = operator.index(index)
     if is_ref(index, Sort.OBJECT) and type(type(index.target_).__hash__) is types.FunctionType:
         tracer.give_up(f"a {type(index.target_).__name__} is a key")
-    if default is not MISSING or type(target) is collections.defaultdict:
-        if not tracer.hoist(operator.contains, container, index):
-            return tracer.give_up("a dict is changed") if default is MISSING else default
+    may_lack = default is not MISSING or type(target) is collections.defaultdict
+    if may_lack and not tracer.hoist(operator.contains, container, index):
+        if default is MISSING:
+            tracer.give_up("a dict is changed")
+        return default
     if type(actual(index)) is slice:
         return tracer.hoist(operator.getitem, container, index)
     return tracer.read(f"{label}[{tracer.text(index)}]", target[actual(index)])
@@ -270,9 +255,8 @@ def on_container(tracer: ArrayRecorder, function: Any, container: Ref, *args: An
     kind = type(container.target_)
     if function is operator.getitem:
         return item(tracer, container, *args)
-    if function in (len, bool) or (
-        function is operator.contains and kind not in SEQUENCES and tracer.is_static(args[0])
-    ):
+    is_lookup = function is operator.contains and kind not in SEQUENCES and tracer.is_static(args[0])
+    if function in (len, bool) or is_lookup:
         return tracer.hoist(function, container, *args)
     if function is operator.setitem and kind in (list, dict) and issubclass(type(args[1]), Array):
         exists = kind is list or tracer.call(operator.contains, container, args[0])
@@ -288,7 +272,7 @@ def on_container(tracer: ArrayRecorder, function: Any, container: Ref, *args: An
 
 def special(tracer: ArrayRecorder, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call a special method of one of the user's objects. Python looks it up on the class. `MISSING` if it has none."""
-    kind = type(actual(owner)) if type(owner) is Ref else type(owner)
+    kind: Any = type(owner.target_ if type(owner) is Ref else owner)
     declared = class_attribute(kind, name)
     if declared is MISSING:
         return MISSING
@@ -296,7 +280,7 @@ def special(tracer: ArrayRecorder, owner: Any, name: str, /, *args: Any, **kwarg
         return tracer.call(_declared(tracer, kind, name), owner, *args, **kwargs)
     if name == "__getitem__" and type(owner) is Ref and _is_indexed_plainly(kind):
         return item(tracer, owner, *args)
-    if issubclass(kind, tuple) and declared is vars(tuple).get(name) and type(tracer.opened(owner)) is kind:
+    if issubclass(kind, tuple) and declared is class_attribute(tuple, name) and type(tracer.opened(owner)) is kind:
         return declared(tracer.opened(owner), *map(tracer.opened, args))
     if name in ("__eq__", "__ne__") and kind.__eq__ is object.__eq__ and declared is vars(object)[name]:
         return NotImplemented

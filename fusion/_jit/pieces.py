@@ -9,10 +9,12 @@ import contextlib
 import copy
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fusion._jit.scopes import FUNCTIONS, bound_by, parameters_of, scope_of, waits_for_warning
 from fusion._jit.source import Definition, body_of
+
+Syntax = TypeVar("Syntax", bound=ast.AST)
 
 HIDDEN = "."
 _OF_COMPREHENSIONS = ".each "
@@ -32,7 +34,7 @@ def store(name: str, value: ast.expr) -> ast.Assign:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def replaced(node: Any, **fields: Any) -> Any:
+def replaced(node: Syntax, **fields: Any) -> Syntax:
     node = copy.copy(node)
     vars(node).update(fields)
     return node
@@ -47,7 +49,7 @@ class _Renamer(ast.NodeTransformer):
         self.names = names
 
     def visit_Name(self, node: ast.Name) -> ast.Name:
-        return replaced(node, id=self.names.get(node.id, node.id))  # type: ignore[no-any-return]
+        return replaced(node, id=self.names.get(node.id, node.id))
 
 
 class Lowering:
@@ -129,11 +131,11 @@ class Lowering:
             made.append(replaced(node, value=self.named(ast.Tuple([star], ast.Load()), node)))
         return made
 
-    def operation(self, node: Any) -> ast.expr:
+    def operation(self, node: Any) -> Any:
         """One operation on atoms."""
         match node:
             case ast.Attribute(value) if not _is_dotted(value):
-                return replaced(node, value=self.atom(value))  # type: ignore[no-any-return]
+                return replaced(node, value=self.atom(value))
             case ast.BinOp():
                 chain = [node]  # a long sum is a deep tree
                 while isinstance(chain[-1].left, ast.BinOp):
@@ -142,7 +144,7 @@ class Lowering:
                 for each in reversed(chain):
                     value = replaced(each, left=value, right=self.atom(each.right))
                     value = value if each is node else self.named(value, each)
-                return value  # type: ignore[no-any-return]
+                return value
             case ast.Call(function, args, keywords):
                 fields = {"func": self.atom(function), "args": self.atoms(args)}
                 fields["keywords"] = [replaced(each, value=self.atom(each.value)) for each in keywords]
@@ -170,19 +172,19 @@ class Lowering:
             case _ if isinstance(node, _EAGER) and not self.has_closure(node):
                 return self.comprehension(node)
             case _:
-                return node  # type: ignore[no-any-return]
-        return replaced(node, **fields)  # type: ignore[no-any-return]
+                return node
+        return replaced(node, **fields)
 
-    def formatted(self, part: Any) -> ast.expr:
+    def formatted(self, part: ast.expr) -> ast.expr:
         if not isinstance(part, ast.FormattedValue):
-            return part  # type: ignore[no-any-return]
+            return part
         text = self.named(ast.JoinedStr([replaced(part, value=self.atom(part.value))]), part)
-        return replaced(part, value=text, conversion=-1, format_spec=None)  # type: ignore[no-any-return]
+        return replaced(part, value=text, conversion=-1, format_spec=None)
 
-    def condition(self, node: ast.expr) -> ast.expr:
+    def condition(self, node: ast.expr) -> Any:
         """An atom with the same truth. No operand is asked for its truth twice."""
         if not isinstance(node, ast.BoolOp):
-            return self.atom(node)  # type: ignore[no-any-return]
+            return self.atom(node)
         return self.chosen(node, lambda each: ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), self.condition(each))))
 
     def chosen(self, node: ast.IfExp | ast.BoolOp, value_of: Any) -> ast.expr:

@@ -30,6 +30,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.registry import IMPLEMENTATIONS
+from fusion._jit.wrappers import is_operator
 from fusion.quant.parameters import QParams
 
 
@@ -81,9 +82,11 @@ METHODS_WITH_EFFECTS = frozenset({"tofile", "dump", "setflags", "setfield", "res
 READING_METHODS = frozenset({"copy", "count", "get", "index", "items", "keys", "values", "_asdict", "_replace"})
 _HOOKED = type(np.sum)
 _PURE_IN_SCIPY = ("scipy.fft.", "scipy.linalg.", "scipy.ndimage.", "scipy.signal.", "scipy.special.")
+_SETTINGS_IN_SCIPY = ("set_", "get_", "register", "_", "seterr")
 
 SINGLETONS = (bool, np.bool_, NoneType, EllipsisType, NotImplementedType)
 _CONSTANT_TYPES = (*SINGLETONS, int, float, complex, str, bytes, range, np.finfo, np.iinfo, GenericAlias, UnionType)
+_PLAIN_TYPES = (str, bytes, complex, range, np.str_, np.complex64, np.complex128, np.datetime64, np.timedelta64)
 _BUILTIN_TYPES = _identities(bool, int, float, complex)
 NEVER_ENTERED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -124,9 +127,7 @@ def is_array_function(value: Any) -> bool:
         return package_of(value) == "numpy"
     module = f"{getattr(value, '__module__', None)}."
     is_scipy = type(value) is FunctionType and module.startswith(_PURE_IN_SCIPY) and _home(value).startswith("scipy.")
-    return id(value) in _MAKING or (
-        is_scipy and not value.__name__.startswith(("set_", "get_", "register", "_", "seterr"))
-    )
+    return id(value) in _MAKING or (is_scipy and not value.__name__.startswith(_SETTINGS_IN_SCIPY))
 
 
 def is_fixed(value: Any) -> bool:
@@ -138,7 +139,7 @@ def is_fixed(value: Any) -> bool:
         return value.__self__ is None or isinstance(value.__self__, ModuleType | np.ufunc)
     if issubclass(kind, type | np.ufunc) or kind in (ModuleType, _HOOKED, MethodDescriptorType, WrapperDescriptorType):
         return True
-    return id(value) in INDEXERS or getattr(kind, "_is_operator", False) is True
+    return id(value) in INDEXERS or is_operator(value)
 
 
 def is_plain(value: Any) -> bool:
@@ -148,13 +149,7 @@ def is_plain(value: Any) -> bool:
         return all(each is None or isinstance(each, int | np.integer) for each in (value.start, value.stop, value.step))
     if kind is frozenset:
         return all(map(is_constant, value))
-    return kind in (str, bytes, complex, range) or kind in (
-        np.str_,
-        np.complex64,
-        np.complex128,
-        np.datetime64,
-        np.timedelta64,
-    )
+    return kind in _PLAIN_TYPES
 
 
 def is_constant(value: Any) -> bool:

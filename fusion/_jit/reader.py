@@ -41,7 +41,7 @@ _SIGNS = "add + sub - mul * truediv / floordiv // mod % pow ** eq == ne != lt < 
 _INFIX = {getattr(operator, name): sign for name, sign in zip(_SIGNS.split()[::2], _SIGNS.split()[1::2], strict=True)}
 
 
-class Options(NamedTuple):
+class RecordingOptions(NamedTuple):
     """With `insists`, array work becomes kernels whether that pays or not."""
 
     placement: Placement
@@ -60,7 +60,7 @@ def form_of_array(array: Array) -> Hashable:
 
 
 class Reader:
-    def __init__(self, script: Script, options: Options, experience: Experience) -> None:
+    def __init__(self, script: Script, options: RecordingOptions, experience: Experience) -> None:
         self.script = script
         self.options = options
         self.experience = experience
@@ -134,7 +134,7 @@ class Reader:
             return Varying(self, label, value) if kind in NUMBERS else Ref(self, Sort.PLAIN, label, value)
         if kind is not tuple and purity.is_constant(value):
             by_value = isinstance(value, np.dtype) or purity.package_of(kind) == "fusion"
-            alike = f" or type({label}) is {name(kind)} and {label} == {name(value)}" * by_value
+            alike = f" or type({label}) is {name(kind)} and {label} == {name(value)}" if by_value else ""
             self.require(f"({label} is {name(value)}{alike})")
             return value
         if purity.is_fixed(value):

@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +19,11 @@ from fusion._jit import costs, purity
 from fusion._jit.aliasing import overlap
 from fusion._jit.hosting import Host
 from fusion._jit.obstacles import Cause, Experience
-from fusion._jit.reader import Options, Reader
+from fusion._jit.reader import Reader, RecordingOptions
 from fusion._jit.residence import MOST_ON_HOST
 from fusion._jit.script import Script
 from fusion._jit.tape import Tape
-from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Sort, actual, is_ref
+from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Sort, actual, flattened, is_ref
 from fusion.core import graph
 from fusion.core.layout import is_injective
 
@@ -31,13 +32,14 @@ _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
 _TAKE_INTEGERS = ("where", "clip", "fill", "clamp")
 # Like arithmetic, these give a plain array in the machine's byte order whatever they are given.
 _GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
+_BASIC_INDICES = int | np.integer | slice | types.EllipsisType | None
 _MOST_WORK = 20_000
 
 
 class ArrayRecorder(Reader):
     """Implements `Recorder`."""
 
-    def __init__(self, script: Script, options: Options, experience: Experience) -> None:
+    def __init__(self, script: Script, options: RecordingOptions, experience: Experience) -> None:
         super().__init__(script, options, experience)
         self.host = Host(self)
         self.most_work: float = _MOST_WORK
@@ -91,8 +93,7 @@ class ArrayRecorder(Reader):
             args = args[0], self.pin(args[1]), args[2]
         elif not is_arithmetic and implementation is not None and name not in _TAKE_INTEGERS:
             args, kwargs = map_leaves(self._with_integers_pinned, (args, kwargs))
-        leaves: list[Any] = []
-        map_leaves(leaves.append, (args, kwargs))
+        leaves = flattened((args, kwargs))
         arrays = [each for each in leaves if issubclass(type(each), Array)]
         if any(is_ref(each, Sort.DATA) for each in leaves):
             dtype = next(each.target_.dtype for each in leaves if is_ref(each, Sort.DATA))
@@ -116,10 +117,8 @@ class ArrayRecorder(Reader):
         return outcome
 
     def _with_integers_pinned(self, value: Any) -> Any:
-        is_integer = type(value) is slice or (
-            type(value) is Varying and issubclass(number_type(value), int | np.integer)
-        )
-        return self.pin(value) if is_integer else value
+        is_integer = type(value) is Varying and issubclass(number_type(value), int | np.integer)
+        return self.pin(value) if is_integer or type(value) is slice else value
 
     def _fused_or_on_host(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outcome = attempt(implementation, function, args, kwargs)
@@ -139,18 +138,19 @@ class ArrayRecorder(Reader):
             sizes = [self.tape.last_write]
         if is_element or (self.numpy_time == before and function is not operator.setitem and not self.tape.changed):
             self.work += 1 / 4
-            self.numpy_time += costs.NUMPY_VIEW * (steps == len(self.tape.steps))
+            if steps == len(self.tape.steps):
+                self.numpy_time += costs.NUMPY_VIEW
             return
         size = max(sizes, default=0)
         self.largest = max(self.largest, size)
         self.numpy_time = max(self.numpy_time, before + size * costs.NUMPY_ELEMENT)
         is_quick = function in _OPERATORS or function is operator.setitem or isinstance(function, np.ufunc)
-        self.numpy_time += costs.NUMPY_VIEW if size == 1 else costs.NUMPY_UFUNC if is_quick else costs.NUMPY_FUNCTION
+        overhead = costs.NUMPY_UFUNC if is_quick else costs.NUMPY_FUNCTION
+        self.numpy_time += costs.NUMPY_VIEW if size == 1 else overhead
 
     def _check_order(self) -> None:
-        if (new := [node for node in self.tape.guards if node.serial > self._serials[-1]]) and self.tape.follows_write(
-            new
-        ):
+        new = [node for node in self.tape.guards if node.serial > self._serials[-1]]
+        if new and self.tape.follows_write(new):
             self.give_up("an index that may be out of bounds comes after a write", cause=Cause.ORDER)
 
     def _check_aliasing(self, arrays: list[Array]) -> None:
@@ -202,13 +202,14 @@ class ArrayRecorder(Reader):
 
         Gives the stand-in; or with `writes`, an array and an index that mean the same. None if it does not apply.
         """
-        label = self.labels.get(id(array))
-        is_data = is_ref(array, Sort.DATA)
-        given = array.target_ if is_data else self.given.get(array._storage) if label and type(array) is Array else None
+        label, is_data = self.labels.get(id(array)), is_ref(array, Sort.DATA)
+        if label is None or label in self.late or not (is_data or type(array) is Array):
+            return None
+        given = array.target_ if is_data else self.given[array._storage]
         items = index if type(index) is tuple else (index,)
-        kinds = (int, np.integer, slice, type(None), type(...), *[str] * is_data)
+        kinds = _BASIC_INDICES | str if is_data else _BASIC_INDICES
         is_basic = self.is_static(index) and all(isinstance(x, kinds) and type(x) is not bool for x in actual(items))
-        if label is None or label in self.late or type(given) not in (np.ndarray, np.memmap) or not is_basic:
+        if type(given) not in (np.ndarray, np.memmap) or not is_basic:
             return None
         if is_data:
             return None if writes or is_element else self.read(f"{label}[{self.text(index)}]", given[actual(index)])
@@ -222,8 +223,9 @@ class ArrayRecorder(Reader):
             return None
         whole = items if any(item is ... for item in items) else (*items, ...)
         view = self.read(f"{label}[{self.text(whole)}]", given[actual(whole)])
-        rest = () if is_element else ...
-        return (view, rest) if writes else view[rest] if is_element else view
+        if writes:
+            return view, (() if is_element else ...)
+        return view[()] if is_element else view
 
 
 def _refusing(reason: str) -> Callable[..., Any]:

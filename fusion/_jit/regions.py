@@ -7,15 +7,15 @@ from fusion._array.array import Array
 from fusion._array.qarray import QArray
 from fusion._array.trace import Fallback
 from fusion._jit import costs
-from fusion._jit.expressions import Frame
+from fusion._jit.expressions import StackFrame
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.pieces import HIDDEN
-from fusion._jit.reader import Options
+from fusion._jit.reader import RecordingOptions
 from fusion._jit.results import Describer
 from fusion._jit.scopes import parameters_of, scope_of
 from fusion._jit.script import Script
-from fusion._jit.splitting import Piece, Split
+from fusion._jit.splitting import Piece, SplitFunction
 from fusion._jit.statements import Interpreter
 from fusion._jit.tape import HostCall, Launches, Returned
 from fusion._jit.tracer import Tracer
@@ -53,18 +53,16 @@ class Region(NamedTuple):
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
         tracer = self.tracer
-        gain = tracer.numpy_time - costs.replay_time(tracer.tape, len(tracer.script.lines) * with_guards)
-        return (
-            min(gain, tracer.numpy_time - tracer.already_gained + costs.LEAST_GAIN) if tracer.already_gained else gain
-        )
+        gain = tracer.numpy_time - costs.replay_time(tracer.tape, len(tracer.script.lines) if with_guards else 0)
+        if tracer.already_gained:
+            return min(gain, tracer.numpy_time - tracer.already_gained + costs.LEAST_GAIN)
+        return gain
 
     @property
     def cost(self) -> float:
         """Of recording it."""
-        tracer = self.tracer
-        return (
-            costs.RECORDING + costs.RECORDING_PER_OPERATION * tracer.work + costs.TRIAL_ELEMENT * tracer.host.elements
-        )
+        trials = costs.TRIAL_ELEMENT * self.tracer.host.elements
+        return costs.RECORDING + costs.RECORDING_PER_OPERATION * self.tracer.work + trials
 
 
 def record_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Region:
@@ -76,7 +74,8 @@ def record_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]
             f"len(args) == {len(args)}", f"tuple(kwargs) == {script.name(tuple(kwargs))}" if kwargs else "not kwargs"
         )
         labels = [script.variable() for _ in args]
-        script.lines += ["".join(f"{label}, " for label in labels) + "= args"] * bool(args)
+        if args:
+            script.lines.append(f"{', '.join(labels)}, = args")
         given = [tracer.admit(label, each) for label, each in zip(labels, args, strict=True)]
         named = {key: tracer.read(f"kwargs[{key!r}]", each) for key, each in kwargs.items()}
         value = tracer.call(tracer.known(function), *given, **named)
@@ -87,10 +86,12 @@ def record_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]
     return tracer.attempt(record) or Region(tracer)
 
 
-class _Variables(Frame):
+class _Variables(StackFrame):
     """The variables of a running driver, with what the region has set laid over them."""
 
-    def __init__(self, tracer: Tracer, split: Split, function: types.FunctionType, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, tracer: Tracer, split: SplitFunction, function: types.FunctionType, variables: dict[str, Any]
+    ) -> None:
         scope = scope_of(split.definition)
         names = scope.locals | split.lowering.hidden | frozenset(function.__code__.co_freevars)
         super().__init__(scope._replace(locals=names), Surroundings(tracer, function, None))
@@ -105,7 +106,8 @@ class _Variables(Frame):
         if name in self.values or name not in self.variables:
             return super().local(name)
         value = self.tracer.read(f"{VARIABLES}[{name!r}]", self.variables[name])
-        self.arrays += [name] * (type(value) is Array and name not in self.arrays)
+        if type(value) is Array and name not in self.arrays:
+            self.arrays.append(name)
         return value
 
     def set(self, name: str, value: Any) -> None:
@@ -117,11 +119,11 @@ class _Variables(Frame):
 
 
 def record_pieces(
-    split: Split,
+    split: SplitFunction,
     first: Piece,
     function: types.FunctionType,
     variables: dict[str, Any],
-    options: Options,
+    options: RecordingOptions,
     experience: Experience,
 ) -> tuple[Region, list[Piece], tuple[str, ...]]:
     """The longest region that begins with `first`, its pieces, and the variables in which it found arrays.

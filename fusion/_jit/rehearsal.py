@@ -82,10 +82,8 @@ def specs_of(recorded: Any) -> Any:
         if is_ref(value, Sort.MADE):
             attributes = attributes_of(value.target_)
             return instance(type(value.target_), attributes, [*map(specs_of, attributes.values())])
-        return (
-            map_tree(spec_of, actual(value))
-            if type(value) is Ref
-            else spec_of(value if type(value) is Array else actual(value))
-        )
+        if type(value) is Ref:
+            return map_tree(spec_of, actual(value))
+        return spec_of(actual(value))
 
     return map_tree(described, recorded)

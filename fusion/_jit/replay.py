@@ -54,10 +54,14 @@ class Writer:
         self.pack_numbers()
         self.check_room()
         self.check_aliasing([each for each in self.inputs.values() if each.slot in last_use])
-        self.lines += [f"{residence}.fetch({each.label_})" for each in recorder.host.operands if residence]
+        for operand in recorder.host.operands:
+            self.fetch(operand.label_)
         self.load([each for each in self.inputs.values() if not each.late])
         for n, step in enumerate(steps):
-            self.call_on_host(step) if isinstance(step, HostCall) else self.launch(step)
+            if isinstance(step, HostCall):
+                self.call_on_host(step)
+            else:
+                self.launch(step)
             dead = {slot for slot in _slots_of(step) if last_use[slot] == n}.difference(kept, self.inputs)
             self.lines += [f"del s{slot}" for slot in sorted(dead) if n + 1 < len(steps)]
         self.hand_over(results, to_host_call=False)
@@ -65,6 +69,11 @@ class Writer:
     def assign(self, name: str, text: str) -> str:
         self.lines.append(f"{name} = {text}")
         return name
+
+    def fetch(self, label: str) -> None:
+        """Bring one of the caller's arrays up to date."""
+        if self.residence is not None:
+            self.lines.append(f"{self.residence}.fetch({label})")
 
     def pack_numbers(self) -> None:
         """The blocks of scalars that hold a number that varies. That is a guard too: the number must fit its cell."""
@@ -107,10 +116,10 @@ class Writer:
             elif form == "scalar":
                 label = self.call(np.asarray, label)
             elif slot in self.tape.copied and form != "packed":
-                self.lines += [f"{self.residence}.fetch({label})"] * bool(self.residence)
+                self.fetch(label)
                 label = self.call(host.span, label) + ".copy()"
             elif form == "packed":
-                self.lines += [f"{self.residence}.fetch({label})"] * bool(self.residence)
+                self.fetch(label)
                 label = self.call(host.span, self.call(host.packed, label))
             elif form == "span":
                 label = self.call(host.span, label)
@@ -204,10 +213,10 @@ class Writer:
         if slot not in self.wholes:
             if is_read_now or not self.residence or (home is None and not self.resides(slot)):
                 text = self.moved(slot, None)
+            elif home is None:
+                text = f"s{slot}"
             else:
-                text = (
-                    f"{self.residence}.result(s{slot}, {self.name(shape)}, {self.name(dtype)})" if home else f"s{slot}"
-                )
+                text = f"{self.residence}.result(s{slot}, {self.name(shape)}, {self.name(dtype)})"
             self.wholes[slot] = text if text.isidentifier() else self.assign(f"h{slot}", text)
             is_first = slot not in self.inputs or is_read_now
         else:

@@ -121,8 +121,10 @@ class Residence:
     def fetch(self, array: Any) -> Any:
         """Bring an array up to date, for code that may also change it."""
         if isinstance(array, np.ndarray):
-            owner = _owner(array)
-            self._drop(self._copies_of(owner)) if owner is not None else self.fetch_all(shared_only=True)
+            if (owner := _owner(array)) is None:
+                self.fetch_all(shared_only=True)
+            else:
+                self._drop(self._copies_of(owner))
         return array
 
     def share(self, values: Iterable[Any] | None = None) -> None:

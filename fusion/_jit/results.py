@@ -3,6 +3,7 @@
 import collections
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 from fusion._array.array import Array
@@ -77,7 +78,7 @@ class Describer:
             return call(tuple.__new__, name(kind), f"[{self._items(value)}]")
         if kind is functools.partial:
             return call(kind, self._items([value.func, *value.args]) + f"**{self._pairs(value.keywords)}")
-        parts = {
+        parts: dict[type, Callable[[], tuple[Any, ...]]] = {
             QArray: lambda: (holding, value._codes, value._params),
             slice: lambda: (slice, value.start, value.stop, value.step),
             Method: lambda: (getattr, value.owner, value.name),

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 from fusion._array.trace import Fallback
 from fusion._jit import costs, effects, purity
-from fusion._jit.driver import FRAME, driver_of
+from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
-from fusion._jit.objects import class_attribute, is_function
+from fusion._jit.objects import class_attribute
 from fusion._jit.obstacles import Cause, Obstacle, refusal
-from fusion._jit.reader import Options
+from fusion._jit.reader import RecordingOptions
 from fusion._jit.regions import GONE, RESIDENCE, Region, record_pieces
 from fusion._jit.replay import Writer
 from fusion._jit.residence import Residence
 from fusion._jit.script import Verdict
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
-from fusion._jit.splitting import Piece, Split, head_of, is_reflective, split_of
+from fusion._jit.splitting import Piece, SplitFunction, head_of, is_reflective, split_of
+from fusion._jit.wrappers import is_bound, is_function, is_jitted
 from fusion.core import float_errors
 
 # A loop over single elements is no kernel. A time step that sets its boundaries is no such loop.
@@ -42,62 +43,61 @@ class Outcome(NamedTuple):
     is_known: bool = False  # whether what runs as written was recorded, so that it has no effect on other arrays
 
 
-class Compiled(NamedTuple):
+class Driver(NamedTuple):
     """A function's driver, and a site for each of its pieces. `cell` is the position of the driver's own cell."""
 
-    split: Split
+    split: SplitFunction
     code: types.CodeType
     cell: int
     sites: list[Site]
-    original: Any  # the code and the globals, whose ids are the key
 
 
-class Program:
+class Drivers:
     """What is kept from one call of a split function to the next, for one device."""
 
-    def __init__(self, function: Any, options: Options, strict: bool) -> None:
+    def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
         self.package = purity.package_of(function)
-        self._compiled: dict[tuple[int, int], Compiled | Any] = {}
+        # By the ids of a function's code and globals, which the entry keeps alive.
+        self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
 
-    def compiled(self, function: types.FunctionType) -> Compiled | None:
+    def of(self, function: types.FunctionType) -> Driver | None:
         code, namespace = function.__code__, function.__globals__
         key = id(code), id(namespace)
-        if key not in self._compiled:
-            if len(self._compiled) > _MOST_FUNCTIONS:
-                self._compiled.clear()
-            self._compiled[key] = self._compile(function) or [code, namespace]
-        found = self._compiled.get(key)
-        return found if type(found) is Compiled else None
+        if (found := self._found.get(key)) is None:
+            if len(self._found) > _MOST_FUNCTIONS:
+                self._found.clear()
+            found = self._found[key] = self._compile(function), (code, namespace)
+        return found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:
         is_library = purity.is_installed(function) and purity.package_of(function) != self.package
         return not is_library and not purity.is_closed(function)
 
-    def _compile(self, function: types.FunctionType) -> Compiled | None:
+    def _compile(self, function: types.FunctionType) -> Driver | None:
         code = function.__code__
         definition = definition_of(code, function.__globals__) if self.is_users(function) else None
-        if definition is None or is_reflective(definition) or (driver := driver_of(split_of(definition), code)) is None:
+        if definition is None or is_reflective(definition):
             return None
         split = split_of(definition)
-        if [name for name in driver.co_freevars if name != FRAME] != [
-            *code.co_freevars
-        ] or FRAME not in driver.co_freevars:
+        driver = driver_of(split, code)
+        if driver is None or VISITOR not in driver.co_freevars:
             return None
-        sites = [Site() for _ in split.pieces]
-        return Compiled(split, driver, driver.co_freevars.index(FRAME), sites, (code, function.__globals__))
+        if tuple(name for name in driver.co_freevars if name != VISITOR) != code.co_freevars:
+            return None
+        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces])
 
 
 class Run:
-    """With a `report`, the call is only being explained: regions are recorded for it, and everything runs as written."""
+    """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "gain", "is_careful", "program", "report", "residence")
+    __slots__ = ("accesses", "balances", "drivers", "gain", "is_careful", "report", "residence")
 
-    def __init__(self, program: Program, report: Report | None = None) -> None:
-        home = program.options.placement.home
-        self.program, self.report = program, report
+    def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
+        home = drivers.options.placement.home
+        self.drivers, self.report = drivers, report
         self.residence = None if home is None or report is not None else Residence(home)
-        self.is_careful = home is not None or program.strict or report is not None
+        self.is_careful = home is not None or drivers.strict or report is not None
         self.gain = 0.0  # so far, over running undecorated
         self.accesses = 0
         self.balances: dict[Piece, float] = {}  # of each loop
@@ -114,43 +114,41 @@ class Run:
         """What to call instead of a function of the user's, so that it has regions too. None if it cannot."""
         kind = type(function)
         if kind is types.FunctionType:
-            if (compiled := self.program.compiled(function)) is None:
+            if (found := self.drivers.of(function)) is None:
                 return None
             cells = [*(function.__closure__ or ())]
-            cells.insert(compiled.cell, types.CellType(Frame(self, compiled, function)))
-            driver = types.FunctionType(compiled.code, function.__globals__, None, function.__defaults__, tuple(cells))
+            cells.insert(found.cell, types.CellType(Visitor(self, found, function)))
+            driver = types.FunctionType(found.code, function.__globals__, None, function.__defaults__, tuple(cells))
             driver.__kwdefaults__ = function.__kwdefaults__
             self.gain -= costs.ENTRY
             return driver
         if kind is types.BuiltinFunctionType:
             return None
-        if kind is types.MethodType or getattr(kind, "_is_bound", False):
-            return (inner := self.entered(function.__func__)) and types.MethodType(inner, function.__self__)
+        if is_bound(function):
+            inner = self.entered(function.__func__)
+            return inner and types.MethodType(inner, function.__self__)
         if kind is functools.partial:
-            return (inner := self.entered(function.func)) and functools.partial(
-                inner, *function.args, **function.keywords
-            )
-        if getattr(kind, "_is_operator", None) is False:
+            inner = self.entered(function.func)
+            return inner and functools.partial(inner, *function.args, **function.keywords)
+        if is_jitted(function):
             return self.entered(function._function)
         if kind is type and function.__new__ is object.__new__:
-            return (inner := self.entered(class_attribute(function, "__init__"))) and functools.partial(
-                _made, function, inner
-            )
+            inner = self.entered(class_attribute(function, "__init__"))
+            return inner and functools.partial(_made, function, inner)
         declared = class_attribute(kind, "__call__")
-        if not is_function(declared):
-            return None
-        return (inner := self.entered(declared)) and types.MethodType(inner, function)
+        inner = self.entered(declared) if is_function(declared) else None
+        return inner and types.MethodType(inner, function)
 
     def is_unsplit(self, function: Any) -> bool:
         """Whether this is a function of the user's that could not be entered."""
         function = getattr(function, "__func__", function)
-        is_function = type(function) is types.FunctionType and not function.__code__.co_flags & inspect.CO_GENERATOR
-        return is_function and self.program.is_users(function)
+        is_plain = type(function) is types.FunctionType and not function.__code__.co_flags & inspect.CO_GENERATOR
+        return is_plain and self.drivers.is_users(function)
 
     def fall_back(self, fallback: Fallback) -> None:
         if self.report is not None:
             self.report.fallbacks[fallback] = None
-        elif self.program.strict:
+        elif self.drivers.strict:
             raise refusal(fallback)
 
 
@@ -161,15 +159,15 @@ def _made(kind: type, initialise: Any, /, *args: Any, **kwargs: Any) -> Any:
     return made
 
 
-class Frame:
+class Visitor:
     """What one running driver calls."""
 
-    __slots__ = ("compiled", "function", "marks", "obstacle", "run", "sites")
+    __slots__ = ("driver", "function", "marks", "obstacle", "run", "sites")
     locals = locals
     gone = GONE
 
-    def __init__(self, run: Run, compiled: Compiled, function: types.FunctionType) -> None:
-        self.run, self.compiled, self.function, self.sites = run, compiled, function, compiled.sites
+    def __init__(self, run: Run, driver: Driver, function: types.FunctionType) -> None:
+        self.run, self.driver, self.function, self.sites = run, driver, function, driver.sites
         self.obstacle: Obstacle | None = None
         self.marks: dict[int, float] = {}
 
@@ -193,14 +191,14 @@ class Frame:
 
     def enters(self, number: int, is_as_written: bool) -> bool:
         """At the start of a loop: whether it runs as written."""
-        self.marks[number] = self.run.gain - self.run.balances.get(self.compiled.split.pieces[number], 0)
+        self.marks[number] = self.run.gain - self.run.balances.get(self.driver.split.pieces[number], 0)
         return is_as_written
 
     def gives_up(self, number: int) -> bool:
         """At the start of a round: whether the rest of the loop should run as written."""
         run = self.run
-        balance = run.balances[self.compiled.split.pieces[number]] = run.gain - self.marks[number]
-        if balance > -costs.MOST_LOSS or (run.program.strict and run.report is None):
+        balance = run.balances[self.driver.split.pieces[number]] = run.gain - self.marks[number]
+        if balance > -costs.MOST_LOSS or (run.drivers.strict and run.report is None):
             return False
         if run.report is not None and run.accesses:
             run.fall_back(self._at(number, "a loop visits single elements"))
@@ -224,21 +222,21 @@ class Frame:
             self.run.residence.fetch_all(shared_only=True)
 
     def _at(self, number: int, reason: str) -> Fallback:
-        return Fallback(reason, self.function.__code__.co_filename, self.compiled.split.pieces[number].node.lineno)
+        return Fallback(reason, self.function.__code__.co_filename, self.driver.split.pieces[number].node.lineno)
 
     def _before_python(self, outcome: Outcome, variables: dict[str, Any]) -> None:
         run, obstacle = self.run, outcome.obstacle
-        piece, *others = self.compiled.split.pieces[outcome.done : outcome.stop]
+        piece, *others = self.driver.split.pieces[outcome.done : outcome.stop]
         callee = effects.callee_of(piece, variables)
         is_entered = obstacle is not None and callee is not None and run.entered(callee) is not None
         if run.residence is not None:
-            run.residence.share(
-                effects.operands_of([x for each in (piece, *others) for x in head_of(each.node)], variables)
-            )
-            if not (outcome.is_known or is_entered or (not others and effects.is_blind(piece, variables))):
+            heads = [part for each in (piece, *others) for part in head_of(each.node)]
+            run.residence.share(effects.operands_of(heads, variables))
+            is_blind = outcome.is_known or is_entered or (not others and effects.is_blind(piece, variables))
+            if not is_blind:
                 self.call_back()
         run.accesses += outcome.accesses
-        if run.program.strict and run.report is None and run.accesses > _FREE_ACCESSES + run.gain / _GAIN_PER_ACCESS:
+        if run.drivers.strict and run.report is None and run.accesses > _FREE_ACCESSES + run.gain / _GAIN_PER_ACCESS:
             run.fall_back(self._at(piece.number, "a loop visits single elements"))
         if obstacle is None or is_entered or obstacle.cause is Cause.ERROR:
             return
@@ -249,13 +247,13 @@ class Frame:
 
     def _serve(self, verdict: Verdict, number: int, variables: dict[str, Any]) -> Outcome:
         """A visit that the most recent replay did not serve."""
-        site, run, split = self.sites[number], self.run, self.compiled.split
+        site, run, split = self.sites[number], self.run, self.driver.split
         key, size = shapes_of(map(variables.get, site.variables))
         outcome = site.find(verdict, key, variables, run.residence)
         run.gain -= costs.SEARCH
         if not is_miss(outcome):
             return outcome  # type: ignore[no-any-return]
-        options = run.program.options
+        options = run.drivers.options
         if not options.insists and (outcome := site.declines(key, size)) is not None:
             return outcome  # type: ignore[no-any-return]
         region, pieces, arrays = record_pieces(
@@ -284,21 +282,22 @@ class Frame:
             run.fall_back(fallback)
         gain = region.gain(with_guards=True) - costs.VISIT
         is_array_work = region.has_kernels and tracer.largest > 1
-        insists = run.program.options.insists and is_array_work
+        insists = run.drivers.options.insists and is_array_work
         pays = insists or region.has_own_arrays or (is_array_work and gain > costs.LEAST_GAIN)
         if run.report is not None:
-            run.gain += _NEWS * is_array_work
+            run.gain += _NEWS if is_array_work else 0
             if is_array_work or pays:
                 run.report.add(region, pays, pieces[0])
         if not pays or run.report is not None:
-            as_written = otherwise._replace(accesses=tracer.element_accesses * (not is_array_work), is_known=True)
+            as_written = otherwise._replace(accesses=0 if is_array_work else tracer.element_accesses, is_known=True)
             touched = [each.label for each in tracer.tape.inputs.values() if not each.late]
             touched += [each.label_ for each in tracer.host.operands]
             reads = run.residence is not None and (tracer.tape.steps or tracer.element_accesses)
             lines = [f"{RESIDENCE}.fetch({label})" for label in touched if reads]
             return Variant(script.function([*lines, f"return {script.name(as_written)}"]), otherwise, region.cost, 0)
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
-        lines += [f"{RESIDENCE}.share()"] * (region.exposes_arrays and run.residence is not None)
+        if region.exposes_arrays and run.residence is not None:
+            lines.append(f"{RESIDENCE}.share()")
         credit = max(gain, _INSISTED_GAIN) if insists else gain
         lines.append(f"return {stop}, {stop}, {region.text}, {script.name(credit)}, None, 0, False")
         return Variant(script.function(lines), otherwise, region.cost, gain, tracer.host.constant_bytes)

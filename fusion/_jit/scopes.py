@@ -74,7 +74,7 @@ def scope_of(definition: Definition) -> Scope:
     return Scope(frozenset(bound_by(body).union(parameters_of(definition)).difference(*outer)), *map(frozenset, outer))
 
 
-def waits_for_warning(statement: ast.Try) -> bool:
+def waits_for_warning(statement: ast.Try | ast.TryStar) -> bool:
     """Whether a handler names a class of warning, which NumPy raises if a filter says so."""
     kinds = [node for handler in statement.handlers if handler.type for node in ast.walk(handler.type)]
     return any(getattr(node, "id", getattr(node, "attr", "")).endswith("Warning") for node in kinds)

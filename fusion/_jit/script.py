@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 Replay = Callable[..., Any]
+OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
 
 
 class Verdict(NamedTuple):

@@ -72,7 +72,7 @@ def container_of(kind: Any) -> Container | None:
 
 def key_of(value: Any) -> Hashable:
     """Equal for immutable values that act alike. Unlike with `==`, 1 differs from 1.0, and 0.0 from -0.0."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in NUMBERS:
         return kind, number_key(value)
     if kind in (tuple, list, frozenset):

@@ -32,7 +32,7 @@ def _missing(*arguments: Any) -> Verdict:
 
 
 class Site:
-    """Replays check for themselves that they apply, so threads that overwrite each other's entries only cost a record."""
+    """A replay checks for itself that it applies, so threads that overwrite each other's only cost a record."""
 
     __slots__ = ("_forgone", "_last", "_recordings", "_size", "_variants", "experience", "recent", "variables")
 

@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import inspect
+import itertools
 import linecache
 import operator
 from collections.abc import Iterator, Sequence
@@ -57,7 +58,7 @@ def _parsed(text: str) -> _File:
         if isinstance(node, ast.Lambda):
             file.definitions.setdefault(("<lambda>", node.lineno), []).append(node)
         elif isinstance(node, ast.FunctionDef):
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             file.definitions.setdefault((node.name, first), []).append(node)
     return file._replace(imports=[each for each in file.imports if getattr(each, "module", "") != "__future__"])
 
@@ -95,8 +96,8 @@ def compiled(
     holder: Any = ast.parse("def holder(): pass").body[0]
     cells = [*like.co_freevars, *more_cells]
     holder.args.args = [ast.arg(name) for name in cells]
-    name = getattr(statement, "name", None)  # which is kept out of the qualified names, and is no cell
-    holder.body = [ast.Global([name]), statement] if name and name not in cells else [statement]
+    outermost = getattr(statement, "name", None)  # which is kept out of the qualified names, and is no cell
+    holder.body = [ast.Global([outermost]), statement] if outermost and outermost not in cells else [statement]
     module = ast.fix_missing_locations(ast.Module([*imports, holder], []))
     try:
         code: CodeType = compile(module, like.co_filename, "exec", like.co_flags & _FUTURES, dont_inherit=True)
@@ -109,7 +110,7 @@ def compiled(
 
 def _mangled(definition: Definition, qualified_name: str) -> Definition:
     parts = qualified_name.split(".")
-    classes = [name for name, following in zip(parts, parts[1:], strict=False) if "<locals>" not in (name, following)]
+    classes = [name for name, following in itertools.pairwise(parts) if "<locals>" not in (name, following)]
     owner = classes[-1].lstrip("_") if classes else ""
     definition = copy.deepcopy(definition)
     stack: list[ast.AST] = [definition] if owner else []

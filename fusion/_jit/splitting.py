@@ -44,9 +44,8 @@ class Piece:
 
 def bodies_of(node: Any) -> list[list[ast.stmt]]:
     """The lists of statements that belong to the same function, in the order of the source."""
-    if isinstance(node, (*FUNCTIONS, ast.ClassDef)) or (
-        isinstance(node, ast.Try | ast.TryStar) and waits_for_warning(node)
-    ):
+    is_whole = isinstance(node, ast.Try | ast.TryStar) and waits_for_warning(node)
+    if is_whole or isinstance(node, (*FUNCTIONS, ast.ClassDef)):
         return []
     clauses = [each.body for each in (*getattr(node, "handlers", ()), *getattr(node, "cases", ()))]
     bodies = (getattr(node, "body", []), *clauses, getattr(node, "orelse", []), getattr(node, "finalbody", []))
@@ -75,7 +74,7 @@ def is_reflective(definition: Definition) -> bool:
     return False
 
 
-class Split:
+class SplitFunction:
     """`exposed` are the variables that can be read other than by the function's own statements."""
 
     def __init__(self, definition: Definition) -> None:
@@ -143,4 +142,4 @@ def _perhaps_read_by_name(definition: Definition) -> set[str]:
     return words | (bound_by(body) - mentioned_in(body))
 
 
-split_of = functools.lru_cache(maxsize=512)(Split)
+split_of = functools.lru_cache(maxsize=512)(SplitFunction)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusion._jit.expressions import MOST_IN_LOOP, OPERATORS, Evaluator, Frame
+from fusion._jit.expressions import MOST_IN_LOOP, OPERATORS, Evaluator, StackFrame
 from fusion._jit.obstacles import Cause
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
@@ -49,11 +49,13 @@ class ErrorState:
 class Closure:
     """A function that the region defines."""
 
-    def __init__(self, tracer: ArrayRecorder, definition: Definition, frame: Frame, defaults: dict[Any, Any]) -> None:
+    def __init__(
+        self, tracer: ArrayRecorder, definition: Definition, frame: StackFrame, defaults: dict[Any, Any]
+    ) -> None:
         self.tracer, self.definition, self.frame, self.defaults = tracer, definition, frame, defaults
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        frame = Frame(scope_of(self.definition), self.frame.surroundings, self.frame)
+        frame = StackFrame(scope_of(self.definition), self.frame.surroundings, self.frame)
         return run_function(self.tracer, self.definition, frame, self.defaults.__getitem__, args, kwargs)
 
 
@@ -74,7 +76,12 @@ def _signature(definition: Definition) -> inspect.Signature:
 
 
 def run_function(
-    tracer: ArrayRecorder, definition: Definition, frame: Frame, default: Callable[[Any], Any], args: Any, kwargs: Any
+    tracer: ArrayRecorder,
+    definition: Definition,
+    frame: StackFrame,
+    default: Callable[[Any], Any],
+    args: Any,
+    kwargs: Any,
 ) -> Any:
     signature = _signature(definition)
     frame.values = dict(signature.bind(*args, **kwargs).arguments)

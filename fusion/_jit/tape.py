@@ -140,7 +140,8 @@ class Tape(Recording):
             node = stack.pop()
             if node.flags & GUARDED and node.serial not in self._searched:
                 self._searched.add(node.serial)
-                guards += [node] * (node.op == "guard")
+                if node.op == "guard":
+                    guards.append(node)
                 stack += node.args
         for node in sorted(guards, key=lambda each: each.serial):
             self.guards[node] = Storage(graph.filled(node, node.shape), self.placement, self)

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import operator
 import re
 import types
+import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,13 +19,13 @@ from fusion._array.operands import holds_array
 from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import run_under
-from fusion._array.varying import Varying, peek
+from fusion._array.varying import peek
 from fusion._devices import checked_name
-from fusion._jit import objects, purity, sourceless
-from fusion._jit.expressions import Frame
+from fusion._jit import instances, objects, purity, sourceless
+from fusion._jit.expressions import StackFrame
+from fusion._jit.inspection import Inspector
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause, NotRecordable, Obstacle
-from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import scope_of
 from fusion._jit.signature import is_named_tuple
 from fusion._jit.source import definition_of
@@ -34,15 +34,16 @@ from fusion._jit.values import (
     ARITHMETIC,
     COMPARISONS,
     IN_PLACE,
-    MISSING,
     PROTOCOLS,
     Method,
     Ref,
     Sort,
     Super,
     actual,
+    flattened,
     is_ref,
 )
+from fusion._jit.wrappers import is_bound, is_function, is_jitted, is_operator
 from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
 from fusion.core.errors import DeviceError, UnsupportedError
@@ -55,14 +56,14 @@ _OF_ALL_ITEMS = frozenset(map(id, (sum, min, max, operator.mod, operator.contain
 # These call back, and hold nothing but stand-ins and constants.
 _OUR_CALLABLES = (Closure, functools.partial, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _NAMES_A_STAND_IN = re.compile(r"\b(Ref|Varying|Method|Closure|Array|Selection)\b")
-_ABOUT_CLASSES = ("abc", "builtins")
+_PASS_THROUGH = (functools.partial, contextlib.nullcontext, next, typing.cast)  # they do not look into containers
 
 
 def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
 
 
-class Tracer(ArrayRecorder):
+class Tracer(Inspector):
     already_gained = 0.0  # of `numpy_time`, in functions that are jitted themselves
 
     def attempt(self, action: Callable[[], Result]) -> Result | None:
@@ -110,18 +111,18 @@ class Tracer(ArrayRecorder):
 
         if kind is types.FunctionType:
             return self.inline(function, args, kwargs)
-        if kind is types.MethodType or getattr(kind, "_is_bound", False):
+        if is_bound(target):
             return self.call(part("__func__"), part("__self__"), *args, **kwargs)
         if kind is types.BuiltinMethodType and type(target.__self__) in objects.CONTAINERS:
             return self._method(part("__self__"), self.pin(part("__name__")), args, kwargs)
         if kind is functools.partial:
             return self.call(part("func"), *self.opened(part("args")), *args, **self.opened(part("keywords")) | kwargs)
-        if getattr(kind, "_is_operator", None) is False:
+        if is_jitted(target):
             before = self.numpy_time - self.already_gained
             outcome = self.call(part("_function"), *args, **kwargs)
             self.already_gained = self.numpy_time - before
             return outcome
-        if not objects.is_function(objects.class_attribute(kind, "__call__")) or purity.package_of(kind) == "numpy":
+        if not is_function(objects.class_attribute(kind, "__call__")) or purity.package_of(kind) == "numpy":
             self.refuse(function)
         return objects.special(self, function, "__call__", *args, **kwargs)
 
@@ -132,15 +133,18 @@ class Tracer(ArrayRecorder):
         surroundings = Surroundings(self, target, None if label == self.script.name_if_kept(target) else label)
         if (definition := definition_of(code, target.__globals__)) is None:
             return sourceless.run(self, surroundings, args, kwargs)
-        return run_function(
-            self, definition, Frame(scope_of(definition), surroundings), surroundings.default, args, kwargs
-        )
+        frame = StackFrame(scope_of(definition), surroundings)
+        return run_function(self, definition, frame, surroundings.default, args, kwargs)
 
     def _syntax(self, function: Any, first: Any, *rest: Any) -> Any:
         """One of Python's operators, or a builtin that calls a special method."""
         is_binary = function not in PROTOCOLS
         if objects.is_instance_of_user(first) or (is_binary and objects.is_instance_of_user(rest[0])):
-            return self._binary(function, first, rest[0]) if is_binary else self._protocol(function, first, rest)
+            return (
+                instances.binary(self, function, first, *rest)
+                if is_binary
+                else instances.protocol(self, function, first, *rest)
+            )
         if is_ref(first, Sort.OBJECT):
             return objects.on_container(self, function, first, *rest)
         if function in (operator.getitem, operator.setitem) and issubclass(type(first), Array):
@@ -156,40 +160,6 @@ class Tracer(ArrayRecorder):
             return function(first, self.pin(self.opened(rest[0])), *rest[1:])
         return self._computed(function, (first, *map(self.opened, rest)), {})
 
-    def _protocol(self, function: Any, owner: Any, rest: tuple[Any, ...]) -> Any:
-        outcome = objects.special(self, owner, PROTOCOLS[function], *rest)
-        if outcome is MISSING and function is bool:
-            outcome = objects.special(self, owner, "__len__")
-            return outcome is MISSING or self.call(bool, outcome)
-        if outcome is MISSING or function in (hash, int, float, complex, operator.index, str, repr, format):
-            self.give_up(f"{function.__name__}() is applied to a {type(actual(owner)).__name__}")
-        return outcome
-
-    def _binary(self, function: Any, left: Any, right: Any) -> Any:
-        tries = [(left, f"__{function.__name__}__", right)] * (function in IN_PLACE)
-        function = IN_PLACE.get(function, function)
-        name, reflection = (ARITHMETIC | COMPARISONS)[function]
-        kinds = self.type_of(left), self.type_of(right)
-        is_yielding = objects.is_instance_of_user(left) or kinds[0] in (int, float, bool, str, types.NoneType)
-        if is_yielding and (kinds[0] is kinds[1] or not issubclass(*kinds[::-1])):
-            tries += [
-                (left, name, right),
-                *[(right, reflection, left)] * (kinds[0] is not kinds[1] or function in COMPARISONS),
-            ]
-            for owner, method, other in tries:
-                if objects.is_instance_of_user(owner):
-                    outcome = objects.special(self, owner, method, other)
-                    if outcome is not MISSING and outcome is not NotImplemented:
-                        return outcome
-                elif not issubclass(self.type_of(owner), int | float | str | types.NoneType):
-                    break
-            else:
-                if function in (operator.eq, operator.ne):
-                    return self.is_same(left, right) == (function is operator.eq)
-        self.give_up(
-            f"{name} of a {kinds[0].__name__} and a {kinds[1].__name__} is not known to be free of side effects"
-        )
-
     def _method(self, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         kind = self.type_of(owner) if not holds_array(owner) or type(owner) in (list, tuple) else type(owner)
         if name in purity.METHODS_WITH_EFFECTS:
@@ -203,46 +173,46 @@ class Tracer(ArrayRecorder):
             if name == "get" and kind in objects.CONTAINERS and not kwargs:
                 return objects.item(self, owner, args[0], args[1] if args[1:] else None)
             if name not in purity.READING_METHODS or (copy := self.opened(owner)) is owner:
-                is_container = kind in objects.CONTAINERS
-                self.give_up(
-                    f"a {kind.__name__} is changed"
-                    if is_container
-                    else f"{kind.__qualname__}.{name} is not known to be free of side effects"
-                )
+                if kind in objects.CONTAINERS:
+                    self.give_up(f"a {kind.__name__} is changed")
+                self.give_up(f"{kind.__qualname__}.{name} is not known to be free of side effects")
             owner = copy
         if type(owner) in objects.CONTAINERS or is_named_tuple(type(owner)):
             return getattr(owner, name)(*args, **kwargs)
-        args = [list(each) if type(each) is types.GeneratorType else self.opened(each) for each in args]
+        args = self._unpacked(args)
         if self.is_static((owner, *args, *kwargs.values())) and self.varies((owner, *args, *kwargs.values())):
             return self.hoist(_call_method, owner, name, *args, **kwargs)
         return self._native(_call_method, (owner, name, *args), kwargs, self.pin)
 
+    def _unpacked(self, args: Any) -> list[Any]:
+        return [list(each) if type(each) is types.GeneratorType else self.opened(each) for each in args]
+
     def _fixed(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if getattr(type(function), "_is_operator", False):
+        if is_operator(function):
             if (device := kwargs.pop("device", None)) is not None:
                 checked_name(self.lower(device))  # the region decides where it runs, but a misspelling is one still
             return self.operate(function._function, function._in_numpy, args, kwargs)
         if purity.is_array_function(function):
             return self._numpy(function, args, kwargs)
         if id(function) in purity.COMPUTING:
-            args = [list(each) if type(each) is types.GeneratorType else self.opened(each) for each in args]
+            args = self._unpacked(args)
             return self._computed(function, args, kwargs)
         if function is next and type(args[0]) is Ref:
             self.give_up("an iterator is advanced")
         if id(function) in purity.ARRANGING:
-            keeps_them = function in (functools.partial, contextlib.nullcontext, next) or function.__name__ == "cast"
-            return function(
-                *(args if keeps_them else map(self.opened, args[:1])), *(() if keeps_them else args[1:]), **kwargs
-            )
-        if id(function) in purity.INSPECTING or (
-            isinstance(function, type) and purity.package_of(function) == "fusion"
-        ):
+            if args and function not in _PASS_THROUGH:
+                args = self.opened(args[0]), *args[1:]
+            return function(*args, **kwargs)
+        is_our_class = isinstance(function, type) and purity.package_of(function) == "fusion"
+        if id(function) in purity.INSPECTING or is_our_class:
             return self._native(function, args, kwargs, peek if function is np.isscalar else self.pin)
         if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType) and args:
-            kind = self.type_of(args[0])
-            if getattr(kind, function.__name__, None) is function and function.__name__[0] != "_":
-                return self._method(args[0], function.__name__, args[1:], kwargs)
-        return self._construct(function, args, kwargs) if isinstance(function, type) else self.refuse(function)
+            name = function.__name__
+            if getattr(self.type_of(args[0]), name, None) is function and name[0] != "_":
+                return self._method(args[0], name, args[1:], kwargs)
+        return (
+            instances.construct(self, function, args, kwargs) if isinstance(function, type) else self.refuse(function)
+        )
 
     def _computed(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A pure function of Python's. With numbers that vary a replay calls it again."""
@@ -251,11 +221,8 @@ class Tracer(ArrayRecorder):
         if not has_items and function is not iter and self.is_static(everything) and self.varies(everything):
             return self.hoist(function, *args, **kwargs)
         arranges = id(function) in purity.ARRANGING or type(args[0] if args else None) in objects.CONTAINERS
-        if (
-            arranges
-            and id(function) not in purity.SHOWING
-            and not any(issubclass(type(x), Array) for x in args[1:2] if function in ARITHMETIC)
-        ):
+        is_array_arithmetic = function in ARITHMETIC and issubclass(type(args[-1]), Array)
+        if arranges and id(function) not in purity.SHOWING and not is_array_arithmetic:
             return function(*(self.lower(x) if is_ref(x, Sort.PLAIN) else x for x in args), **kwargs)
         if id(function) in purity.SHOWING and not self.is_static(everything):
             self.give_up("an array or an object is shown")
@@ -263,8 +230,7 @@ class Tracer(ArrayRecorder):
 
     def _native(self, function: Any, args: Any, kwargs: dict[str, Any], number: Callable[[Any], Any]) -> Any:
         args, kwargs = map_leaves(number, self.lower((tuple(args), kwargs)))
-        leaves: list[Any] = []
-        map_leaves(leaves.append, (args, kwargs))
+        leaves = flattened((args, kwargs))
         if any(type(each) in (Ref, Closure, Method, types.MethodType) for each in leaves):
             self.refuse(function)
         outcome = function(*args, **kwargs)
@@ -278,143 +244,34 @@ class Tracer(ArrayRecorder):
         if on_numbers and self.is_static(everything) and not any(type(each) in (list, tuple) for each in everything):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
         args, kwargs = self.lower((tuple(args), kwargs))
-        leaves: list[Any] = []
-        map_leaves(leaves.append, (args, kwargs))
+        leaves = flattened((args, kwargs))
         if function not in CREATORS and not any(map(holds_array, leaves)):
             return self.operate(None, function, args, kwargs)
         if ufunc is None:
             return self.operate(IMPLEMENTATIONS.get(function), function, args, kwargs)
         if QArray in map(type, leaves) or (function is not ufunc and Ref not in map(type, leaves)):
             return function(*args, **kwargs)  # NumPy sorts the arguments, and comes back through a hook
-        return self.operate(
-            ufunc_implementation(ufunc, "__call__") if function is ufunc else None, function, args, kwargs
-        )
-
-    def _construct(self, kind: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_plain = type(kind).__call__ is type.__call__ and not hasattr(kind, "__del__")
-        if is_plain and is_named_tuple(kind) and kind.__init__ is tuple.__init__:
-            is_generated = kind.__new__.__globals__.get("_tuple_new") is tuple.__new__
-            if is_generated and purity.is_constant(kind.__new__.__defaults__):
-                return kind(*args, **kwargs)
-        if not is_plain or kind.__new__ is not object.__new__ or purity.package_of(kind) in purity.NEVER_ENTERED:
-            self.refuse(kind)
-        made = Ref(self, Sort.MADE, "", object.__new__(kind))
-        if dataclasses.is_dataclass(kind) and kind.__init__.__code__.co_filename == "<string>":
-            self._set_fields(made, inspect.signature(kind).bind(*args, **kwargs).arguments)
-            return made
-        if (args or kwargs or kind.__init__ is not object.__init__) and objects.special(
-            self, made, "__init__", *args, **kwargs
-        ):
-            raise TypeError("__init__() should return None")
-        return made
-
-    def _set_fields(self, made: Ref, given: dict[str, Any]) -> None:
-        """What the `__init__` that `dataclasses` generates does."""
-        kind = type(made.target_)
-        fields = dataclasses.fields(kind)
-        if len(fields) < len(kind.__dataclass_fields__) and hasattr(kind, "__post_init__"):
-            self.refuse(kind)  # it may have an `InitVar`
-        for each in fields:
-            if each.name in given:
-                value = given[each.name]
-            elif each.default_factory is not dataclasses.MISSING:
-                value = self.call(self.known(each.default_factory))
-            elif each.default is not dataclasses.MISSING:
-                value = self.read(self.script.name(each.default), each.default)
-            else:
-                continue
-            objects.set_attribute(self, made, each.name, value, hooks=not kind.__dataclass_params__.frozen)
-        objects.special(self, made, "__post_init__")
-
-    def type_of(self, value: Any) -> type:
-        kind = type(value)
-        if issubclass(kind, Array):
-            if id(value) in self.odd:
-                is_given = id(value) in self.labels
-                return (
-                    type(self.given[value._storage]) if is_given else self.give_up("the type of an array is asked for")
-                )
-            return value.__class__  # type: ignore[no-any-return]
-        if kind in (Method, Super, ErrorState, types.GeneratorType):
-            self.give_up("the type of a method or a generator is asked for")
-        return types.FunctionType if kind is Closure else type(actual(value)) if kind in (Ref, Varying) else kind
-
-    def is_instance(self, value: Any, kinds: Any) -> bool:
-        kind = self.type_of(value)
-        if objects.class_attribute(kind, "__class__") is not vars(object)["__class__"] and kind is not Array:
-            self.give_up(f"a {kind.__name__} decides by itself what its class is")
-        return self.is_subclass(kind, kinds)
-
-    def is_subclass(self, kind: Any, kinds: Any) -> bool:
-        kinds = self.lower(kinds)
-        for each in kinds if type(kinds) is tuple else getattr(kinds, "__args__", [kinds]):
-            check = getattr(type(each), "__instancecheck__", None)
-            if type(check) is types.FunctionType and purity.package_of(check) not in (*_ABOUT_CLASSES, "typing"):
-                self.give_up(f"{each!r} decides by itself what its instances are")
-        return issubclass(self.lower(kind), kinds)
-
-    def is_same(self, left: Any, right: Any) -> bool:
-        if left is right and type(left) not in (Method, Varying):
-            return True
-        if self.type_of(left) is not self.type_of(right) and np.memmap not in (self.type_of(left), self.type_of(right)):
-            return False
-        if any(id(each) in self.odd or (issubclass(type(each), Array) and each._is_scalar) for each in (left, right)):
-            self.give_up("the identity of an array is asked for")
-        outside = [id(x) in self.labels or type(x) is Varying or is_ref(x, Sort.PLAIN) for x in (left, right)]
-        if any(self.labels.get(id(each)) in self.late for each in (left, right)):
-            return False
-        if all(
-            is_outside or purity.is_constant(x) for x, is_outside in zip((left, right), outside, strict=True)
-        ) and any(outside):
-            same = [self.given.get(x._storage) if type(x) is Array else actual(x) for x in (left, right)]
-            return bool(self.read(f"{self.text(left)} is {self.text(right)}", same[0] is same[1]))
-        return False
-
-    def get_attribute(self, owner: Any, name: Any, *default: Any) -> Any:
-        found = objects.attribute(self, owner, name := self.pin(name))
-        if found is MISSING and not default:
-            raise AttributeError(f"{self.type_of(owner).__name__!r} object has no attribute {name!r}")
-        return default[0] if found is MISSING else found
-
-    def has_attribute(self, owner: Any, name: Any) -> bool:
-        if issubclass(type(owner), Array) and (kind := self.type_of(owner)) is not Array:
-            return hasattr(kind, self.pin(name))
-        if type(owner) is Varying or is_ref(owner, Sort.PLAIN, Sort.DATA):
-            return hasattr(actual(owner), self.pin(name))
-        return objects.attribute(self, owner, self.pin(name)) is not MISSING
-
-    def replace(self, record: Any, /, **changes: Any) -> Any:
-        """`dataclasses.replace`."""
-        kind = self.type_of(record)
-        if not all(each.init for each in dataclasses.fields(kind)):
-            self.refuse(dataclasses.replace)
-        current = {each.name: self.get_attribute(record, each.name) for each in dataclasses.fields(kind)}
-        return self._construct(kind, (), current | changes)
-
-
-def _is_callable(tracer: Tracer, value: Any) -> bool:
-    return callable(actual(value)) if type(value) in (Ref, Varying) else callable(value)
+        implementation = ufunc_implementation(ufunc, "__call__") if function is ufunc else None
+        return self.operate(implementation, function, args, kwargs)
 
 
 # These would see the stand-ins for what they are.
-_QUESTIONS: dict[int, Callable[..., Any]] = {
-    id(function): answer
-    for function, answer in {
-        getattr: Tracer.get_attribute,
-        hasattr: Tracer.has_attribute,
-        setattr: lambda tracer, owner, name, value: objects.set_attribute(tracer, owner, tracer.pin(name), value),
-        object.__setattr__: lambda tracer, owner, name, value: objects.set_attribute(tracer, owner, name, value, False),
-        object.__init__: lambda tracer, owner: None,
-        type: lambda tracer, value: tracer.known(tracer.type_of(value)),
-        isinstance: Tracer.is_instance,
-        issubclass: Tracer.is_subclass,
-        callable: _is_callable,
-        super: lambda tracer, owner, instance: Super(tracer.lower(owner), instance),
-        operator.is_: Tracer.is_same,
-        operator.is_not: lambda tracer, left, right: not tracer.is_same(left, right),
-        operator.not_: lambda tracer, value: not tracer.call(bool, value),
-        np.errstate: ErrorState,
-        dataclasses.replace: Tracer.replace,
-        dataclasses.is_dataclass: lambda tracer, value: dataclasses.is_dataclass(actual(value)),
-    }.items()
+_ANSWERS: dict[Any, Callable[..., Any]] = {
+    getattr: Inspector.get_attribute,
+    hasattr: Inspector.has_attribute,
+    setattr: lambda tracer, owner, name, value: objects.set_attribute(tracer, owner, tracer.pin(name), value),
+    object.__setattr__: lambda tracer, owner, name, value: objects.set_attribute(tracer, owner, name, value, False),
+    object.__init__: lambda tracer, owner: None,
+    type: lambda tracer, value: tracer.known(tracer.type_of(value)),
+    isinstance: Inspector.is_instance,
+    issubclass: Inspector.is_subclass,
+    callable: lambda tracer, value: callable(actual(value)),
+    super: lambda tracer, owner, instance: Super(tracer.lower(owner), instance),
+    operator.is_: lambda tracer, left, right: tracer.is_same(left, right),
+    operator.is_not: lambda tracer, left, right: not tracer.is_same(left, right),
+    operator.not_: lambda tracer, value: not tracer.call(bool, value),
+    np.errstate: ErrorState,
+    dataclasses.replace: instances.replace,
+    dataclasses.is_dataclass: lambda tracer, value: dataclasses.is_dataclass(actual(value)),
 }
+_QUESTIONS = {id(function): answer for function, answer in _ANSWERS.items()}

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from fusion._array.fallback import map_leaves
 from fusion._array.varying import peek
 
 MISSING: Any = type("Missing", (), {})()
@@ -142,3 +143,10 @@ def actual(value: Any) -> Any:
     if kind is slice:
         return slice(actual(value.start), actual(value.stop), actual(value.step))
     return kind(map(actual, value)) if kind in (tuple, list) else peek(value)
+
+
+def flattened(value: Any) -> list[Any]:
+    """All in the value that is not a list, a tuple or a dict."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return leaves

@@ -7,7 +7,6 @@ from fusion.core.kernel import Kernel
 
 # A kernel takes 0.03 to 1 s to compile, so this is between half a minute and a quarter of an hour.
 MOST_KERNELS = 1000
-MOST_OPERANDS = 10_000
 
 
 class TooLargeError(UnsupportedError):
@@ -19,12 +18,4 @@ def check_kernels(distinct: Collection[Kernel]) -> None:
         raise TooLargeError(
             f"this call needs more than {MOST_KERNELS:,} different kernels, which would take minutes to compile. "
             "Jit the parts that repeat, rather than the whole."
-        )
-
-
-def check_operands(count: int) -> None:
-    if count > MOST_OPERANDS:
-        raise TooLargeError(
-            f"this call takes more than {MOST_OPERANDS:,} arrays. "
-            "Stack those of one shape into one array, or call it on a part of them at a time."
         )
