@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion._interop.formula import Declined, Formula, Options, check_dtypes, jitted
+from fusion._interop.formula import Declined, Formula, JitOptions, check_dtypes, jitted
 from fusion._run.devices import default_name
 from fusion.core.libraries import is_dask, module
 from fusion.core.trees import Spec
@@ -20,7 +20,7 @@ class BlockTask:
     """It holds the numbers that the function read when it was called, and none of the user's code."""
 
     formula: Formula
-    options: Options
+    options: JitOptions
 
     def __call__(self, *blocks: Any) -> Any:
         results = jitted(self.formula, self.options)(*blocks)
@@ -70,7 +70,7 @@ def _for_workers(device: str | None) -> str | None:
 
 
 def mappings(
-    formula: Formula, arrays: Sequence[Any], options: Options, imitation: Callable[[Any], Any]
+    formula: Formula, arrays: Sequence[Any], options: JitOptions, imitation: Callable[[Any], Any]
 ) -> tuple[list[Any], list[Mapping]]:
     """Every value as Dask alone would have it, which computes nothing, and the mappings that replace the outputs."""
     for array in filter(is_dask, arrays):

@@ -89,7 +89,7 @@ class Unwrapped(NamedTuple):
     wrappers: list[Callable[[Any], Any]]
 
 
-class Options(NamedTuple):
+class JitOptions(NamedTuple):
     """Those of `jit`."""
 
     device: str | None
@@ -106,7 +106,7 @@ class _JittedFormula(Jitted[..., tuple[Any, ...]]):
 
 
 @functools.lru_cache(maxsize=256)
-def jitted(formula: Formula, options: Options) -> Jitted[..., tuple[Any, ...]]:
+def jitted(formula: Formula, options: JitOptions) -> Jitted[..., tuple[Any, ...]]:
     return _JittedFormula(formula, *options)
 
 

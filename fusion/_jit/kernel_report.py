@@ -4,9 +4,8 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from fusion._plan.memory import Step
 from fusion.core.backend import Backend
@@ -22,7 +21,7 @@ class KernelReport:
     _step: Step = field(repr=False)
     _backend: Backend = field(repr=False)
     _work: Hashable = field(repr=False)  # which plan of the call it belongs to
-    _slots: dict[int, Any] = field(repr=False)  # of that plan's buffers, those that other plans see
+    _slots: Mapping[int, Hashable] = field(repr=False)  # of that plan's buffers, those that other plans see
     lines: tuple[tuple[str, int], ...] = ()  # the files and numbers of the lines that its part of the call comes from
 
     def _buffer(self, number: int) -> Hashable:
@@ -80,7 +79,7 @@ class KernelReport:
         counts = collections.Counter(self.operations)
         operations = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
         computes = f"computes {operations}" if operations else "copies"
-        heading = ", from ".join([self._heading, *[" and ".join(places_of(self.lines))] * bool(self.lines)])
+        heading = f"{self._heading}, from {' and '.join(places_of(self.lines))}" if self.lines else self._heading
         return "\n     ".join((heading, computes, self._traffic, f"ends because {self.reason}"))
 
     __repr__ = __str__

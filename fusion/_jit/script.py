@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fusion._run.namespace import Namespace
 
 Replay = Callable[..., Any]
+OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
 
 
 class Verdict(NamedTuple):
