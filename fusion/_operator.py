@@ -10,7 +10,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.calls import call_as
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import PLAIN_ARRAYS, is_foreign
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign, placements_among
 from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Unfused, active
@@ -81,7 +81,7 @@ class Operator(Jitted[..., Any]):
         if active.get() is not None:
             return self._function(*args, **kwargs)
         leaves = leaves_of((args, kwargs))
-        homes = [each._storage.placement for each in leaves if isinstance(each, Array)]
+        homes = placements_among(leaves)
         if not homes or (self._definition is not None and any(map(is_foreign, leaves))):
             return self._call(verdict, args, kwargs, device)
         choose(device, homes)  # refuses an Array that lives elsewhere

@@ -9,8 +9,10 @@ import numpy as np
 from fusion._array.extending import METHOD
 from fusion._array.storage import Storage
 from fusion._array.trace import leave_region
+from fusion._run.devices import Placement
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.graph import Node
 from fusion.core.layout import Layout, is_contiguous
 
 HOST_DLPACK_DEVICE = (1, 0)
@@ -73,6 +75,15 @@ class Array:
         self._writeable = writeable
         self._is_scalar = scalar or role is Role.SCALAR  # NumPy would have a scalar in its place
         self._is_view = False
+
+    @property
+    def _node(self) -> Node:
+        """All of the memory that this is a view of, as it is now."""
+        return self._storage.node
+
+    @property
+    def _placement(self) -> Placement:
+        return self._storage.placement
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

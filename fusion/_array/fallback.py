@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, over_host, placement_of, read_only
+from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, is_constant, over_host, placement_of, read_only
 from fusion._array.storage import Storage
 from fusion._array.trace import active, leave_region
-from fusion.core import graph, host
+from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, HostArray
 from fusion.core.layout import Layout, contiguous
+from fusion.core.operations import Op
 
 _IN_PLACE_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 # These write to their first argument. Any other writer is found out when it is refused a read-only array.
@@ -46,7 +47,7 @@ def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
 
 
 def _is_on_device(storage: Storage) -> bool:
-    return storage.node.op == "buffer" and storage.node.attribute.backend is not None
+    return storage.node.op == Op.BUFFER and storage.node.attribute.backend is not None
 
 
 def _snapshot(array: Array) -> Any:
@@ -59,7 +60,7 @@ def _snapshot(array: Array) -> Any:
 
 def read_value(array: Array, reason: str) -> Any:
     """The values, for a use that neither keeps nor changes them. A region ends there, unless they are constants."""
-    if active.get() is not None and not graph.is_known(as_array(array)._storage.node):
+    if active.get() is not None and not is_constant(as_array(array)):
         leave_region(reason)
     return _snapshot(array)
 

@@ -59,6 +59,11 @@ def holds_array(value: Any) -> bool:
     return isinstance(value, Array) or type(value) in STANDS_FOR_ARRAY
 
 
+def is_constant(array: Array) -> bool:
+    """Whether its values depend on no argument of a region, and so can be read while that is recorded."""
+    return graph.is_known(array._node)
+
+
 def as_array(value: Any) -> Array:
     """An operand. Host data is copied, so that a later change to it is not seen."""
     if isinstance(value, Array):
@@ -109,6 +114,11 @@ def read_only(array: Array) -> Array:
     return Array(array._storage, array._layout, array._role, writeable=False, scalar=array._is_scalar)
 
 
+def placements_among(values: Sequence[Any]) -> list[Placement]:
+    """Where each of those that are arrays lives."""
+    return [value._placement for value in values if isinstance(value, Array)]
+
+
 def placement_of(sources: Sequence[Any]) -> Placement:
     """Where work on these operands runs."""
     trace = active.get()
@@ -149,7 +159,7 @@ def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: 
 
 def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:
     """A node of `shape` with that value, which no storage has yet: `node` itself if it is fresh and fits."""
-    fresh = node.args and node.op != "view" and node.shape == shape and all(node is not other for other in others)
+    fresh = node.args and node.op != Op.VIEW and node.shape == shape and all(node is not other for other in others)
     return node if fresh else graph.filled(node, shape)
 
 

@@ -24,6 +24,7 @@ from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
 from fusion.core.interrupts import uninterrupted
 from fusion.core.layout import contiguous
+from fusion.core.operations import Op
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
 _DEPTH = 128
@@ -64,7 +65,7 @@ class Recording:
     def _holds_much(self, node: Node) -> bool:
         nodes = graph.ancestors([node])
         self._until_look = max(_HELD_INTERVAL, len(nodes) // _NODES_PER_OPERATION)
-        sizes = [each.nbytes for each in nodes if each.op == "buffer"]
+        sizes = [each.nbytes for each in nodes if each.op == Op.BUFFER]
         return len(sizes) >= _HELD_ARRAYS and sum(sizes) > _HELD_BYTES
 
     def _cut(self, storage: Storage) -> None:
@@ -97,7 +98,7 @@ class Recording:
     def evaluate(self, storages: Sequence[Storage]) -> None:
         with self.lock:
             self._attempt(storages)
-            if failed := [storage.node for storage in storages if storage.node.op != "buffer"]:
+            if failed := [storage.node for storage in storages if storage.node.op != Op.BUFFER]:
                 interpret(min(failed, key=lambda node: node.serial).args[0])  # raises the error that it met
 
     def _attempt(self, storages: Sequence[Storage]) -> None:
@@ -106,7 +107,7 @@ class Recording:
         for storage in storages:
             by_device.setdefault(storage.placement.backend, []).append(storage)
         for together in by_device.values():
-            if wanted := {storage for storage in together if storage.node.op != "buffer"}:
+            if wanted := {storage for storage in together if storage.node.op != Op.BUFFER}:
                 ordered = sorted(self._with_companions(wanted), key=lambda storage: storage.node.serial)
                 ways = dispatch([storage.node for storage in ordered], together[0].placement)
                 self._run(ordered, fitted(ways, self._is_mapped))
@@ -116,13 +117,13 @@ class Recording:
         over and over."""
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
-            overwritten = [n.args[0] for n in nodes if n.op == "update" and n.args[0].op == "buffer"]
+            overwritten = [n.args[0] for n in nodes if n.op == Op.UPDATE and n.args[0].op == Op.BUFFER]
             more = set(self._pending.reading(overwritten))
             if any(node.computed for node in nodes):
                 more.update(_worth_storing(self._pending.owning(nodes)))
             if more <= wanted:
                 for node in nodes:
-                    node.computed = bool(node.args) and node.op != "view"
+                    node.computed = bool(node.args) and node.op != Op.VIEW
                 return wanted
             wanted = wanted | more
 
@@ -149,7 +150,7 @@ class Recording:
             except BaseException as error:
                 lost = FusionError(f"this value was lost when {error!r} cut an update in place short")
                 for storage in storages if plan.written else ():
-                    if storage.node.op != "buffer":
+                    if storage.node.op != Op.BUFFER:
                         self._fail(storage, error if isinstance(error, FusionError) else lost)
                 raise
 
@@ -171,7 +172,7 @@ class Recording:
         for storage, value in zip(storages, values, strict=True):
             if storage.pinned:
                 base = storage.node
-                while base.op == "update":
+                while base.op == Op.UPDATE:
                     base = base.args[0]
                 base.attribute.memory.reshape(-1)[:] = value.reshape(-1)
                 value = base.attribute.memory
@@ -195,7 +196,7 @@ class Recording:
 
 def whole_value(node: Node) -> HostArray:
     """A new array with the node's value, by NumPy."""
-    given = {leaf: memory_on(leaf, None).reshape(-1) for leaf in graph.ancestors([node]) if leaf.op == "buffer"}
+    given = {leaf: memory_on(leaf, None).reshape(-1) for leaf in graph.ancestors([node]) if leaf.op == Op.BUFFER}
     result = np.empty(node.shape, node.dtype)
     result.reshape(-1)[:] = interpret(node, given)
     return result
@@ -213,7 +214,7 @@ def _worth_storing(storages: list[Storage]) -> list[Storage]:
     """Those that are not far larger than what they are made from, as a matrix of distances is."""
     largest: dict[Node, int] = {}  # the largest array beneath each node
     for node in graph.ancestors(storage.node for storage in storages if storage.node.size > 1 << 16):
-        largest[node] = node.size if node.op == "buffer" else max((largest[arg] for arg in node.args), default=0)
+        largest[node] = node.size if node.op == Op.BUFFER else max((largest[arg] for arg in node.args), default=0)
     return [each for each in storages if each.node.size <= max(4 * (largest.get(each.node) or each.node.size), 1 << 16)]
 
 

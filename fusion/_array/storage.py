@@ -20,6 +20,7 @@ from fusion.core.layout import (
     merged,
     without_repeats,
 )
+from fusion.core.operations import Op
 from fusion.gpu_kernels import sharing
 
 
@@ -72,7 +73,7 @@ class Storage:
         self.recording = recording
         self.pinned = self.entangled = self.exposed = self.sealed = self.imitation = False
         self._reread = self._stencil = False
-        if node.op != "buffer":
+        if node.op != Op.BUFFER:
             self.thread = threading.get_ident()
             recording.track(self)
 
@@ -81,7 +82,7 @@ class Storage:
         node = self.node
         if self.exposed:
             return _copied(node, layout)
-        if node.op == "update":
+        if node.op == Op.UPDATE:
             # What was just written need not come from memory, unless its neighbours do anyway, as in a stencil.
             if not self._stencil and merged(node.attribute) == merged(layout):
                 return node.args[1]
@@ -99,7 +100,7 @@ class Storage:
     def whole(self) -> Node:
         """All the elements, for reading at computed addresses."""
         node = self.node
-        if node.op == "copy" and node.args[0].op == "buffer" and node.args[0].size == node.size:
+        if node.op == Op.COPY and node.args[0].op == Op.BUFFER and node.args[0].size == node.size:
             return node.args[0]
         self._reread = True
         return self.read(contiguous((node.size,))) if self.exposed else node
@@ -119,7 +120,7 @@ class Storage:
             if not self.pinned and covers(layout.transposed(order), node.size):
                 in_memory_order = contiguous(layout.shape).transposed(order)
                 self.node = graph.filled(graph.view(value, in_memory_order), in_memory_order.shape)
-            elif node.op == "update" and not self._reread and merged(node.attribute) == merged(layout):
+            elif node.op == Op.UPDATE and not self._reread and merged(node.attribute) == merged(layout):
                 self.node = graph.update(node.args[0], value, layout)
             else:
                 self.node = graph.update(node, value, layout)

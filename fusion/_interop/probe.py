@@ -24,6 +24,7 @@ from fusion._ops.elementwise import is_fused
 from fusion._run.devices import resolve
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.operations import Op
 from fusion.core.trees import Spec, leaves_of, map_tree
 
 _FUNCTIONS = {np.where: (3,), np.clip: (3,), np.round: (1, 2)}  # with how many arguments each may have
@@ -176,8 +177,8 @@ class _Prober(Tracer):
         return Probe(self, -len(self.inputs))
 
     def _values(self, array: Array) -> Any:
-        node = array._storage.node
-        as_given = node.op == "buffer" and node.attribute.constant and array._role is Role.NDARRAY
+        node = array._node
+        as_given = node.op == Op.BUFFER and node.attribute.constant and array._role is Role.NDARRAY
         return host.strided(node.attribute.memory, array._layout) if as_given else read_value(array, "")
 
     def _operand(self, value: Any) -> int | Constant:
@@ -204,7 +205,7 @@ class _Prober(Tracer):
         """The number of a result. One made from plain arrays alone is known already, and counts as an input."""
         if type(value) is Probe:
             return value._number
-        if type(value) is not Array or value._storage.node.op == "buffer":
+        if type(value) is not Array or value._node.op == Op.BUFFER:
             self.give_up("a result is not a new array")
         if value._storage not in self._returned:
             known = read_value(value, "")

@@ -19,7 +19,7 @@ def _memory(value: Any) -> Any:
     """What it has on the host, if anything."""
     if not isinstance(value, Array):
         return value if isinstance(value, np.ndarray) else None
-    held = value._storage.node.attribute
+    held = value._node.attribute
     return held.memory if held.backend is None else None
 
 

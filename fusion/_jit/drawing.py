@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from fusion._jit.kernel_report import KernelReport, name_of_instruction
 from fusion.core.kernel import READS
+from fusion.core.operations import Op
 
 # Monospace text, so that its width is known without measuring it.
 _CHARACTER, _LINE = 7.3, 17
@@ -48,13 +49,13 @@ def _graph(kernel: KernelReport) -> list[_Node]:
         sources = [nodes[arg] for arg in args if arg in nodes]
         if op in READS:
             sources.insert(0, read(launch.accesses[attribute].buffer, dtype))
-        elif op == "product" and launch.product is not None:
+        elif op == Op.PRODUCT and launch.product is not None:
             sources += [read(each.buffer, each.dtype) for each in (launch.product.left, launch.product.right)]
-        if op == "store":
+        if op == Op.STORE:
             nodes[n] = _Node(f"write {dtype}", "write", sources, kernel._buffer(launch.accesses[attribute].buffer))
-        elif op in ("load", "bitcast") and sources:
+        elif op in (Op.LOAD, Op.BITCAST) and sources:
             nodes[n] = sources[0]
-        elif sources or op == "index":
+        elif sources or op == Op.INDEX:
             nodes[n] = _Node(name_of_instruction(launch.kernel.instructions[n]), "operation", sources)
     found = list(dict.fromkeys([*reads.values(), *nodes.values()]))
     if len(found) <= _MOST_NODES:

@@ -11,8 +11,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
-from fusion._array.array import Array
-from fusion._array.operands import PLAIN_ARRAYS
+from fusion._array.operands import PLAIN_ARRAYS, placements_among
 from fusion._array.recording import rehearsed
 from fusion._array.trace import Fallback, active
 from fusion._jit import rehearsal
@@ -123,7 +122,7 @@ class Jitted(Wrapper, Generic[P, R]):
             return self._function(*args, **kwargs)
 
     def _options(self, args: Any, kwargs: dict[str, Any], device: Any) -> RecordingOptions:
-        homes = [leaf._storage.placement for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Array)]
+        homes = placements_among(leaves_of((args, kwargs)))
         placement = choose(device, homes)
         insists = self._strict or self._is_operator or placement.home is not None
         return RecordingOptions(placement, self._fastmath, insists)

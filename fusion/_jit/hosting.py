@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion._array.array import Array, Role
 from fusion._array.fallback import map_leaves, read_value
-from fusion._array.operands import as_array, from_host, read_only
+from fusion._array.operands import as_array, from_host, is_constant, read_only
 from fusion._array.qarray import QArray
 from fusion._array.registry import name_of
 from fusion._array.trace import Fallback, run_under
@@ -23,6 +23,7 @@ from fusion._jit.tape import HostCall, Input
 from fusion._jit.values import Ref, Sort, actual, flattened, is_ref
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED, HostArray
+from fusion.core.operations import Op
 from fusion.core.trees import is_named_tuple
 
 # A constant is kept if it has at most this many bytes, and the region's constants at most `MOST_CONSTANT_BYTES`.
@@ -52,7 +53,7 @@ class Host:
             args, kwargs = map_leaves(reader.pin, (args, kwargs))
             numbers = []
         arrays = [each for each in leaves if issubclass(type(each), Array)]
-        is_known = all(graph.is_known(x._storage.node) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
+        is_known = all(is_constant(x) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
         is_constant = is_known and not numbers and not any(is_ref(each, Sort.DATA) for each in leaves)
         if not is_constant:
             self._check_form_is_steady(function, leaves, arrays, reason)
@@ -85,7 +86,7 @@ class Host:
             return value.label_ in self._of_numbers
         if not issubclass(type(value), Array):
             return True
-        buffers = [node for node in graph.ancestors([value._storage.node]) if node.op == "buffer"]
+        buffers = [node for node in graph.ancestors([value._node]) if node.op == Op.BUFFER]
         slots = {each.slot for each in self.reader.tape.inputs.values() if each.label in self._of_numbers}
         return all(node.attribute.constant or node.attribute.slot in slots for node in buffers)
 
@@ -100,7 +101,7 @@ class Host:
         reader, name = self.reader, getattr(function, "__name__", "")
         deciding = [x for x in arrays if x.dtype == bool] if name == "getitem" else arrays
         picks = name in _OF_DATA_LENGTH or name.startswith("unique") or name.endswith("1d")
-        depends = picks and not all(graph.is_known(each._storage.node) for each in deciding)
+        depends = picks and not all(is_constant(each) for each in deciding)
         if (depends and not (name == "where" and len(leaves) == 3)) or reader.position in reader.experience.barred:
             what = "x[mask]" if name == "getitem" else name_of(function)
             reader.give_up(f"the length of {what} depends on the data", "np.where(mask, x, 0) keeps the shape.")
@@ -139,7 +140,7 @@ class Host:
             texts = [*map(describer.describe, args), *(f"{key}={describer.describe(x)}" for key, x in kwargs.items())]
         finally:
             reader.labels = labels
-        if reader.tape.follows_write([each._storage.node for each in describer.arrays.values()]):
+        if reader.tape.follows_write([each._node for each in describer.arrays.values()]):
             reader.give_up(f"{name_of(function)} may raise, and comes after a write", cause=Cause.ORDER)
         if any(each._role is Role.ARRAY for each in describer.arrays.values()):
             reader.give_up(f"{name_of(function)} has no kernel")  # its result would have to be an `Array` too

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from fusion._plan.memory import Step
 from fusion.core.backend import Backend
 from fusion.core.kernel import READS, Instruction, Launch
+from fusion.core.operations import Op
 
-_UNREMARKABLE = ("constant", "scalar", "load", "store", "bitcast")
+_UNREMARKABLE = (Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.STORE, Op.BITCAST)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class KernelReport:
     @property
     def bytes_written(self) -> int:
         """To memory."""
-        return _bytes(self._step.launch, ("store",))
+        return _bytes(self._step.launch, (Op.STORE,))
 
     @property
     def _heading(self) -> str:
@@ -87,10 +88,10 @@ class KernelReport:
 
 def name_of_instruction(instruction: Instruction) -> str:
     op, _, _, attribute, _ = instruction
-    return str(attribute[0] if op == "reduce" else attribute if op == "product" else op)
+    return str(attribute[0] if op == Op.REDUCE else attribute if op == Op.PRODUCT else op)
 
 
-def _bytes(launch: Launch, ops: tuple[str, ...]) -> int:
+def _bytes(launch: Launch, ops: tuple[Op, ...]) -> int:
     """Counts each element once for each access that reaches it."""
     total = 0
     for instruction in launch.kernel.instructions:
@@ -99,9 +100,9 @@ def _bytes(launch: Launch, ops: tuple[str, ...]) -> int:
             for extents, strides in zip(launch.extents, launch.accesses[instruction.attribute].strides, strict=True):
                 for extent, stride in zip(extents, strides, strict=True):
                     count *= extent if stride else 1
-            if instruction.op == "lookup":
+            if instruction.op == Op.LOOKUP:
                 count = 256 ** launch.kernel.instructions[instruction.args[0]].dtype.itemsize
-            elif instruction.op == "gather":
+            elif instruction.op == Op.GATHER:
                 count = launch.iterations(instruction.loop)
             total += count * instruction.dtype.itemsize
     return total

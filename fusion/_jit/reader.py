@@ -28,6 +28,7 @@ from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion._run.devices import Placement
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED
+from fusion.core.operations import Op
 from fusion.core.trees import NUMBERS, Spec, is_named_tuple, key_of
 
 SEQUENCES = (list, tuple, collections.deque)
@@ -52,7 +53,7 @@ class RecordingOptions(NamedTuple):
 def form_of_array(array: Array) -> Hashable:
     """What a replay depends on in an `Array`, whose pending work this runs."""
     storage = array._storage
-    if storage.node.op != "buffer":
+    if storage.node.op != Op.BUFFER:
         run_under(None, storage.recording.evaluate, [storage])
     node = storage.node
     where = storage.placement, node.attribute.backend

@@ -16,20 +16,21 @@ from fusion.core import graph
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import Buffer
 from fusion.core.libraries import belongs_to
+from fusion.core.operations import Op
 from fusion.core.trees import Spec, instance, leaves_of, map_tree
 
 
 def formal(value: Any) -> Any:
     """For an `Array` that would first have to be computed: one of the same form, with no memory."""
-    if not isinstance(value, Array) or value._storage.node.op == "buffer":
+    if not isinstance(value, Array) or value._node.op == Op.BUFFER:
         return value
-    return _twin(value, Buffer(None, value._storage.placement.home))
+    return _twin(value, Buffer(None, value._placement.home))
 
 
 def expendable(value: Any) -> Any:
     """An argument that a call may write to without harm."""
     if isinstance(value, Array):
-        return _twin(value, Buffer(whole_value(value._storage.node)))
+        return _twin(value, Buffer(whole_value(value._node)))
     if type(value) is Spec:
         return _made_up(value)
     if type(value) not in PLAIN_ARRAYS:
@@ -55,9 +56,7 @@ def _made_up(spec: Spec) -> HostArray:
 
 
 def _twin(array: Array, held: Buffer) -> Array:
-    storage = Storage(
-        graph.buffer(held, array._storage.node.shape, array.dtype), array._storage.placement, process_wide
-    )
+    storage = Storage(graph.buffer(held, array._node.shape, array.dtype), array._placement, process_wide)
     return Array(storage, array._layout, array._role, array._writeable, array._is_scalar)
 
 

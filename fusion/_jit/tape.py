@@ -24,6 +24,7 @@ from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
+from fusion.core.operations import Op
 from fusion.core.trees import Spec
 
 
@@ -107,7 +108,7 @@ class Tape(Recording):
         role, home, writeable, placement = Role.NDARRAY, None, True, self.placement
         dtype = value.dtype.newbyteorder("=")
         if isinstance(value, Array):
-            node, placement = value._storage.node, value._storage.placement
+            node, placement = value._node, value._placement
             form, layout, shape, holder = "array", value._layout, node.shape, f"{label}._storage.node.attribute"
             role, home, writeable = Role.ARRAY, node.attribute.backend, value._writeable
         elif isinstance(value, np.generic):
@@ -140,12 +141,12 @@ class Tape(Recording):
             node = stack.pop()
             if node.flags & GUARDED and node.serial not in self._searched:
                 self._searched.add(node.serial)
-                if node.op == "guard":
+                if node.op == Op.GUARD:
                     guards.append(node)
                 stack += node.args
         for node in sorted(guards, key=lambda each: each.serial):
             self.guards[node] = Storage(graph.filled(node, node.shape), self.placement, self)
-        self.last_write = storage.node.attribute.size if storage.node.op == "update" else storage.node.size
+        self.last_write = storage.node.attribute.size if storage.node.op == Op.UPDATE else storage.node.size
         if self.is_callers(storage):
             self.changed.append(storage)
         super().track(storage)
@@ -153,8 +154,8 @@ class Tape(Recording):
     def follows_write(self, nodes: Sequence[Node]) -> bool:
         """Whether these nodes can be computed only once the caller's memory has been changed."""
         callers = {each.slot for each in self.inputs.values() if not each.late}
-        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op == "update"]
-        return bool(self.written) or any(node.op == "buffer" and node.attribute.slot in callers for node in bases)
+        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op == Op.UPDATE]
+        return bool(self.written) or any(node.op == Op.BUFFER and node.attribute.slot in callers for node in bases)
 
     def _attempt(self, storages: Sequence[Storage]) -> None:
         if self.guards and self.follows_write([storage.node for storage in storages]):
@@ -211,7 +212,7 @@ class Tape(Recording):
         if with_writes:
             self.check_guards()
         return [
-            Returned(each._storage.node.attribute.slot, each._layout, each._role, each._writeable, each._is_scalar)
+            Returned(each._node.attribute.slot, each._layout, each._role, each._writeable, each._is_scalar)
             for each in arrays
         ]
 
@@ -230,7 +231,7 @@ def _compact(array: Array) -> Array:
     """For a view of part of a value that nothing else needs: just that part."""
     storage, layout = array._storage, array._layout
     partial = layout.size < storage.node.size or not is_dense(layout)
-    if storage.pinned or storage.node.op in ("buffer", "update") or not partial or layout.size > storage.node.size:
+    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or not partial or layout.size > storage.node.size:
         return array
     if not is_injective(layout):  # a write to one element must show in its repeats
         return array

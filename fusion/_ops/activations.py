@@ -200,7 +200,7 @@ def lookup(table: Any, codes: Any) -> Any:
         raise TypeError(f"lookup takes uint8 or uint16 codes, not {codes.dtype}")
     if table.shape != (256**codes.itemsize,):
         raise ValueError(f"{codes.dtype} codes need a table of shape ({256**codes.itemsize},), not {table.shape}")
-    return (table if table.size == table._storage.node.size and table.flags.c_contiguous else table.copy())[codes]
+    return (table if table.size == table._node.size and table.flags.c_contiguous else table.copy())[codes]
 
 
 def _widened(x: Any) -> tuple[Array, DType]:

@@ -7,7 +7,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_number, is_weak, read, reading, result
+from fusion._array.operands import (
+    as_array,
+    broadcast_shapes,
+    copy_of,
+    is_constant,
+    is_number,
+    is_weak,
+    read,
+    reading,
+    result,
+)
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign, destination
@@ -33,7 +43,7 @@ def _item(item: Any) -> Any:
     array = as_array(item)
     if array.dtype.kind not in "biu":
         raise Unfused("this kind of index has no kernel")
-    if _is_integer(array) and array.dtype != BOOL and graph.is_known(array._storage.node):
+    if _is_integer(array) and array.dtype != BOOL and is_constant(array):
         return int(array)
     return array
 

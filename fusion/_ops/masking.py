@@ -12,6 +12,7 @@ from fusion._array.operands import copy_of, is_number
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride
+from fusion.core.operations import Op
 
 _MOST_COMPARED = 200
 
@@ -30,7 +31,7 @@ class Selection(Array):
 
     @property
     def dtype(self) -> DType:
-        return (self._storage.node if self.whole is None else self.whole).dtype
+        return (self._node if self.whole is None else self.whole).dtype
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_storage", "_layout"):
@@ -61,14 +62,14 @@ def same_mask(first: Array, second: Array) -> bool:
         a, b = map(_without_copies, pairs.pop())
         if a is not b:
             alike = (a.op, a.size, a.dtype, a.attribute) == (b.op, b.size, b.dtype, b.attribute)
-            if not alike or a.op in ("empty", "update"):
+            if not alike or a.op in (Op.EMPTY, Op.UPDATE):
                 return False
             pairs += zip(a.args, b.args, strict=True)
     return False
 
 
 def _without_copies(node: Node) -> Node:
-    while node.op == "copy" and node.args[0].size == node.size:
+    while node.op == Op.COPY and node.args[0].size == node.size:
         node = node.args[0]
     return node
 
