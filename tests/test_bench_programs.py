@@ -1,0 +1,47 @@
+"""The benchmarks of whole programs can be run."""
+
+import importlib
+import inspect
+
+import numpy as np
+import pytest
+
+from bench.programs import KINDS
+from bench.programs.__main__ import main
+from bench.programs.race import check
+
+pytest.importorskip("scipy")
+
+
+@pytest.mark.parametrize("file", [file for files in KINDS.values() for file in files])
+def test_each_program_gets_arguments_that_fit_it(file):
+    programs = importlib.import_module(f"bench.programs.{file}").PROGRAMS
+    assert programs
+    for function, make in programs.items():
+        bound = inspect.signature(function).bind(*make(np.random.default_rng(0)))
+        assert any(isinstance(each, np.ndarray) for each in bound.args)
+
+
+def test_the_runner_checks_and_times_a_program(capsys):
+    assert main(["effects", "trimmed", "--device", "cpu"]) == 0
+    _, row, summary = capsys.readouterr().out.splitlines()
+    name, *figures = row.split()
+    assert name == "trimmed" and len(figures) == 4
+    assert summary.startswith(f"0 failed; lead: geometric mean {figures[2]}, worst {figures[2]};")
+
+
+def test_a_program_that_fails_is_reported(capsys):
+    assert main(["effects", "trimmed", "--device", "abacus"]) == 1
+    assert "1 failed" in capsys.readouterr().out
+
+
+def test_an_unknown_program_is_a_usage_error(capsys):
+    with pytest.raises(SystemExit):
+        main(["loops", "trimmed"])
+    assert "no program 'trimmed'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("got", [np.array([1.1, np.inf]), np.float32([1, np.inf]), [1.0, np.inf]])
+def test_a_wrong_result_is_noticed(got):
+    with pytest.raises(AssertionError):
+        check([got], [np.array([1.0, np.inf])])
