@@ -81,7 +81,7 @@ class OpenCLBackend:
         with self._guard.lock:
             if host.size:
                 session = self._open()
-                session.attempt("return an array", partial(session.transfers.download, memory.buffer, host))
+                session.wait("return an array", partial(session.transfers.download, memory.buffer, host))
                 self.pool.trim(self.pool.idle_limit)
 
     def reduction_parts(self, launch: Launch, /) -> int:
@@ -109,7 +109,7 @@ class OpenCLBackend:
     def synchronize(self) -> None:
         if self._session is not None:
             with self._guard.lock:
-                self._session.attempt("finish its work", self._session.queue.finish)
+                self._session.wait("finish its work", self._session.queue.finish)
                 self.pool.trim(self.pool.idle_limit)
 
     def _skeleton(self, launch: Launch) -> Skeleton:

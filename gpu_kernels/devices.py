@@ -8,9 +8,8 @@ from fusion.core.backend import DeviceInfo
 from fusion.core.first_use import once
 from fusion.gpu_kernels.backend import OpenCLBackend
 from fusion.gpu_kernels.driver import pyopencl, refuse_after_fork
-from fusion.gpu_kernels.programs import try_compiler
+from fusion.gpu_kernels.programs import try_kernel
 
-_LOG_LINES = 3
 _POCL = "your distribution's package (Debian: pocl-opencl-icd), or conda-forge's pocl"
 MISSING_DRIVER_HELP = f"""\
 An OpenCL device needs its vendor's driver:
@@ -75,11 +74,11 @@ def opencl_backends() -> tuple[OpenCLBackend, ...]:
 
 @once
 def _tried(device: Any, info: DeviceInfo) -> tuple[DeviceInfo, OpenCLBackend | None]:
-    if (cause := _defect(device) or _build_failure(device)) is None:
+    if (cause := _defect(device) or _trial_failure(device)) is None:
         return info, OpenCLBackend(device, info)
     remedy = "Install the vendor's current driver"
     if device.platform.name == "Portable Computing Language":
-        remedy = f"Replace this PoCL (as a wheel it is called pocl-binary-distribution) by {_POCL}"
+        remedy = f"Mend or replace this PoCL (as a wheel it is called pocl-binary-distribution). Good ones are {_POCL}"
     elif device.platform.name == "Clover":
         remedy += ", or use Mesa's rusticl (RUSTICL_ENABLE=radeonsi)"
     return dataclasses.replace(info, unusable=f"{cause}\n{remedy}."), None
@@ -96,15 +95,10 @@ def _defect(device: Any) -> str | None:
     return None
 
 
-def _build_failure(device: Any) -> str | None:
+def _trial_failure(device: Any) -> str | None:
     if device.version.startswith(("OpenCL 1.0", "OpenCL 1.1")):
         return f"its driver offers {device.version.strip()}, and kernels need OpenCL 1.2."
-    try:
-        try_compiler(device)
-    except pyopencl().Error as error:
-        log = "\n".join(getattr(error, "__notes__", ())).strip() or str(error)
-        return "its driver cannot build a kernel: " + "\n".join(log.splitlines()[:_LOG_LINES])
-    return None
+    return try_kernel(device)
 
 
 def _installed() -> list[Any]:

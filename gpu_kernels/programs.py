@@ -6,31 +6,57 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusion.core import cache
 from fusion.core.counters import counters
 from fusion.gpu_kernels.driver import pyopencl
+from fusion.gpu_kernels.failures import failure_of
 from fusion.gpu_kernels.source import KERNEL_NAME
 
 # The first NVIDIA generation whose tensor cores take the fragments of products/tiled.cl.
 _MMA_FROM = 8
 # The first in which every card has each of the instructions that the .cl files ask for. All have portable twins.
 _PTX_FROM = {"RECIPROCAL": 7, "HALF": 7, "SHUFFLE": 7, "EXTREMES": 8, "MMA": _MMA_FROM}
+_LOG_LINES = 3
 _TRIAL = f"__kernel void {KERNEL_NAME}(__global float *x) {{ x[get_global_id(0)] += 1; }}"
 
 
-def try_compiler(device: Any) -> None:
-    """Raise PyOpenCL's error if the device cannot build a kernel.
+def try_kernel(device: Any) -> str | None:
+    """Why the device cannot build and run a kernel, if it cannot.
 
     That needs a context and the driver's compiler, so a success is kept on disk. A failure is tried again by each
     process, since its remedy need not change the driver's version.
     """
-    key = _cache_key(device, "has built a kernel")
-    if cache.load(key) is None:
-        cl = pyopencl()
+    key = _cache_key(device, "has run a kernel")
+    if cache.load(key) is not None:
+        return None
+    cl, stage = pyopencl(), "build"
+    try:
         with _interrupts_held():
             context = cl.Context([device])  # Intel's programs do not keep theirs alive
-            _build(cl._cl._Program(context, _TRIAL), device)
-        cache.store(key, b"")
+            kernel = _build(cl._cl._Program(context, _TRIAL), device)
+            stage = "run"
+            cause = _run_trial(context, device, kernel)
+    except cl.Error as error:
+        cause = "\n".join(getattr(error, "__notes__", ())).strip() or str(error)
+    if cause is not None:
+        return f"its driver cannot {stage} a kernel: " + "\n".join(cause.splitlines()[:_LOG_LINES])
+    cache.store(key, b"")
+    return None
+
+
+def _run_trial(context: Any, device: Any, kernel: Any) -> str | None:
+    cl, x = pyopencl(), np.arange(4, dtype=np.float32)
+    queue = cl.CommandQueue(context, device)
+    buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=x)
+    kernel.set_arg(0, buffer)
+    launch = cl.enqueue_nd_range_kernel(queue, kernel, x.shape, None)
+    queue.flush()
+    if (cause := failure_of([launch], device)) is not None:
+        return cause
+    cl.enqueue_copy(queue, x, buffer).wait()
+    return None if x.tolist() == [1, 2, 3, 4] else f"it gave the wrong answer {x.tolist()} for [0, 1, 2, 3] + 1."
 
 
 def has_tensor_cores(device: Any) -> bool:

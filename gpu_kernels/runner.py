@@ -22,6 +22,7 @@ class Step:
         self._buffers = tuple(enumerate(call.buffers))
         self._sizes = call.sizes
         self._spilled = spilled
+        self._note = session.launched.append
         self._pick_scalars = _cell_picker(call.scalars) if call.scalars else None
         grid = (call.groups * call.group_size,), (call.group_size,)
         self._enqueue = functools.partial(pyopencl().enqueue_nd_range_kernel, session.queue, program.kernel, *grid)
@@ -38,7 +39,7 @@ class Step:
         if self._pick_scalars is not None and (cells := self._pick_scalars(scalars)) != program.scalars:
             self._set_bytes(len(self._buffers) + 1, cells)
             program.scalars = cells
-        self._enqueue()
+        self._note(self._enqueue())
 
 
 class Runner:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from fusion.core.errors import DeviceError
 from fusion.gpu_kernels.driver import pyopencl
+from fusion.gpu_kernels.failures import failure_of
 from fusion.gpu_kernels.memory import Pool
 from fusion.gpu_kernels.programs import Programs
 from fusion.gpu_kernels.transfers import Transfers
@@ -28,7 +29,9 @@ class Session:
         self.programs = Programs(self.context, device)
         self.transfers = Transfers(self.context, self.queue, is_staged=not device.host_unified_memory)
         self.launches_left = WINDOW
+        self.launched: list[Any] = []  # the events of kernels that are not yet known to have succeeded
         self._window_end: Any = None
+        self._failure: str | None = None
 
     def attempt(self, purpose: str, action: Callable[[], Result]) -> Result:
         """Call the driver. Some drivers find memory only when a buffer is first used, so any call may run out."""
@@ -53,6 +56,28 @@ class Session:
                 details = f"it is out of memory, with {self.pool.held_bytes:,} bytes in use ({details})"
             raise DeviceError(f"{self.name} could not {purpose}: {details}") from error
 
+    def wait(self, purpose: str, action: Callable[[], object], unfinished: int = 0) -> None:
+        """Attempt something that waits for all launches but the last `unfinished`, and raise if any has ever failed.
+
+        What a failed kernel should have written may have spread to any array, so the failure is never forgotten.
+        """
+        try:
+            self.attempt(purpose, action)
+        except DeviceError:
+            self._check_launches(purpose, unfinished)
+            raise
+        self._check_launches(purpose, unfinished)
+
+    def _check_launches(self, purpose: str, unfinished: int) -> None:
+        if (count := len(self.launched) - unfinished) > 0:
+            self._failure = self._failure or failure_of(self.launched[:count], self.programs.device)
+            del self.launched[:count]
+        if self._failure is not None:
+            raise DeviceError(
+                f"{self.name} could not {purpose}, since a kernel has failed as it ran: {self._failure} "
+                "This process can get no more results from the device."
+            )
+
     def end_window(self) -> None:
         """Mark the end of a window of launches, and wait for the end of the one before."""
         self.launches_left = WINDOW
@@ -60,4 +85,4 @@ class Session:
         self._window_end = self.attempt("run a kernel", lambda: pyopencl().enqueue_marker(self.queue))
         self.attempt("run a kernel", self.queue.flush)
         if earlier is not None:
-            self.attempt("run a kernel", earlier.wait)
+            self.wait("run a kernel", earlier.wait, unfinished=WINDOW)

@@ -39,7 +39,7 @@ class Transfers:
             copy(self.queue, buffer, stage, dst_offset=start, is_blocking=False).wait()
 
         if not self._in_stages(host, send):
-            copy(self.queue, buffer, host)
+            copy(self.queue, buffer, host).wait()
 
     def download(self, buffer: Any, host: HostArray) -> None:
         copy = pyopencl().enqueue_copy
@@ -49,7 +49,7 @@ class Transfers:
             piece[:] = stage
 
         if not self._in_stages(host, fetch):
-            copy(self.queue, host, buffer)
+            copy(self.queue, host, buffer).wait()  # a blocking copy that fails need not raise by itself
 
     def _in_stages(self, host: HostArray, move: Callable[[HostArray, HostArray, int], None]) -> bool:
         """Move all of `host` piece by piece, if that pays."""

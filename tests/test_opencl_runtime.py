@@ -182,7 +182,10 @@ def submitting(method):
             gate.set_status(COMPLETE)
         method(queue)
     return submit
-cl.enqueue_nd_range_kernel = lambda queue, *args: launches.append(launch(queue, *args, wait_for=held_back(queue)))
+def enqueue(queue, *args):
+    launches.append(launch(queue, *args, wait_for=held_back(queue)))
+    return launches[-1]
+cl.enqueue_nd_range_kernel = enqueue
 cl.CommandQueue.flush, cl.CommandQueue.finish = submitting(cl.CommandQueue.flush), submitting(cl.CommandQueue.finish)
 def require(condition):
     if not condition:
