@@ -395,9 +395,12 @@ def jit(
 def jit(f: Any = None, *, device: str | DeviceInfo | None = None, fastmath: bool = False, strict: bool = False) -> Any:
     """Run a NumPy function as fused kernels. Use it as a decorator, bare or with arguments.
 
+    It behaves as it does undecorated. Runs of array work are compiled, while side effects, branches on data and work
+    that is too small to gain run as written. `.explain(*args)` says which is which.
+
     `device` is where it runs; by default, where its data is. `fastmath` allows contraction, reassociation,
-    reciprocals and unrounded float16 intermediates. `strict` raises `UnsupportedError` where array work would fall
-    back to NumPy. Of nested jitted functions the outermost decides.
+    reciprocals and unrounded float16 intermediates. `strict` compiles work of any size, and raises `UnsupportedError`
+    where array work would fall back to NumPy. Of nested jitted functions the outermost decides.
     """
     name = None if device is None else checked_name(device)
     if f is None:
