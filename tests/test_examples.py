@@ -19,7 +19,7 @@ EXAMPLES = {
     "image_preprocessing": ("preprocess", 1, 0),
     "option_pricing": ("price", 1, 1e-12),
     "adam_step": ("adam_step", 1, 0),
-    "reaction_diffusion": ("simulate", 22, 0),  # 20 steps, and the copies
+    "reaction_diffusion": ("simulate", 2, 0),  # the copies, and a step
     "vegetation_index": ("vegetation_index", 3, 1e-6),
 }
 
@@ -50,7 +50,8 @@ def test_an_example_agrees_with_its_undecorated_self(device, name, monkeypatch):
             assert got.flags.c_contiguous
     explanation = fused.explain(*arguments)
     assert len(explanation.kernels) <= kernels
-    assert explanation.not_replayed is None
+    assert not explanation.fallbacks
+    assert (explanation.not_replayed is None) == (name != "reaction_diffusion")  # whose long loop stays in Python
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
