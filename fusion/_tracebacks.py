@@ -2,6 +2,7 @@
 
 import functools
 import os
+import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -12,6 +13,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Any other error that we raise is a fault of ours, and keeps its frames.
 USER_ERRORS = (ValueError, TypeError, IndexError, OverflowError, FusionError)
+
+
+def is_users(error: Exception) -> bool:
+    """Whether the error is of a kind that bad input causes, or was raised by code that is not ours."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, USER_ERRORS) or not str(dict.get(frame.f_globals, "__name__")).startswith("fusion.")
 
 
 def trim(error: BaseException) -> None:

@@ -58,7 +58,7 @@ def test_many_threads(device, restless):
         assert list(threads.map(exercise, range(200), [device] * 200)) == list(range(200))
 
 
-def test_threads_trace_evict_and_run_live_at_once(device, restless):
+def test_threads_trace_evict_and_split_at_once(device, restless):
     calls = []
     pure, impure = fx.jit(lambda x: x * 3 + 1), fx.jit(lambda x: calls.append(1) or x * 3 + 1)
 
@@ -177,14 +177,13 @@ def test_an_interrupt_during_a_trace(device, interruptible, monkeypatch):
 
     calls, x = [], np.arange(9, dtype=np.float32)
     impure = fx.jit(lambda x: calls.append(1) or x * 3 + 1)
-    impure(x)  # from now on it runs live
     for function in (fx.jit(lambda x: x * 3 + 1), impure):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Pending, "add", lambda *args: press_control_c())
             function(x)
         result = function(x)
         assert type(result) is np.ndarray and np.array_equal(result, x * 3 + 1)
-    assert len(calls) == 3
+    assert len(calls) == 2
 
 
 def test_an_interrupt_during_a_compile(device, tmp_path):
@@ -272,7 +271,7 @@ def tracing(x):
     return lambda: function(x), lambda: function(x), x * 3 + 1
 
 
-def running_live(x, function=fx.jit(lambda x: time.time() and np.sort(x * 3) + 1)):  # noqa: B008
+def running_split(x, function=fx.jit(lambda x: time.time() and np.sort(x * 3) + 1)):  # noqa: B008
     return lambda: function(x), lambda: function(x), x * 3 + 1
 
 
@@ -285,7 +284,7 @@ def updating_lazily(x):
 
 # One that arrives in a finalizer or in the callback of a weak reference is reported and dropped by Python.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("prepare", [tracing, running_live, updating_lazily])
+@pytest.mark.parametrize("prepare", [tracing, running_split, updating_lazily])
 def test_an_interrupt_at_every_moment(device, interruptible, prepare):
     x = np.arange(64, dtype=np.float32)
     for action in prepare(x)[:2] * 2:

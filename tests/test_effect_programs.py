@@ -5,6 +5,7 @@ import pytest
 from tests.effect_programs import check
 
 
+@pytest.mark.real_costs
 @pytest.mark.parametrize("share", range(4))
 def test_random_programs_with_effects(device, share):
     count = 60 if device == "cpu" else 4  # OpenCL compiles take far longer

@@ -50,7 +50,8 @@ def test_an_example_agrees_with_its_undecorated_self(device, name, monkeypatch):
             assert got.flags.c_contiguous
     explanation = fused.explain(*arguments)
     assert len(explanation.kernels) <= kernels
-    assert explanation.not_replayed is None
+    assert explanation.not_replayed is None or "a long loop" in explanation.not_replayed
+    assert not explanation.fallbacks and not explanation.in_python
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -277,32 +277,50 @@ def running_total(x):
         x[n] += x[n - 1]
 
 
+@pytest.mark.real_costs
 @pytest.mark.parametrize(("function", "x"), [(halving, X), (running_total, LARGE.ravel())])
 def test_loops_that_need_python_and_gain_nothing_run_in_numpy(function, x):
     before = fx.stats().launches
     assert_alike(function, x)
-    explanation = fx.jit(function).explain(x)
-    assert fx.stats().launches == before and not explanation.kernels
-    assert "in NumPy" in explanation.fallbacks[0].reason
-    with pytest.raises(fx.UnsupportedError):
-        fx.jit(function, strict=True)(x.copy())
+    assert fx.stats().launches == before
 
 
-def test_a_loop_over_large_arrays_is_fused_and_explained():
+@pytest.mark.real_costs
+def test_a_loop_over_small_arrays_has_kernels_on_request():
+    assert "runs as written" in str(fx.jit(halving).explain(X))
     before = fx.stats().launches
-    assert_array_equal(fx.jit(halving)(LARGE), halving(LARGE))
-    assert fx.stats().launches - before == len(fx.jit(halving).explain(LARGE).kernels) > 0
+    assert_array_equal(fx.jit(halving, strict=True)(X), X / 4)
+    assert fx.stats().launches - before == 5  # three tests and two rounds
 
 
-def test_boundaries_do_not_stop_a_time_loop_from_being_replayed():
+def test_a_loop_over_single_elements_is_a_fallback():
+    x = LARGE.ravel()
+    explanation = fx.jit(running_total).explain(x)
+    assert not explanation.kernels and "single elements" in explanation.fallbacks[0].reason
+    with pytest.raises(fx.UnsupportedError, match="single elements"):
+        fx.jit(running_total, strict=True)(x.copy())
+
+
+@pytest.mark.real_costs
+def test_a_loop_over_large_arrays_is_fused_and_explained():
+    *test, step = fx.jit(halving).explain(LARGE).kernels
+    assert {kernel.kind for kernel in test} == {"reduce"} and step.operations == ("divide",)
+    before = fx.stats().launches
+    assert_array_equal(fx.jit(halving)(LARGE), LARGE / 8)
+    assert fx.stats().launches - before == 4 * len(test) + 3
+
+
+@pytest.mark.real_costs
+def test_boundaries_do_not_stop_a_time_loop_from_being_compiled(recordings):
     def advance(u):
-        for _ in range(200):
+        for _ in range(400):
             u[1:-1] = 0.5 * (u[2:] + u[:-2])
             u[0], u[-1] = 0, 1
 
-    u = LARGE[:16].ravel()
-    assert fx.jit(advance).explain(u).not_replayed is None
+    u, before = LARGE.ravel(), fx.stats().launches
     assert_alike(advance, u)
+    assert fx.stats().launches - before >= 2 * 400 and len(recordings) <= 8
+    assert fx.is_supported(advance, u)
 
 
 def writing_from_a_callback(x):

@@ -48,11 +48,12 @@ def test_a_branch_on_data(device):
 
     assert_agrees(function, -abs(X) - 1)
     explanation = assert_agrees(function, X)
-    (fallback,) = explanation.fallbacks
-    assert "branch" in fallback.reason and fallback.line == "if y.max() > 0:" and fallback.filename == __file__
-    assert len(explanation.kernels) == 2 and fallback.line in str(explanation)
-    with pytest.raises(fx.UnsupportedError, match=r"if y.max\(\) > 0"):
-        fx.jit(function, strict=True)(X)
+    reason = explanation.not_replayed
+    assert "branch" in reason.reason and reason.line == "if y.max() > 0:" and reason.filename == __file__
+    assert len(explanation.kernels) == 2 and reason.line in str(explanation) and not explanation.fallbacks
+    before = fx.stats().launches
+    assert_same(fx.jit(function, strict=True)(X), function(X))
+    assert fx.stats().launches - before == 2
 
 
 def test_the_work_around_an_unknown_function_is_fused(device):
@@ -123,12 +124,10 @@ FALLING_BACK = [
     scatter,
     through_foreign_views,
     element_loop,
-    until_converged,
-    swallowing,
     lambda x: (np.fft.fft(x * 2).real + 1, abs(x * 1j)),
     lambda x: (x.astype(object) * 2, (x + 1).astype("U5")),
     lambda x: (x[x > 0] * 2, np.nonzero(x > 0), np.unique(x > 0)),
-    lambda x: (x * math.sqrt(x.max()), int(x.min()), (x + 1).tolist(), f"{x.max():.2f}", round(x.max()), max(x[0])),
+    lambda x: (x + 1).tolist(),
     lambda x: hashlib.sha256(x * 2).hexdigest(),
     lambda x: (np.median(x + 1, axis=0) * 2, np.linalg.svd(x)[1] + 0, np.allclose(x, x + 0)),
     lambda x: np.vectorize(lambda v: v + 1)(x * 2),
@@ -141,6 +140,19 @@ FALLING_BACK = [
 @pytest.mark.parametrize("function", FALLING_BACK)
 def test_fallbacks_are_right_and_reported(function):
     assert assert_agrees(function, X).fallbacks
+
+
+ONLY_SPLIT = [
+    until_converged,
+    swallowing,
+    lambda x: (x * math.sqrt(x.max()), int(x.min()), f"{x.max():.2f}", round(x.max()), max(x[0])),
+]
+
+
+@pytest.mark.parametrize("function", ONLY_SPLIT)
+def test_a_number_that_python_needs_is_no_fallback(function):
+    explanation = assert_agrees(function, X)
+    assert explanation.kernels and explanation.not_replayed and not explanation.fallbacks
 
 
 @pytest.mark.parametrize("function", [sort_in_place, scatter, through_foreign_views, caught_index_error])
@@ -184,7 +196,8 @@ def test_random_numbers_and_clocks_are_not_frozen(noise):
     x = X.astype(np.float64)
     assert not np.array_equal(function(x, rng), function(x, rng))
     explanation = function.explain(x, rng)
-    assert len(explanation.kernels) == 1 and "every call" in str(explanation)
+    assert [each.operations for each in explanation.kernels] == [("multiply",), ("add",)]
+    assert "every call" in str(explanation)
 
 
 def test_a_seeded_generator_advances_once_a_call():

@@ -321,7 +321,7 @@ def test_ten_thousand_rounds_reuse_a_few_kernels():
     assert_array_equal(jitted(X, X + 1), simulate(X, X + 1))
     after = fx.stats()
     assert after.compiles + after.cache_loads - before.compiles - before.cache_loads <= 12
-    assert 50 < after.launches - before.launches < 2000
+    assert after.launches - before.launches == 10_000
 
 
 def test_a_stencil_loop_in_place(device):

@@ -101,7 +101,7 @@ def test_steps_in_place_share_their_kernels():
             u[...] = periodic(u) % 3
 
     jitted, ours, theirs = fx.jit(advance, device="cpu", strict=True), GRID.copy(), GRID.copy()
-    for steps in (30, 90):
+    for steps in (300, 900):
         before = fx.stats()
         jitted(ours, steps)
         advance(theirs, steps)

@@ -197,7 +197,7 @@ def test_replays_see_new_codes_and_parameters():
     assert scaled.explain(q).not_replayed is None
 
 
-def test_a_function_that_runs_live(device):
+def test_a_function_that_is_split(device):
     seen, captured = [], every_code(fx.QParams(0.02))
 
     @fx.jit

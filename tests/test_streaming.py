@@ -49,8 +49,8 @@ def small(backend, allocations, monkeypatch):
     assert allocations
 
 
-def live(function):
-    """Jitted so that it cannot be replayed."""
+def split(function):
+    """Jitted so that it is not one region."""
     calls = []
 
     def impure(*args):
@@ -101,7 +101,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("jit", [fx.jit, live])
+@pytest.mark.parametrize("jit", [fx.jit, split])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_host_arrays_larger_than_a_buffer_stream(small, name, jit):
     function, make = PROGRAMS[name]
@@ -142,7 +142,7 @@ def centre(x):
     x -= x.max()
 
 
-@pytest.mark.parametrize("jit", [fx.jit, live])
+@pytest.mark.parametrize("jit", [fx.jit, split])
 def test_other_work_that_is_too_large_is_a_clear_error(small, jit):
     x = values(300, 300)
     before = x.copy()
@@ -155,7 +155,7 @@ def test_other_work_that_is_too_large_is_a_clear_error(small, jit):
     assert jit(np.max)(x[:9]) == x[:9].max()
 
 
-@pytest.mark.parametrize("jit", [fx.jit, live])
+@pytest.mark.parametrize("jit", [fx.jit, split])
 def test_mapped_files_stream(allocations, tmp_path, monkeypatch, jit):
     monkeypatch.setattr(streaming, "_CHUNK_BYTES", LARGEST)
     x = values(100_003)

@@ -15,9 +15,9 @@ from types import CodeType
 from typing import Any
 
 from fusion._jit.pieces import HIDDEN, is_temporary, load, replaced, store
-from fusion._jit.scopes import bound_by, own_nodes, scope_of
+from fusion._jit.scopes import bound_by, mentioned_in, own_nodes, scope_of
 from fusion._jit.source import compiled
-from fusion._jit.splitting import JUMPS, Piece, SplitFunction
+from fusion._jit.splitting import JUMPS, Piece, SplitFunction, head_of
 
 VISITOR = ".visitor"  # the cell through which the code reaches its `Visitor`
 _DONE, _STOP, _OUT = ".done", ".stop", ".out"
@@ -70,12 +70,16 @@ class _Generator:
         for number, group in itertools.groupby(pieces, lambda piece: piece.statement):
             parts = list(group)
             first, last = parts[0], parts[-1]
-            body = [each for piece in parts for each in self.piece(piece, visits=piece is not first)]
-            if len(parts) > 1 and first.number == number and not isinstance(last.node, JUMPS):
+            *leading, ending = (self.piece(piece, visits=piece is not first) for piece in parts)
+            body = [each for statements in leading for each in statements]
+            if leading and first.number == number and not isinstance(last.node, JUMPS):
                 names = bound_by(piece.node for piece in parts)
                 hidden = {name for name in names if name[0] == HIDDEN}
-                is_done = _compare(_DONE, ast.GtE(), last.end)
-                body = [ast.If(is_done, self.taken(last, names - hidden), body + _set_all(hidden, None))]
+                spent = hidden - mentioned_in(head_of(last.node)) if last.inner else ()  # not kept during its blocks
+                body += [*_set_all(spent, None), *ending, *_set_all(hidden, None)]
+                body = [ast.If(_compare(_DONE, ast.GtE(), last.end), self.taken(last, names - hidden), body)]
+            else:
+                body += ending
             made += [ast.copy_location(each, first.node) for each in (*self.visit(first), *body)]
         return made
 

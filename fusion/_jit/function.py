@@ -31,7 +31,7 @@ from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
 from fusion._jit.tracer import Tracer
 from fusion._jit.wrappers import Wrapper
-from fusion._tracebacks import USER_ERRORS, trim, trimming
+from fusion._tracebacks import is_users, trim, trimming
 from fusion.core.backend import DeviceInfo
 
 P = ParamSpec("P")
@@ -74,8 +74,9 @@ class Jitted(Wrapper, Generic[P, R]):
             if outcome is AS_WRITTEN:
                 return self._function(*args, **kwargs)
             return self._call(outcome, args, kwargs, self._device)  # type: ignore[no-any-return]
-        except USER_ERRORS as error:
-            trim(error)
+        except Exception as error:
+            if is_users(error):
+                trim(error)
             raise
 
     def _call(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
@@ -144,12 +145,13 @@ class Jitted(Wrapper, Generic[P, R]):
             return otherwise
         region = self._attempt(options, site.experience, args, kwargs)
         variant, obstacle = self._variant(region, device), region.tracer.obstacle
+        region.tracer.release()
         site.spent(key, size, variant)
         if obstacle is not None:
             if obstacle.error is not None and self._is_operator:
                 raise obstacle.error
             if obstacle.cause is Cause.ERROR:
-                return Verdict(_RAISES, (variant, obstacle))  # undecorated, so that its traceback has every variable
+                return Verdict(_RAISES, (variant, obstacle.lasting))  # undecorated: its traceback has every variable
         site.keep(key, variant)
         outcome = variant.replay(args, kwargs, device)
         if not is_miss(outcome):
@@ -178,7 +180,7 @@ class Jitted(Wrapper, Generic[P, R]):
         elif self._is_operator:
             verdict = _DECLINED
         else:
-            verdict = Verdict(_SPLIT, (self._drivers_for(tracer.options), tracer.obstacle))
+            verdict = Verdict(_SPLIT, (self._drivers_for(tracer.options), tracer.obstacle.lasting))
         return Variant(self._verdict(script, device, verdict), verdict, region.cost, 0)
 
     def _verdict(self, script: Script, device: Any, verdict: Verdict) -> Replay:

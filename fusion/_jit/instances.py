@@ -41,8 +41,11 @@ def _is_generated_tuple(kind: Any) -> bool:
 
 
 def _has_generated_init(kind: Any) -> bool:
+    """Whether its `__init__` is the one that `dataclasses` made for its fields."""
+    owner = next(base for base in kind.__mro__ if "__init__" in vars(base))
     code = getattr(kind.__init__, "__code__", None)
-    return code is not None and code.co_filename == "<string>" and dataclasses.is_dataclass(kind)
+    is_generated = code is not None and code.co_qualname.startswith("__create_fn__.")
+    return is_generated and dataclasses.is_dataclass(owner) and dataclasses.fields(owner) == dataclasses.fields(kind)
 
 
 def _set_fields(tracer: Inspector, made: Ref, given: dict[str, Any]) -> None:

@@ -20,6 +20,11 @@ class Obstacle(NamedTuple):
     cause: Cause
     error: Exception | None = None
 
+    @property
+    def lasting(self) -> "Obstacle":
+        """Without the error, whose traceback holds the call's arguments."""
+        return self._replace(error=None)
+
 
 def refusal(fallback: Fallback) -> UnsupportedError:
     """What `strict` makes of a fallback."""

@@ -87,6 +87,13 @@ class Reader:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Let go of all that was read. Stand-ins and their tracer form cycles, which would be collected late."""
+        for stand_in in self._kept:
+            if type(stand_in) is Ref:
+                object.__setattr__(stand_in, "target_", None)
+        vars(self).clear()
+
     @property
     def position(self) -> Hashable:
         if self.node is not None:
@@ -287,7 +294,9 @@ class Reader:
             copy = {key: self.read(f"{label}[{self.script.name(key)}]", target[key]) for key in keys}
             return collections.OrderedDict(copy) if kind is collections.OrderedDict else copy
         items = [self.read(f"{label}[{n}]", target[n]) for n in range(count)]
-        return tuple.__new__(kind, items) if issubclass(kind, tuple) else kind(items)
+        if kind is collections.deque:
+            return kind(items, self.pin(self.read(f"{label}.maxlen", target.maxlen)))
+        return tuple.__new__(kind, items) if issubclass(kind, tuple) else items
 
     def lower(self, value: Any) -> Any:
         """The value as NumPy's functions can take it: its only stand-ins are arrays and numbers."""

@@ -30,6 +30,7 @@ from fusion.core.layout import is_injective
 _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
 # For these an integer is data. For any other function it may be a size, an axis or an index, and is pinned.
 _TAKE_INTEGERS = ("where", "clip", "fill", "clamp")
+_FILLING, _FILL_VALUE = ("full", "full_like"), (1, "fill_value")
 # Like arithmetic, these give a plain array in the machine's byte order whatever they are given.
 _GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
 _BASIC_INDICES = int | np.integer | slice | types.EllipsisType | None
@@ -92,7 +93,7 @@ class ArrayRecorder(Reader):
         if function is operator.setitem:
             args = args[0], self.pin(args[1]), args[2]
         elif not is_arithmetic and implementation is not None and name not in _TAKE_INTEGERS:
-            args, kwargs = map_leaves(self._with_integers_pinned, (args, kwargs))
+            args, kwargs = self._with_sizes_pinned(args, kwargs, _FILL_VALUE if name in _FILLING else ())
         leaves = flattened((args, kwargs))
         arrays = [each for each in leaves if issubclass(type(each), Array)]
         if any(is_ref(each, Sort.DATA) for each in leaves):
@@ -115,6 +116,14 @@ class ArrayRecorder(Reader):
         if not gives_plain and any(id(each) in self.odd for each in arrays):
             return map_leaves(self._as_odd, outcome)
         return outcome
+
+    def _with_sizes_pinned(self, args: Any, kwargs: dict[str, Any], data: tuple[Any, ...]) -> tuple[Any, Any]:
+        """`data` are the positions and keywords of the arguments that are no sizes."""
+
+        def pinned(key: int | str, value: Any) -> Any:
+            return value if key in data else map_leaves(self._with_integers_pinned, value)
+
+        return tuple(pinned(*each) for each in enumerate(args)), {key: pinned(key, x) for key, x in kwargs.items()}
 
     def _with_integers_pinned(self, value: Any) -> Any:
         is_integer = type(value) is Varying and issubclass(number_type(value), int | np.integer)

@@ -140,6 +140,7 @@ def record_pieces(
         # If an error is about to be raised, its traceback should show every variable.
         keeps_all = tracer.obstacle is not None and tracer.obstacle.cause is Cause.ERROR
         pieces = pieces[: frame.position]
+        tracer.release()
 
 
 def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: bool) -> Region:

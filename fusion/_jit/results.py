@@ -70,8 +70,10 @@ class Describer:
             return call(instance, name(type(made)), name(tuple(attributes)), f"[{self._items(attributes.values())}]")
         if kind in (tuple, list):
             return f"({self._items(value)})" if kind is tuple else f"[{self._items(value)}]"
-        if kind in (set, frozenset, collections.deque):
+        if kind in (set, frozenset):
             return call(kind, f"[{self._items(value)}]")
+        if kind is collections.deque:
+            return call(kind, f"[{self._items(value)}]", name(value.maxlen))
         if kind in (dict, collections.OrderedDict):
             return self._pairs(value) if kind is dict else call(kind, self._pairs(value))
         if is_named_tuple(kind):

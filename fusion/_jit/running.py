@@ -264,6 +264,7 @@ class Visitor:
         variant = self._variant(region, number, pieces)
         site.spent(key, size, variant)
         obstacle = region.tracer.obstacle
+        region.tracer.release()
         if obstacle is None or obstacle.error is None or not options.insists:  # its guards do not show what raised
             site.keep(key, variant)
         outcome = variant.replay(variables, run.residence)
@@ -275,7 +276,7 @@ class Visitor:
         run, tracer, script = self.run, region.tracer, region.tracer.script
         stop = pieces[-1].end if pieces else number + 1
         loss = -costs.VISIT - costs.GUARD * len(script.lines) - costs.PIECE * (stop - number)
-        otherwise = Outcome(number, stop, _NOTHING, loss, tracer.obstacle)
+        otherwise = Outcome(number, stop, _NOTHING, loss, tracer.obstacle and tracer.obstacle.lasting)
         if not pieces:
             return Variant(script.function([f"return {script.name(otherwise)}"]), otherwise, region.cost, 0)
         for fallback in region.fallbacks:

@@ -13,6 +13,7 @@ from fusion._jit.source import Definition, body_of
 JUMPS = (ast.Return, ast.Break, ast.Continue)
 # A function that uses one of these would see our temporaries, or miss variables that nothing else reads.
 _REFLECTIVE = frozenset({"locals", "eval", "exec", "breakpoint", "set_trace", "f_locals"})
+_EVALUATING = ("evaluate", "re_evaluate", "eval", "query")  # of numexpr and pandas
 _SHOW_VARIABLES = ("vars", "dir")  # without arguments
 
 
@@ -132,14 +133,22 @@ def _captured(body: list[ast.stmt]) -> frozenset[str]:
 
 def _perhaps_read_by_name(definition: Definition) -> set[str]:
     """A library may look into its caller's frame, as `numexpr.evaluate("a + 1")` does. So a variable is kept if a
-    string names it, or if the function itself never reads it."""
+    string names it, if such a call may be given a string from elsewhere, or if the function never reads it."""
     body = body_of(definition)
     nodes = [each for statement in body for each in ast.walk(statement)]
+    if any(map(_evaluates_unseen_text, nodes)):
+        return set(scope_of(definition).locals)
     prose = [each for node in nodes if isinstance(node, ast.Raise | ast.Assert) for each in ast.walk(node)]
     prose += [node.value for node in nodes if isinstance(node, ast.Expr)]
     texts = {node for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}.difference(prose)
     words = {word for node in texts for word in re.findall(r"\w+", str(node.value))}
     return words | (bound_by(body) - mentioned_in(body))
+
+
+def _evaluates_unseen_text(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or (node.args and isinstance(node.args[0], ast.Constant)):
+        return False
+    return getattr(node.func, "attr", getattr(node.func, "id", None)) in _EVALUATING
 
 
 split_of = functools.lru_cache(maxsize=512)(SplitFunction)
