@@ -2,6 +2,8 @@
 
 import pytest
 
+from fusion._jit.regions import Region
+from fusion._jit.tracer import Tracer
 from fusion._plan import plan
 from fusion._run import dispatch
 from fusion.core.verify import Malformed, verify, verify_kernel
@@ -42,3 +44,18 @@ def verified(monkeypatch):
     monkeypatch.setattr(plan, "check_kernels", check_kernels)
     yield faults
     assert not faults, "\n".join(faults[:5])
+
+
+@pytest.fixture(autouse=True)
+def every_region_pays(request, monkeypatch):
+    """`jit` would leave the tests' small arrays to NumPy, as it does in a test that is marked `real_costs`."""
+    if request.node.get_closest_marker("real_costs") is None:
+        monkeypatch.setattr(Region, "gain", lambda *args, **kwargs: 1e9)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The tracer of each attempt to record a region."""
+    found, attempt = [], Tracer.attempt
+    monkeypatch.setattr(Tracer, "attempt", lambda self, action: found.append(self) or attempt(self, action))
+    return found
