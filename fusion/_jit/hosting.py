@@ -53,12 +53,12 @@ class Host:
             args, kwargs = map_leaves(reader.pin, (args, kwargs))
             numbers = []
         arrays = [each for each in leaves if issubclass(type(each), Array)]
-        is_known = all(is_constant(x) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
-        is_constant = is_known and not numbers and not any(is_ref(each, Sort.DATA) for each in leaves)
-        if not is_constant:
+        are_constants = all(is_constant(x) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
+        is_known = are_constants and not numbers and not any(is_ref(each, Sort.DATA) for each in leaves)
+        if not is_known:
             self._check_form_is_steady(function, leaves, arrays, reason)
         examples: list[tuple[Any, HostArray]] = []
-        trial_args, trial_kwargs = map_leaves(lambda x: self._example(x, is_constant, examples), (args, kwargs))
+        trial_args, trial_kwargs = map_leaves(lambda x: self._example(x, is_known, examples), (args, kwargs))
         try:
             outcome = run_under(None, function, *trial_args, **trial_kwargs)
         except Exception:
@@ -68,7 +68,7 @@ class Host:
         sources = {id(x) for part in parts if isinstance(part, np.ndarray) for x in _viewed(part, examples)}
         if any(id(x) in sources and not (type(x) is Ref and x.label_ in reader.late) for x in leaves):
             reader.give_up(f"{name_of(function)} gives a view that kernels cannot follow")
-        if is_constant and self._keeps(parts):
+        if is_known and self._keeps(parts):
             return map_leaves(lambda x: from_host(x) if type(x) is np.ndarray else x, outcome)
         if not all(map(_is_data, parts)):
             reader.give_up(reason)
@@ -109,10 +109,10 @@ class Host:
         if size > (_MOST_IN_LINALG if "linalg" in name_of(function) else _MOST_ELEMENTS) and reader.can_split:
             reader.give_up(reason)
 
-    def _example(self, value: Any, is_constant: bool, examples: list[tuple[Any, HostArray]]) -> Any:
+    def _example(self, value: Any, is_known: bool, examples: list[tuple[Any, HostArray]]) -> Any:
         """Read-only, so that a function that writes to it is found out."""
         if issubclass(type(value), Array):
-            example = read_value(value, "") if is_constant else _made_up(value)
+            example = read_value(value, "") if is_known else _made_up(value)
         else:
             example = actual(value)
         if isinstance(example, np.ndarray):
