@@ -145,13 +145,12 @@ class Writer:
         ).join("()")
 
     def simple(self):
-        """No view is assigned as it is: NumPy does not copy one that overlaps its target with another stride."""
         if self.rng.random() < 0.55:
-            return self.one_of("$V = $A", "$V = $A", "$V += $A", "$P -= $A", "$P[1:] = ($A + 0)[:-1]", "$S = $N")
+            return self.one_of("$V = $A", "$V = $A", "$V += $A", "$P -= $A", "$P[1:] = $A[:-1]", "$S = $N")
         return self.one_of(
             *("model.u = $A", "model.count += 1", "model.log.append($A)", "model.log.append($N)", "items[0] = $A"),
             *('model.table["w"] = $A', "$V, $V = $V, $A", "model.u, $V = $A, model.u", "$V = $V = $A", "$P[$S] = $N"),
-            *("$P[$I] += $N", "grid[$S % 6] = $A + 0", "grid[:, $S % 6] += $A", "$P[$A % 6] = $N", "$P[$P > $N] = $N"),
+            *("$P[$I] += $N", "grid[$S % 6] = $A", "grid[:, $S % 6] += $A", "$P[$A % 6] = $N", "$P[$P > $N] = $N"),
             *('print($N, $A, f"{$N:>3}", file=out)', "spoil()", "rng.shuffle($P)", "$P.sort()", "buffer[$I] = $I"),
             *("del $V", "K = $N", "items = [$A, $A]", "assert $T, $N", "np.add($A, $A, out=$P)", "bump($P)"),
             *("model.log.append(lambda: d)", "model.log.append({'x': $V, 'y': ($V, $N)})", "$S += 1"),

@@ -8,12 +8,15 @@ import pytest
 from scipy import special
 
 import fusion as fx
+from tests.abilities import DIVISION, lacks
 from tests.numerics import FLOATS, assert_none, difference, each_float, ignore_warnings, sweep, together
 from tests.test_cpu_maths import TRANSCENDENTAL, each_target, run
 
 pytestmark = ignore_warnings
 
 INF, NAN, PI = math.inf, math.nan, math.pi
+# Their exact points are those of the device's division or root.
+QUOTIENTS = (np.sqrt, fx.rsqrt, fx.hard_sigmoid, fx.hard_swish)
 
 
 def beyond(start):
@@ -117,6 +120,8 @@ def assert_exact(table, dtype, results=together):
     owners = np.concatenate([np.full(row[0].size, function.__name__) for function, row in rows])
     faults = {}
     for function, actual in zip(table, results(table, *args), strict=True):
+        if dtype == np.float32 and function in QUOTIENTS and lacks(DIVISION):
+            continue
         own = owners == function.__name__
         faults[function.__name__] = difference(actual[own].astype(dtype), expected[own], *(x[own] for x in args))
     assert_none(faults)

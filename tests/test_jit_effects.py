@@ -133,7 +133,6 @@ FALLING_BACK = [
     lambda x: np.vectorize(lambda v: v + 1)(x * 2),
     lambda x: np.apply_along_axis(lambda row: row[::-1] * 2, 1, x + 1),
     lambda x: (np.ma.masked_less(x + 1, 0) * x).filled(-1),
-    lambda x: [1, 2, 3, 4][x[0].argmax()] * x[: x[0].argmax()],
 ]
 
 
@@ -145,6 +144,7 @@ def test_fallbacks_are_right_and_reported(function):
 ONLY_SPLIT = [
     until_converged,
     swallowing,
+    lambda x: [1, 2, 3, 4][x[0].argmax()] * x[: x[0].argmax()],
     lambda x: (x * math.sqrt(x.max()), int(x.min()), f"{x.max():.2f}", round(x.max()), max(x[0])),
 ]
 

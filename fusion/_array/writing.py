@@ -7,7 +7,7 @@ from fusion._array.operands import as_array, placement_of, read, reading
 from fusion._array.trace import Unfused
 from fusion.core import graph
 from fusion.core.dtypes import BOOL
-from fusion.core.layout import by_stride, is_injective
+from fusion.core.layout import Layout, by_stride, is_injective
 
 
 def destination(target: Any) -> Array:
@@ -21,6 +21,15 @@ def destination(target: Any) -> Array:
     return as_array(target)
 
 
+def _depends_on_order(target: Layout, value: Layout) -> bool:
+    """NumPy copies an overlapping value first, unless both are vectors that run in the same direction. If their steps
+    differ, it may then read what it has just written."""
+    if len(target.shape) != 1 or value.size < 2:
+        return False
+    (low, high), (first, last), step, other = target.bounds(), value.bounds(), target.strides[0], value.strides[-1]
+    return step != other and step * other > 0 and first <= high and low <= last
+
+
 @reading
 def assign(target: Array, value: Array, mask: Array | None = None) -> None:
     """`target[...] = value`, only where `mask` holds. Both are known to broadcast to the target."""
@@ -30,6 +39,8 @@ def assign(target: Array, value: Array, mask: Array | None = None) -> None:
         storage.recording.evaluate([value._storage])  # NumPy checks a value that it has no place for, too
     if target.size == 0 or (value._storage is storage and value._layout == layout):
         return
+    if value._storage is storage and _depends_on_order(layout, value._layout):
+        raise Unfused("a vector is assigned to one that it overlaps with another step")
     order = by_stride(layout)
     node = graph.cast(read(value, target.shape, order), target.dtype)
     if mask is not None:

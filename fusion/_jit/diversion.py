@@ -7,14 +7,12 @@ from collections.abc import Callable
 from fusion._array.recording import rehearsed
 from fusion.core.float_errors import are_asked_for
 
+# Read once, on import, since replays do not look at the environment.
+IS_DISABLED = os.environ.get("FUSION_DISABLE_JIT", "") not in ("", "0")
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "debugpy")
 _tool_of: Callable[[int], str | None] = sys.monitoring.get_tool if hasattr(sys, "monitoring") else lambda tool: None
 _DEBUGGER_ID = 0  # of `sys.monitoring`
 _trace_function, _rehearsed = sys.gettrace, rehearsed.get
-
-
-def is_disabled() -> bool:
-    return os.environ.get("FUSION_DISABLE_JIT", "") not in ("", "0")
 
 
 def is_diverted() -> bool:

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 from fusion._jit import purity
 from fusion._jit.namespaces import Surroundings
+from fusion._jit.obstacles import Cause
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import Scope, bound_by
 from fusion._jit.source import Definition
-from fusion._jit.values import MISSING, Sort, actual, is_ref
+from fusion._jit.values import MISSING, Sort, Truth, actual, is_ref
+from fusion._ops.formulas import TRUTHS
 
 OPERATORS: dict[type, Any] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -37,6 +39,7 @@ class StackFrame:
         self.parent = parent
         self.values: dict[str, Any] = {}
         self.first: str | None = None  # the parameter that `super()` takes for the instance
+        self.stored: ast.expr | None = None  # what goes straight into a variable, after which the region can end
 
     def owner(self, name: str) -> "StackFrame | None":
         if name in self.scope.locals:
@@ -53,6 +56,8 @@ class StackFrame:
     def local(self, name: str) -> Any:
         if (value := self.values.get(name, MISSING)) is MISSING:
             raise UnboundLocalError(f"{name!r} has no value")
+        if type(value) is Truth:
+            self.surroundings.reader.give_up("Python needs the value of an array", cause=Cause.ORDER)
         return value
 
     def store(self, name: str, value: Any) -> None:
@@ -250,6 +255,10 @@ class Evaluator:
             kwargs = dict(**kwargs, **dict(pairs))  # which refuses a keyword that is given twice
         if is_ref(function, Sort.FIXED) and function.target_ is super and not args and self.frame.first:
             args = [self.frame.load("__class__"), self.frame.load(self.frame.first)]
+        if node is self.frame.stored and is_ref(function, Sort.FIXED) and function.target_ in TRUTHS:
+            self.at(node)
+            answer = self.tracer.operate(TRUTHS[function.target_], function.target_, args, kwargs)
+            return answer if type(answer) is bool else Truth(answer)
         return self.do(node, function, *args, **kwargs)
 
     def generate(self, node: Any, element: Callable[["Evaluator"], Any]) -> Iterator[Any]:

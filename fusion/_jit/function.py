@@ -15,7 +15,7 @@ from fusion._array.operands import PLAIN_ARRAYS, placements_among
 from fusion._array.recording import rehearsed
 from fusion._array.trace import Fallback, active
 from fusion._jit import rehearsal
-from fusion._jit.diversion import is_disabled, is_diverted
+from fusion._jit.diversion import IS_DISABLED, is_diverted
 from fusion._jit.explanation import Explanation, Report
 from fusion._jit.obstacles import Cause, Experience, Obstacle, refusal
 from fusion._jit.reader import RecordingOptions
@@ -82,7 +82,7 @@ class Jitted(Wrapper, Generic[P, R]):
         """A call for which the most recent replay gave this verdict."""
         outcome: Any = verdict
         if is_miss(verdict):
-            if is_diverted() or (is_disabled() and not self._is_operator):
+            if is_diverted() or (IS_DISABLED and not self._is_operator):
                 return self._as_written(args, kwargs, device)
             key, size = _shapes(args, kwargs)
             outcome = self._site.find(verdict, key, args, kwargs, device)
@@ -149,8 +149,9 @@ class Jitted(Wrapper, Generic[P, R]):
         if obstacle is not None:
             if obstacle.error is not None and self._is_operator:
                 raise obstacle.error
+            obstacle = obstacle.lasting  # its error leads back to this frame
             if obstacle.cause is Cause.ERROR:
-                return Verdict(_RAISES, (variant, obstacle.lasting))  # undecorated: its traceback has every variable
+                return Verdict(_RAISES, (variant, obstacle))  # undecorated: its traceback has every variable
         site.keep(key, variant)
         outcome = variant.replay(args, kwargs, device)
         if not is_miss(outcome):

@@ -109,6 +109,8 @@ class ArrayRecorder(Reader):
             self._nested = False
         self._estimate(function, is_element, arrays, before, steps)
         self._check_order()
+        if function is operator.setitem or function is np.copyto:
+            self._check_copy(arrays)
         self._check_aliasing(arrays)
         if self.work > self.most_work:
             self.give_up("the work is too long to keep one record of", cause=Cause.ORDER)
@@ -161,6 +163,12 @@ class ArrayRecorder(Reader):
         new = [node for node in self.tape.guards if node.serial > self._serials[-1]]
         if new and self.tape.follows_write(new):
             self.give_up("an index that may be out of bounds comes after a write", cause=Cause.ORDER)
+
+    def _check_copy(self, arrays: list[Array]) -> None:
+        """NumPy may assign a vector to another that it overlaps without a copy, and so read what it has written."""
+        given = [each for each in arrays if type(each) is Array and each._storage in self.given]
+        if any(x.ndim and x.size == x.shape[-1] and self._overlap(given[0]._storage, x._storage) for x in given[1:]):
+            self.give_up("a vector is assigned to another array that shares its memory")
 
     def _check_aliasing(self, arrays: list[Array]) -> None:
         """Each input has a storage of its own, so one that is written to must share no memory with another.

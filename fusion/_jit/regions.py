@@ -147,6 +147,7 @@ def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: b
     """On an obstacle, `frame.position` is that of the piece before which the region must end."""
     interpreter, last = Interpreter(tracer, frame), pieces[-1]
     for frame.position, piece in enumerate(pieces):
+        frame.stored = piece.stored
         if interpreter.run([piece.node]) is not None:
             tracer.give_up("a block is left early")
     describer, items, exposes = Describer(tracer), [], False

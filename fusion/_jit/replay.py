@@ -209,7 +209,7 @@ class Writer:
         text = self.wholes[slot]
         if layout != contiguous(shape):
             text = self.call(host.strided, text, self.name(layout))
-        elif not is_first and not returned.scalar:
+        elif (returned.is_view or not is_first) and not returned.scalar:
             text += ".view()"  # another object, whose shape may be set on its own
         if returned.scalar:
             return f"{text}[()]"
@@ -223,7 +223,7 @@ class Writer:
         elif slot not in self.wholes:
             node = self.call(graph.buffer, self.call(Buffer, f"s{slot}", self.name(home)), *self.names(shape, dtype))
             self.wholes[slot] = self.assign(f"h{slot}", self.call(Storage, node, *self.names(placement, process_wide)))
-        return self.call(Array, self.wholes[slot], *self.names(*returned[1:]))
+        return self.call(Array, self.wholes[slot], *self.names(*returned[1:-1]))
 
 
 def _slots_of(step: Launches | HostCall) -> list[int]:

@@ -12,7 +12,7 @@ from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.reader import Reader
 from fusion._jit.tape import Returned
-from fusion._jit.values import Method, Ref, Sort
+from fusion._jit.values import Method, Ref, Sort, Truth
 from fusion.core.trees import instance, is_named_tuple
 
 
@@ -82,6 +82,7 @@ class Describer:
             return call(kind, self._items([value.func, *value.args]) + f"**{self._pairs(value.keywords)}")
         parts: dict[type, Callable[[], tuple[Any, ...]]] = {
             QArray: lambda: (holding, value._codes, value._params),
+            Truth: lambda: (bool, value.array),
             slice: lambda: (slice, value.start, value.stop, value.step),
             Method: lambda: (getattr, value.owner, value.name),
             types.MethodType: lambda: (types.MethodType, value.__func__, value.__self__),

@@ -263,9 +263,9 @@ class Visitor:
         key, size = shapes_of(map(variables.get, site.variables))
         variant = self._variant(region, number, pieces)
         site.spent(key, size, variant)
-        obstacle = region.tracer.obstacle
+        has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
-        if obstacle is None or obstacle.error is None or not options.insists:  # its guards do not show what raised
+        if not has_raised or not options.insists:  # its guards do not show what raised
             site.keep(key, variant)
         outcome = variant.replay(variables, run.residence)
         if is_miss(outcome):

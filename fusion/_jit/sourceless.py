@@ -87,4 +87,6 @@ def run(tracer: ArrayRecorder, surroundings: Surroundings, args: Any, kwargs: di
     node, tracer.node = tracer.node, None
     outcome = copy(*args, **kwargs)
     tracer.node = node
+    if code.co_flags & inspect.CO_GENERATOR:  # which is to blame if the generator is still there at the end
+        tracer.line = tracer.line or (code.co_filename, code.co_firstlineno)
     return outcome

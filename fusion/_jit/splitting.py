@@ -38,6 +38,12 @@ class Piece:
         rest = self.block[self.block.index(self) :]
         return rest[: next((n for n, each in enumerate(rest) if isinstance(each.node, JUMPS)), None)]
 
+    @property
+    def stored(self) -> ast.expr | None:
+        """The expression whose value this piece puts into a variable, if that is all it does."""
+        node = self.node
+        return node.value if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) else None
+
     def key(self, name: str) -> str:
         """Under which a region that ends with this piece delivers the variable. Statements share their temporaries."""
         return f"{name} of {self.statement}" if name[0] == HIDDEN else name

@@ -58,6 +58,7 @@ class Returned(NamedTuple):
     role: Role
     writeable: bool
     scalar: bool
+    is_view: bool
 
 
 class Launches(NamedTuple):
@@ -212,8 +213,7 @@ class Tape(Recording):
         if with_writes:
             self.check_guards()
         return [
-            Returned(each._node.attribute.slot, each._layout, each._role, each._writeable, each._is_scalar)
-            for each in arrays
+            Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x._is_view) for x in arrays
         ]
 
 
@@ -236,5 +236,5 @@ def _compact(array: Array) -> Array:
     if not is_injective(layout):  # a write to one element must show in its repeats
         return array
     copy = copy_of(array, order=by_stride(layout))
-    copy._writeable = array._writeable
+    copy._writeable, copy._is_view = array._writeable, True
     return copy

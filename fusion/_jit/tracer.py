@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusion._array.array import Array, Role
+from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import holds_array
 from fusion._array.qarray import QArray
@@ -245,8 +245,6 @@ class Tracer(Inspector):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
         args, kwargs = self.lower((tuple(args), kwargs))
         leaves = flattened((args, kwargs))
-        if function in CREATORS and any(type(each) is Array and each._role is Role.ARRAY for each in leaves):
-            self.give_up("an Array is converted to a NumPy array", "Use it as it is, and it stays on its device.")
         if function not in CREATORS and not any(map(holds_array, leaves)):
             return self.operate(None, function, args, kwargs)
         if ufunc is None:

@@ -126,6 +126,15 @@ class Method:
         return self.tracer.call(self, *args, **kwargs)
 
 
+class Truth:
+    """Python's `bool` of an array without axes. A region can leave it in a variable, but not use it."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+
 class Super(NamedTuple):
     owner: type
     instance: Any

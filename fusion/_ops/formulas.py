@@ -1,6 +1,8 @@
 """NumPy's functions that are short formulas over the other operators. They round where NumPy's own do."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
 from fusion._array.calls import call
+from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, supported
-from fusion._array.registry import implements
+from fusion._array.registry import implements, name_of
 from fusion._array.trace import Unfused
 from fusion._ops import reductions
 from fusion._ops.creation import full_like
@@ -75,18 +78,27 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return vector_norm(array, axis=axis, keepdims=keepdims, ord=ord)
 
 
-@implements(np.allclose)
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
-    return bool(as_array(isclose(a, b, rtol, atol, equal_nan)).all())
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return as_array(isclose(a, b, rtol, atol, equal_nan)).all()
 
 
-@implements(np.array_equal)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     first, second = as_array(a1), as_array(a2)
     if first.shape != second.shape:
         return False
     same = first == second
-    return bool((same | (np.isnan(first) & np.isnan(second)) if equal_nan else same).all())
+    return (same | (np.isnan(first) & np.isnan(second)) if equal_nan else same).all()
+
+
+def _as_truth(original: Any, /, *args: Any, **kwargs: Any) -> bool:
+    answer = TRUTHS[original](*args, **kwargs)
+    return answer is not False and bool(read_value(answer, f"{name_of(original)} gives Python a bool"))
+
+
+# These give Python's own bool. Each is listed with the work that comes before that.
+TRUTHS: dict[Any, Callable[..., Any]] = {np.allclose: allclose, np.array_equal: array_equal}
+for _original in TRUTHS:
+    implements(_original)(functools.partial(_as_truth, _original))
 
 
 @implements(np.imag)
