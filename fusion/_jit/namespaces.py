@@ -27,7 +27,7 @@ class Surroundings:
         label = self._globals or f"{self.label}.__globals__"
         if name in namespace:
             return reader.read(f"{label}[{name!r}]", namespace[name])
-        builtins = self.function.__builtins__
+        builtins = getattr(self.function, "__builtins__")  # noqa: B009  (not every version of the stubs has it)
         if name not in builtins:
             raise NameError(f"name {name!r} is not defined", name=name)
         reader.require(f"{name!r} not in {label}")
