@@ -9,11 +9,14 @@ import numpy as np
 from fusion.core.backend import DeviceInfo, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.kernel import Launch
+from fusion.core.nest import Nest, NestRunner
 from fusion.core.products import Packing
 from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
+from fusion.cpu_kernels.nests.runner import CpuNest
+from fusion.cpu_kernels.nests.statements import NestModule
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.short_rows import join_rows
@@ -75,6 +78,15 @@ class CpuBackend:
         planned = [_tasks(launch, buffers) for launch in launches]
         tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, max((scratch for _, scratch in planned), default=0))
+
+    def takes_nest(self, nest: Nest, /) -> bool:
+        return True
+
+    def nest_source(self, nest: Nest, /) -> str:
+        return str(NestModule(nest, host_target()).module)
+
+    def bind_nest(self, nest: Nest, /) -> NestRunner:
+        return CpuNest(nest)
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""

@@ -136,6 +136,12 @@ class Code:
         pointer.type, pointer.align = POINTER, align
         return pointer
 
+    def zeroed(self, value_type: ir.Type) -> Value:
+        """A local variable that is zero when the function begins."""
+        pointer = self.local(value_type)
+        self._entry.store(ir.Constant(value_type, None), pointer)
+        return pointer
+
     def scratch(self, size: int) -> Value:
         """`size` bytes on the stack."""
         return self.local(ir.ArrayType(BYTE, size), CACHE_LINE)
@@ -198,14 +204,15 @@ class Code:
         self.builder.position_at_end(rest)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Word]:
-        """`for position in range(start, stop, step)`, with a positive step."""
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1, exact: bool = False) -> Iterator[Word]:
+        """`for position in range(start, stop, step)`, with a positive step. With `exact`, LLVM is told that it cannot wrap."""
         with self.when(self.word(start) < stop):
             counter = self.variable(start)
             with self.forever() as after:
                 position = counter.get()
                 yield position
                 following = position + step
+                following.value.flags.extend(["nuw", "nsw"] * exact)
                 counter.set(following)
                 self.leave(after, following >= stop)
 

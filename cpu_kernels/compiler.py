@@ -24,10 +24,11 @@ from fusion.cpu_kernels.target import Target, host_target
 _loaded: dict[str, tuple[int, ...]] = {}
 
 
-def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True) -> tuple[int, ...]:
+def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True, is_scalar: bool = False) -> tuple[int, ...]:
     """The addresses of the functions `names` in the module that `build` makes: from memory, from disk, or compiled.
 
     `key` must tell apart all that `build` depends on, other than the target and the source of this package.
+    Code that `is_scalar` needs all of LLVM's passes.
     """
     # Ctrl-C would be swallowed by llvmlite's finalizers, or leave Numba half imported.
     with first_use.lock, uninterrupted():
@@ -36,7 +37,7 @@ def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, coun
             prefix = f"fusion_{hashlib.sha256(disk_key.encode()).hexdigest()[:24]}_"
             object_code = cache.load(disk_key)
             if object_code is None:
-                object_code = compile_module(build(), host_target(), prefix)
+                object_code = compile_module(build(), host_target(), prefix, is_scalar)
                 cache.store(disk_key, object_code)
                 counters.compiles += counted
             else:
@@ -45,17 +46,17 @@ def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, coun
         return _loaded[key]
 
 
-def compile_module(module: ir.Module, target: Target, prefix: str = "") -> bytes:
+def compile_module(module: ir.Module, target: Target, prefix: str = "", is_scalar: bool = False) -> bytes:
     """Object code for `target`, with `prefix` before the name of each function that it exports."""
     with first_use.lock:
-        object_code: bytes = _library(module, target, prefix).emit_native_object()
+        object_code: bytes = _library(module, target, prefix, is_scalar).emit_native_object()
         return object_code
 
 
-def assembly(module: ir.Module, target: Target) -> str:
+def assembly(module: ir.Module, target: Target, is_scalar: bool = False) -> str:
     """The machine code that `compile_module` gives, as text."""
     with first_use.lock:
-        text: str = _library(module, target, "").get_asm_str()
+        text: str = _library(module, target, "", is_scalar).get_asm_str()
         return text
 
 
@@ -73,6 +74,11 @@ def provide(symbols: Mapping[str, int]) -> None:
     with first_use.lock:
         for name, address in symbols.items():
             llvm.add_symbol(name, address)
+
+
+def provide_python(names: Sequence[str]) -> None:
+    """Likewise, these functions of the interpreter."""
+    provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names})
 
 
 @functools.cache
@@ -93,7 +99,7 @@ def _engine() -> Any:
     return engine
 
 
-def _library(module: ir.Module, target: Target, prefix: str) -> Any:
+def _library(module: ir.Module, target: Target, prefix: str, is_scalar: bool) -> Any:
     from numba.core.compiler_lock import global_compiler_lock
 
     module.triple = target.triple
@@ -110,6 +116,7 @@ def _library(module: ir.Module, target: Target, prefix: str) -> Any:
             if not function.is_declaration and function.linkage == llvm.Linkage.external:
                 function.name = prefix + function.name
         library = _codegen(target).create_library("fusion")
+        library.is_scalar = is_scalar
         library.add_llvm_module(parsed)
         library.finalize()
     return library
@@ -120,6 +127,8 @@ def _codegen(target: Target) -> Any:
     from numba.core import codegen
 
     class Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
+        is_scalar = False
+
         def _optimize_functions(self, module: Any) -> None:
             module.data_layout = self._codegen._data_layout
 
@@ -128,6 +137,9 @@ def _codegen(target: Target) -> Any:
             # Zen 4 they took the first call of a softmax from 77 to 165 ms, and that of a matmul from 0.18 to 1.2 s,
             # for kernels of the same speed.
             builder = llvm.create_pass_builder(self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=2))
+            if self.is_scalar:
+                builder.getModulePassManager().run(self._final_module, builder)
+                return
             passes = llvm.create_new_module_pass_manager()
             passes.add_always_inliner_pass()
             passes.add_sroa_pass()

@@ -34,8 +34,9 @@ _POOL_WORDS = _SLOTS + _MOST_THREADS * _SPACING
 # A waiting thread yields its core about once a microsecond, and an idle worker sleeps after about a millisecond.
 _PAUSES_PER_YIELD = 64
 _PAUSES_BEFORE_SLEEP = 512 * _PAUSES_PER_YIELD
+_PAUSES_PER_IDLE = 8 * _PAUSES_BEFORE_SLEEP
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-_UNSIGNED_LONG = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))  # 32 bits on Windows
+UNSIGNED_LONG = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))  # 32 bits on Windows
 
 PYTHON_FUNCTIONS = (
     "PyThread_start_new_thread",
@@ -94,15 +95,15 @@ def _forget_workers() -> None:
 
 
 def define_dispatch(module: ir.Module, target: Target) -> ir.Function:
-    """Write `dispatch(pool, kernel, parameters, buffers, scalars, items, grain, threads)`, all of them words.
+    """Write `dispatch(pool, kernel, parameters, buffers, scalars, items, grain, threads, idle)`, all of them words.
 
     It covers `range(items)` by calls of `kernel(parameters, buffers, scalars, begin, end)`, in chunks of `grain`
-    items on at most `threads` threads.
+    items on at most `threads` threads. While it waits for others it calls `idle(buffers)` now and then, unless that is 0.
     """
     work = _define_work(module)
     worker = _define_worker(module, target, work)
-    code = Code(module, "dispatch", VOID, [WORD] * 8)
-    pool, kernel, parameters, buffers, scalars, items, grain, wanted = code.arguments
+    code = Code(module, "dispatch", VOID, [WORD] * 9)
+    pool, kernel, parameters, buffers, scalars, items, grain, wanted, idle = code.arguments
     busy = code.cell(pool, _BUSY)
     wanted = wanted.at_most(code.cell(pool, _LIMIT).get("monotonic"))
     with code.when(wanted > 1), code.when(busy.update("xchg", 1).equals(0)):
@@ -115,6 +116,8 @@ def define_dispatch(module: ir.Module, target: Target) -> ir.Function:
         with code.forever() as finished:
             code.leave(finished, code.cell(pool, _PENDING).get("acquire").equals(0))
             _pause(code, target, pauses)
+            with code.when(idle.differs(0)), code.when((pauses.get() % _PAUSES_PER_IDLE).equals(0)):
+                code.call(idle, WORD, buffers)
         busy.set(0, "release")
         code.finish()
     code.call(kernel, VOID, parameters, buffers, scalars, 0, items)
@@ -140,8 +143,8 @@ def _start_workers(code: Code, pool: Word, wanted: Word, worker: ir.Function) ->
             code.call("PyThread_acquire_lock", INT, lock.get(), INT(1))
         code.cell(slot, _POOL).set(pool)
         code.cell(slot, _NUMBER).set(number)
-        identity = code.call("PyThread_start_new_thread", _UNSIGNED_LONG, code.address(worker), slot)
-        code.leave(enough, code.builder.icmp_signed("==", raw(identity), _UNSIGNED_LONG(-1)))
+        identity = code.call("PyThread_start_new_thread", UNSIGNED_LONG, code.address(worker), slot)
+        code.leave(enough, code.builder.icmp_signed("==", raw(identity), UNSIGNED_LONG(-1)))
         workers.set(number)
     return workers.get().at_most(wanted)
 

@@ -23,7 +23,7 @@ from fusion.cpu_kernels.code import BYTE, CACHE_LINE, INT, POINTER, VOID, WORD, 
 from fusion.cpu_kernels.target import Target, host_target
 
 # A launch on the pool took 0.6 µs more than a call, and two threads began to win at about 3 µs of work.
-_CYCLES_PER_THREAD = 8_000
+CYCLES_PER_THREAD = 8_000
 # Small jobs are cut finely, since the last chunk is what the others wait for. In large jobs, chunks of 12,000 cycles
 # were 3% slower than these.
 _FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS = 6_000, 64
@@ -39,7 +39,7 @@ _KERNEL, _ITEMS, _GRAIN, _THREADS, _PARAMETER_COUNT, _TASK_WORDS = range(6)
 
 # The first field of an ndarray, which is all that the C macro `PyArray_DATA` reads. NumPy's binary interface fixes it,
 # and has no function in its place.
-_DATA_OFFSET = object.__basicsize__
+DATA_OFFSET = object.__basicsize__
 _METH_FASTCALL = 0x80
 
 _PYTHON_FUNCTIONS = (
@@ -107,7 +107,7 @@ def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scr
         fine = min(int(task.cycles / _FINE_CHUNK_CYCLES), _MOST_FINE_CHUNKS)
         coarse = min(int(task.cycles / _COARSE_CHUNK_CYCLES), _MOST_COARSE_CHUNKS)
         grain = -(-task.items // max(1, fine, coarse))
-        threads = min(int(task.cycles / _CYCLES_PER_THREAD), -(-task.items // grain))
+        threads = min(int(task.cycles / CYCLES_PER_THREAD), -(-task.items // grain))
         words += [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
     runner: Runner = _builtin("run", words)
     return runner
@@ -125,6 +125,11 @@ def _allocator() -> int:
     return allocator.new_allocator(tuple(_addresses()[name] for name in allocator.HOOKS))
 
 
+def dispatch_address() -> int:
+    """That of the function which `pool.define_dispatch` writes."""
+    return _addresses()["dispatch"]
+
+
 def build_runtime(target: Target) -> ir.Module:
     """The module of the pool, the allocator, the two builtins and the kernel of a `Repetition`."""
     module = ir.Module()
@@ -140,10 +145,10 @@ def build_runtime(target: Target) -> ir.Module:
 @once
 def _addresses() -> dict[str, int]:
     functions = (*_PYTHON_FUNCTIONS, *pool.PYTHON_FUNCTIONS, *allocator.PYTHON_FUNCTIONS)
-    compiler.provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in functions})
+    compiler.provide_python(functions)
     compiler.provide({name: id(value) for name, value in _PYTHON_OBJECTS.items()})
-    names = ("run", "allocate", "repeat", *allocator.HOOKS)
-    key = f"runtime {_DATA_OFFSET}"
+    names = ("run", "allocate", "repeat", "dispatch", *allocator.HOOKS)
+    key = f"runtime {DATA_OFFSET}"
     return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
 
 
@@ -251,7 +256,7 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
     with code.loop(0, buffer_count) as number:
         array = code.cell(arguments, number + 1).get()
         _require_instance(code, array, "fusion_ndarray", "a runner's buffers must be ndarrays")
-        code.cell(buffers, number).set(code.cell(array + _DATA_OFFSET).get())
+        code.cell(buffers, number).set(code.cell(array + DATA_OFFSET).get())
 
     scratch = _take_scratch(code, blocks, scratch_bytes)
     code.cell(buffers, buffer_count).set(scratch + CACHE_LINE & -CACHE_LINE)
@@ -264,7 +269,7 @@ def _define_run(module: ir.Module, dispatch: ir.Function) -> None:
         task = cursor.get()
         kernel, items, grain, threads, length = (code.cell(task, field).get() for field in range(_TASK_WORDS))
         parameters = task + _TASK_WORDS * WORD_BYTES
-        code.call(dispatch, VOID, pool_address, kernel, parameters, buffers, cells, items, grain, threads)
+        code.call(dispatch, VOID, pool_address, kernel, parameters, buffers, cells, items, grain, threads, 0)
         cursor.set(parameters + length * WORD_BYTES)
     with code.when(unlocks.differs(0)):
         code.call("PyEval_RestoreThread", VOID, thread_state.get())

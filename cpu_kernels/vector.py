@@ -18,6 +18,7 @@ from fusion.cpu_kernels.target import Target
 
 Operand: TypeAlias = "Vector | float"
 
+SCALAR = 0  # the lanes of a single number, which is no LLVM vector
 _INDEX = ir.IntType(32)
 
 
@@ -32,7 +33,7 @@ def element_type(dtype: DType) -> Any:
 
 def vector_type(dtype: DType, lanes: int) -> Any:
     """The LLVM type of a `Vector`."""
-    return ir.VectorType(element_type(dtype), lanes)
+    return element_type(dtype) if lanes == SCALAR else ir.VectorType(element_type(dtype), lanes)
 
 
 def _literal(value: Any, dtype: DType) -> str:
@@ -75,7 +76,8 @@ class Emitter:
 
     def constant(self, value: Any, dtype: DType, lanes: int) -> Vector:
         """`value` in every lane."""
-        text = f"splat ({_literal(value, dtype)})"
+        literal = _literal(value, dtype)
+        text = literal.partition(" ")[2] if lanes == SCALAR else f"splat ({literal})"
         return Vector(self, _Written(vector_type(dtype, lanes), text), dtype)
 
     def constants(self, values: Sequence[Any], dtype: DType) -> Vector:
@@ -144,7 +146,7 @@ class Vector:
 
     @property
     def lanes(self) -> int:
-        return int(self.value.type.count)
+        return int(getattr(self.value.type, "count", SCALAR))
 
     @property
     def bits(self) -> Vector:
@@ -167,7 +169,7 @@ class Vector:
     def call(self, name: str, *others: Operand) -> Vector:
         """Applies the generic intrinsic `llvm.<name>`, whose operands and result all have this type."""
         args = [self.value, *(self.like(other).value for other in others)]
-        full_name = f"llvm.{name}.v{self.lanes}{self.value.type.element.intrinsic_name}"
+        full_name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{element_type(self.dtype).intrinsic_name}"
         return Vector(self.emitter, self.emitter.intrinsic(full_name, self.value.type, args), self.dtype)
 
     def binary(self, instruction: str, other: Operand, flags: Sequence[str] = ()) -> Vector:

@@ -11,12 +11,14 @@ from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
+from fusion.core.nest import Nest, NestRunner
 from fusion.core.products import Packing
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
 from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import DeviceMemory, Pool, rounded_size
+from fusion.gpu_kernels.nests import DeviceNest, NestSource, is_possible
 from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.tilings import Limits
@@ -100,6 +102,15 @@ class OpenCLBackend:
         if not workspace_bytes:
             return runner
         return lambda scalars, *buffers: runner(scalars, *buffers, self.allocate((workspace_bytes,), UINT8))
+
+    def takes_nest(self, nest: Nest, /) -> bool:
+        return is_possible(nest, self.info)
+
+    def nest_source(self, nest: Nest, /) -> str:
+        return NestSource(nest).call(1, self.group_size).source
+
+    def bind_nest(self, nest: Nest, /) -> NestRunner:
+        return DeviceNest(self, nest)
 
     def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> QueueRunner:
         with self._guard.lock:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from fusion.core.dtypes import FLOAT32, FLOAT64, INT32, unsigned_like
 from fusion.cpu_kernels.maths.casts import cast
-from fusion.cpu_kernels.vector import Vector
+from fusion.cpu_kernels.vector import SCALAR, Vector
 
 
 def left_shift(x: Vector, count: Vector) -> Vector:
@@ -22,6 +22,8 @@ def right_shift(x: Vector, count: Vector) -> Vector:
 
 def _unsigned_quotient(x: Vector, divisor: Vector) -> Vector:
     """The divisor is not 0. No vector unit divides integers, so this goes through floats."""
+    if x.lanes == SCALAR:
+        return x.binary("udiv", divisor)
     if x.dtype.itemsize <= 4:
         # With bits to spare, rounding never carries a quotient up to the next whole number.
         wide = FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64

@@ -20,7 +20,8 @@ from fusion._jit.source import compiled
 from fusion._jit.splitting import JUMPS, Piece, SplitFunction, head_of
 
 VISITOR = ".visitor"  # the cell through which the code reaches its `Visitor`
-_DONE, _STOP, _OUT = ".done", ".stop", ".out"
+JUMP, JUMP_VALUE = ".jump", ".value"  # among a region's variables: a line and an error, or None and what is returned
+_DONE, _STOP, _OUT, _LINE = ".done", ".stop", ".out", ".line"
 _DECLARATIONS = (ast.Global, ast.Nonlocal)
 
 
@@ -44,6 +45,20 @@ def _moved(node: Any) -> Any:
         return node
     cleared = ast.NamedExpr(ast.Name(node.id, ast.Store()), ast.Constant(None))
     return ast.Subscript(ast.Tuple([node, cleared], ast.Load()), ast.Constant(0), ast.Load())
+
+
+def _popped(key: str) -> ast.Call:
+    return ast.Call(ast.Attribute(load(_OUT), "pop", ast.Load()), [ast.Constant(key)], [])
+
+
+def _jumps_from(loop: ast.stmt) -> list[ast.stmt]:
+    """A loop that ran as machine code may have raised at one of its lines, or returned."""
+    nodes = [each for each in own_nodes([loop]) if hasattr(each, "lineno")]
+    body: list[ast.stmt] = [store(_LINE, _popped(JUMP))]
+    for line, node in {each.lineno: each for each in reversed(nodes)}.items():  # type: ignore[attr-defined]
+        body.append(ast.copy_location(ast.If(_compare(_LINE, ast.Eq(), line), [ast.Raise(_popped(JUMP_VALUE))], []), node))
+    body += [ast.Return(_popped(JUMP_VALUE))] * any(isinstance(each, ast.Return) for each in nodes)
+    return [ast.If(ast.Compare(ast.Constant(JUMP), [ast.In()], [load(_OUT)]), body, [])]
 
 
 class _WithoutDeclarations(ast.NodeTransformer):
@@ -101,12 +116,12 @@ class _Generator:
         made: list[ast.stmt] = []
         for name in sorted(names & self.locals):
             key = ast.Constant(piece.key(name))
-            body: list[ast.stmt] = [store(name, ast.Call(ast.Attribute(load(_OUT), "pop", ast.Load()), [key], []))]
+            body: list[ast.stmt] = [store(name, _popped(piece.key(name)))]
             if name[0] != HIDDEN:
                 is_gone = ast.Compare(load(name), [ast.Is()], [ast.Attribute(load(VISITOR), "gone", ast.Load())])
                 body.append(ast.If(is_gone, [ast.Delete([ast.Name(name, ast.Del())])], []))
             made.append(ast.If(ast.Compare(key, [ast.In()], [load(_OUT)]), body, []))
-        return made or [ast.Pass()]
+        return made + (_jumps_from(piece.node) if isinstance(piece.node, ast.For | ast.While) else []) or [ast.Pass()]
 
     def as_written(self, piece: Piece) -> list[ast.stmt]:
         node: Any = piece.node
@@ -159,7 +174,7 @@ def driver_of(split: SplitFunction, code: CodeType) -> CodeType | None:
         *([ast.Global(sorted(scope.globals))] if scope.globals else []),
         *([ast.Nonlocal(sorted(scope.nonlocals))] if scope.nonlocals else []),
         *_set_all([_DONE, _STOP], 0),
-        *_set_all([_OUT, *flags, *split.lowering.hidden], None),  # `locals()` is slow for a variable without a value
+        *_set_all([_OUT, _LINE, *flags, *split.lowering.hidden], None),  # `locals()` is slow for a variable without a value
         *_Generator(split).block(split.body),
     ]
     function: Any = ast.parse("def driver(): pass").body[0]

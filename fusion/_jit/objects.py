@@ -211,6 +211,14 @@ def _of_class(tracer: ArrayRecorder, owner: Any, kind: type, name: str) -> Any:
     tracer.give_up(f"{kind.__name__}.{name} is computed by code that cannot be guarded")
 
 
+def is_set_plainly(target: Any, name: str) -> bool:
+    """Whether the object holds this attribute itself, and setting it runs no code."""
+    kind: Any = type(target)
+    declared = class_attribute(kind, name)
+    is_own = name in getattr(target, "__dict__", ()) and not hasattr(type(declared), "__set__")
+    return kind.__setattr__ in _PLAIN_SETTERS and (is_own or type(declared) is types.MemberDescriptorType)
+
+
 def set_attribute(tracer: ArrayRecorder, owner: Any, name: str, value: Any, hooks: bool = True) -> None:
     """Only an object that the region made can be changed. `self.u += step` stores what it read, which is no change."""
     if is_ref(owner, Sort.MADE, Sort.OBJECT):

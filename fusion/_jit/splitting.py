@@ -21,7 +21,9 @@ _SHOW_VARIABLES = ("vars", "dir")  # without arguments
 class Piece:
     """A statement of the lowered function. Those inside it have the numbers from its own up to `end`.
 
-    `statement` is the number of the first piece of the user's statement, and `live` what may be read after this one.
+    `statement` is the number of the first piece of the user's statement. `live` is what may be read after this one,
+    `needed` what may be read from its start on, `again` from the start of one of its rounds on, and `always` what may be
+    read if it raises.
     """
 
     node: ast.stmt
@@ -30,6 +32,9 @@ class Piece:
     statement: int
     end: int = 0
     live: frozenset[str] = frozenset()
+    needed: frozenset[str] = frozenset()
+    again: frozenset[str] = frozenset()
+    always: frozenset[str] = frozenset()
     inner: dict[int, list["Piece"]] = field(default_factory=dict)  # by the id of one of its lists of statements
 
     @property
@@ -43,6 +48,12 @@ class Piece:
         """The expression whose value this piece puts into a variable, if that is all it does."""
         node = self.node
         return node.value if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) else None
+
+    @property
+    def loop(self) -> "Piece | None":
+        """The loop whose first line this is a part of."""
+        rest = (each for each in self.block[self.block.index(self) :] if each.statement == self.statement)
+        return next((each for each in rest if isinstance(each.node, ast.For | ast.While)), None)
 
     def key(self, name: str) -> str:
         """Under which a region that ends with this piece delivers the variable. Statements share their temporaries."""
@@ -114,9 +125,12 @@ class SplitFunction:
             reads = frozenset(mentioned_in(head_of(node)))
             if isinstance(node, ast.For | ast.While):
                 body = piece.inner[id(node.body)]
-                live = reads | after | self._live_before(piece.inner.get(id(node.orelse), []), after, on_jump, always)
-                live |= self._live_before(body, live, live, always)
+                head = [node.target if isinstance(node, ast.For) else node.test]
+                live = after | self._live_before(piece.inner.get(id(node.orelse), []), after, on_jump, always)
+                live |= mentioned_in(head)
+                piece.again = live = live | (self._live_before(body, live, live, always) - bound_by(head[: isinstance(node, ast.For)]))
                 self._live_before(body, live, live, always)
+                live |= reads
             elif isinstance(node, ast.If):
                 branches = (piece.inner.get(id(body), []) for body in (node.body, node.orelse))
                 live = reads.union(*(self._live_before(each, after, on_jump, always) for each in branches))
@@ -129,6 +143,7 @@ class SplitFunction:
             else:
                 targets = node.targets if isinstance(node, ast.Assign) else []
                 live = reads | (after - bound_by(targets))
+            piece.needed, piece.always = live | always, always
         return live | always
 
 
@@ -148,7 +163,8 @@ def _perhaps_read_by_name(definition: Definition) -> set[str]:
     prose += [node.value for node in nodes if isinstance(node, ast.Expr)]
     texts = {node for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}.difference(prose)
     words = {word for node in texts for word in re.findall(r"\w+", str(node.value))}
-    return words | (bound_by(body) - mentioned_in(body))
+    counters = bound_by(node.target for node in nodes if isinstance(node, ast.For))
+    return words | (bound_by(body) - mentioned_in(body) - counters - {"_"})
 
 
 def _evaluates_unseen_text(node: ast.AST) -> bool:

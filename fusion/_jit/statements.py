@@ -75,6 +75,17 @@ def _signature(definition: Definition) -> inspect.Signature:
     )
 
 
+def bind(definition: Definition, default: Callable[[Any], Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """The values of a function's parameters."""
+    signature = _signature(definition)
+    values = dict(signature.bind(*args, **kwargs).arguments)
+    for name, each in signature.parameters.items():
+        if name not in values:
+            is_rest = each.default is each.empty
+            values[name] = ({} if each.kind is each.VAR_KEYWORD else ()) if is_rest else default(each.default)
+    return values
+
+
 def run_function(
     tracer: ArrayRecorder,
     definition: Definition,
@@ -83,12 +94,7 @@ def run_function(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    signature = _signature(definition)
-    frame.values = dict(signature.bind(*args, **kwargs).arguments)
-    for name, each in signature.parameters.items():
-        if name not in frame.values:
-            is_rest = each.default is each.empty
-            frame.values[name] = ({} if each.kind is each.VAR_KEYWORD else ()) if is_rest else default(each.default)
+    frame.values = bind(definition, default, args, kwargs)
     frame.first = next(iter(parameters_of(definition)), None)
     place = tracer.node, tracer.line
     jump = Interpreter(tracer, frame).run(body_of(definition))

@@ -50,7 +50,7 @@ from fusion.core.trees import is_named_tuple
 
 Result = TypeVar("Result")
 
-_SYNTAX = frozenset(map(id, (*ARITHMETIC, *COMPARISONS, *IN_PLACE, *PROTOCOLS)))
+SYNTAX = frozenset(map(id, (*ARITHMETIC, *COMPARISONS, *IN_PLACE, *PROTOCOLS)))
 # Each item counts, so a replay calls these on a whole tuple or list of numbers.
 _OF_ALL_ITEMS = frozenset(map(id, (sum, min, max, operator.mod, operator.contains, math.fsum, math.prod, math.dist)))
 # These call back, and hold nothing but stand-ins and constants.
@@ -98,7 +98,7 @@ class Tracer(Inspector):
             self.refuse(function)
         if (question := _QUESTIONS.get(id(function))) is not None:
             return question(self, *args, **kwargs)
-        if id(function) in _SYNTAX and args and not kwargs:
+        if id(function) in SYNTAX and args and not kwargs:
             return self._syntax(function, *args)
         return self._fixed(function, args, kwargs)
 

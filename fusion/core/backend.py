@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.kernel import Launch
+from fusion.core.nest import Nest, NestRunner
 from fusion.core.products import Packing
 
 # A block of a device's memory, freed when the last reference goes. On the CPU it is an aligned, C-contiguous ndarray
@@ -74,6 +75,15 @@ class Backend(Protocol):
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         """Choose each launch's variant, compile those that are new, and pack their sizes."""
+
+    def takes_nest(self, nest: Nest, /) -> bool:
+        """Whether it can run this one. A device other than the CPU is asked only of one that has a grid."""
+
+    def nest_source(self, nest: Nest, /) -> str:
+        """The generated code, for people to read. Compiles nothing."""
+
+    def bind_nest(self, nest: Nest, /) -> NestRunner:
+        """Compile it, if it is new."""
 
     def synchronize(self) -> None:
         """Wait for all queued work."""

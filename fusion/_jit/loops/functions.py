@@ -1,0 +1,394 @@
+"""NumPy's functions and the methods of arrays, within a nest."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fusion._jit.loops import thresholds
+from fusion._jit.loops.arithmetic import Arithmetic
+from fusion._jit.loops.bounds import Limits
+from fusion._jit.loops.scalars import NUMPY_KINDS, Number, Scalar, is_python, loop_of
+from fusion._jit.loops.sweeps import Sweeps
+from fusion._jit.loops.views import ArrayValue, Formula, Index, View
+from fusion._ops.ufuncs import UFUNCS
+from fusion.core.dtypes import BOOL, FLOAT64, INT64, DType
+from fusion.core.nest import Branch, Slot, Value
+from fusion.core.operations import Op
+
+ARRAYS = (View, Formula)
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by the name of a method
+
+
+def _provides(*originals: Any) -> Callable[[Any], Any]:
+    def register(method: Any) -> Any:
+        FUNCTIONS.update(dict.fromkeys(originals, method))
+        return method
+
+    return register
+
+
+class Library:
+    """`scalar` makes a `Scalar` of any number, and `fixed` gives the value of something that the nest cannot change."""
+
+    def __init__(self, numbers: Arithmetic, sweeps: Sweeps, scalar: Callable[[Any], Scalar], fixed: Any) -> None:
+        self.numbers, self.sweeps, self.scalar, self.fixed = numbers, sweeps, scalar, fixed
+        self.builder, self.integers, self.refuse = numbers.builder, numbers.integers, numbers.builder.refuse
+
+    def integer(self, value: Any) -> Value:
+        return self.numbers.value(self.numbers.as_index, self.scalar(value), int)
+
+    def _dtype(self, dtype: Any) -> DType:
+        found = np.dtype(self.fixed(dtype))
+        return found if found.type in NUMPY_KINDS and found.isnative else self.refuse(f"{found} has no machine code")
+
+    def _kinds(self, operand: Any) -> list[type]:
+        return [operand.dtype.type] if isinstance(operand, ARRAYS) else [case.kind for case in operand.cases]
+
+    def operand(self, value: Any) -> ArrayValue | Scalar:
+        if isinstance(value, View) and value.kind is not None:
+            self.refuse("a list is used as an array")
+        return value if isinstance(value, ARRAYS) else self.array(value) if type(value) in (list, tuple) else self.scalar(value)
+
+    def same_extent(self, first: Value, second: Value) -> Value:
+        if not self.integers.are_equal(first, second):  # Python would broadcast them, or raise
+            self.builder.check(self.integers.compare(Op.EQUAL, first, second), None)
+        return first if second.known is None else second
+
+    def _broadcast(self, operands: Sequence[Any]) -> list[Value]:
+        shapes = [each.shape for each in operands if isinstance(each, ARRAYS)]
+        shape = []
+        for place in range(-max(map(len, shapes)), 0):
+            extents = [each[place] for each in shapes if len(each) >= -place and each[place].known != 1]
+            shape.append(functools.reduce(self.same_extent, extents) if extents else self.sweeps.one)
+        return shape
+
+    def _mapped(self, compute: Callable[..., Value], dtypes: Sequence[DType], operands: Sequence[Any]) -> Any:
+        """`dtypes` are those of the operands, and then that of the result."""
+        numbers = {
+            n: self.numbers.value(functools.partial(self.numbers.as_operand, dtype=dtypes[n]), each, dtypes[n].type)
+            for n, each in enumerate(operands)
+            if isinstance(each, Scalar)
+        }
+
+        def element(index: Index) -> Value:
+            values = (numbers.get(n) or self.sweeps.element(each, index) for n, each in enumerate(operands))
+            return compute(*(self.builder.cast(value, dtype) for value, dtype in zip(values, dtypes, strict=False)))
+
+        return self.sweeps.formula(dtypes[-1], self._broadcast(operands), element, *operands)
+
+    def _only(self, choices: set[Any]) -> Any:
+        return choices.pop() if len(choices) == 1 else self.refuse("the dtype of an array changes from round to round")
+
+    def ufunc(self, ufunc: np.ufunc, *args: Any, out: Any = None) -> Any:
+        operands = [self.operand(each) for each in args[: ufunc.nin]]
+        out = args[ufunc.nin] if len(args) > ufunc.nin else out
+        if not any(isinstance(each, ARRAYS) for each in operands) and out is None:
+            return self.numbers.each(functools.partial(self.numbers.ufunc, ufunc), *operands, plain=ufunc)  # type: ignore[arg-type]
+        dtypes = self._only({loop_of(ufunc, kinds) for kinds in itertools.product(*map(self._kinds, operands))})
+        if ufunc.nout != 1 or not all(each.type in NUMPY_KINDS for each in dtypes):
+            self.refuse(f"this use of {ufunc.__name__} has no machine code")
+        last = operands[-1]
+        exponent = last.cases[0] if isinstance(last, Scalar) and len(last.cases) == 1 else None
+        definition = self.numbers.definition(ufunc, exponent, dtypes)
+        if ufunc is np.power and exponent is not None and exponent.value.known == 0.5:
+            definition = lambda x, _: UFUNCS["sqrt"](x)  # noqa: E731
+        if dtypes[-1] == BOOL and dtypes[0].kind in "iu" and any(int in self._kinds(each) for each in operands):
+            dtypes = (INT64, INT64, BOOL) if dtypes[0] != np.uint64 else dtypes  # the integer need not fit
+        made = self._mapped(functools.partial(self.numbers.defined, definition), dtypes, operands)
+        if out is None:
+            return made
+        if not isinstance(out, View) or not np.can_cast(made.dtype, out.dtype, "same_kind"):
+            self.refuse("a result does not fit its output")
+        self.assign(out, made)
+        return out
+
+    def assign(self, target: View, value: Any) -> None:
+        """`target[...] = value`."""
+        if not target.writeable or target.kind is not None:
+            self.refuse("a list, or an array that is read-only, is written to")
+        value = self.array(value, target.dtype) if type(value) in (list, tuple) else self.operand(value)
+        if isinstance(value, Scalar):
+            item = self.numbers.value(functools.partial(self.numbers.as_item, dtype=target.dtype), value, target.dtype.type)
+            value = self.sweeps.formula(target.dtype, (), lambda _: item)
+        if len(value.shape) > len(target.shape):
+            self.refuse("a value has more axes than its place")
+        for own, wanted in zip(reversed(value.shape), reversed(target.shape), strict=False):
+            if own.known != 1:
+                self.same_extent(wanted, own)
+        self.sweeps.assign(target, value)
+
+    def _item(self, value: Value) -> Scalar:
+        return Scalar([Number(value.dtype.type, value)])
+
+    def _reduced(self, op: Op, a: Any, dtype: DType, axis: Any, keepdims: Any) -> Any:
+        axis, keepdims = self.fixed(axis), self.fixed(keepdims)
+        axes = range(len(a.shape)) if axis is None else [normalize_axis_index(axis, len(a.shape))]
+        if op in (Op.MINIMUM, Op.MAXIMUM):
+            size = self.sweeps.size_of([a.shape[n] for n in axes])
+            if not self.integers.is_at_most(self.sweeps.one, size):
+                self.builder.check(self.integers.compare(Op.LESS, self.sweeps.zero, size), getattr(np.empty(0), op[:3]))
+            op = {Op.MINIMUM: Op.BITWISE_AND, Op.MAXIMUM: Op.BITWISE_OR}[op] if dtype == BOOL else op
+        if len(axes) == len(a.shape):
+            value = self.sweeps.reduce(op, a, dtype)
+            return self.sweeps.formula(dtype, [self.sweeps.one] * len(axes), lambda _: value) if keepdims else self._item(value)
+        result = self.sweeps.reduce_along(op, a, dtype, axes[0])
+        return self.sweeps.indexed(result, [*[slice(None, None, 1)] * axes[0], None]) if keepdims else result
+
+    def _array(self, a: Any) -> Any:
+        return a if isinstance(a := self.operand(a), ARRAYS) else self.refuse("a number is used as an array")
+
+    @_provides(np.sum, "sum")
+    def sum(self, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
+        a = self._array(a)
+        return self._reduced(Op.ADD, a, self._dtype(np.zeros(0, a.dtype).sum(dtype=self.fixed(dtype)).dtype), axis, keepdims)
+
+    @_provides(np.prod, "prod")
+    def prod(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return self._reduced(Op.MULTIPLY, a := self._array(a), np.zeros(0, a.dtype).prod().dtype, axis, keepdims)
+
+    @_provides(np.max, np.amax, "max")
+    def max(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return self._reduced(Op.MAXIMUM, a := self._array(a), a.dtype, axis, keepdims)
+
+    @_provides(np.min, np.amin, "min")
+    def min(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return self._reduced(Op.MINIMUM, a := self._array(a), a.dtype, axis, keepdims)
+
+    @_provides(np.any, "any")
+    def any(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return self._reduced(Op.BITWISE_OR, self._array(a), BOOL, axis, keepdims)
+
+    @_provides(np.all, "all")
+    def all(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return self._reduced(Op.BITWISE_AND, self._array(a), BOOL, axis, keepdims)
+
+    @_provides(np.count_nonzero)
+    def count_nonzero(self, a: Any) -> Any:
+        return self.sum(self.ufunc(np.not_equal, self._array(a), 0))
+
+    @_provides(np.mean, "mean")
+    def mean(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        a = self._array(a)
+        total = self._reduced(Op.ADD, a, a.dtype if a.dtype.kind == "f" else FLOAT64, axis, keepdims)
+        count = self.sweeps.size_of(a.shape) if self.fixed(axis) is None else a.shape[self.fixed(axis)]
+        return self.ufunc(np.divide, total, Scalar([Number(int, count)]))
+
+    @_provides(np.var, "var")
+    def var(self, a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
+        a = self.sweeps.stored(self._array(a))
+        squares = self.ufunc(np.square, self.ufunc(np.subtract, a, self.mean(a, axis, keepdims=True)))
+        count = self.sweeps.size_of(a.shape) if self.fixed(axis) is None else a.shape[self.fixed(axis)]
+        freedom = self.integers.maximum(self.integers.subtract(count, self.integer(ddof)), self.sweeps.zero)
+        return self.ufunc(np.divide, self.sum(squares, axis), Scalar([Number(int, freedom)]))
+
+    @_provides(np.std, "std")
+    def std(self, a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
+        return self.ufunc(np.sqrt, self.var(a, axis, ddof=ddof))
+
+    @_provides(np.linalg.norm)
+    def norm(self, x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
+        x = x if (x := self._array(x)).dtype.kind == "f" else self.astype(x, FLOAT64)
+        return self.ufunc(np.sqrt, self.sum(self.ufunc(np.square, x), axis, keepdims=keepdims))
+
+    def _best(self, beats: Any, a: Any, function: Any) -> Scalar:
+        """The first extreme, or the first NaN."""
+        a, builder, sweeps = self._array(a), self.builder, self.sweeps
+        if len(a.shape) != 1:
+            self.refuse(f"{function.__name__} has machine code for one axis only")
+        builder.check(self.integers.compare(Op.LESS, sweeps.zero, a.shape[0]), functools.partial(function, np.empty(0)))
+        best, place = Slot(a.dtype), Slot(INT64)
+        builder.assign(best, sweeps.element(a, [sweeps.zero]))
+        builder.assign(place, sweeps.zero)
+        with sweeps.repeating(a.shape[0]) as (loop, _):
+            old, new = Number(a.dtype.type, builder.read(best)), Number(a.dtype.type, sweeps.element(a, [loop.counter]))
+            is_better = builder.negated(self.numbers.ufunc(beats, old, new).value)
+            branch = builder.emit(Branch(builder.both(is_better, self.numbers.ufunc(np.equal, old, old).value), [], []))
+            with builder.inside(branch.then):
+                builder.assign(best, new.value)
+                builder.assign(place, loop.counter)
+        last = self.integers.polynomial(a.shape[0]) - 1
+        return Scalar([Number(np.intp, self.integers.atom(builder.read(place), Limits(0, 2**48, (), (last,))))])
+
+    @_provides(np.argmax, "argmax")
+    def argmax(self, a: Any) -> Any:
+        return self._best(np.greater_equal, a, np.argmax)
+
+    @_provides(np.argmin, "argmin")
+    def argmin(self, a: Any) -> Any:
+        return self._best(np.less_equal, a, np.argmin)
+
+    def _with_axes(self, a: Any, *items: Any) -> View:
+        return self.sweeps.indexed(self.sweeps.stored(a), list(items))
+
+    @_provides(operator.matmul, np.matmul, np.dot, "dot")
+    def matmul(self, a: Any, b: Any) -> Any:
+        a, b = self._array(a), self._array(b)
+        if not {len(a.shape), len(b.shape)} <= {1, 2} or BOOL in (a.dtype, b.dtype):
+            self.refuse("this product has no machine code")
+        self.same_extent(a.shape[-1], b.shape[0])
+        if len(b.shape) == 2:
+            a = self._with_axes(a, ..., None)
+        elif len(a.shape) == 2:
+            b = self.sweeps.stored(b)
+        terms = self.ufunc(np.multiply, a, b)
+        cost = math.prod(map(self.sweeps.most, terms.shape), start=self.integers.polynomial(self.sweeps.one))
+        if len(terms.shape) == 3 and self.integers.prover.exceeds(cost, thresholds.MOST_IN_PRODUCT):
+            self.refuse("a large product is quicker as a kernel")
+        return self._reduced(Op.ADD, terms, terms.dtype, -len(b.shape), False)
+
+    @_provides(np.outer)
+    def outer(self, a: Any, b: Any) -> Any:
+        a, b = self._array(a), self._array(b)
+        if len(a.shape) != 1 or len(b.shape) != 1:
+            self.refuse("numpy.outer has machine code for vectors only")
+        return self.ufunc(np.multiply, self._with_axes(a, ..., None), self.sweeps.stored(b))
+
+    @_provides(np.cross)
+    def cross(self, a: Any, b: Any) -> Any:
+        pair = [self.sweeps.stored(self._array(each)) for each in (a, b)]
+        if any([extent.known for extent in each.shape] != [3] for each in pair):
+            self.refuse("numpy.cross has machine code for vectors of three elements only")
+        x, y = ([self._item(self.sweeps.element(each, [self.integers.constant(n)])) for n in range(3)] for each in pair)
+        times = functools.partial(self.ufunc, np.multiply)
+        return self.array([self.ufunc(np.subtract, times(x[n - 2], y[n - 1]), times(x[n - 1], y[n - 2])) for n in range(3)])
+
+    @_provides(np.where)
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        operands = [self._array(condition), self.operand(x), self.operand(y)]
+        pairs = itertools.product(*map(self._kinds, operands[1:]))
+        dtype = self._only({np.result_type(*(kind(0) if is_python(kind) else kind for kind in pair)) for pair in pairs})
+        return self._mapped(self.builder.choose, [BOOL, dtype, dtype, dtype], operands)
+
+    @_provides(np.clip, "clip")
+    def clip(self, a: Any, low: Any, high: Any) -> Any:
+        if any(kind is int for each in (low, high) if each is not None for kind in self._kinds(self.operand(each))) and any(
+            np.dtype(kind).itemsize < 8 and np.dtype(kind).kind in "iu" for kind in self._kinds(self.operand(a))
+        ):
+            self.refuse("the bounds of clip may not fit a narrow integer")
+        a = a if low is None else self.ufunc(np.maximum, a, low)
+        return a if high is None else self.ufunc(np.minimum, a, high)
+
+    @_provides("astype")
+    def astype(self, a: Any, dtype: Any) -> Any:
+        return self._mapped(lambda value: value, [dtype := self._dtype(dtype), dtype], [self._array(a)])
+
+    @_provides(np.copy, "copy")
+    def copy(self, a: Any) -> Any:
+        return self.astype(a := self._array(a), a.dtype)
+
+    @_provides("fill")
+    def fill(self, a: Any, value: Any) -> None:
+        self.assign(self.sweeps.stored(a), self.scalar(value))
+
+    def _shape(self, shape: Any) -> list[Value]:
+        extents = [self.integer(each) for each in (shape if type(shape) in (tuple, list) else [shape])]
+        for each in extents:
+            self.builder.check(self.integers.compare(Op.LESS_EQUAL, self.sweeps.zero, each), np.empty, (int, each))
+        largest = 2 ** (60 // max(len(extents), 1))  # so that the number of bytes cannot overflow
+        sure = (each if self.integers.is_at_most(each, self.integers.constant(largest)) else None for each in extents)
+        return [x or self.integers.narrow(each, 0, largest) for x, each in zip(sure, extents, strict=True)] or self.refuse("an array has no axes")
+
+    @_provides(np.full)
+    def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+        number = self.scalar(fill_value)
+        dtype = self._dtype(self._only({*map(np.dtype, self._kinds(number))}) if dtype is None else dtype)
+        value = self.numbers.value(functools.partial(self.numbers.as_operand, dtype=dtype), number, dtype.type)
+        return self.sweeps.formula(dtype, self._shape(shape), lambda _: value)
+
+    @_provides(np.zeros)
+    def zeros(self, shape: Any, dtype: Any = float) -> Any:
+        return self.full(shape, 0, dtype)
+
+    @_provides(np.ones)
+    def ones(self, shape: Any, dtype: Any = float) -> Any:
+        return self.full(shape, 1, dtype)
+
+    @_provides(np.empty)
+    def empty(self, shape: Any, dtype: Any = float) -> Any:
+        return self.sweeps.new(self._dtype(dtype), self._shape(shape))
+
+    @_provides(np.arange)
+    def arange(self, start: Any, stop: Any = None) -> Any:
+        first, last = (self.sweeps.zero, self.integer(start)) if stop is None else map(self.integer, (start, stop))
+        count = self.sweeps.steps(self.integers.subtract(last, first), self.sweeps.one)
+        return self.sweeps.formula(INT64, [count], lambda index: self.builder.apply(Op.ADD, INT64, first, index[0]))
+
+    @_provides(np.eye, np.identity)
+    def eye(self, n: Any) -> Any:
+        return self.sweeps.formula(FLOAT64, self._shape((n, n)), lambda x: self.builder.cast(self.builder.compare(Op.EQUAL, *x), FLOAT64))
+
+    @_provides(np.array)
+    def array(self, items: Any, dtype: Any = None) -> Any:
+        if isinstance(items, ARRAYS):
+            return self.astype(items, items.dtype if dtype is None else dtype)
+        parts = [self.array(each, dtype) if type(each) in (list, tuple) else self.operand(each) for each in items]
+        if not 0 < len(parts) <= thresholds.MOST_UNROLLED or len({len(getattr(each, "shape", ())) for each in parts}) > 1:
+            self.refuse("this use of numpy.array has no machine code")
+        choices = itertools.islice(itertools.product(*map(self._kinds, parts)), 4096)
+        dtype = self._dtype(self._only({np.result_type(*kinds) for kinds in choices}) if dtype is None else dtype)
+        made, stores = self.sweeps.new(dtype, [self.integers.constant(len(parts)), *getattr(parts[0], "shape", ())]), self.builder.stores
+        for n, each in enumerate(parts):
+            self.assign(self.sweeps.indexed(made, [self.integers.constant(n)]), each)
+            self.builder.stores = stores  # nothing else can have read it
+        return made
+
+    @_provides(np.asarray)
+    def asarray(self, a: Any) -> Any:
+        return self._array(a)
+
+    @_provides(np.transpose, "transpose")
+    def transpose(self, a: Any) -> Any:
+        return self.sweeps.transposed(a := self.sweeps.stored(self._array(a)), range(len(a.shape))[::-1])
+
+    @_provides("reshape", np.reshape)
+    def reshape(self, a: Any, *shape: Any) -> Any:
+        view, integers = self.sweeps.stored(self._array(a)), self.integers
+        wanted = list(shape[0] if type(shape[0]) in (tuple, list) else shape)
+        size, *dense = self.sweeps.dense_strides(view.shape)
+        axes = zip(view.shape, view.strides, dense, strict=True)
+        if not all(extent.known == 1 or integers.are_equal(stride, packed) for extent, stride, packed in axes):
+            self.refuse("an array with gaps is reshaped")
+        rest = [n for n, each in enumerate(wanted) if type(each) is int and each == -1][:1]
+        extents = self._shape([1 if n in rest else each for n, each in enumerate(wanted)])
+        for n in rest:
+            others = integers.maximum(self.sweeps.size_of(extents), self.sweeps.one)
+            extents[n] = size if others.known == 1 else integers.floor_divide(size, others)
+        self.same_extent(size, self.sweeps.size_of(extents))
+        return self.sweeps.part(view, shape=tuple(extents), strides=self.sweeps.dense_strides(extents)[1:])
+
+    @_provides("ravel", np.ravel)
+    def ravel(self, a: Any) -> Any:
+        return self.reshape(a, -1)
+
+    @_provides("flatten")
+    def flatten(self, a: Any) -> Any:
+        return self.reshape(self.copy(a), -1)
+
+    def gather(self, view: View, indices: ArrayValue) -> View:
+        """`view[indices]`, for a vector of integers."""
+        if indices.dtype.kind not in "iu" or len(indices.shape) != 1:
+            self.refuse("this kind of index has no machine code")
+        indices = self.sweeps.stored(indices)
+        made, stores = self.sweeps.new(view.dtype, [*indices.shape, *view.shape[1:]]), self.builder.stores
+        with self.sweeps.repeating(indices.shape[0]) as (loop, _):
+            position = self.integer(self._item(self.sweeps.element(indices, [loop.counter])))
+            self.sweeps.assign(self.sweeps.indexed(made, [loop.counter]), self.sweeps.indexed(view, [position]))
+        self.builder.stores = stores
+        return made
+
+
+def _like(maker: Callable[..., Any]) -> Callable[..., Any]:
+    def like(library: Library, a: Any, *args: Any, dtype: Any = None) -> Any:
+        shape = tuple(Scalar([Number(int, extent)]) for extent in library._array(a).shape)
+        return maker(library, shape, *args, dtype=a.dtype if dtype is None else dtype)
+
+    return like
+
+
+FUNCTIONS |= {getattr(np, f"{name}_like"): _like(getattr(Library, name)) for name in ("zeros", "ones", "empty", "full")}

@@ -1,0 +1,164 @@
+"""Items and attributes in a nest: of arrays, of its own tuples and lists, and of the caller's lists and objects.
+
+Each function gives `NotImplemented` for what needs no machine code.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from fusion._jit import objects
+from fusion._jit.loops import thresholds
+from fusion._jit.loops.carriers import Carrier, is_sequence
+from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
+from fusion._jit.loops.recorder import LoopRecorder, is_dynamic
+from fusion._jit.loops.scalars import Number, Scalar
+from fusion._jit.loops.views import View
+from fusion._jit.values import Method, Ref, Sort, is_ref
+from fusion.core.dtypes import BOOL
+from fusion.core.operations import Op
+
+_CELLS = "attributes"  # the place of their lessons
+
+
+def _index(tracer: LoopRecorder, index: Any) -> list[Any]:
+    index = tracer.opened(index) if is_ref(index, Sort.OBJECT) and type(index.target_) is tuple else index
+
+    def item(value: Any) -> Any:
+        value = tracer.pin(value) if is_ref(value, Sort.PLAIN) else value
+        if type(value) is slice:
+            start, stop = (None if each is None else tracer.library.integer(each) for each in (value.start, value.stop))
+            step = 1 if value.step is None else operator.index(tracer.fixed(value.step))
+            return slice(start, stop, step or tracer.lacks(slice))
+        if value is None or value is ...:
+            return value
+        if type(value) in ARRAYS or bool in [case.kind for case in tracer.scalar(value).cases]:
+            tracer.give_up("a loop has no machine code for this kind of index")
+        return tracer.library.integer(value)
+
+    return [*map(item, index if type(index) is tuple else (index,))]
+
+
+def _part(tracer: LoopRecorder, array: View, index: Any, action: str = "") -> View:
+    """It has no axes if it is an element."""
+    if array.kind is None:
+        part = tracer.sweeps.indexed(array, items := _index(tracer, index))
+        return tracer.give_up("an array has no axes") if not part.shape and any(x is ... for x in items) else part
+    what = "list" if array.writeable else "tuple"
+    return tracer.sweeps.indexed(array, [tracer.library.integer(index)], functools.partial(_beyond, what + action))
+
+
+def _beyond(what: str, *operands: Any) -> None:
+    raise IndexError(f"{what} index out of range")
+
+
+def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
+    is_listed = is_ref(owner, Sort.OBJECT) and type(owner.target_) in (list, tuple)
+    if is_listed and (is_needed or id(owner.target_) in tracer.lessons.changed):
+        return tracer.inputs.listed(owner) or owner
+    return tracer.settled(owner) if type(owner) in ARRAYS else owner
+
+
+def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
+    owner = _as_array(tracer, owner, type(index) is Scalar)
+    if type(owner) is View:
+        if type(index) in ARRAYS and owner.kind is None:
+            return tracer.library.gather(owner, index)
+        part = _part(tracer, owner, index)
+        return part if part.shape else Scalar([Number(owner.kind or part.dtype.type, tracer.sweeps.element(part, []))])
+    if type(index) is not Scalar or objects.is_instance_of_user(owner):
+        return NotImplemented
+    items = tracer.opened(owner)
+    if not is_sequence(items) or not 0 < len(items) <= thresholds.MOST_CHOICES:
+        tracer.lacks(operator.getitem)
+    error = functools.partial(_beyond, "list" if type(items) is list else "tuple")
+    position, _ = tracer.sweeps.position(tracer.library.integer(index), tracer.integers.constant(len(items)), 0, error)
+    conditions = [tracer.builder.compare(Op.EQUAL, position, n) for n in range(len(items))]
+    return _selected(tracer, conditions, list(items))
+
+
+def _selected(tracer: LoopRecorder, conditions: list[Any], items: list[Any]) -> Any:
+    items = [tracer.opened(each) if is_ref(each, Sort.OBJECT) and type(each.target_) is tuple else each for each in items]
+    if all(type(each) is tuple for each in items):
+        return tuple(_selected(tracer, conditions, list(column)) for column in zip(*items, strict=True))
+    return tracer.numbers.joined(list(zip(conditions, map(tracer.scalar, items), strict=True)))
+
+
+def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
+    tracer.settle(tracer.frames[-1].piece.live)
+    if type(owner) in (list, dict):
+        tracer.require_unshared(owner)
+        return operator.setitem(owner, tracer.fixed(index), tracer.settled(value))
+    if is_ref(owner, Sort.OBJECT) and type(owner.target_) is list:
+        tracer.lessons.note(id(owner.target_))
+    if type(owner := _as_array(tracer, owner, is_needed=True)) is not View:
+        return NotImplemented
+    if type(index) in ARRAYS and index.dtype == BOOL and len(index.shape) == len(owner.shape):
+        item = tracer.numbers.each(lambda x: Number(owner.dtype.type, tracer.numbers.as_item(x, owner.dtype)), tracer.scalar(value))
+        for pair in zip(owner.shape, index.shape, strict=True):
+            tracer.library.same_extent(*pair)
+        return tracer.library.assign(owner, tracer.library.where(index, item, owner))
+    part = _part(tracer, owner, index, " assignment")
+    if owner.kind is None:
+        return tracer.library.assign(part, tracer.opened(value))
+    kind, number = tracer.scalar(value).cases[0]
+    if len(tracer.scalar(value).cases) > 1 or kind is not owner.kind or not owner.writeable:
+        tracer.give_up("a list gets a number of another type than those in it")
+    tracer.sweeps.set_element(part, [], tracer.integers.narrow(number) if kind is int else number)
+    return None
+
+
+def _of_array(tracer: LoopRecorder, array: Any, name: str) -> Any:
+    if name in FUNCTIONS:
+        return Method(tracer, array, name)
+    attributes = {
+        "shape": lambda: tuple(map(tracer.whole, array.shape)),
+        "size": lambda: tracer.whole(tracer.sweeps.size_of(array.shape)),
+        "ndim": lambda: len(array.shape),
+        "dtype": lambda: array.dtype,
+        "itemsize": lambda: array.dtype.itemsize,
+        "T": lambda: tracer.library.transpose(array),
+    }
+    return attributes[name]() if name in attributes else tracer.give_up(f"a loop has no machine code for ndarray.{name}")
+
+
+def _cell(tracer: LoopRecorder, owner: Ref, name: str) -> Carrier:
+    """Where the nest keeps an attribute that it sets."""
+    key = id(owner.target_), name
+    if key not in tracer.cells:
+        value = tracer.settled(objects.attribute(tracer, owner, name))
+        carrier = Carrier(tracer.forms, tracer.lessons.learn(_CELLS, key, tracer.forms.of(value)))
+        if carrier.form is None:
+            tracer.give_up(f"the attribute {name!r} is set to what is no number and no array")
+        with tracer.builder.at_start():
+            carrier.assign(value)
+        tracer.cells[key] = owner, name, carrier
+    return tracer.cells[key][2]
+
+
+def get_attribute(tracer: LoopRecorder, owner: Any, name: Any, *default: Any) -> Any:
+    name = tracer.pin(name)
+    if type(owner) in ARRAYS:
+        return _of_array(tracer, owner, name)
+    if type(owner) is Scalar and all(issubclass(case.kind, np.generic) for case in owner.cases):
+        if name == "dtype" and len(owner.cases) == 1:
+            return np.dtype(owner.cases[0].kind)
+        return Method(tracer, owner, name)
+    is_cell = is_ref(owner, Sort.OBJECT) and (id(owner.target_), name) in tracer.lessons.changed
+    return _cell(tracer, owner, name).read() if is_cell else NotImplemented
+
+
+def set_attribute(tracer: LoopRecorder, owner: Any, name: Any, value: Any) -> None:
+    name = tracer.pin(name)
+    if not is_ref(owner, Sort.OBJECT) or not objects.is_set_plainly(owner.target_, name):
+        tracer.give_up(f"the attribute {name!r} is set")
+    key, value = (id(owner.target_), name), tracer.settled(value)
+    if key not in tracer.lessons.changed and is_dynamic(value) and objects.attribute(tracer, owner, name) is value:
+        return
+    carrier = _cell(tracer, owner, name)
+    tracer.lessons.note(key)
+    tracer.effects += 1
+    if tracer.lessons.learn(_CELLS, key, tracer.forms.of(value)) == carrier.form:
+        carrier.assign(value)

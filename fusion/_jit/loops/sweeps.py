@@ -1,0 +1,256 @@
+"""Small array work in a nest, as loops in vectors: stores, temporaries and reductions. Nothing is allocated twice."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from fusion._jit.loops import thresholds
+from fusion._jit.loops.bounds import Limits, Polynomial
+from fusion._jit.loops.builder import Builder
+from fusion._jit.loops.integers import Integers
+from fusion._jit.loops.views import NEW, ArrayValue, Formula, Index, Indexing, View
+from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from fusion.core.nest import Branch, Fold, Origin, Repeat, Slot, Value
+from fusion.core.operations import Op
+
+
+class Owner(Protocol):
+    def site(self) -> int:
+        """A root for the point of the user's code that is being compiled, the same on each attempt."""
+
+    def held_bases(self, root: int) -> list[Value]:
+        """The addresses of the arrays with this root that something may still read."""
+
+    def share(self, loop: Repeat, cost: Polynomial, condition: Callable[[], Value | None]) -> None:
+        """Mark the loop that has just been written as independent, if the condition holds. `cost` is of one round."""
+
+
+class Sweeps(Indexing):
+    """`cost` is the cycles that what has been written takes, at most, as a polynomial over the parameters."""
+
+    def __init__(self, builder: Builder, integers: Integers, owner: Owner) -> None:
+        super().__init__(builder, integers)
+        self.prover, self.owner = integers.prover, owner
+        self.buffers = 0
+        self.cost = Polynomial.of(0)
+        self.operations = Polynomial.of(0)  # that NumPy or Python would dispatch
+        self.has_guessed = False  # a count
+        self.roots: list[int] = []  # of the arrays that have been made
+        self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
+
+    def bound(self, count: Value) -> Polynomial | None:
+        """Over the parameters, unless it says no more than a type does."""
+        bound = self.prover.most(self.integers.polynomial(count))
+        return bound if bound is not None and (bound.known or 0) < 2**31 - 2 else None
+
+    def most(self, count: Value | None) -> Polynomial:
+        """A bound on a count, or a guess."""
+        bound = count and self.bound(count)
+        self.has_guessed |= bound is None
+        return bound or Polynomial.of(thresholds.UNKNOWN_ROUNDS)
+
+    @contextlib.contextmanager
+    def repeating(self, count: Value | None, last: Sequence[Polynomial] = ()) -> Iterator[tuple[Repeat, list[Polynomial]]]:
+        """Gives the loop, and a list that afterwards holds the cost of one round. `last` bound the counter too."""
+        builder, integers = self.builder, self.integers
+        counter = Value(Origin.COUNTER, INT64)
+        if count is not None:
+            facts = integers.facts(count)
+            integers.atom(counter, Limits(0, max(facts.high - 1, 0), (), (*last, facts.polynomial - 1)))
+        loop, per_round = Repeat(count, counter), list[Polynomial]()
+        outer, size = (self.cost, self.operations), builder.size
+        self.cost = self.operations = Polynomial.of(0)
+        with builder.inside(loop.body, repeats=True):
+            yield loop, per_round
+        rounds = self.most(None if count is None else counter) + 1
+        per_round.append(self.cost + (builder.size - size + 1) // 2)
+        self.cost, self.operations, builder.size = outer[0] + rounds * per_round[0], outer[1] + rounds * self.operations, size
+        builder.emit(loop)
+
+    def size_of(self, shape: Sequence[Value]) -> Value:
+        return self.dense_strides(shape)[0]
+
+    def _lane_axis(self, shape: Sequence[Value], views: Sequence[View]) -> int | None:
+        """The axis along which most of the views lie side by side. None if the loops had better be plain."""
+        def neighbours(axis: int) -> int:
+            place = axis - len(shape)
+            return sum(len(x.shape) >= -place and x.strides[place].known == 1 and x.shape[place].known != 1 for x in views)
+
+        long = [axis for axis, extent in enumerate(shape) if extent.known is None or extent.known > thresholds.SHORT_AXIS]
+        best = max(reversed(long), key=neighbours, default=None)
+        return best if best is not None and (neighbours(best) or best == len(shape) - 1) else None
+
+    def visit(
+        self, shape: Sequence[Value], lane_axis: int | None, body: Callable[[Index], None], is_independent: bool = False
+    ) -> None:
+        """Write the loops over a shape around `body`. If it `is_independent`, threads may share the outermost."""
+        order = [axis for axis in range(len(shape)) if axis != lane_axis]
+
+        def descend(index: dict[int, Value], is_outermost: bool) -> None:
+            if len(index) == len(order):
+                return self._innermost(shape, lane_axis, index, body)
+            axis = order[len(index)]
+            extent = shape[axis]
+            if extent.known is not None and extent.known <= thresholds.SHORT_AXIS and len(order) - len(index) <= 2:
+                for position in range(extent.known):
+                    descend({**index, axis: self.integers.constant(position)}, is_outermost)
+                return None
+            with self.repeating(extent) as (loop, per_round):
+                descend({**index, axis: loop.counter}, is_outermost=False)
+            if is_outermost and is_independent:
+                self.owner.share(loop, per_round[0], lambda: self.builder.constant(True, BOOL))
+            return None
+
+        descend({}, is_outermost=True)
+
+    def _innermost(
+        self, shape: Sequence[Value], lane_axis: int | None, index: dict[int, Value], body: Callable[[Index], None]
+    ) -> None:
+        if lane_axis is None:
+            return body([index[axis] for axis in range(len(shape))])
+        size = self.builder.size
+        with self.builder.sweeping(shape[lane_axis]):
+            body([index.get(axis) or Value(Origin.LANE, INT64) for axis in range(len(shape))])
+        self.cost += self.most(shape[lane_axis]) * max(1, (self.builder.size - size) // 8)
+        return None
+
+    def _note(self, array: ArrayValue) -> None:
+        if isinstance(array, Formula) and array.stores != self.builder.stores:
+            self.builder.refuse("an array is written to in the middle of an expression")
+        size = self.integers.polynomial(self.size_of(array.shape))
+        self.sizes += [size] if self.prover.is_given(size) else []
+
+    def formula(self, dtype: DType, shape: Sequence[Value], element: Callable[[Index], Value], *operands: Any) -> Formula:
+        arrays = [each for each in operands if isinstance(each, View | Formula)]
+        for each in arrays:
+            self._note(each)
+        return Formula(dtype, tuple(shape), element, [x for each in arrays for x in each.sources], self.builder.stores)
+
+    def new(self, dtype: DType, shape: Sequence[Value]) -> View:
+        """An array from the buffers of this site: the first that nothing may still read."""
+        builder, root = self.builder, self.owner.site()
+        self.roots.append(root)
+        size, *strides = self.dense_strides(shape)
+        wanted = self.integers.offset(self.one, size, self.integers.constant(dtype.itemsize))
+        held, base = self.owner.held_bases(root), Slot(INT64)
+
+        def reserve(left: int) -> None:
+            # A buffer that is held is only asked for its address, so that it does not move.
+            self.buffers += 1
+            buffer, is_free = self.buffers - 1, builder.constant(True, BOOL)
+            if left:
+                address = builder.fresh(Origin.RESERVE, INT64, self.one, attribute=buffer)
+                is_free = functools.reduce(builder.both, (builder.compare(Op.NOT_EQUAL, address, each) for each in held))
+            branch = builder.emit(Branch(is_free, [], []))
+            with builder.inside(branch.then):
+                builder.assign(base, builder.fresh(Origin.RESERVE, INT64, wanted, attribute=buffer))
+            with builder.inside(branch.otherwise):
+                return reserve(left - 1) if left else None
+
+        reserve(len(held))
+        identity = self.integers.constant(NEW)
+        return View(dtype, builder.read(base), self.zero, tuple(shape), tuple(strides), frozenset([root]), identity)
+
+    def _fill(self, target: View, array: ArrayValue) -> None:
+        """The two do not overlap, unless element for element."""
+        def body(index: Index) -> None:
+            self.set_element(target, index, self.builder.cast(self.element(array, index), target.dtype))
+
+        lane_axis = self._lane_axis(target.shape, [target, target, *array.sources])
+        self.visit(target.shape, lane_axis, body, is_independent=True)
+
+    def copy(self, array: ArrayValue, dtype: DType | None = None) -> View:
+        self._note(array)
+        target = self.new(dtype or array.dtype, array.shape)
+        self._fill(target, array)
+        return target
+
+    def stored(self, array: ArrayValue) -> View:
+        if isinstance(array, View):
+            return array
+        array.done = array.done or self.copy(array)
+        return array.done
+
+    def _is_alike(self, source: View, target: View) -> bool:
+        """Whether each element of the source is read just where that of the target is written."""
+        if source.base is not target.base or (source.dtype, len(source.shape)) != (target.dtype, len(target.shape)):
+            return False
+        pairs = zip(*((x.offset, *x.strides, *x.shape) for x in (source, target)), strict=True)
+        return all(self.integers.are_equal(*pair) for pair in pairs)
+
+    def assign(self, target: View, array: ArrayValue) -> None:
+        """As in NumPy, all is read before anything is written."""
+        builder = self.builder
+        self._note(array)
+        self._note(target)
+        risks = [x for x in array.sources if x.roots & target.roots and not self._is_alike(x, target)]
+        if isinstance(array, View) and array.roots & target.roots and not risks:
+            return  # onto itself
+        if not risks:
+            self._fill(target, array)
+        else:
+            is_safe = functools.reduce(builder.both, (self.are_apart(each, target) for each in risks))
+            branch, cost = builder.emit(Branch(is_safe, [], [])), self.cost
+            with builder.inside(branch.otherwise):
+                self._fill(target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array)))
+            self.cost = cost
+            with builder.inside(branch.then):
+                self._fill(target, array)
+        builder.stores += 1
+
+    def identity(self, op: Op, dtype: DType) -> Value:
+        if op in (Op.MINIMUM, Op.MAXIMUM):
+            ends = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            return self.builder.constant(ends[op is Op.MINIMUM], dtype)
+        return self.builder.constant(dtype.type(op in (Op.MULTIPLY, Op.BITWISE_AND)).item(), dtype)
+
+    def _folded(self, op: Op, dtype: DType, shape: Sequence[Value], lane_axis: int | None, element: Any) -> Value:
+        builder = self.builder
+        is_long = any(each.known is None or each.known > thresholds.SHORT_AXIS for each in shape)
+        wide = FLOAT64 if dtype == FLOAT32 and op is Op.ADD and is_long else dtype  # as exact as NumPy's pairs
+        total, identity = Slot(wide), self.identity(op, wide)
+        builder.assign(total, identity)
+
+        def body(index: Index) -> None:
+            value = builder.cast(builder.cast(element(index), dtype), wide)
+            if any(each.op is Origin.LANE for each in index):
+                builder.fold(Fold(total, op, identity, value))
+            else:
+                builder.assign(total, builder.apply(op, wide, builder.read(total), value))
+
+        self.visit(shape, None if op is Op.MULTIPLY else lane_axis, body)  # the order of a product decides its overflow
+        return builder.cast(builder.read(total), dtype)
+
+    def reduce(self, op: Op, array: ArrayValue, dtype: DType) -> Value:
+        self._note(array)
+        lane_axis = self._lane_axis(array.shape, array.sources)
+        return self._folded(op, dtype, array.shape, lane_axis, functools.partial(self.element, array))
+
+    def reduce_along(self, op: Op, array: ArrayValue, dtype: DType, axis: int) -> View:
+        self._note(array)
+        builder, extent = self.builder, array.shape[axis]
+        result = self.new(dtype, (*array.shape[:axis], *array.shape[axis + 1 :]))
+        lane_axis = self._lane_axis(array.shape, array.sources)
+
+        def element(index: Index, position: Value) -> Value:
+            return builder.cast(self.element(array, [*index[:axis], position, *index[axis:]]), dtype)
+
+        if lane_axis in (axis, None):
+            def fold(index: Index) -> None:
+                lanes = None if lane_axis is None else 0
+                self.set_element(result, index, self._folded(op, dtype, [extent], lanes, lambda x: element(index, x[0])))
+
+            self.visit(result.shape, None, fold, is_independent=True)
+            return result
+
+        def accumulate(index: Index) -> None:
+            rest = [*index[:axis], *index[axis + 1 :]]
+            self.set_element(result, rest, builder.apply(op, dtype, self.element(result, rest), element(rest, index[axis])))
+
+        self._fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
+        self.visit(array.shape, lane_axis, accumulate)
+        return result

@@ -1,0 +1,158 @@
+"""Decides what each call means in a nest: machine code, a helper to look into, or something that the replay works out."""
+
+import operator
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusion._jit import objects, purity
+from fusion._jit.loops import meanings
+from fusion._jit.loops.carriers import Carrier, Form, Maybe, MaybeForm, ScalarForm, TupleForm, is_sequence
+from fusion._jit.loops.flow import Flow
+from fusion._jit.loops.functions import ARRAYS
+from fusion._jit.loops.recorder import LoopFrame, LoopRecorder, is_dynamic, parts_in
+from fusion._jit.loops.scalars import Scalar
+from fusion._jit.namespaces import Surroundings
+from fusion._jit.reader import MAPPINGS
+from fusion._jit.source import definition_of
+from fusion._jit.splitting import is_reflective, split_of
+from fusion._jit.statements import bind
+from fusion._jit.tracer import SYNTAX
+from fusion._jit.values import Method, Ref, Sort, is_ref
+from fusion.core.dtypes import INT64
+from fusion.core.nest import Origin, Slot, word_dtype
+from fusion.core.operations import Op
+from fusion.core.trees import is_named_tuple
+
+_LOGS = "lists"  # the place of their lessons
+_TAKE_NONE = (operator.is_, operator.is_not, operator.not_, bool, setattr)
+_CHANGING = (next, iter, operator.delitem, object.__setattr__)
+_MOST_DEPTH = 16
+
+
+class Log(NamedTuple):
+    """What is appended to one of the caller's lists: `count` records at `address`, each with the carrier's slots."""
+
+    target: Ref
+    carrier: Carrier
+    address: Slot
+    count: Slot
+
+
+def _holds_only_numbers(form: Form) -> bool:
+    if isinstance(form, TupleForm | MaybeForm):
+        return all(map(_holds_only_numbers, form.items if isinstance(form, TupleForm) else [form.present]))
+    return isinstance(form, ScalarForm)
+
+
+class LoopTracer(LoopRecorder):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.logs: dict[int, Log] = {}  # by the id of the list
+        self.seen: set[int] = set()  # the ids of the caller's lists that the replay reads before the loop
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.sweeps.operations += 1
+        target = function.target_ if is_ref(function, Sort.FIXED) else function
+        if type(function) is types.MethodType or is_ref(function, Sort.OBJECT):
+            return super().call(function, *args, **kwargs)
+        if Maybe in map(type, args) and not any(target is each for each in _TAKE_NONE):
+            args = tuple(map(self.there, args))
+        meaning = meanings.numpy_function if type(target) is np.ufunc else meanings.MEANINGS.get(id(target))
+        is_users = any(map(objects.is_instance_of_user, args[:2])) and target not in (getattr, setattr)
+        outcome = NotImplemented if meaning is None or is_users else meaning(self, target, *args, **kwargs)
+        return self._static(function, target, args, kwargs) if outcome is NotImplemented else self.plain(outcome)
+
+    def _static(self, function: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A call that at most hands on the values of the nest."""
+        owner = args[0] if args else None
+        is_container = is_sequence(owner) or type(owner) is dict
+        hands_on = type(target) is Method or (isinstance(target, type) and is_named_tuple(target))
+        hands_on |= objects.is_instance_of_user(owner) and (target is getattr or id(target) in SYNTAX)
+        hands_on |= is_container and target in (getattr, operator.getitem) and not is_dynamic(args[1:])
+        if (not hands_on and is_dynamic((args, kwargs))) or any(target is each for each in _CHANGING):
+            self.lacks(target)
+        if target is not getattr and not (target is len and id(getattr(owner, "target_", 0)) in self.lessons.changed):
+            self._note_read(args)
+        outcome = super().call(function, *args, **kwargs)
+        if is_ref(outcome, Sort.MADE) or type(outcome) in (set, *MAPPINGS[1:]):
+            self.give_up("an object is made in a loop")
+        return outcome
+
+    def _note_read(self, value: Any) -> None:
+        self.seen.update(id(each.target_) for each in parts_in(value) if is_ref(each, Sort.OBJECT))
+
+    def opened(self, value: Any) -> Any:
+        self._note_read(value if type(value) is Ref else None)
+        return super().opened(value)
+
+    def _method(self, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if type(owner) in ARRAYS:
+            return meanings.numpy_function(self, name, owner, *args, **kwargs)
+        if type(owner) is Scalar:
+            return meanings.method_of_number(self, owner, name, *args, **kwargs)
+        if name == "append" and type(owner) is list:
+            self.require_unshared(owner)
+            return owner.append(*map(self.settled, args), **kwargs)
+        if name == "append" and is_ref(owner, Sort.OBJECT) and type(owner.target_) is list:
+            return self._append(owner, *args, **kwargs)
+        if is_dynamic((owner, args, kwargs)) or (type(owner) in objects.CONTAINERS and name not in purity.READING_METHODS):
+            self.give_up(f"a loop has no machine code for the method {name!r}")
+        self._note_read((owner, args))
+        return super()._method(owner, name, args, kwargs)
+
+    def _append(self, target: Ref, value: Any, /) -> None:
+        builder, key, value = self.builder, id(target.target_), self.settled(value)
+        form = self.lessons.learn(_LOGS, key, self.forms.of(value))
+        if not _holds_only_numbers(form) or type(value) is list:
+            self.give_up("something other than numbers is appended to a list")
+        if key not in self.logs:
+            self.logs[key] = Log(target, Carrier(self.forms, form), Slot(INT64), Slot(INT64))
+        _, carrier, address, count = self.logs[key]
+        self.effects += 1
+        if form != carrier.form:
+            return
+        carrier.assign(value)
+        slots, earlier = list(carrier.all_slots), builder.read(count)
+        builder.assign(count, later := builder.apply(Op.ADD, INT64, earlier, self.sweeps.one))
+        size = builder.apply(Op.MULTIPLY, INT64, later, builder.constant(8 * max(len(slots), 1)))
+        builder.assign(address, base := builder.fresh(Origin.RESERVE, INT64, size, attribute=(_LOGS, list(self.logs).index(key))))
+        start = builder.apply(Op.MULTIPLY, INT64, earlier, builder.constant(len(slots)))
+        for n, slot in enumerate(slots):
+            offset = builder.apply(Op.ADD, INT64, start, builder.constant(n))
+            builder.store(builder.cast(builder.read(slot), word_dtype(slot.dtype)), frozenset([self.lessons.root(_LOGS)]), base, offset)
+
+    def inline(self, function: Ref, args: Any, kwargs: dict[str, Any]) -> Any:
+        target, label = function.target_, function.label_
+        code = target.__code__
+        self.require(f"{label}.__code__ is {self.script.name(code)}")
+        definition = definition_of(code, target.__globals__)
+        if definition is None or is_reflective(definition):
+            self.give_up(f"the source of {code.co_name} cannot be read, or looks at its own variables")
+        if len(self.frames) > _MOST_DEPTH or any(each.split.definition is definition for each in self.frames[1:]):
+            self.give_up(f"{code.co_name} calls itself")
+        surroundings = Surroundings(self, target, None if label == self.script.name_if_kept(target) else label)
+        caller, place = self.frames[-1], (self.node, self.line)
+        self.settle(caller.piece.needed)
+        frame = LoopFrame(self, split_of(definition), surroundings)
+        frame.values = self.settled(bind(definition, surroundings.default, args, kwargs))
+        with self.within(caller.piece, list(frame.values.values())), self.within(self.site()):
+            self.frames.append(frame)
+            try:
+                return Flow(self, frame).called()
+            finally:
+                self.frames.pop()
+                self.node, self.line = place
+
+    def require_unchanged_apart(self) -> None:
+        """What the replay has read of an object that the nest changes would be out of date."""
+        lists = {id(each.target.target_): each.target for each in self.logs.values()}
+        copied = {id(each.target_): each for each in self.inputs.lists}
+        if lists.keys() & (self.seen | copied.keys()) or self.seen & self.lessons.changed & copied.keys():
+            self.give_up("a list is both changed and read as a whole")
+        changed = [*lists.values(), *(x for key, x in copied.items() if key in self.lessons.changed)]
+        for each in [*changed, *(owner for owner, _, _ in self.cells.values())]:
+            for other, label, _ in self._admitted.values():
+                if type(other) is type(each.target_) and other is not each.target_:
+                    self.require(f"{label} is not {each.label_}")

@@ -1,0 +1,210 @@
+"""Arrays in a nest. Their dtypes and numbers of axes are fixed; their addresses, extents and strides are values."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusion._jit.loops.bounds import Limits
+from fusion._jit.loops.builder import Builder
+from fusion._jit.loops.integers import Integers
+from fusion._jit.loops.scalars import Dynamic
+from fusion.core.dtypes import INT64, UINT64, DType
+from fusion.core.nest import Origin, Roots, Value, now
+from fusion.core.operations import Op
+
+Index = Sequence[Value]
+
+LONGEST_AXIS = 2**48
+NEW, PART = -1, 0  # identities, beside the positions from 1 up of the caller's own array objects
+
+
+@dataclass(eq=False, repr=False)
+class View(Dynamic):
+    """`identity` says which object Python would get. A view that indexing made has its `parent`, and for each of the
+    parent's axes the position that it `picks`, if that is one whose sign was known. If its own axes are whole axes of the
+    parent, in their order, those are `kept`.
+
+    `kind` is the type of its elements, which is Python's if it stands for a list.
+    """
+
+    dtype: DType
+    base: Value
+    offset: Value
+    shape: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    roots: Roots
+    identity: Value
+    writeable: bool = True
+    parent: "View | None" = None
+    picks: tuple[Value | None, ...] = ()
+    kept: tuple[int, ...] = ()
+    kind: type | None = None
+
+    def __post_init__(self) -> None:
+        self.born = now()
+
+    @property
+    def sources(self) -> list["View"]:
+        return [self]
+
+
+@dataclass(eq=False, repr=False)
+class Formula(Dynamic):
+    """Elementwise work that has not been done. It is valid only while the builder's count of `stores` is the same."""
+
+    dtype: DType
+    shape: tuple[Value, ...]
+    element: Callable[[Index], Value]
+    sources: list[View]
+    stores: int
+    done: View | None = None
+
+
+ArrayValue = View | Formula
+
+
+class Access(NamedTuple):
+    view: View
+    writes: bool
+
+
+def _out_of_bounds(index: int, axis: int, extent: int) -> None:
+    raise IndexError(f"index {index} is out of bounds for axis {axis} with size {extent}")
+
+
+class Indexing:
+    def __init__(self, builder: Builder, integers: Integers) -> None:
+        self.builder, self.integers = builder, integers
+        self.zero, self.one = integers.constant(0), integers.constant(1)
+        self.accesses: list[Access] = []
+
+    def _address(self, view: View, index: Index) -> list[Value]:
+        """The index is aligned with the last axes, and an axis of one element is broadcast."""
+        offset, stride = view.offset, []
+        for position, extent, step in zip(index[len(index) - len(view.shape) :], view.shape, view.strides, strict=True):
+            if extent.known != 1 and position.op is Origin.LANE:
+                stride = [step]
+            elif extent.known != 1:
+                offset = self.integers.offset(offset, position, step)
+        return [view.base, offset, *stride]
+
+    def element(self, array: ArrayValue, index: Index) -> Value:
+        if isinstance(array, Formula):
+            own = index[len(index) - len(array.shape) :]
+            return array.element([self.zero if extent.known == 1 else x for x, extent in zip(own, array.shape, strict=True)])
+        self.accesses.append(Access(array, writes=False))
+        return self.builder.load(array.dtype, array.roots, *self._address(array, index))
+
+    def set_element(self, view: View, index: Index, value: Value) -> None:
+        self.accesses.append(Access(view, writes=True))
+        self.builder.store(value, view.roots, *self._address(view, index))
+
+    def position(self, index: Value, extent: Value, axis: int, error: Any = _out_of_bounds) -> tuple[Value, bool]:
+        """An index as a position in bounds, and whether its sign was known, so that it differs as the index does."""
+        integers, builder = self.integers, self.builder
+        is_natural = integers.is_natural(index)
+        if is_natural or integers.is_at_most(index, integers.constant(-1)):
+            wrapped = index if is_natural else integers.add(index, extent)
+            if integers.is_natural(wrapped) and integers.is_at_most(integers.add(wrapped, self.one), extent):
+                return wrapped, True
+        else:
+            is_negative, moved = builder.compare(Op.LESS, index, 0), builder.apply(Op.ADD, INT64, index, extent)
+            wrapped = builder.choose(is_negative, moved, index)
+        is_inside = builder.compare(Op.LESS, builder.cast(wrapped, UINT64), builder.cast(extent, UINT64))
+        builder.check(is_inside, error, (int, index), (int, integers.constant(axis)), (int, extent))
+        if is_natural or wrapped.op is not Op.WHERE:
+            return wrapped, True
+        limits = Limits(0, integers.facts(extent).high, (), (integers.polynomial(extent) - 1,))
+        inside = builder.remembered((Limits, wrapped), lambda: builder.fresh(Op.CAST, INT64, wrapped))
+        return integers.atom(inside, limits), False
+
+    def _bound(self, bound: Value | None, default: Value, extent: Value, low: Value, high: Value) -> Value:
+        integers = self.integers
+        if bound is None:
+            return default
+        bound = integers.clamped(bound)
+        if not integers.is_natural(bound):
+            wrapped = integers.maximum(integers.add(bound, extent), low)
+            if integers.is_at_most(bound, integers.constant(-1)):
+                return wrapped
+            is_negative = integers.compare(Op.LESS, bound, self.zero)
+            bound = integers.choose(is_negative, integers.minimum(wrapped, high), integers.maximum(bound, low, False))
+        return integers.minimum(bound, high)
+
+    def steps(self, distance: Value, step: Value) -> Value:
+        """How many of these positive steps begin within the distance."""
+        integers = self.integers
+        distance = integers.maximum(distance, self.zero)
+        if step.known == 1:
+            return integers.narrow(distance)
+        return integers.floor_divide(integers.add(distance, integers.subtract(step, self.one)), step)
+
+    def _sliced(self, start: Value | None, stop: Value | None, step: int, extent: Value) -> tuple[Value, Value]:
+        """The first position and the count."""
+        integers = self.integers
+        low, high = (self.zero, extent) if step > 0 else (integers.constant(-1), integers.subtract(extent, self.one))
+        first = self._bound(start, low if step > 0 else high, extent, low, high)
+        last = self._bound(stop, high if step > 0 else low, extent, low, high)
+        distance = integers.subtract(last, first) if step > 0 else integers.subtract(first, last)
+        return first, self.steps(distance, integers.constant(abs(step)))
+
+    def indexed(self, view: View, items: list[Any], error: Any = _out_of_bounds) -> View:
+        """An item is a value, None, `...`, or a slice of values with a fixed step."""
+        used = sum(item is not None and item is not ... for item in items)
+        if used > len(view.shape) or sum(item is ... for item in items) > 1:
+            self.builder.refuse("an index does not fit its array")
+        place = next((n for n, item in enumerate(items) if item is ...), len(items))
+        items = [*items[:place], *[slice(None, None, 1)] * (len(view.shape) - used), *items[place + 1 :]]
+        offset, axes, picks, kept = view.offset, [], [], []
+        for item in items:
+            if item is None:
+                axes.append((self.one, self.zero))
+                continue
+            extent, stride = view.shape[len(picks)], view.strides[len(picks)]
+            if isinstance(item, slice):
+                start, count = self._sliced(item.start, item.stop, item.step, extent)
+                axes.append((count, self.integers.offset(self.zero, self.integers.constant(item.step), stride)))
+                kept += [len(picks)] if item.start is item.stop is None and item.step == 1 else []
+                picks.append(None)
+            else:
+                start, is_plain = self.position(item, extent, len(picks), error)
+                picks.append(start if is_plain else None)
+            offset = self.integers.offset(offset, start, stride)
+        shape, strides = tuple(count for count, _ in axes), tuple(stride for _, stride in axes)
+        whole = tuple(kept) if len(kept) == len(axes) else ()
+        return self.part(view, offset=offset, shape=shape, strides=strides, picks=tuple(picks), kept=whole)
+
+    def part(self, view: View, **changes: Any) -> View:
+        changes = {"picks": (None,) * len(view.shape), "kept": (), **changes}
+        return dataclasses.replace(view, identity=self.integers.constant(PART), parent=view, **changes)
+
+    def transposed(self, view: View, axes: Sequence[int]) -> View:
+        return self.part(view, shape=tuple(view.shape[n] for n in axes), strides=tuple(view.strides[n] for n in axes))
+
+    def dense_strides(self, shape: Sequence[Value], at_start: bool = False) -> tuple[Value, ...]:
+        """Those of C order, after the number of elements."""
+        strides = [self.one]
+        with self.builder.at_start() if at_start else contextlib.nullcontext():
+            for extent in reversed(shape):
+                strides.insert(0, self.integers.offset(self.zero, strides[0], extent))
+        return tuple(strides)
+
+    def span(self, view: View) -> tuple[Value, Value]:
+        """The address of its first byte, and that after its last. For an empty one they mean nothing."""
+        integers, width = self.integers, self.integers.constant(view.dtype.itemsize)
+        low = high = view.offset
+        for extent, stride in zip(view.shape, view.strides, strict=True):
+            reach = integers.offset(self.zero, integers.subtract(extent, self.one), stride)
+            low = integers.offset(low, integers.minimum(reach, self.zero, False), self.one)
+            high = integers.offset(high, integers.maximum(reach, self.zero, False), self.one)
+        ends = (integers.offset(self.zero, low, width), integers.offset(width, high, width))
+        first, last = (self.builder.apply(Op.ADD, end.dtype, view.base, end) for end in ends)
+        return first, last
+
+    def are_apart(self, first: View, second: View) -> Value:
+        """The condition that their bytes do not interleave."""
+        (low, high), (other_low, other_high) = self.span(first), self.span(second)
+        compare = self.builder.compare
+        return self.builder.either(compare(Op.LESS_EQUAL, high, other_low), compare(Op.LESS_EQUAL, other_high, low))

@@ -1,0 +1,89 @@
+"""What both back ends ask of a nest."""
+
+import collections
+from collections.abc import Hashable
+
+from fusion.core.nest import (
+    Assign,
+    Block,
+    Branch,
+    Fold,
+    Nest,
+    Origin,
+    Repeat,
+    Slot,
+    Statement,
+    Store,
+    Sweep,
+    Value,
+    operands_of,
+    statements_in,
+)
+from fusion.core.operations import Op
+
+_LOOPS = (Repeat, Sweep)
+
+
+def pruned(nest: Nest) -> Nest:
+    """Without the values and assignments that nothing needs. Its blocks are changed in place."""
+    setters: dict[Slot, list[Statement]] = collections.defaultdict(list)
+    wanted: list[Value | Slot] = [*nest.outputs]
+    for statement in statements_in(nest.body):
+        if isinstance(statement, Assign | Fold):
+            setters[statement.slot].append(statement)
+        elif not isinstance(statement, Value):
+            wanted += operands_of(statement)
+    needed: set[Value | Slot] = set()
+    while wanted:
+        if (each := wanted.pop()) not in needed:
+            needed.add(each)
+            if isinstance(each, Slot):
+                wanted += [value for setter in setters[each] for value in operands_of(setter)]
+            else:
+                wanted += [each.attribute] if each.op is Origin.READ else each.args
+
+    def prune(body: list[Statement]) -> None:
+        subjects = (each.slot if isinstance(each, Assign | Fold) else each for each in body)
+        body[:] = [x for x, y in zip(body, subjects, strict=True) if not isinstance(y, Value | Slot) or y in needed]
+        for each in body:
+            for inner in (each.then, each.otherwise) if isinstance(each, Branch) else [getattr(each, "body", [])]:
+                prune(inner)
+
+    prune(nest.body)
+    return nest
+
+
+def cycles_of(body: list[Statement]) -> int:
+    """Roughly those of one pass, but for the loops in it."""
+    total = 0
+    for each in body:
+        if isinstance(each, Branch | Block):
+            total += max(map(cycles_of, (each.then, each.otherwise) if isinstance(each, Branch) else [each.body]))
+        elif not isinstance(each, _LOOPS):
+            total += each.op.row.cost if isinstance(each, Value) and isinstance(each.op, Op) else 1  # type: ignore[union-attr]
+    return total
+
+
+def spread_loops(body: list[Statement]) -> list[Repeat]:
+    """The independent loops, each inside the last, for which one work-item can run one round and all around it."""
+    everything = list(statements_in(body))
+    loop = next((each for each in everything if isinstance(each, _LOOPS)), None)
+    if not isinstance(loop, Repeat) or loop.cost is None or loop.cost.op is not Origin.PARAMETER:
+        return []
+    written = {root for each in everything if isinstance(each, Store) for root in each.roots}
+    inside = {id(loop), *map(id, statements_in(loop.body))}
+    for each in (each for each in everything if id(each) not in inside):
+        is_load = isinstance(each, Value) and each.op is Origin.LOAD
+        if isinstance(each, (Store, *_LOOPS)) or (is_load and written & each.attribute):  # type: ignore[union-attr]
+            return []
+    return [loop, *spread_loops(loop.body)]
+
+
+def buffers_in(body: list[Statement]) -> dict[Hashable, int | None]:
+    """The size of each, if that is fixed."""
+    sizes: dict[Hashable, int | None] = {}
+    for each in statements_in(body):
+        if isinstance(each, Value) and each.op is Origin.RESERVE:
+            size, earlier = each.args[0].known, sizes.get(each.attribute, 0)
+            sizes[each.attribute] = None if size is None or earlier is None else max(size, earlier)
+    return sizes
