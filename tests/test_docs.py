@@ -17,6 +17,7 @@ def code_in(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
+@pytest.mark.real_costs
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not os.environ.get("CI"):

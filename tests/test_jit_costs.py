@@ -99,10 +99,10 @@ def test_the_constants_of_each_length_are_not_all_kept():
     assert traced(lambda: [window(x[start:]).size for start in range(24)])[0] < 10 * x.nbytes
 
 
-def calls_in(function, *args):
-    """How many functions, Python's and compiled, a warm call runs."""
+def calls_in(function, *args, warm=True):
+    """How many functions, Python's and compiled, a call runs."""
     events = []
-    for _ in range(3):
+    for _ in range(3 * warm):
         function(*args)
     sys.setprofile(lambda frame, event, arg: events.append(event))
     try:
@@ -136,6 +136,24 @@ def test_a_long_loop_is_not_unrolled_for_each_count(recordings):
         assert_array_equal(function(X, steps), diffuse(X, steps))
     assert len(recordings) == before <= 12
     assert len(str(function.explain(X, 3000)).splitlines()) < 30
+
+
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+@pytest.mark.real_costs
+def test_a_recursion_without_arrays_is_neither_unrolled_nor_split_throughout():
+    first = calls_in(fx.jit(fibonacci), 27, warm=False)
+    assert first < 4 * calls_in(fibonacci, 27, warm=False)
+
+
+@pytest.mark.real_costs
+def test_tiny_work_on_views_with_gaps_runs_as_written():
+    function, window = fx.jit(lambda x: (x * 0.125 + 1).sum()), np.ones((64, 64))[:3, :3]
+    before = fx.stats().launches
+    assert function(window) == 10.125 and fx.stats().launches == before
+    assert function(window.copy()) == 10.125 and fx.stats().launches > before
 
 
 @pytest.mark.real_costs

@@ -132,6 +132,17 @@ def views_of_results_own_no_memory(jit):
 
 
 @program
+def a_view_with_gaps_keeps_them(jit):
+    def run(x):
+        part = (x * 2)[:, :3]
+        print(end="")
+        part.ravel()[0] = 99
+        return part, part.strides
+
+    return on_each(jit(run))
+
+
+@program
 def writes_before_an_exit(jit):
     def finish(x):
         x += 1

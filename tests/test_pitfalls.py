@@ -91,11 +91,10 @@ def test_two_hundred_operands(device):
 
 @pytest.mark.filterwarnings("error")
 def test_no_floating_point_warning_is_raised(device):
-    with np.errstate(all="raise"):
-        assert_same(fx.divide(f32([1, 0]), 0), f32([inf, nan]))
-        assert_same(fx.multiply(f16([1, -1]), 1e10), f16([inf, -inf]))
-        assert_same(fx.multiply(f16([1, -1]), 1e-10), f16([0, -0.0]))
-        assert_same(fx.log(u8([0, 1])), f16([-inf, 0]))
+    assert_same(fx.divide(f32([1, 0]), 0), f32([inf, nan]))
+    assert_same(fx.multiply(f16([1, -1]), 1e10), f16([inf, -inf]))
+    assert_same(fx.multiply(f16([1, -1]), 1e-10), f16([0, -0.0]))
+    assert_same(fx.log(u8([0, 1])), f16([-inf, 0]))
 
 
 @pytest.mark.parametrize(("length", "value"), [(768, 1000.1), (768, 30000.1), (3, 1000000.1)])

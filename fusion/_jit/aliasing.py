@@ -35,8 +35,13 @@ def _may_be_one_file(first: Any, second: Any) -> bool:
 
 
 def overlap(first: Any, second: Any) -> bool:
-    if type(first) is type(second) is np.ndarray and first.base is second.base is None:
-        return first is second
+    if type(first) is type(second) is np.ndarray:
+        one, other = first.base, second.base
+        if one is other is None:
+            return first is second
+        one, other = first if one is None else one, second if other is None else other
+        if one is not other and type(one) is type(other) is np.ndarray and one.base is other.base is None:
+            return False
     if isinstance(first, Array) and isinstance(second, Array) and first._storage is second._storage:
         return True
     first, second = _memory(first), _memory(second)

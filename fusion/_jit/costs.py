@@ -4,6 +4,7 @@ The times are in nanoseconds, and were measured on one core of a Zen 5 with floa
 """
 
 from fusion._jit.tape import HostCall, Tape
+from fusion.core.layout import is_dense
 
 NUMPY_VIEW = 100  # also an operation on single numbers
 NUMPY_UFUNC = 350
@@ -17,6 +18,10 @@ PIECE = 40  # what a piece that runs as written takes longer in a split function
 GUARD = 35  # one line of a replay
 _PLAN, _BUFFER, _LAUNCH = 300, 120, 80
 _KERNEL_ELEMENT = 0.2
+# These two were measured as multiples of `NUMPY_UFUNC`, on a Skylake.
+_SPAN = 5000  # the memory under a view with gaps is found
+_PAIR = 200  # an array that is written to is checked not to overlap another
+_MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 # A region's kernels take a tenth of a second to compile, so within a split function it must gain at least this much.
 LEAST_GAIN = 1000
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
@@ -27,7 +32,8 @@ RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
 
 def replay_time(tape: Tape, guards: int) -> float:
     """All but the time inside calls on the host, which NumPy would spend too."""
-    time = float(guards * GUARD)
+    time = float(guards * GUARD) + _PAIR * min(len(tape.written), _MOST_PAIRS) * (len(tape.inputs) - 1)
+    time += _SPAN * sum(each.form == "span" and not is_dense(each.layout) for each in tape.inputs.values())
     for step in tape.steps:
         if isinstance(step, HostCall):
             time += GUARD * (len(step.lines) + len(step.operands))

@@ -70,6 +70,7 @@ class Reader:
         self.node: Hashable = None  # the syntax that is being recorded, if there is any
         self.line: tuple[str, int] | None = None  # the user's own line that led to it
         self.work = 0.0  # in operations on arrays, or what takes as long to record
+        self.calls: dict[Hashable, float] = {}  # the functions that are open, with the work before each
         self.has_written = False  # to the caller's memory
         self.handlers = 0  # the `try` statements that are open
         self.rebound: set[str] = set()  # variables that the region has set, and that closures may share

@@ -27,6 +27,7 @@ from fusion.core import float_errors
 _FREE_ACCESSES, _GAIN_PER_ACCESS = 256, 300
 _INSISTED_GAIN = 1e6  # of a region whose kernels were asked for, so that its loop goes on
 _NEWS = 10 * costs.MOST_LOSS  # while a call is explained, a loop goes on as long as it reaches new sites
+_FREE_ENTRIES = 64  # into one function while the call loses, as in a recursion that has no array work
 _MOST_FUNCTIONS = 1024
 _NOTHING: dict[str, Any] = {}
 
@@ -91,7 +92,7 @@ class Drivers:
 class Run:
     """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "drivers", "gain", "is_careful", "report", "residence")
+    __slots__ = ("accesses", "balances", "drivers", "entries", "gain", "is_careful", "report", "residence")
 
     def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
         home = drivers.options.placement.home
@@ -101,6 +102,7 @@ class Run:
         self.gain = 0.0  # so far, over running undecorated
         self.accesses = 0
         self.balances: dict[Piece, float] = {}  # of each loop
+        self.entries: dict[int, int] = {}  # by the id of each driver
 
     def call(self, driver: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.residence is None:
@@ -115,6 +117,9 @@ class Run:
         kind = type(function)
         if kind is types.FunctionType:
             if (found := self.drivers.of(function)) is None:
+                return None
+            entries = self.entries[id(found)] = self.entries.get(id(found), 0) + 1
+            if entries > _FREE_ENTRIES and self.gain < -costs.MOST_LOSS and not self.is_careful:
                 return None
             cells = [*(function.__closure__ or ())]
             cells.insert(found.cell, types.CellType(Visitor(self, found, function)))

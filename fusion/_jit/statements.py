@@ -21,6 +21,7 @@ from fusion._jit.values import IN_PLACE, MISSING
 from fusion.core import float_errors
 
 _IN_PLACE_FORM = {plain: in_place for in_place, plain in IN_PLACE.items()}
+_MOST_IN_PLAIN_RECURSION = 8  # of work, before it has met an array
 
 
 class Jump(NamedTuple):
@@ -91,7 +92,13 @@ def run_function(
             frame.values[name] = ({} if each.kind is each.VAR_KEYWORD else ()) if is_rest else default(each.default)
     frame.first = next(iter(parameters_of(definition)), None)
     place = tracer.node, tracer.line
+    is_outermost = definition not in tracer.calls
+    start = tracer.calls.setdefault(definition, tracer.work)
+    if tracer.work - start > (MOST_IN_LOOP if tracer.largest > 1 else _MOST_IN_PLAIN_RECURSION):
+        tracer.give_up("a long recursion stays in Python, and its steps are compiled")
     jump = Interpreter(tracer, frame).run(body_of(definition))
+    if is_outermost:
+        del tracer.calls[definition]
     tracer.node, tracer.line = place[0], place[1] or tracer.line
     return None if jump is None else jump.value
 

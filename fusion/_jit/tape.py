@@ -23,7 +23,7 @@ from fusion.core.backend import Backend
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
-from fusion.core.layout import Layout, by_stride, contiguous, is_dense, is_injective
+from fusion.core.layout import Layout, by_stride, contiguous, is_dense
 from fusion.core.operations import Op
 from fusion.core.trees import Spec
 
@@ -230,10 +230,9 @@ def _form(array: HostArray, placement: Placement) -> str:
 def _compact(array: Array) -> Array:
     """For a view of part of a value that nothing else needs: just that part."""
     storage, layout = array._storage, array._layout
-    partial = layout.size < storage.node.size or not is_dense(layout)
-    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or not partial or layout.size > storage.node.size:
+    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or layout.size >= storage.node.size:
         return array
-    if not is_injective(layout):  # a write to one element must show in its repeats
+    if not is_dense(layout) or min(layout.strides, default=0) < 0:  # strides decide whether `ravel` gives a view
         return array
     copy = copy_of(array, order=by_stride(layout))
     copy._writeable, copy._is_view = array._writeable, True

@@ -32,12 +32,15 @@ def layout_of(array: HostArray) -> Layout:
 
 def span(array: HostArray) -> HostArray:
     """The memory of an addressable array, from its lowest element to its highest, as a C-contiguous array."""
-    if array.flags.c_contiguous:
-        return array
-    if array.flags.f_contiguous:
-        return array.T
-    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
-    return as_strided(lowest, (layout_of(array).bounds()[1] + 1,), (array.itemsize,))
+    flags, strides, width = array.flags, array.strides, array.itemsize
+    if flags.forc:
+        return array if flags.c_contiguous else array.T
+    reach = 0
+    for extent, stride in zip(array.shape, strides, strict=True):
+        reach += (extent - 1) * abs(stride)
+    if min(strides) < 0:
+        array = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in strides)]
+    return as_strided(array, (reach // width + 1,), (width,))
 
 
 def packed(array: HostArray) -> HostArray:
