@@ -15,7 +15,6 @@ def assert_same_values(actual, expected):
 
 
 def assert_as_contiguous(actual, expected):
-    """A result may be contiguous where NumPy's is not: of a sliced intermediate, only the slice is computed."""
     for got, wanted in zip(actual, expected, strict=True):
         assert got.flags.c_contiguous >= wanted.flags.c_contiguous
         assert got.flags.f_contiguous >= wanted.flags.f_contiguous

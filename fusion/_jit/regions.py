@@ -154,8 +154,8 @@ def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: b
     for name, value in frame.values.items():
         is_needed = name in last.live or (keeps_all and name[0] != HIDDEN)
         if is_needed and value is not MISSING:
-            frame.position = frame.setters[name]
-            interpreter.at(pieces[frame.position].node)
+            interpreter.at(pieces[frame.setters[name]].node)
+            frame.position = frame.setters[name] or min(1, len(pieces) - 1)  # later pieces may be to blame
             items.append(f"{last.key(name)!r}: {describer.describe(value)}")
             exposes |= name in frame.split.exposed and issubclass(type(value), Array | QArray)
         elif name[0] != HIDDEN:
