@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from fusion._array.trace import Fallback
 from fusion._jit.drawing import svg
 from fusion._jit.kernel_report import KernelReport, places_of
+from fusion._jit.loops.report import LoopReport
 from fusion._jit.regions import Region
 from fusion._jit.tape import Launches
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`kernels` has one entry a launch, and `fallbacks` the work that NumPy does instead.
+    """`kernels` has one entry for each launch and each compiled loop, and `fallbacks` the work that NumPy does instead.
 
     `not_replayed` says why the function's Python runs on every call, or is None if it runs only once.
     In a notebook it is shown as the graph of operations, with a box around each kernel.
     """
 
     name: str
-    kernels: list[KernelReport]
+    kernels: list[KernelReport | LoopReport]
     fallbacks: list[Fallback]
     not_replayed: Fallback | None
     notes: tuple[str, ...] = ()
@@ -54,7 +55,9 @@ class Explanation:
 
     def to_svg(self) -> str:
         """The picture that a notebook shows, as a self-contained SVG document."""
-        return svg(self._heading, self.kernels, self._remarks)
+        loops = [" ".join(str(each).split()) for each in self.kernels if isinstance(each, LoopReport)]
+        kernels = [each for each in self.kernels if isinstance(each, KernelReport)]
+        return svg(self._heading, kernels, lambda shown: loops + self._remarks(shown + len(loops)))
 
     _repr_svg_ = to_svg
 
@@ -81,6 +84,7 @@ class Report:
         self.kernels: list[KernelReport] = []
         self.fallbacks: dict[Fallback, None] = {}
         self.python: dict[Hashable, Fallback] = {}
+        self.loops: dict[Hashable, LoopReport] = {}
         self.too_small: list[tuple[str, int]] = []
         self._regions = 0
         self._launches: dict[Hashable, list[Hashable]] = {}
@@ -107,4 +111,4 @@ class Report:
         places = " and ".join(places_of(line for line in self.too_small if line[1])) or "the work"
         advice = "larger arrays, or strict=True, get the kernels"
         notes = (f"at these sizes {places} runs as written, which is quicker: {advice}",) if self.too_small else ()
-        return Explanation(name, self.kernels, [*self.fallbacks], not_replayed, notes, tuple(self.python.values()))
+        return Explanation(name, [*self.kernels, *self.loops.values()], [*self.fallbacks], not_replayed, notes, tuple(self.python.values()))

@@ -26,6 +26,7 @@ OPERATORS: dict[type, Any] = {
 # A loop is unrolled while it stays within this much work. Beyond that, recording its body once is quicker, and fusing
 # more rounds gains little. The items of a list may each need a record of their own anyway.
 MOST_IN_LOOP, MOST_OVER_ITEMS = 512, 8192
+_MOST_ON_ELEMENTS = 32  # of a loop that works on no array as a whole, which is quicker as machine code
 _MOST_COUNTS = 2  # that a loop is unrolled for
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -124,7 +125,7 @@ class Evaluator:
         most = most or (MOST_IN_LOOP if is_counted else MOST_OVER_ITEMS)
         count = len(today) if is_counted or type(today) in (list, tuple, dict) else 0
         is_changing = is_ref(iterable, Sort.PLAIN) and tracer.variety(iterable) > _MOST_COUNTS and tracer.can_split
-        start, done = tracer.work, 0
+        start, done, before = tracer.work, 0, (tracer.element_accesses, tracer.array_operations)
         if count <= most and not (is_changing and not tracer.options.insists):
             # The guard on a range is taken back if the loop turns out too long, as it is for any greater count too.
             lines = len(tracer.script.lines)
@@ -133,6 +134,9 @@ class Evaluator:
             for done, item in enumerate(self.do(node, iter, pinned), 1):
                 tracer.work += 1 / 8
                 yield item
+                is_on_elements = tracer.element_accesses > before[0] and tracer.array_operations == before[1]
+                if is_on_elements and tracer.can_split and isinstance(node, ast.stmt):
+                    most = _MOST_ON_ELEMENTS
                 if (tracer.work - start) / done * max(count, done) > most and count != done:
                     break
             else:
@@ -142,7 +146,7 @@ class Evaluator:
         if is_ref(iterable, Sort.PLAIN, Sort.OBJECT) and count and not is_changing:
             least = most * done / (tracer.work - start) if done else most
             tracer.require(f"len({tracer.text(iterable)}) > {min(int(least), count - 1)}")
-        tracer.give_up("a long loop stays in Python, and its body is compiled")
+        tracer.give_up("a long loop is compiled apart from what is around it")
 
     def spread(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []

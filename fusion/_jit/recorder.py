@@ -46,7 +46,7 @@ class ArrayRecorder(Reader):
         self.most_work: float = _MOST_WORK
         self.numpy_time = 0.0  # of the work that has become kernels
         self.largest = 0  # the size of the largest array that such work has met
-        self.element_accesses = 0
+        self.element_accesses = self.array_operations = 0
         self._nested = False
         self._used: dict[Storage, None] = {}  # the caller's arrays that operations were given
         self._written: dict[Storage, None] = {}
@@ -153,6 +153,7 @@ class ArrayRecorder(Reader):
                 self.numpy_time += costs.NUMPY_VIEW
             return
         size = max(sizes, default=0)
+        self.array_operations += size > 1
         self.largest = max(self.largest, size)
         self.numpy_time = max(self.numpy_time, before + size * costs.NUMPY_ELEMENT)
         is_quick = function in _OPERATORS or function is operator.setitem or isinstance(function, np.ufunc)

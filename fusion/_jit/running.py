@@ -1,5 +1,6 @@
 """One call of a split function: its drivers visit their sites, which replay a region or leave a piece to Python."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -10,6 +11,8 @@ from fusion._array.trace import Fallback
 from fusion._jit import costs, effects, purity
 from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
+from fusion._jit.loops.recording import record_loop
+from fusion._jit.loops.visiting import refusal_of, variant_of
 from fusion._jit.objects import class_attribute
 from fusion._jit.obstacles import Cause, Obstacle, refusal
 from fusion._jit.reader import RecordingOptions
@@ -51,6 +54,7 @@ class Driver(NamedTuple):
     code: types.CodeType
     cell: int
     sites: list[Site]
+    loops: dict[int, Site]  # of the pieces at which a loop has been tried as machine code
 
 
 class Drivers:
@@ -59,6 +63,7 @@ class Drivers:
     def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
         self.package = purity.package_of(function)
+        self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
         # By the ids of a function's code and globals, which the entry keeps alive.
         self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
 
@@ -86,7 +91,7 @@ class Drivers:
             return None
         if tuple(name for name in driver.co_freevars if name != VISITOR) != code.co_freevars:
             return None
-        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces])
+        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces], {})
 
 
 class Run:
@@ -167,12 +172,13 @@ def _made(kind: type, initialise: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Visitor:
     """What one running driver calls."""
 
-    __slots__ = ("driver", "function", "marks", "obstacle", "run", "sites")
+    __slots__ = ("driver", "function", "loops", "marks", "obstacle", "run", "sites")
     locals = locals
     gone = GONE
 
     def __init__(self, run: Run, driver: Driver, function: types.FunctionType) -> None:
         self.run, self.driver, self.function, self.sites = run, driver, function, driver.sites
+        self.loops = driver.loops
         self.obstacle: Obstacle | None = None
         self.marks: dict[int, float] = {}
 
@@ -180,10 +186,14 @@ class Visitor:
         run = self.run
         if float_errors.are_asked_for():
             outcome = Outcome(number, number + 1, _NOTHING, -costs.VISIT)
+        elif (native := self._loop(number, variables) if number in self.loops else None) and native[0] > number:
+            outcome = native
         else:
             outcome = self.sites[number].recent(variables, run.residence)
             if type(outcome) is Verdict:
                 outcome = self._serve(outcome, number, variables)
+            if native is None and outcome[4] is not None and number in self.driver.split.loops:
+                outcome = self._record_loop(outcome, number, variables)
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
         if run.is_careful and done == number:
@@ -206,7 +216,7 @@ class Visitor:
         if balance > -costs.MOST_LOSS or (run.drivers.strict and run.report is None):
             return False
         if run.report is not None and run.accesses:
-            run.fall_back(self._at(number, "a loop visits single elements"))
+            run.fall_back(self._visits_elements(number))
         if run.residence is not None:
             run.residence.fetch_all(shared_only=False)
         return True
@@ -226,8 +236,12 @@ class Visitor:
         if self.run.residence is not None:
             self.run.residence.fetch_all(shared_only=True)
 
-    def _at(self, number: int, reason: str) -> Fallback:
-        return Fallback(reason, self.function.__code__.co_filename, self.driver.split.pieces[number].node.lineno)
+    def _visits_elements(self, number: int) -> Fallback:
+        """With what keeps the innermost loop around this piece from being machine code."""
+        pieces, refusals = self.driver.split.pieces, self.run.drivers.refusals
+        around = (refusals[each] for each in pieces[number::-1] if each in refusals and each.end > number)
+        here = Fallback("a loop visits single elements", self.function.__code__.co_filename, pieces[number].node.lineno)
+        return next((dataclasses.replace(x, reason=f"{here.reason}, and {x.reason.removeprefix('the loop ')}") for x in around), here)
 
     def _before_python(self, outcome: Outcome, variables: dict[str, Any]) -> None:
         run, obstacle = self.run, outcome.obstacle
@@ -242,13 +256,40 @@ class Visitor:
                 self.call_back()
         run.accesses += outcome.accesses
         if run.drivers.strict and run.report is None and run.accesses > _FREE_ACCESSES + run.gain / _GAIN_PER_ACCESS:
-            run.fall_back(self._at(piece.number, "a loop visits single elements"))
+            run.fall_back(self._visits_elements(piece.number))
         if obstacle is None or is_entered or obstacle.cause is Cause.ERROR:
             return
         if effects.works_on_arrays(piece, variables) or run.is_unsplit(callee):
             run.fall_back(obstacle.fallback)
         elif run.report is not None and not piece.inner:
             run.report.python.setdefault((obstacle.fallback.filename, obstacle.fallback.line_number), obstacle.fallback)
+
+    def _loop(self, number: int, variables: dict[str, Any]) -> Outcome | None:
+        """What the loop that begins here gives as machine code. None if no replay applies."""
+        site, run = self.loops[number], self.run
+        outcome = site.recent(variables, run.residence)
+        if type(outcome) is Verdict and is_miss(outcome := site.find(outcome, None, variables, run.residence)):
+            return None
+        run.gain += outcome[3] if outcome[0] == number else 0
+        return outcome  # type: ignore[no-any-return]
+
+    def _record_loop(self, otherwise: Outcome, number: int, variables: dict[str, Any]) -> Outcome:
+        """No region can begin here."""
+        run, split, site = self.run, self.driver.split, self.loops.setdefault(number, Site())
+        if site.declines(None, 0) is not None:
+            return otherwise
+        loop = split.loops[number]
+        recorded = record_loop(split, split.pieces[number], loop, self.function, variables, run.drivers.options)
+        variant = variant_of(recorded, loop, Outcome(number, number, _NOTHING, 0), run.report)
+        if (reason := refusal_of(recorded)) is not None:
+            run.drivers.refusals[loop] = reason
+            if run.report is not None and loop.number == number:
+                run.report.python[reason.filename, reason.line_number] = reason
+        recorded.tracer.release()
+        site.spent(None, 0, variant)
+        site.keep(None, variant)
+        outcome = self._loop(number, variables)
+        return outcome if outcome is not None and outcome[0] > number else otherwise
 
     def _serve(self, verdict: Verdict, number: int, variables: dict[str, Any]) -> Outcome:
         """A visit that the most recent replay did not serve."""

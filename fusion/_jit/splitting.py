@@ -49,12 +49,6 @@ class Piece:
         node = self.node
         return node.value if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) else None
 
-    @property
-    def loop(self) -> "Piece | None":
-        """The loop whose first line this is a part of."""
-        rest = (each for each in self.block[self.block.index(self) :] if each.statement == self.statement)
-        return next((each for each in rest if isinstance(each.node, ast.For | ast.While)), None)
-
     def key(self, name: str) -> str:
         """Under which a region that ends with this piece delivers the variable. Statements share their temporaries."""
         return f"{name} of {self.statement}" if name[0] == HIDDEN else name
@@ -93,13 +87,17 @@ def is_reflective(definition: Definition) -> bool:
 
 
 class SplitFunction:
-    """`exposed` are the variables that can be read other than by the function's own statements."""
+    """`exposed` are the variables that can be read other than by the function's own statements.
+
+    `loops` has, for the number of each piece of a loop's first line, that loop.
+    """
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.lowering = Lowering(definition)
         self.pieces: list[Piece] = []
         self.body = self._numbered(self.lowering.body, 0)
+        self.loops = {x.number: loop for loop in reversed(self.pieces) if isinstance(loop.node, ast.For | ast.While) for x in _header(loop)}
         self.captured = _captured(self.lowering.body)
         self.exposed = (self.captured | _perhaps_read_by_name(definition)) & scope_of(definition).locals
         self._live_before(self.body, frozenset(), frozenset(), self.exposed)
@@ -145,6 +143,10 @@ class SplitFunction:
                 live = reads | (after - bound_by(targets))
             piece.needed, piece.always = live | always, always
         return live | always
+
+
+def _header(loop: Piece) -> list[Piece]:
+    return [each for each in loop.block if each.statement == loop.statement and each.number <= loop.number]
 
 
 def _captured(body: list[ast.stmt]) -> frozenset[str]:

@@ -283,7 +283,7 @@ class Flow(Interpreter):
         carriers = self._carriers(piece, place)
         entry, since = self.top.values, now()
         accesses, roots, effects = len(sweeps.accesses), len(sweeps.roots), tracer.effects + self.returns
-        with sweeps.repeating(rounds and rounds.count, rounds.last if rounds else ()) as (loop, costs):
+        with sweeps.repeating(*((None,) if rounds is None else (rounds.count, rounds.last))) as (loop, costs):
             self.top.values = entry | {name: each.read() for name, each in carriers.items()}
             tracer.distinct = distinct = [loop.counter]
 

@@ -113,47 +113,58 @@ class Inputs:
         limits = -LONGEST_AXIS, LONGEST_AXIS
         return self.indexing.one if today == width else self.integer(f"({text} // {width})", today // width, limits)
 
-    def array(self, label: str, array: Any, kind: type | None = None, source: str | None = None) -> View:
+    def array(self, label: str, array: Any) -> View:
         reader, dtype, flags = self.reader, array.dtype, array.flags.num
         name, mask = self.script.name(dtype), _C_ORDER | _ALIGNED | _WRITEABLE
         reader.require(f"({label}.dtype is {name} or {label}.dtype == {name}) and {label}.ndim == {array.ndim}")
         reader.require(f"{label}.flags.num & {mask} == {flags & mask}")
         if dtype.type not in NUMPY_KINDS or not dtype.isnative or not array.ndim:
-            reader.give_up(f"a loop has no machine code for {dtype} data{'' if array.ndim else ' without axes'}")
+            reader.give_up(f"there is no machine code for {dtype} data{'' if array.ndim else ' without axes'}")
         if not flags & _ALIGNED or any(stride % dtype.itemsize for stride in array.strides):
-            reader.give_up("a loop has no machine code for data that is not aligned")
+            reader.give_up("there is no machine code for data that is not aligned")
         extents = [self.script.variable() for _ in array.shape]
         self.script.lines.append(f"{', '.join(extents)}, = {label}.shape")
         shape = tuple(map(self._extent, extents, array.shape))
-        position = len(self.arrays)
         if flags & _C_ORDER:
             strides = self.indexing.dense_strides(shape, at_start=True)[1:]
         else:
             texts = [self.script.assign(f"{label}.strides[{axis}]") for axis in range(array.ndim)]
             strides = tuple(self._stride(*each, dtype.itemsize) for each in zip(texts, array.strides, strict=True))
-        shared: set[int] = {root for x in self.arrays if overlap(x.today, array) for root in x.view.roots}
-        base, identity = Value(Origin.ADDRESS, INT64, (), position), self.integers.constant(position + 1)
-        roots, writeable = frozenset(shared or {position}), bool(flags & _WRITEABLE)
-        view = View(dtype, base, self.indexing.zero, shape, strides, roots, identity, writeable, kind=kind)
-        view.born = -1
-        self.arrays.append(Given(label, array, view, source))
+        view = self._view(dtype, shape, strides, bool(flags & _WRITEABLE))
+        shared = {root for each in self.arrays if overlap(each.today, array) for root in each.view.roots}
+        view.roots = frozenset(shared) or view.roots
+        self.arrays.append(Given(label, array, view))
         return view
 
-    def listed(self, container: Ref) -> View | None:
-        """The copy of the caller's list or tuple of numbers. None if it holds anything else."""
+    def _view(self, dtype: DType, shape: tuple[Value, ...], strides: tuple[Value, ...], writeable: bool) -> View:
+        position = len(self.arrays)
+        base, identity = Value(Origin.ADDRESS, INT64, (), position), self.integers.constant(position + 1)
+        view = View(dtype, base, self.indexing.zero, shape, strides, frozenset([position]), identity, writeable)
+        view.born = -1
+        return view
+
+    def listed(self, container: Ref) -> View | Ref:
+        """The copy of the caller's list or tuple of numbers. One that holds anything else stays as it is."""
         label, items = container.label_, container.target_
         if label not in self._lists:
             if (kind := kind_of_items(items)) is None:
-                return None
-            copy = self.script.assign(self.script.call(array_of, label, self.script.name(kind)))
-            self._lists[label] = view = self.array(copy, array_of(items, kind), kind, label)
+                return container
+            shape = (self._extent(self.script.assign(f"len({label})"), len(items)),)
+            self._lists[label] = view = self._view(dtype_of(kind), shape, (self.indexing.one,), type(items) is list)
+            view.kind = kind
             self.lists.append(container)
-            view.writeable = type(items) is list
+            self.arrays.append(Given(self.script.variable(), items, view, label))
         return self._lists[label]
+
+    def copy_lists(self) -> None:
+        """After all guards, since it takes time."""
+        for label, _, view, source in self.arrays:
+            if source is not None:
+                self.script.lines.append(f"{label} = {self.script.call(array_of, source, self.script.name(view.kind))}")
 
     def require_apart(self, written: list[Given]) -> None:
         """What is written to overlaps neither itself, nor any array but those that it shares a root with."""
-        for each in (x for x in written if not x.today.flags.c_contiguous):
+        for each in (x for x in written if x.source is None and not x.today.flags.c_contiguous):
             if not has_distinct_elements(each.today):
                 self.reader.give_up("an array that overlaps itself is written to")
             self.reader.require(self.script.call(has_distinct_elements, each.label))

@@ -35,7 +35,7 @@ def _index(tracer: LoopRecorder, index: Any) -> list[Any]:
         if value is None or value is ...:
             return value
         if type(value) in ARRAYS or bool in [case.kind for case in tracer.scalar(value).cases]:
-            tracer.give_up("a loop has no machine code for this kind of index")
+            tracer.give_up("there is no machine code for this kind of index")
         return tracer.library.integer(value)
 
     return [*map(item, index if type(index) is tuple else (index,))]
@@ -57,7 +57,7 @@ def _beyond(what: str, *operands: Any) -> None:
 def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
     is_listed = is_ref(owner, Sort.OBJECT) and type(owner.target_) in (list, tuple)
     if is_listed and (is_needed or id(owner.target_) in tracer.lessons.changed):
-        return tracer.inputs.listed(owner) or owner
+        return tracer.inputs.listed(owner)
     return tracer.settled(owner) if type(owner) in ARRAYS else owner
 
 
@@ -121,7 +121,7 @@ def _of_array(tracer: LoopRecorder, array: Any, name: str) -> Any:
         "itemsize": lambda: array.dtype.itemsize,
         "T": lambda: tracer.library.transpose(array),
     }
-    return attributes[name]() if name in attributes else tracer.give_up(f"a loop has no machine code for ndarray.{name}")
+    return attributes[name]() if name in attributes else tracer.give_up(f"there is no machine code for ndarray.{name}")
 
 
 def _cell(tracer: LoopRecorder, owner: Ref, name: str) -> Carrier:

@@ -20,7 +20,7 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
     if type(today) is range:
         return counted(tracer, *(tracer.call(getattr, iterable, name) for name in ("start", "stop", "step")))
     if is_ref(iterable, Sort.OBJECT) and is_sequence(today):
-        iterable = tracer.inputs.listed(iterable) or tracer.opened(iterable)
+        iterable = tracer.opened(tracer.inputs.listed(iterable))
     if type(iterable) in (View, Formula):
         iterable = tracer.settled(iterable)
         count = iterable.shape[0]
@@ -28,7 +28,7 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
         iterable, count = tuple(tracer.settled(iterable)), tracer.integers.constant(len(iterable))
         tracer.freeze()
     else:
-        tracer.give_up(f"a loop has no machine code for the items of a {type(today).__name__}")
+        tracer.give_up(f"there is no machine code for the items of a {type(today).__name__}")
     last = (tracer.integers.polynomial(count) - 1,)
     rounds = Rounds(count, lambda n: tracer.call(operator.getitem, iterable, tracer.whole(n)), last, [iterable])
     rounds.unrolls = type(iterable) is tuple

@@ -175,7 +175,7 @@ class LoopRecorder(Tracer):
     def held_bases(self, root: int) -> list[Value]:
         values = [[x for name, x in frame.values.items() if name in frame.piece.needed] for frame in self.frames]
         parts = parts_in([values, self.held, [carrier.read() for _, _, carrier in self.cells.values()]])
-        arrays = [part.done or part if type(part) is Formula else part for part in parts]
+        arrays = [part.current if type(part) is Formula else part for part in parts]
         views = [view for each in arrays if type(each) in (View, Formula) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
 
@@ -201,14 +201,14 @@ class LoopRecorder(Tracer):
         if type(value) in PLAIN_ARRAYS:
             return self.inputs.array(label, value)
         if hasattr(type(value), "__array_function__"):
-            self.give_up(f"a loop has no machine code for a {type(value).__name__}")
+            self.give_up(f"there is no machine code for a {type(value).__name__}")
         return Ref(self, Sort.OBJECT, label, value)
 
     def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
         self.lacks(function)
 
     def lacks(self, function: Any) -> NoReturn:
-        self.give_up(f"a loop has no machine code for this use of {getattr(function, '__name__', 'a function')}")
+        self.give_up(f"there is no machine code for this use of {getattr(function, '__name__', 'a function')}")
 
     def as_scalar(self, value: Any) -> Scalar | None:
         kind = type(value)
@@ -221,8 +221,9 @@ class LoopRecorder(Tracer):
         return value if kind is Scalar else number and Scalar([number])
 
     def scalar(self, value: Any) -> Scalar:
-        found = self.as_scalar(value)
-        return found or self.give_up("a loop has machine code only for real numbers, and arrays and tuples of them")
+        if (found := self.as_scalar(value)) is None:
+            self.give_up("there is machine code only for real numbers, and arrays and tuples of them")
+        return found
 
     def whole(self, value: Value) -> Any:
         """As a Python integer."""
@@ -269,7 +270,7 @@ class LoopRecorder(Tracer):
         if value is MIXED:
             self.give_up(f"{'a value' if name[0] == HIDDEN else name} is of another kind from round to round")
         if type(value) is Formula:
-            return value.done or value
+            return value.current
         scalar = value.absence if type(value) is Maybe else self.as_scalar(value) if value is MISSING else value
         if type(scalar) is not Scalar or all(case.kind is not Unset for case in scalar.cases):
             return value

@@ -136,7 +136,7 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
         grid.append((loop, bound + 1))
     items = math.prod((rounds for _, rounds in grid), start=Polynomial.of(1))
     has_outputs = tracer.logs or tracer.cells or not all(home.is_for_errors for home in frame.homes)
-    is_plain = all(x.today.flags.c_contiguous and x.source is None and x.view.roots == {n} for n, x in enumerate(arrays))
+    is_plain = all(x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays))
     if grid and is_plain and not has_outputs and prover.exceeds(items, thresholds.LEAST_ITEMS):
         extents = tuple((loop, tracer.inputs.parameter(prover.text(rounds), INT64)) for loop, rounds in grid)
         kernel = Nest(nest.body, [*tracer.inputs.parameters.values()], [], False, extents)
@@ -177,6 +177,7 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     excess = sum(copied, sweeps.operations * -thresholds.COPIED_PER_OPERATION)
     if copied and is_sure and prover.exceeds(excess, 0):
         tracer.decline("it would copy more than it gains")
+    tracer.inputs.copy_lists()
     return RecordedLoop(tracer, nest, cpu(), frame.homes, written, may_restart)
 
 

@@ -172,7 +172,8 @@ class Sweeps(Indexing):
     def stored(self, array: ArrayValue) -> View:
         if isinstance(array, View):
             return array
-        array.done = array.done or self.copy(array)
+        if array.done is None:
+            array.done = self.copy(array)
         return array.done
 
     def _is_alike(self, source: View, target: View) -> bool:

@@ -2,6 +2,7 @@
 
 # A native call takes about 4 µs, in which Python gets through this many operations on numbers.
 LEAST_OPERATIONS = 100
+OPERATION_TIME = 60  # nanoseconds of one of those
 # In nanoseconds: such a call, what Python takes for one cycle of machine code, and the copy of one element.
 CALL_TIME, GAIN_PER_CYCLE, COPY_TIME = 4000, 10, 1
 KERNEL_GAIN = 1e6  # of a nest on a device, so that a loop around it goes on

@@ -98,7 +98,7 @@ class LoopTracer(LoopRecorder):
         if name == "append" and is_ref(owner, Sort.OBJECT) and type(owner.target_) is list:
             return self._append(owner, *args, **kwargs)
         if is_dynamic((owner, args, kwargs)) or (type(owner) in objects.CONTAINERS and name not in purity.READING_METHODS):
-            self.give_up(f"a loop has no machine code for the method {name!r}")
+            self.give_up(f"there is no machine code for the method {name!r}")
         self._note_read((owner, args))
         return super()._method(owner, name, args, kwargs)
 

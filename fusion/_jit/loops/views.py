@@ -61,6 +61,10 @@ class Formula(Dynamic):
     stores: int
     done: View | None = None
 
+    @property
+    def current(self) -> "ArrayValue":
+        return self if self.done is None else self.done
+
 
 ArrayValue = View | Formula
 
