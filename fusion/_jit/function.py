@@ -264,6 +264,7 @@ class Jitted(Wrapper, Generic[P, R]):
             outcome = context.run(self._as_written, args, kwargs, device)
         else:
             outcome = context.run(driver, *args, **kwargs)
+        report.python |= {(each.filename, each.line_number): each for each in run.drivers.refusals.values()}
         return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
 
 

@@ -71,7 +71,7 @@ class Lowering:
         self.hidden: set[str] = set()
         self._count = self._comprehensions = 0
         self._out: list[ast.stmt] = []
-        self.body = self.block(body_of(definition))
+        self.body = [*map(ast.fix_missing_locations, self.block(body_of(definition)))]
 
     def block(self, statements: Sequence[ast.stmt], target: Any = None) -> list[ast.stmt]:
         """Each of the user's statements has the temporaries to itself. The loops of a comprehension are part of one."""

@@ -283,8 +283,8 @@ class Visitor:
         variant = variant_of(recorded, loop, Outcome(number, number, _NOTHING, 0), run.report)
         if (reason := refusal_of(recorded)) is not None:
             run.drivers.refusals[loop] = reason
-            if run.report is not None and loop.number == number:
-                run.report.python[reason.filename, reason.line_number] = reason
+        elif recorded.nest is not None:
+            run.drivers.refusals.pop(loop, None)
         recorded.tracer.release()
         site.spent(None, 0, variant)
         site.keep(None, variant)

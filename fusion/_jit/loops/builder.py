@@ -124,6 +124,9 @@ class Builder:
         return self.remembered((op, dtype, args, attribute), lambda: self.fresh(op, dtype, *args, attribute=attribute))
 
     def cast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:  # a negative one wraps, as in NumPy
+            wrapped = self.cast(self.cast(value, INT64), dtype)
+            return self.choose(self.compare(Op.LESS, value, 0.0), wrapped, self.apply(Op.CAST, dtype, value))
         return value if value.dtype == dtype else self.apply(Op.CAST, dtype, value)
 
     def choose(self, condition: Value, chosen: Value, otherwise: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 from fusion._jit.loops.bounds import Limits
@@ -27,6 +28,8 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
     elif is_sequence(iterable):
         iterable, count = tuple(tracer.settled(iterable)), tracer.integers.constant(len(iterable))
         tracer.freeze()
+    elif isinstance(today, Iterator):
+        tracer.decline("only Python can advance an iterator")
     else:
         tracer.give_up(f"there is no machine code for the items of a {type(today).__name__}")
     last = (tracer.integers.polynomial(count) - 1,)

@@ -197,11 +197,37 @@ class Sweeps(Indexing):
             is_safe = functools.reduce(builder.both, (self.are_apart(each, target) for each in risks))
             branch, cost = builder.emit(Branch(is_safe, [], [])), self.cost
             with builder.inside(branch.otherwise):
-                self._fill(target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array)))
+                self._assign_overlapping(target, array)
             self.cost = cost
             with builder.inside(branch.then):
                 self._fill(target, array)
         builder.stores += 1
+
+    def _assign_overlapping(self, target: View, array: ArrayValue) -> None:
+        """NumPy copies one vector to another with no temporary unless they run in opposite directions, and that shows."""
+        builder, integers = self.builder, self.integers
+        copied = builder.block
+        if isinstance(array, View) and len(array.shape) == len(target.shape) == 1 and array.shape[0].known != 1:
+            own, other = target.strides[0], array.strides[0]
+            is_opposite = integers.compare(Op.LESS, integers.offset(self.zero, own, other), self.zero)
+            branch = builder.emit(Branch(is_opposite, copied := [], []))
+            with builder.inside(branch.otherwise):
+                self._copy_in_order(target, array)
+        with builder.inside(copied):
+            self._fill(target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array)))
+
+    def _copy_in_order(self, target: View, source: View) -> None:
+        """From the lowest address up, or down if the source begins below the target and reaches it."""
+        builder, integers, count = self.builder, self.integers, target.shape[0]
+        (start, _), (low, _) = self.span(target), self.span(source)
+        step = integers.offset(self.zero, builder.apply(Op.ABSOLUTE, INT64, source.strides[0]), integers.constant(source.dtype.itemsize))
+        reach = builder.apply(Op.ADD, INT64, low, integers.offset(self.zero, count, step))
+        is_down = builder.both(builder.compare(Op.LESS, low, start), builder.compare(Op.LESS, start, reach))
+        is_backwards = builder.apply(Op.BITWISE_XOR, BOOL, is_down, builder.compare(Op.LESS, target.strides[0], 0))
+        with self.repeating(count) as (loop, _):
+            mirrored = integers.offset(integers.subtract(count, self.one), loop.counter, integers.constant(-1))
+            index = [builder.choose(is_backwards, mirrored, loop.counter)]
+            self.set_element(target, index, builder.cast(self.element(source, index), target.dtype))
 
     def identity(self, op: Op, dtype: DType) -> Value:
         if op in (Op.MINIMUM, Op.MAXIMUM):
