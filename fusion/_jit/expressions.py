@@ -121,7 +121,7 @@ class Evaluator:
         """The items of a loop, for as long as it looks short enough to unroll."""
         tracer, today = self.tracer, actual(iterable) if is_ref(iterable, *Sort) else iterable
         self.at(node)
-        is_counted = type(today) is range or hasattr(type(today), "__array_function__")
+        is_counted = type(today) in (range, str, bytes) or hasattr(type(today), "__array_function__")
         most = most or (MOST_IN_LOOP if is_counted else MOST_OVER_ITEMS)
         count = len(today) if is_counted or type(today) in (list, tuple, dict) else 0
         is_changing = is_ref(iterable, Sort.PLAIN) and tracer.variety(iterable) > _MOST_COUNTS and tracer.can_split

@@ -213,13 +213,13 @@ class Lowering:
 
     def comprehension(self, node: Any) -> ast.expr:
         """The loops that it stands for."""
-        iterable = self.atom(node.generators[0].iter)
-        targets = bound_by(each.target for each in node.generators)
+        iterable, targets = node.generators[0].iter, bound_by(each.target for each in node.generators)
         names = {name: f"{_OF_COMPREHENSIONS}{name}" for name in targets}
         node = _Renamer(names).visit(copy.deepcopy(node))
         self.hidden.update(names.values())
         empty = {ast.ListComp: ast.List([], ast.Load()), ast.DictComp: ast.Dict([], [])}
         made = self.named(empty.get(type(node)) or ast.Set([ast.Starred(ast.Tuple([], ast.Load()), ast.Load())]), node)
+        iterable = self.atom(iterable)
         body: Any
         if isinstance(node, ast.DictComp):
             key = f"{_OF_COMPREHENSIONS}{made.id}"

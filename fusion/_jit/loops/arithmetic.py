@@ -3,13 +3,15 @@
 import math
 import operator
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from fusion._jit.loops.scalars import ORDERINGS, Number, Scalar, Scalars, is_python, is_whole
+from fusion._jit.loops.bounds import Limits
+from fusion._jit.loops.scalars import CHARACTERS, ORDERINGS, Number, Scalar, Scalars, is_python, is_whole
 from fusion._ops.ufuncs import UFUNCS
-from fusion.core.dtypes import BOOL, FLOAT64
+from fusion.core.dtypes import BOOL, FLOAT64, INT64
 from fusion.core.nest import Value
 from fusion.core.operations import Op
 
@@ -48,6 +50,19 @@ class Arithmetic(Scalars):
         if ufunc in _BITWISE and all(each.kind is bool for each in operands):
             return Number(bool, self.builder.apply(_BITWISE[ufunc], BOOL, *(each.value for each in operands)))
         return self._on_integers(ufunc, *(self.integers.of(each.value) for each in operands))
+
+    def equality(self, function: Any, left: Number, right: Number) -> Number:
+        """`==` or `!=`."""
+        others = [each.kind for each in (left, right) if each.kind in (str, NoneType)]
+        if not others:
+            return self.operate(function, left, right)
+        if others == [str, str]:
+            return Number(bool, self.integers.compare(ORDERINGS[UFUNC_OF[function]][0], left.value, right.value))
+        return self.constant(function(left.kind(), right.kind()))
+
+    def code_point(self, number: Number) -> Number:
+        self.check(self.builder.both(self.constant(number.kind is str).value, self.builder.compare(Op.LESS, self.builder.cast(number.value, INT64), CHARACTERS)), None)
+        return Number(int, self.integers.atom(self.builder.fresh(Op.CAST, INT64, number.value), Limits(0, CHARACTERS)))
 
     def _on_integers(self, ufunc: np.ufunc, left: Value, *rest: Value) -> Number:
         integers, zero = self.integers, self.integers.constant(0)

@@ -175,7 +175,7 @@ class Carrier:
                 self.kinds = sorted(form.kinds, key=KINDS.index)
                 keys = [key for key in map(payload_key, self.kinds) if key is not None]
                 whole = dtype_for(*form.interval or (0, 0))
-                self.slots = {key: Slot(whole if key is int else np.dtype(key)) for key in keys}
+                self.slots = {key: Slot(whole if key is int else INT64 if key is str else np.dtype(key)) for key in keys}
                 self.slots |= {"tag": Slot(INT64)} if len(self.kinds) > 1 else {}
             case ViewForm():
                 varying = form.varying if type(self.model) is View else range(3 + 2 * form.ndim)

@@ -9,20 +9,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from fusion._jit.expressions import OPERATORS, StackFrame
-from fusion._jit.loops import thresholds
+from fusion._jit.loops import spelled, thresholds
 from fusion._jit.loops.builder import Unreachable
 from fusion._jit.loops.carriers import Carrier, is_sequence, present, union
 from fusion._jit.loops.independence import Independence
-from fusion._jit.loops.iteration import rounds_of
+from fusion._jit.loops.iteration import items_of, like, rounds_of, short_count
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import Scalar
 from fusion._jit.loops.views import View
-from fusion._jit.scopes import bound_by, own_nodes
+from fusion._jit.scopes import Scope, bound_by, own_nodes
 from fusion._jit.splitting import Piece
 from fusion._jit.statements import Interpreter
 from fusion._jit.values import MISSING
 from fusion.core.nest import Block, Branch, Leave, Statement, Value, now
-from fusion.core.operations import Op
 
 RESULT = ".result"  # the variable for the value of a call, or of an expression with a branch in it
 
@@ -63,13 +62,16 @@ class Flow(Interpreter):
     def __init__(self, tracer: LoopRecorder, frame: StackFrame) -> None:
         super().__init__(tracer, frame)
         self.builder, self.top = tracer.builder, tracer.frames[-1]
+        self.is_users &= frame.surroundings.function.__module__ != spelled.__name__
         self.exits: dict[type, Exit | None] = {}  # for each kind of jump
         self.returns = 0
 
     def at(self, node: Any) -> None:
         super().at(node)
-        self.top.line = node.lineno
-        self.tracer.lines.add(self.tracer.line or ("", 0))
+        if self.is_users:
+            self.tracer.lines.add((self.filename, node.lineno))
+        if self.frame.surroundings is self.top.surroundings:
+            self.top.line = node.lineno
 
     def closure(self, definition: Any) -> NoReturn:
         self.tracer.give_up("a function is defined in a loop")
@@ -241,17 +243,20 @@ class Flow(Interpreter):
             self.assign(node.target, item)
         return self.leavable(ast.Continue, piece.again, _jumps(body, ast.Continue), functools.partial(self.body, body))
 
+    def _item(self, piece: Piece, node: ast.For | ast.While, rounds: Rounds, counter: Value) -> bool:
+        def run() -> bool:
+            item, self.tracer.distinct = rounds.item(counter), []
+            return self._round(piece, node, item)
+
+        self.top.piece = piece
+        return self.fork(rounds.test is None or self.condition(rounds.test(counter)), [run, lambda: True], piece.again)
+
     def _unrolled(self, piece: Piece, node: ast.For | ast.While, rounds: Rounds) -> bool:
-        for n in range(self._short(rounds)):
+        for n in range(short_count(self.tracer, rounds)):
             with self.tracer.within(n):
-                if not self._round(piece, node, rounds.item(self.tracer.integers.constant(n))):
+                if not self._item(piece, node, rounds, self.tracer.integers.constant(n)):
                     return False
         return True
-
-    def _short(self, rounds: Rounds) -> int:
-        if rounds.count.known is None or rounds.count.known > thresholds.MOST_UNROLLED:
-            self.tracer.give_up("a loop goes through more items than can be compiled one by one")
-        return int(rounds.count.known)
 
     def _carriers(self, piece: Piece, place: Hashable) -> dict[str, Carrier]:
         """An array that a variable holds is taken to stay there, as after `u += step`, until that proves wrong."""
@@ -289,8 +294,7 @@ class Flow(Interpreter):
 
             def run() -> bool:
                 if rounds is not None:
-                    item, tracer.distinct = rounds.item(loop.counter), []
-                    return self._round(piece, node, item)
+                    return self._item(piece, node, rounds, loop.counter)
                 arms = [lambda: True, lambda: finish() and self.leave(ast.Break)]
                 holds = self.condition(self.evaluate(node.test))
                 return self.fork(holds, arms, piece.needed) and self._round(piece, node, None)
@@ -316,8 +320,6 @@ class Flow(Interpreter):
             self.top.values[RESULT] = arm()
             return True
 
-        if self.frame is not self.top and is_dynamic(condition):
-            self.tracer.give_up("a generator has a branch on data")
         live = self.top.piece.needed | self.top.piece.live | {RESULT}
         if not self.fork(self.condition(condition), [functools.partial(run, arm) for arm in arms], live):
             raise Unreachable
@@ -345,6 +347,24 @@ class Flow(Interpreter):
             return outcome
         return self.chosen(outcome, lambda: self._Compare(node, start + 1, right), lambda: outcome)
 
+    def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp | ast.SetComp) -> Any:
+        """One with a single `for` is evaluated where its items are used."""
+        if not isinstance(node, ast.GeneratorExp) or len(node.generators) > 1:
+            return super()._GeneratorExp(node)
+        (clause,) = node.generators
+        source = rounds_of(self.tracer, self.evaluate(clause.iter))
+        scope = Scope(frozenset(bound_by([clause.target])), frozenset(), frozenset())
+
+        def value(expression: ast.expr, counter: Value) -> Any:
+            inner = Flow(self.tracer, StackFrame(scope, self.frame.surroundings, self.frame))
+            inner.assign(clause.target, source.item(counter))
+            return inner.evaluate(expression)
+
+        rounds = like(Rounds(source.count, functools.partial(value, node.elt), source.last), source)
+        rounds.unrolls |= source.count.known is not None and source.count.known <= thresholds.SHORT_AXIS
+        rounds.test = functools.partial(value, ast.BoolOp(ast.And(), clause.ifs)) if clause.ifs else None
+        return rounds
+
     def _List(self, node: ast.List) -> Any:
         return self.tracer.made(self.spread(node.elts))
 
@@ -356,10 +376,5 @@ class Flow(Interpreter):
         tracer, iterable = self.tracer, self.tracer.there(iterable)
         if is_sequence(iterable) or isinstance(iterable, Iterator):
             return iter(list(iterable))
-        rounds = rounds_of(tracer, iterable)
-        if rounds.count.known is None and isinstance(node, ast.Tuple | ast.List) and ast.Starred not in map(type, node.elts):
-            self.builder.check(tracer.integers.compare(Op.EQUAL, rounds.count, tracer.integers.constant(len(node.elts))), None)
-            count = len(node.elts)
-        else:
-            count = self._short(rounds)
-        return iter([rounds.item(tracer.integers.constant(n)) for n in range(count)])
+        is_unpacked = isinstance(node, ast.Tuple | ast.List) and ast.Starred not in map(type, node.elts)
+        return iter(items_of(tracer, rounds_of(tracer, iterable), len(node.elts) if is_unpacked else None))  # type: ignore[attr-defined]

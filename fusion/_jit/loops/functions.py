@@ -12,13 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.arithmetic import Arithmetic
-from fusion._jit.loops.bounds import Limits
 from fusion._jit.loops.scalars import NUMPY_KINDS, Number, Scalar, is_python, loop_of
 from fusion._jit.loops.sweeps import Sweeps
 from fusion._jit.loops.views import ArrayValue, Formula, Index, View
 from fusion._ops.ufuncs import UFUNCS
 from fusion.core.dtypes import BOOL, FLOAT64, INT64, DType
-from fusion.core.nest import Branch, Slot, Value
+from fusion.core.nest import Value
 from fusion.core.operations import Op
 
 ARRAYS = (View, Formula)
@@ -138,7 +137,7 @@ class Library:
             value = self.sweeps.reduce(op, a, dtype)
             return self.sweeps.formula(dtype, [self.sweeps.one] * len(axes), lambda _: value) if keepdims else self._item(value)
         result = self.sweeps.reduce_along(op, a, dtype, axes[0])
-        return self.sweeps.indexed(result, [*[slice(None, None, 1)] * axes[0], None]) if keepdims else result
+        return self.sweeps.indexed(result, [*[slice(None)] * axes[0], None]) if keepdims else result
 
     def _array(self, a: Any) -> Any:
         return a if isinstance(a := self.operand(a), ARRAYS) else self.refuse("a number is used as an array")
@@ -172,56 +171,10 @@ class Library:
     def count_nonzero(self, a: Any) -> Any:
         return self.sum(self.ufunc(np.not_equal, self._array(a), 0))
 
-    @_provides(np.mean, "mean")
-    def mean(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-        a = self._array(a)
-        total = self._reduced(Op.ADD, a, a.dtype if a.dtype.kind == "f" else FLOAT64, axis, keepdims)
-        count = self.sweeps.size_of(a.shape) if self.fixed(axis) is None else a.shape[self.fixed(axis)]
-        return self.ufunc(np.divide, total, Scalar([Number(int, count)]))
-
-    @_provides(np.var, "var")
-    def var(self, a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
-        a = self.sweeps.stored(self._array(a))
-        squares = self.ufunc(np.square, self.ufunc(np.subtract, a, self.mean(a, axis, keepdims=True)))
-        count = self.sweeps.size_of(a.shape) if self.fixed(axis) is None else a.shape[self.fixed(axis)]
-        freedom = self.integers.maximum(self.integers.subtract(count, self.integer(ddof)), self.sweeps.zero)
-        return self.ufunc(np.divide, self.sum(squares, axis), Scalar([Number(int, freedom)]))
-
-    @_provides(np.std, "std")
-    def std(self, a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
-        return self.ufunc(np.sqrt, self.var(a, axis, ddof=ddof))
-
     @_provides(np.linalg.norm)
     def norm(self, x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
         x = x if (x := self._array(x)).dtype.kind == "f" else self.astype(x, FLOAT64)
         return self.ufunc(np.sqrt, self.sum(self.ufunc(np.square, x), axis, keepdims=keepdims))
-
-    def _best(self, beats: Any, a: Any, function: Any) -> Scalar:
-        """The first extreme, or the first NaN."""
-        a, builder, sweeps = self._array(a), self.builder, self.sweeps
-        if len(a.shape) != 1:
-            self.refuse(f"{function.__name__} has machine code for one axis only")
-        builder.check(self.integers.compare(Op.LESS, sweeps.zero, a.shape[0]), functools.partial(function, np.empty(0)))
-        best, place = Slot(a.dtype), Slot(INT64)
-        builder.assign(best, sweeps.element(a, [sweeps.zero]))
-        builder.assign(place, sweeps.zero)
-        with sweeps.repeating(a.shape[0]) as (loop, _):
-            old, new = Number(a.dtype.type, builder.read(best)), Number(a.dtype.type, sweeps.element(a, [loop.counter]))
-            is_better = builder.negated(self.numbers.ufunc(beats, old, new).value)
-            branch = builder.emit(Branch(builder.both(is_better, self.numbers.ufunc(np.equal, old, old).value), [], []))
-            with builder.inside(branch.then):
-                builder.assign(best, new.value)
-                builder.assign(place, loop.counter)
-        last = self.integers.polynomial(a.shape[0]) - 1
-        return Scalar([Number(np.intp, self.integers.atom(builder.read(place), Limits(0, 2**48, (), (last,))))])
-
-    @_provides(np.argmax, "argmax")
-    def argmax(self, a: Any) -> Any:
-        return self._best(np.greater_equal, a, np.argmax)
-
-    @_provides(np.argmin, "argmin")
-    def argmin(self, a: Any) -> Any:
-        return self._best(np.less_equal, a, np.argmin)
 
     def _with_axes(self, a: Any, *items: Any) -> View:
         return self.sweeps.indexed(self.sweeps.stored(a), list(items))
@@ -248,15 +201,6 @@ class Library:
         if len(a.shape) != 1 or len(b.shape) != 1:
             self.refuse("numpy.outer has machine code for vectors only")
         return self.ufunc(np.multiply, self._with_axes(a, ..., None), self.sweeps.stored(b))
-
-    @_provides(np.cross)
-    def cross(self, a: Any, b: Any) -> Any:
-        pair = [self.sweeps.stored(self._array(each)) for each in (a, b)]
-        if any([extent.known for extent in each.shape] != [3] for each in pair):
-            self.refuse("numpy.cross has machine code for vectors of three elements only")
-        x, y = ([self._item(self.sweeps.element(each, [self.integers.constant(n)])) for n in range(3)] for each in pair)
-        times = functools.partial(self.ufunc, np.multiply)
-        return self.array([self.ufunc(np.subtract, times(x[n - 2], y[n - 1]), times(x[n - 1], y[n - 2])) for n in range(3)])
 
     @_provides(np.where)
     def where(self, condition: Any, x: Any, y: Any) -> Any:
@@ -346,6 +290,28 @@ class Library:
     def transpose(self, a: Any) -> Any:
         return self.sweeps.transposed(a := self.sweeps.stored(self._array(a)), range(len(a.shape))[::-1])
 
+    @_provides(np.swapaxes, "swapaxes")
+    def swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Any:
+        view = self.sweeps.stored(self._array(a))
+        axes = list(range(len(view.shape)))
+        first, second = (normalize_axis_index(self.fixed(each), len(axes)) for each in (axis1, axis2))
+        axes[first], axes[second] = second, first
+        return self.sweeps.transposed(view, axes)
+
+    @_provides(np.concatenate)
+    def concatenate(self, arrays: Any, /) -> Any:
+        parts = [*map(self._array, arrays)]
+        if len({len(each.shape) for each in parts}) > 1:
+            self.refuse("arrays with different numbers of axes are joined")
+        rest = [functools.reduce(self.same_extent, x) for x in zip(*(each.shape[1:] for each in parts), strict=True)]
+        ends = [*itertools.accumulate((each.shape[0] for each in parts), self.integers.add, initial=self.sweeps.zero)]
+        made, stores = self.sweeps.new(np.result_type(*(x.dtype for x in parts)), [ends[-1], *rest]), self.builder.stores
+        for each, start in zip(parts, ends, strict=False):
+            offset = self.integers.offset(self.sweeps.zero, start, made.strides[0])
+            self.sweeps.assign(self.sweeps.part(made, offset=offset, shape=(each.shape[0], *rest)), each)
+            self.builder.stores = stores
+        return made
+
     @_provides("reshape", np.reshape)
     def reshape(self, a: Any, *shape: Any) -> Any:
         view, integers = self.sweeps.stored(self._array(a)), self.integers
@@ -369,18 +335,6 @@ class Library:
     @_provides("flatten")
     def flatten(self, a: Any) -> Any:
         return self.reshape(self.copy(a), -1)
-
-    def gather(self, view: View, indices: ArrayValue) -> View:
-        """`view[indices]`, for a vector of integers."""
-        if indices.dtype.kind not in "iu" or len(indices.shape) != 1:
-            self.refuse("this kind of index has no machine code")
-        indices = self.sweeps.stored(indices)
-        made, stores = self.sweeps.new(view.dtype, [*indices.shape, *view.shape[1:]]), self.builder.stores
-        with self.sweeps.repeating(indices.shape[0]) as (loop, _):
-            position = self.integer(self._item(self.sweeps.element(indices, [loop.counter])))
-            self.sweeps.assign(self.sweeps.indexed(made, [loop.counter]), self.sweeps.indexed(view, [position]))
-        self.builder.stores = stores
-        return made
 
 
 def _like(maker: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ from fusion._jit.values import Ref
 from fusion.core.dtypes import INT64, DType
 from fusion.core.nest import Origin, Value
 
+TEXTS = {str: str, bytes: int}  # with the type of their items
 _C_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # in `ndarray.flags.num`
 _MOST_PAIRS = 16  # of arrays that are compared each with each
 
@@ -42,6 +43,9 @@ def has_distinct_elements(array: Any) -> bool:
 
 def array_of(items: Any, kind: type) -> Any:
     """It raises for other items than numbers of this type."""
+    if type(items) in TEXTS:
+        data = items.encode("utf-32-le", "surrogatepass") if kind is str else items
+        return np.frombuffer(data, "<u4" if kind is str else np.uint8)
     if set(map(type, items)) - {kind}:
         raise TypeError
     return np.array(items, dtype_of(kind))
@@ -49,8 +53,10 @@ def array_of(items: Any, kind: type) -> Any:
 
 def kind_of_items(items: Any) -> type | None:
     """The type of the numbers in a list or a tuple, if an array can hold them all."""
+    if type(items) in TEXTS:
+        return TEXTS[type(items)]
     kind = type(items[0]) if len(items) else None
-    is_plain = kind in KINDS[2:] and all(type(each) is kind for each in items)
+    is_plain = kind in (bool, int, float, *NUMPY_KINDS) and all(type(each) is kind for each in items)
     return kind if is_plain and (kind is not int or WORD[0] <= min(items) <= max(items) <= WORD[1]) else None
 
 
@@ -144,14 +150,15 @@ class Inputs:
         return view
 
     def listed(self, container: Ref) -> View | Ref:
-        """The copy of the caller's list or tuple of numbers. One that holds anything else stays as it is."""
+        """The copy of the caller's list or tuple of numbers, or string. One that holds anything else stays as it is."""
         label, items = container.label_, container.target_
         if label not in self._lists:
             if (kind := kind_of_items(items)) is None:
                 return container
             shape = (self._extent(self.script.assign(f"len({label})"), len(items)),)
-            self._lists[label] = view = self._view(dtype_of(kind), shape, (self.indexing.one,), type(items) is list)
-            view.kind = kind
+            dtype = array_of(items[:0], kind).dtype
+            self._lists[label] = view = self._view(dtype, shape, (self.indexing.one,), type(items) is list)
+            view.kind, view.container = kind, type(items)
             self.lists.append(container)
             self.arrays.append(Given(self.script.variable(), items, view, label))
         return self._lists[label]

@@ -13,8 +13,10 @@ from fusion._jit import objects
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.carriers import Carrier, is_sequence
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
+from fusion._jit.loops.inputs import TEXTS
 from fusion._jit.loops.recorder import LoopRecorder, is_dynamic
 from fusion._jit.loops.scalars import Number, Scalar
+from fusion._jit.loops.spelled import SPELLED, put, taken
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
 from fusion.core.dtypes import BOOL
@@ -30,8 +32,8 @@ def _index(tracer: LoopRecorder, index: Any) -> list[Any]:
         value = tracer.pin(value) if is_ref(value, Sort.PLAIN) else value
         if type(value) is slice:
             start, stop = (None if each is None else tracer.library.integer(each) for each in (value.start, value.stop))
-            step = 1 if value.step is None else operator.index(tracer.fixed(value.step))
-            return slice(start, stop, step or tracer.lacks(slice))
+            step = None if value.step is None else tracer.library.integer(value.step)
+            return slice(start, stop, step if step is None or step.known != 0 else tracer.lacks(slice))
         if value is None or value is ...:
             return value
         if type(value) in ARRAYS or bool in [case.kind for case in tracer.scalar(value).cases]:
@@ -41,21 +43,20 @@ def _index(tracer: LoopRecorder, index: Any) -> list[Any]:
     return [*map(item, index if type(index) is tuple else (index,))]
 
 
-def _part(tracer: LoopRecorder, array: View, index: Any, action: str = "") -> View:
+def _part(tracer: LoopRecorder, array: View, index: Any, writes: bool = False) -> View:
     """It has no axes if it is an element."""
     if array.kind is None:
         part = tracer.sweeps.indexed(array, items := _index(tracer, index))
         return tracer.give_up("an array has no axes") if not part.shape and any(x is ... for x in items) else part
-    what = "list" if array.writeable else "tuple"
-    return tracer.sweeps.indexed(array, [tracer.library.integer(index)], functools.partial(_beyond, what + action))
+    return tracer.sweeps.indexed(array, [tracer.library.integer(index)], functools.partial(_beyond, array.container, writes))
 
 
-def _beyond(what: str, *operands: Any) -> None:
-    raise IndexError(f"{what} index out of range")
+def _beyond(container: Any, writes: bool, *operands: Any) -> None:
+    (operator.setitem if writes else operator.getitem)(container(), *[0] * (1 + writes))
 
 
 def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
-    is_listed = is_ref(owner, Sort.OBJECT) and type(owner.target_) in (list, tuple)
+    is_listed = is_ref(owner, Sort.OBJECT, Sort.PLAIN) and type(owner.target_) in (list, tuple, *TEXTS)
     if is_listed and (is_needed or id(owner.target_) in tracer.lessons.changed):
         return tracer.inputs.listed(owner)
     return tracer.settled(owner) if type(owner) in ARRAYS else owner
@@ -64,16 +65,18 @@ def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
 def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
     owner = _as_array(tracer, owner, type(index) is Scalar)
     if type(owner) is View:
-        if type(index) in ARRAYS and owner.kind is None:
-            return tracer.library.gather(owner, index)
-        part = _part(tracer, owner, index)
-        return part if part.shape else Scalar([Number(owner.kind or part.dtype.type, tracer.sweeps.element(part, []))])
+        if type(index) in (*ARRAYS, list) and owner.kind is None:
+            return tracer.spell(taken, owner, tracer.library.asarray(index))
+        if (part := _part(tracer, owner, index)).shape:
+            return part
+        value = tracer.sweeps.element(part, [])
+        return Scalar([Number(owner.kind or value.dtype.type, tracer.integers.of(value) if owner.kind in (int, str) else value)])
     if type(index) is not Scalar or objects.is_instance_of_user(owner):
         return NotImplemented
     items = tracer.opened(owner)
     if not is_sequence(items) or not 0 < len(items) <= thresholds.MOST_CHOICES:
         tracer.lacks(operator.getitem)
-    error = functools.partial(_beyond, "list" if type(items) is list else "tuple")
+    error = functools.partial(_beyond, list if type(items) is list else tuple, False)
     position, _ = tracer.sweeps.position(tracer.library.integer(index), tracer.integers.constant(len(items)), 0, error)
     conditions = [tracer.builder.compare(Op.EQUAL, position, n) for n in range(len(items))]
     return _selected(tracer, conditions, list(items))
@@ -100,7 +103,9 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         for pair in zip(owner.shape, index.shape, strict=True):
             tracer.library.same_extent(*pair)
         return tracer.library.assign(owner, tracer.library.where(index, item, owner))
-    part = _part(tracer, owner, index, " assignment")
+    if type(index) in (*ARRAYS, list) and owner.kind is None:
+        return tracer.spell(put, owner, tracer.library.asarray(index), value)
+    part = _part(tracer, owner, index, writes=True)
     if owner.kind is None:
         return tracer.library.assign(part, tracer.opened(value))
     kind, number = tracer.scalar(value).cases[0]
@@ -111,7 +116,7 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
 
 
 def _of_array(tracer: LoopRecorder, array: Any, name: str) -> Any:
-    if name in FUNCTIONS:
+    if name in FUNCTIONS or name in SPELLED:
         return Method(tracer, array, name)
     attributes = {
         "shape": lambda: tuple(map(tracer.whole, array.shape)),
@@ -142,6 +147,8 @@ def get_attribute(tracer: LoopRecorder, owner: Any, name: Any, *default: Any) ->
     name = tracer.pin(name)
     if type(owner) in ARRAYS:
         return _of_array(tracer, owner, name)
+    if name == "__index__" and tracer.as_scalar(owner) is not None:
+        return Method(tracer, tracer.scalar(owner), name)
     if type(owner) is Scalar and all(issubclass(case.kind, np.generic) for case in owner.cases):
         if name == "dtype" and len(owner.cases) == 1:
             return np.dtype(owner.cases[0].kind)

@@ -1,12 +1,15 @@
 """What a `for` in a nest can go through: ranges, arrays, lists and tuples, and `enumerate`, `zip` and `reversed`."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
 
+from fusion._jit.loops import thresholds
 from fusion._jit.loops.bounds import Limits
 from fusion._jit.loops.carriers import is_sequence
+from fusion._jit.loops.inputs import TEXTS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds
 from fusion._jit.loops.views import Formula, View
 from fusion._jit.values import Sort, actual, is_ref
@@ -20,7 +23,7 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
         return iterable
     if type(today) is range:
         return counted(tracer, *(tracer.call(getattr, iterable, name) for name in ("start", "stop", "step")))
-    if is_ref(iterable, Sort.OBJECT) and is_sequence(today):
+    if is_ref(iterable, Sort.OBJECT, Sort.PLAIN) and (is_sequence(today) or type(today) in TEXTS):
         iterable = tracer.opened(tracer.inputs.listed(iterable))
     if type(iterable) in (View, Formula):
         iterable = tracer.settled(iterable)
@@ -36,6 +39,21 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
     rounds = Rounds(count, lambda n: tracer.call(operator.getitem, iterable, tracer.whole(n)), last, [iterable])
     rounds.unrolls = type(iterable) is tuple
     return rounds
+
+
+def short_count(tracer: LoopRecorder, rounds: Rounds) -> int:
+    if rounds.count.known is None or rounds.count.known > thresholds.MOST_UNROLLED:
+        tracer.give_up("a loop goes through more items than can be compiled one by one")
+    return int(rounds.count.known)
+
+
+def items_of(tracer: LoopRecorder, rounds: Rounds, count: int | None = None) -> list[Any]:
+    """`count` is how many there must be."""
+    like(rounds, rounds)
+    if count is None or rounds.count.known is not None:
+        count = short_count(tracer, rounds)
+    tracer.builder.check(tracer.integers.compare(Op.EQUAL, rounds.count, tracer.integers.constant(count)), None)
+    return [tracer.settled(rounds.item(tracer.integers.constant(n))) for n in range(count)]
 
 
 def counted(tracer: LoopRecorder, *bounds: Any) -> Rounds:
@@ -81,7 +99,7 @@ def numbered(tracer: LoopRecorder, iterable: Any, start: Any = 0) -> Rounds:
     def item(n: Value) -> Any:
         return tracer.whole(tracer.integers.add(first, n)), inner.item(n)
 
-    return _like(Rounds(inner.count, item, inner.last), inner)
+    return like(Rounds(inner.count, item, inner.last), inner)
 
 
 def zipped(tracer: LoopRecorder, *iterables: Any, strict: Any = False) -> Rounds:
@@ -89,7 +107,7 @@ def zipped(tracer: LoopRecorder, *iterables: Any, strict: Any = False) -> Rounds
     shortest = tracer.library.same_extent if tracer.fixed(strict) else tracer.integers.minimum
     count = functools.reduce(shortest, [each.count for each in inner])
     last = tuple(bound for each in inner for bound in each.last)
-    return _like(Rounds(count, lambda n: tuple([each.item(n) for each in inner]), last), *inner)
+    return like(Rounds(count, lambda n: tuple([each.item(n) for each in inner]), last), *inner)
 
 
 def backwards(tracer: LoopRecorder, iterable: Any) -> Rounds:
@@ -105,9 +123,39 @@ def backwards(tracer: LoopRecorder, iterable: Any) -> Rounds:
     highest = integers.subtract(inner.count, one)
     limits = Limits(0, max(integers.facts(highest).high, 0))
     made = Rounds(inner.count, lambda n: inner.item(integers.stepped(highest, n, integers.constant(-1), limits)), inner.last)
-    return _like(made, inner)
+    return like(made, inner)
 
 
-def _like(rounds: Rounds, *inner: Rounds) -> Rounds:
+def combined(tracer: LoopRecorder, *iterables: Any, repeat: Any = 1) -> Rounds:
+    """`itertools.product`, of ranges: it would take the items of anything else at once."""
+    integers, inner = tracer.integers, [rounds_of(tracer, each) for each in iterables] * tracer.fixed(repeat)
+    if any(each.bounds is None for each in inner):
+        tracer.lacks(itertools.product)
+
+    def item(n: Value) -> Any:
+        items = []
+        for each in reversed(inner):
+            count = integers.maximum(each.count, tracer.sweeps.one)
+            items.append(each.item(integers.remainder(n, count)))
+            n = integers.floor_divide(n, count)
+        del tracer.distinct[1:]
+        return tuple(reversed(items))
+
+    return Rounds(integers.narrow(functools.reduce(integers.multiply, [each.count for each in inner])), item, ())
+
+
+def indices(tracer: LoopRecorder, *shape: Any) -> Rounds:
+    """`np.ndindex`."""
+    extents = tracer.opened(shape[0]) if len(shape) == 1 and tracer.as_scalar(shape[0]) is None else shape
+    for each in map(tracer.library.integer, extents):
+        if not tracer.integers.is_natural(each):
+            tracer.integers.narrow(each, 0)
+    return combined(tracer, *(counted(tracer, each) for each in extents))
+
+
+def like(rounds: Rounds, *inner: Rounds) -> Rounds:
+    """For rounds that have an item for each of those of others."""
+    if any(each.test is not None for each in inner):
+        raise TypeError("a generator with a condition is counted")
     rounds.held, rounds.unrolls = [each.held for each in inner], any(each.unrolls for each in inner)
     return rounds

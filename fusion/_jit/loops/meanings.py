@@ -4,9 +4,9 @@ Each gives `NotImplemented` for operands that need no machine code.
 """
 
 import functools
+import itertools
 import math
 import operator
-import sys
 from collections.abc import Callable
 from types import GeneratorType, NoneType
 from typing import Any
@@ -20,9 +20,9 @@ from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
+from fusion._jit.loops.spelled import SPELLED, modular_power
 from fusion._jit.loops.views import View
 from fusion._jit.values import IN_PLACE
-from fusion.core.nest import Slot
 
 Meaning = Callable[..., Any]
 MEANINGS: dict[int, Meaning] = {}  # by the id of the function, which is their second argument
@@ -58,18 +58,18 @@ def _right_operand(tracer: LoopRecorder, function: Any, value: Any) -> Any:
 
 @_means(*UFUNC_OF)
 def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> Any:
-    if function in (operator.eq, operator.ne) and Scalar in map(type, (first, *rest)) and NoneType in map(type, (first, *rest)):
-        return _is(tracer, operator.is_ if function is operator.eq else operator.is_not, first, *rest)
     if not _computes(first, *rest):
         joins = function in (operator.add, operator.mul) and (is_sequence(first) or is_sequence(rest[0]))
         return _arranged(tracer, function, *map(tracer.opened, map(tracer.pin, (first, *rest)))) if joins else NotImplemented
+    if function is pow and len(rest) == 2:
+        return tracer.spell(modular_power, first, rest[0], _right_operand(tracer, operator.mod, rest[1]))
     if len(rest) != UFUNC_OF[function].nin - 1:
         tracer.lacks(function)
     args = first, *(_right_operand(tracer, function, each) for each in rest)
     if any(type(each) in ARRAYS for each in args):
         return tracer.library.ufunc(UFUNC_OF[function], *map(tracer.opened, args))
-    if function in (operator.eq, operator.ne) and any(x.kind is NoneType for y in args for x in tracer.scalar(y).cases):
-        return tracer.numbers.each(functools.partial(tracer.numbers.operate, function), *map(tracer.scalar, args))
+    if function in (operator.eq, operator.ne):
+        return tracer.numbers.each(functools.partial(tracer.numbers.equality, function), *map(tracer.scalar, args), takes_all=True)
     return _on_numbers(tracer, tracer.numbers.operate, function, *args)
 
 
@@ -113,7 +113,7 @@ def _truth(tracer: LoopRecorder, function: Any, value: Any = False) -> Any:
         value = value.absence
     if type(value) is not Scalar:
         return function(len(value)) if is_sequence(value) else NotImplemented
-    holds = tracer.numbers.each(tracer.numbers.truth, value).cases[0].value
+    holds = tracer.numbers.each(tracer.numbers.truth, value, takes_all=True).cases[0].value
     return Scalar([Number(bool, tracer.builder.negated(holds) if function is operator.not_ else holds)])
 
 
@@ -122,9 +122,11 @@ def _contains(tracer: LoopRecorder, function: Any, container: Any, value: Any) -
     if not is_dynamic((container, value)):
         return NotImplemented
     container = tracer.lower(container) if not is_dynamic(container) else container
-    if not is_sequence(container) and type(container) is not frozenset:
+    if type(container) is str:  # with more than one character, the value may be a part of it
+        tracer.call(ord, value)
+    elif not is_sequence(container) and type(container) is not frozenset:
         tracer.lacks(function)
-    if any(issubclass(case.kind, float | np.floating) for each in container for case in tracer.scalar(each).cases):
+    if type(container) is not str and any(issubclass(case.kind, float | np.floating) for each in container for case in tracer.scalar(each).cases):
         if is_dynamic(container):  # a NaN is found if it is the same object
             tracer.lacks(function)
     tests = (tracer.call(bool, tracer.call(operator.eq, tracer.scalar(value), each)) for each in container)
@@ -133,6 +135,9 @@ def _contains(tracer: LoopRecorder, function: Any, container: Any, value: Any) -
 
 @_means(*ROUNDINGS)
 def _rounded(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
+    if function is round and len(args) == 2 and _computes(args[0]):
+        is_numpys = all(issubclass(case.kind, np.floating) for case in tracer.scalar(args[0]).cases)
+        return tracer.call(np.round, *args) if is_numpys else tracer.lacks(function)
     return _on_numbers(tracer, tracer.numbers.rounded, function, *args) if _computes(*args) else NotImplemented
 
 
@@ -151,55 +156,41 @@ def _math(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
     return _on_numbers(tracer, tracer.numbers.math, function, *args) if _computes(*args) else NotImplemented
 
 
-def _folded(tracer: LoopRecorder, array: Any, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """The elements of a vector in their order. The outcome must be of their type."""
-    builder, kind, total = tracer.builder, array.dtype.type, Slot(array.dtype)
-
-    def assign(value: Any) -> None:
-        cases = tracer.scalar(value).cases
-        builder.assign(total, cases[0].value if [case.kind for case in cases] == [kind] else tracer.lacks(combine))
-
-    rounds, one = iteration.rounds_of(tracer, array), tracer.sweeps.one
-    if len(array.shape) != 1:
-        tracer.lacks(combine)
-    if not tracer.integers.is_at_most(one, rounds.count):
-        builder.check(tracer.numbers.truth(Number(int, rounds.count)).value, None)
-    first = rounds.item(tracer.sweeps.zero)
-    assign(first if start is None else combine(start, first))
-    rest = tracer.integers.maximum(tracer.integers.subtract(rounds.count, one), tracer.sweeps.zero)
-    with tracer.sweeps.repeating(rest, [each - 1 for each in rounds.last]) as (loop, _):
-        assign(combine(Scalar([Number(kind, builder.read(total))]), rounds.item(tracer.integers.add(loop.counter, one))))
-    return Scalar([Number(kind, builder.read(total))])
-
-
 def _listed(tracer: LoopRecorder, iterable: Any) -> Any:
+    if type(iterable) in (Rounds, *ARRAYS):
+        return iteration.items_of(tracer, iteration.rounds_of(tracer, iterable))
     return list(iterable) if type(iterable) is GeneratorType else tracer.opened(iterable)
 
 
 @_means(min, max)
 def _extreme(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
-    def combine(first: Any, second: Any) -> Any:
-        return tracer.numbers.extreme(function, tracer.scalar(first), tracer.scalar(second))
-
-    if len(args) == 1 and type(args[0]) in ARRAYS:
-        return _folded(tracer, args[0], None, combine)
-    if not is_dynamic(args) and GeneratorType not in map(type, args):
-        return NotImplemented
-    return functools.reduce(combine, args if len(args) > 1 else _listed(tracer, *args))
+    if len(args) == 1:
+        return _of_items(tracer, function, *args)
+    numbers = map(tracer.scalar, args)
+    return functools.reduce(functools.partial(tracer.numbers.extreme, function), numbers) if is_dynamic(args) else NotImplemented
 
 
-@_means(sum, math.prod)
-def _total(tracer: LoopRecorder, function: Any, iterable: Any, /, start: Any = None) -> Any:
-    combine = functools.partial(tracer.call, operator.add if function is sum else operator.mul)
-    start = int(function is not sum) if start is None else start
-    if type(iterable) in ARRAYS:
-        return _folded(tracer, iterable, start, combine)
-    terms = _listed(tracer, iterable)
-    if not is_dynamic((terms, start)):
-        return NotImplemented if type(iterable) is not GeneratorType else tracer.call(function, tuple(terms), start=start)
-    if function is sum and sys.version_info >= (3, 12) and float in [x.kind for y in terms for x in getattr(tracer.as_scalar(y), "cases", ())]:
-        tracer.give_up("Python adds its own floats with a correction")
-    return functools.reduce(combine, terms, start)
+@_means(sum, math.prod, any, all)
+def _of_items(tracer: LoopRecorder, function: Any, iterable: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(iterable) is GeneratorType:
+        return tracer.call(function, tuple(iterable), *args, **kwargs)
+    return _spelled(tracer, function, iterable, *args, **kwargs)
+
+
+def _spelled(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return tracer.spell(SPELLED[function], *args, **kwargs) if is_dynamic((args, kwargs)) else NotImplemented
+
+
+@_means(isinstance)
+def _is_instance(tracer: LoopRecorder, function: Any, value: Any, kinds: Any) -> Any:
+    if type(value) is Scalar:
+        return Scalar([Number(bool, tracer.numbers.has_kind(value, lambda kind: tracer.is_subclass(kind, kinds)))])
+    return tracer.is_subclass(np.ndarray, kinds) if type(value) in ARRAYS else NotImplemented
+
+
+@_means(ord)
+def _code(tracer: LoopRecorder, function: Any, value: Any) -> Any:
+    return tracer.numbers.each(tracer.numbers.code_point, value, takes_all=True) if _computes(value) else NotImplemented
 
 
 @_means(len)
@@ -221,6 +212,8 @@ def _slice(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
 
 def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One of `FUNCTIONS`, or a ufunc."""
+    if function in SPELLED:
+        return _spelled(tracer, function, *args, **kwargs)
     is_ufunc = isinstance(function, np.ufunc) and function not in FUNCTIONS
     if (is_ufunc or function is np.clip) and all(map(tracer.is_static, args)) and not any(map(is_sequence, args)) and not kwargs:
         return NotImplemented
@@ -231,7 +224,9 @@ def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs:
 
 
 def method_of_number(tracer: LoopRecorder, number: Scalar, name: str, *args: Any) -> Any:
-    """Of a NumPy scalar."""
+    """Of a NumPy scalar, or `__index__` of any."""
+    if name == "__index__":
+        return _index(tracer, operator.index, number, *args)
     if name == "astype":
         return tracer.call(np.dtype(tracer.fixed(*args)).type, number)
     kinds = {type(case.kind().item()) for case in number.cases}
@@ -246,6 +241,7 @@ _OTHERS: dict[Any, Meaning] = {
     **{operator.getitem: items.get_item, operator.setitem: items.set_item},
     **{getattr: items.get_attribute, setattr: items.set_attribute},
     **{range: iteration.counted, enumerate: iteration.numbered, zip: iteration.zipped, reversed: iteration.backwards},
+    **{itertools.product: iteration.combined, np.ndindex: iteration.indices},
 }
 MEANINGS |= {id(function): _without_function(meaning) for function, meaning in _OTHERS.items()}
-MEANINGS |= {id(function): numpy_function for function in FUNCTIONS if callable(function)}
+MEANINGS = {id(each): numpy_function for each in (*FUNCTIONS, *SPELLED) if callable(each)} | MEANINGS

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fusion._jit.loops.carriers import Carrier, MaybeForm, ScalarForm, TupleForm, ViewForm
-from fusion._jit.loops.scalars import KINDS, Unset, payload_key
+from fusion._jit.loops.scalars import CHARACTERS, KINDS, Unset, payload_key
 from fusion._jit.loops.views import NEW, PART
 from fusion._jit.values import MISSING
 from fusion.core.dtypes import DType, HostArray
@@ -47,10 +47,13 @@ class Memories:
 
 def _of_scalar(carrier: Carrier) -> Decoder:
     keys = list(carrier.slots)
-    makers: dict[int, Callable[[Any], Any]] = {}
-    for kind in carrier.kinds:
-        absent = None if kind is NoneType else MISSING
-        makers[KINDS.index(kind)] = (lambda _, absent=absent: absent) if kind in (Unset, NoneType) else kind  # type: ignore[misc]
+    texts = carrier.forms.numbers.texts
+    others: dict[type, Callable[[Any], Any]] = {
+        Unset: lambda _: MISSING,
+        NoneType: lambda _: None,
+        str: lambda code: chr(code) if code < CHARACTERS else texts[code - CHARACTERS],
+    }
+    makers = {KINDS.index(kind): others.get(kind, kind) for kind in carrier.kinds}
     places = {KINDS.index(x): -1 if payload_key(x) is None else keys.index(payload_key(x)) for x in carrier.kinds}
     if len(makers) == 1:
         (make,) = makers.values()
@@ -92,7 +95,7 @@ def records_decoder(carrier: Carrier) -> Callable[[HostArray, int], list[Any]]:
     nothing = Memories((), {})
 
     def records(data: HostArray, count: int) -> list[Any]:
-        if isinstance(carrier.form, ScalarForm) and len(carrier.kinds) == len(dtypes) == 1:
+        if isinstance(carrier.form, ScalarForm) and len(carrier.kinds) == len(dtypes) == 1 and carrier.kinds != [str]:
             column = np.frombuffer(data, dtypes[0], count).astype(next(carrier.all_slots).dtype)
             return list(column) if issubclass(carrier.kinds[0], np.generic) else column.tolist()
         rows = np.frombuffer(data, record, count).tolist() if dtypes else [()] * count

@@ -6,6 +6,7 @@ has learnt nothing new.
 
 import ast
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from fusion._array.operands import PLAIN_ARRAYS
 from fusion._array.varying import Varying
 from fusion._jit.expressions import StackFrame
-from fusion._jit.loops import thresholds
+from fusion._jit.loops import spelled, thresholds
 from fusion._jit.loops.arithmetic import Arithmetic
 from fusion._jit.loops.bounds import Polynomial, Prover
 from fusion._jit.loops.builder import Builder, Place
@@ -72,6 +73,7 @@ class Rounds(Dynamic):
     def __init__(self, count: Value, item: Callable[[Value], Any], last: tuple[Polynomial, ...], held: Any = ()) -> None:
         self.count, self.item, self.last, self.held = count, item, last, held
         self.unrolls = False
+        self.test: Callable[[Value], Any] | None = None  # whether a round has an item, if not all do
         self.bounds: tuple[Value, Value, Value] | None = None  # of a range, which can be gone through twice
 
 
@@ -114,6 +116,7 @@ class LoopFrame(StackFrame):
         self.first = next(iter(parameters_of(split.definition)), None)
         self.piece: Piece = split.pieces[0]
         self.line = split.definition.lineno
+        self.is_ours = surroundings.function.__module__ == spelled.__name__
 
     def local(self, name: str) -> Any:
         return self.tracer.bound(name, self.values.get(name, MISSING))
@@ -156,8 +159,8 @@ class LoopRecorder(Tracer):
         self._sites: dict[Hashable, int] = {}
 
     def places(self) -> tuple[Place, ...]:
-        codes = [frame.surroundings.function.__code__ for frame in self.frames]
-        return tuple(Place(code.co_filename, code.co_name, x.line) for code, x in zip(codes, self.frames, strict=True))
+        codes = [(frame.surroundings.function.__code__, frame.line) for frame in self.frames if not frame.is_ours]
+        return tuple(Place(code.co_filename, code.co_name, line) for code, line in codes)
 
     @property
     def point(self) -> Hashable:
@@ -207,6 +210,12 @@ class LoopRecorder(Tracer):
     def operate(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> NoReturn:
         self.lacks(function)
 
+    def spell(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Look into a function of `spelled`."""
+        if type(function) is functools.partial:
+            return self.spell(function.func, *function.args, *args, **kwargs)
+        return self.inline(self.known(function), [*map(self.opened, args)], kwargs)
+
     def lacks(self, function: Any) -> NoReturn:
         self.give_up(f"there is no machine code for this use of {getattr(function, '__name__', 'a function')}")
 
@@ -214,6 +223,8 @@ class LoopRecorder(Tracer):
         kind = type(value)
         if kind is Varying:
             number = self.inputs.number(value)
+        elif is_ref(value, Sort.PLAIN) and type(value.target_) is str:
+            number = self.numbers.constant(self.pin(value))
         elif value is MISSING:
             number = Number(Unset, self.sweeps.zero)
         else:

@@ -30,7 +30,8 @@ class Unset:
 
 
 NUMPY_KINDS = tuple(dict.fromkeys(np.dtype(code).type for code in "?bhilqBHILQfd"))
-KINDS: tuple[type, ...] = (Unset, types.NoneType, bool, int, float, *NUMPY_KINDS)  # a tag is a position in this
+KINDS: tuple[type, ...] = (Unset, types.NoneType, str, bool, int, float, *NUMPY_KINDS)  # a tag is a position in this
+CHARACTERS = 0x110000  # a string is held as the code of its one character, or as a number from here up
 _MOST_COMBINATIONS = 27
 _LARGEST_WHOLE = 2**61  # of a float that becomes an integer, so that a little can be added to that
 
@@ -56,7 +57,7 @@ class Scalar(Dynamic):
 
 
 def dtype_of(kind: type) -> DType:
-    return INT64 if kind in (int, Unset, types.NoneType) else np.dtype(kind)
+    return INT64 if kind in (int, str, Unset, types.NoneType) else np.dtype(kind)
 
 
 def is_python(kind: type) -> bool:
@@ -89,11 +90,15 @@ def _raises(function: Callable[..., Any], *args: Any) -> bool:
 class Scalars:
     def __init__(self, builder: Builder, integers: Integers) -> None:
         self.builder, self.integers = builder, integers
+        self.texts = [""]  # the strings that are no single character
 
     def constant(self, number: Any) -> Number:
         kind = type(number)
         if kind is int:
             return Number(int, self.integers.constant(number))
+        if kind is str:
+            self.texts += [number] * (len(number) != 1 and number not in self.texts)
+            return Number(str, self.builder.constant(ord(number) if len(number) == 1 else CHARACTERS + self.texts.index(number)))
         value = number.item() if isinstance(number, np.generic) else 0 if number is None else number
         return Number(kind, self.builder.constant(value, dtype_of(kind)))
 
@@ -125,8 +130,11 @@ class Scalars:
     def payloads(self, scalar: Scalar) -> dict[Any, Value]:
         return {payload_key(kind): value for kind, value in scalar.cases if payload_key(kind) is not None}
 
-    def each(self, function: Callable[..., Any], *operands: Scalar, plain: Callable[..., Any] | None = None) -> Any:
-        """`function` takes a `Number` of each, and gives a `Number` or a `Scalar`. `plain` is what Python would call."""
+    def each(self, function: Callable[..., Any], *operands: Scalar, plain: Callable[..., Any] | None = None, takes_all: bool = False) -> Any:
+        """`function` takes a `Number` of each, and gives a `Number` or a `Scalar`. `plain` is what Python would call.
+
+        Only with `takes_all` does it get None and strings.
+        """
         if math.prod(len(each.cases) for each in operands) > _MOST_COMBINATIONS:
             self.builder.refuse("variables change their types too often")
         alternatives = []
@@ -134,7 +142,10 @@ class Scalars:
             tests = (self.has_kind(x, functools.partial(operator.is_, c.kind)) for x, c in zip(operands, cases, strict=True))
             condition = functools.reduce(self.builder.both, tests)
             with self.builder.assuming(condition):
-                if types.NoneType in [case.kind for case in cases] and function != self.truth:
+                kinds = [] if takes_all else [case.kind for case in cases]
+                if str in kinds:
+                    self.builder.refuse("there is no machine code for this use of a string")
+                if types.NoneType in kinds:
                     self.fail(plain, *cases)
                 elif (outcome := function(*cases)) is not None:
                     alternatives.append((condition, outcome if isinstance(outcome, Scalar) else Scalar([outcome])))
@@ -155,7 +166,9 @@ class Scalars:
 
     def truth(self, number: Number) -> Number:
         kind, value = number
-        if kind is int:
+        if kind is str:
+            value = self.builder.compare(Op.NOT_EQUAL, value, CHARACTERS)
+        elif kind is int:
             value = self.integers.compare(Op.NOT_EQUAL, value, self.integers.constant(0))
         elif value.known is not None:
             value = self.builder.constant(bool(value.known), BOOL)
@@ -262,4 +275,4 @@ ORDERINGS: dict[Any, tuple[Op, bool]] = {
 
 def payload_key(kind: type) -> Any:
     """Equal for the kinds that the machine holds alike. None for those that have no value."""
-    return None if kind in (Unset, types.NoneType) else int if kind is int else np.dtype(kind).name
+    return None if kind in (Unset, types.NoneType) else kind if kind in (int, str) else np.dtype(kind).name

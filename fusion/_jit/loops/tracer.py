@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion._jit import objects, purity
-from fusion._jit.loops import meanings
+from fusion._jit.loops import meanings, spelled
 from fusion._jit.loops.carriers import Carrier, Form, Maybe, MaybeForm, ScalarForm, TupleForm, is_sequence
 from fusion._jit.loops.flow import Flow
 from fusion._jit.loops.functions import ARRAYS
@@ -57,6 +57,8 @@ class LoopTracer(LoopRecorder):
         target = function.target_ if is_ref(function, Sort.FIXED) else function
         if type(function) is types.MethodType or is_ref(function, Sort.OBJECT):
             return super().call(function, *args, **kwargs)
+        if type(target) is types.FunctionType and target.__module__ == spelled.__name__:
+            return self.spell(target, *args, **kwargs)
         if Maybe in map(type, args) and not any(target is each for each in _TAKE_NONE):
             args = tuple(map(self.there, args))
         meaning = meanings.numpy_function if type(target) is np.ufunc else meanings.MEANINGS.get(id(target))
@@ -130,7 +132,7 @@ class LoopTracer(LoopRecorder):
         definition = definition_of(code, target.__globals__)
         if definition is None or is_reflective(definition):
             self.give_up(f"the source of {code.co_name} cannot be read, or looks at its own variables")
-        if len(self.frames) > _MOST_DEPTH or any(each.split.definition is definition for each in self.frames[1:]):
+        if len(self.frames) > _MOST_DEPTH or any(x.split.definition is definition and not x.is_ours for x in self.frames[1:]):
             self.give_up(f"{code.co_name} calls itself")
         surroundings = Surroundings(self, target, None if label == self.script.name_if_kept(target) else label)
         caller, place = self.frames[-1], (self.node, self.line)

@@ -26,7 +26,7 @@ class View(Dynamic):
     parent's axes the position that it `picks`, if that is one whose sign was known. If its own axes are whole axes of the
     parent, in their order, those are `kept`.
 
-    `kind` is the type of its elements, which is Python's if it stands for a list.
+    One that is the copy of a `container`, such as a list, has items of this `kind`.
     """
 
     dtype: DType
@@ -41,6 +41,7 @@ class View(Dynamic):
     picks: tuple[Value | None, ...] = ()
     kept: tuple[int, ...] = ()
     kind: type | None = None
+    container: type | None = None
 
     def __post_init__(self) -> None:
         self.born = now()
@@ -145,22 +146,25 @@ class Indexing:
             return integers.narrow(distance)
         return integers.floor_divide(integers.add(distance, integers.subtract(step, self.one)), step)
 
-    def _sliced(self, start: Value | None, stop: Value | None, step: int, extent: Value) -> tuple[Value, Value]:
+    def _sliced(self, start: Value | None, stop: Value | None, step: Value, extent: Value) -> tuple[Value, Value]:
         """The first position and the count."""
         integers = self.integers
-        low, high = (self.zero, extent) if step > 0 else (integers.constant(-1), integers.subtract(extent, self.one))
-        first = self._bound(start, low if step > 0 else high, extent, low, high)
-        last = self._bound(stop, high if step > 0 else low, extent, low, high)
-        distance = integers.subtract(last, first) if step > 0 else integers.subtract(first, last)
-        return first, self.steps(distance, integers.constant(abs(step)))
+        is_rising = step.known is None or step.known > 0
+        if step.known is None and not integers.is_at_most(self.one, step):
+            step = integers.narrow(step, 1)
+        low, high = (self.zero, extent) if is_rising else (integers.constant(-1), integers.subtract(extent, self.one))
+        first = self._bound(start, low if is_rising else high, extent, low, high)
+        last = self._bound(stop, high if is_rising else low, extent, low, high)
+        distance = integers.subtract(last, first) if is_rising else integers.subtract(first, last)
+        return first, self.steps(distance, integers.clamped(step if is_rising else integers.constant(-step.known)))
 
     def indexed(self, view: View, items: list[Any], error: Any = _out_of_bounds) -> View:
-        """An item is a value, None, `...`, or a slice of values with a fixed step."""
+        """An item is a value, None, `...`, or a slice of values. A step that is not fixed must be positive."""
         used = sum(item is not None and item is not ... for item in items)
         if used > len(view.shape) or sum(item is ... for item in items) > 1:
             self.builder.refuse("an index does not fit its array")
         place = next((n for n, item in enumerate(items) if item is ...), len(items))
-        items = [*items[:place], *[slice(None, None, 1)] * (len(view.shape) - used), *items[place + 1 :]]
+        items = [*items[:place], *[slice(None)] * (len(view.shape) - used), *items[place + 1 :]]
         offset, axes, picks, kept = view.offset, [], [], []
         for item in items:
             if item is None:
@@ -168,9 +172,9 @@ class Indexing:
                 continue
             extent, stride = view.shape[len(picks)], view.strides[len(picks)]
             if isinstance(item, slice):
-                start, count = self._sliced(item.start, item.stop, item.step, extent)
-                axes.append((count, self.integers.offset(self.zero, self.integers.constant(item.step), stride)))
-                kept += [len(picks)] if item.start is item.stop is None and item.step == 1 else []
+                start, count = self._sliced(item.start, item.stop, step := item.step or self.one, extent)
+                axes.append((count, self.integers.offset(self.zero, step, stride)))
+                kept += [len(picks)] if item.start is item.stop is None and step.known == 1 else []
                 picks.append(None)
             else:
                 start, is_plain = self.position(item, extent, len(picks), error)
