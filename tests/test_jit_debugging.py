@@ -77,6 +77,15 @@ def test_a_method_with_a_counter_has_kernels():
     assert fx.stats().launches == before + 1
 
 
+def test_strict_lets_a_long_loop_without_arrays_be():
+    def count(x, log):
+        for n in range(2000):
+            log.append(n)
+        return x * 2
+
+    assert (fx.jit(count, strict=True)(X, []) == X * 2).all()
+
+
 def doubling(x):
     yield x * 2
 

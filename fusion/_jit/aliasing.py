@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fusion._array.array import Array
+from fusion._array.storage import Storage
 from fusion._run.streaming import mapping_of
 
 # Interleaved slices, such as two columns, are told apart in far fewer steps than this.
@@ -48,6 +49,29 @@ def overlap(first: Any, second: Any) -> bool:
     if first is None or second is None:
         return False
     return np.may_share_memory(first, second, _MOST_WORK) or _may_be_one_file(first, second)  # type: ignore[arg-type]
+
+
+def _owner(value: Any) -> int | None:
+    """The id of the NumPy array that owns all of its memory, if there is one."""
+    owner = value.base if type(value) is np.ndarray and value.base is not None else value
+    return id(owner) if type(owner) is np.ndarray and owner.base is None else None
+
+
+class Neighbours:
+    """A set of inputs, in which those that may overlap an array are found without looking at all."""
+
+    def __init__(self) -> None:
+        self.members: set[Storage] = set()
+        self._by_owner: dict[int | None, list[Storage]] = {}
+
+    def add(self, storage: Storage, value: Any) -> None:
+        if storage not in self.members:
+            self.members.add(storage)
+            self._by_owner.setdefault(_owner(value), []).append(storage)
+
+    def near(self, value: Any) -> list[Storage]:
+        owners = self._by_owner if (owner := _owner(value)) is None else (owner, None)
+        return [storage for each in owners for storage in self._by_owner.get(each, ())]
 
 
 def any_overlap(written: Sequence[Any], read: Sequence[Any]) -> bool:

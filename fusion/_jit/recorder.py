@@ -15,7 +15,7 @@ from fusion._array.storage import Storage
 from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
 from fusion._jit import costs, purity
-from fusion._jit.aliasing import overlap
+from fusion._jit.aliasing import Neighbours, overlap
 from fusion._jit.hosting import Host
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.reader import Reader, RecordingOptions
@@ -48,8 +48,8 @@ class ArrayRecorder(Reader):
         self.largest = 0  # the size of the largest array that such work has met
         self.element_accesses = 0
         self._nested = False
-        self._used: dict[Storage, None] = {}  # the caller's arrays that operations were given
-        self._written: dict[Storage, None] = {}
+        self._used = Neighbours()  # the caller's arrays that operations were given
+        self._written = Neighbours()
         self._serials: list[int] = []  # of the first node of each operation
         self._lines: list[tuple[str, int] | None] = []
 
@@ -176,19 +176,20 @@ class ArrayRecorder(Reader):
         The other is read from a copy, if that was done before the write.
         """
         used = {x._storage: None for x in arrays if type(x) is Array and x._storage in self.given}
-        written = {storage: None for storage in self.tape.changed if storage not in self._written}
+        written = {storage: None for storage in self.tape.changed if storage not in self._written.members}
         self.tape.changed.clear()
         inputs, copied = self.tape.inputs, self.tape.copied
         if not all(is_injective(inputs[storage].layout) for storage in written):
             self.give_up("an array that overlaps itself is written to")
-        fresh = [each for each in used if each not in self._used or inputs[each].slot in copied]
-        if any(self._overlap(storage, other) for storage in fresh for other in self._written):
+        fresh = [each for each in used if each not in self._used.members or inputs[each].slot in copied]
+        if any(self._overlap(storage, other) for storage in fresh for other in self._written.near(self.given[storage])):
             self.give_up("an array is read after a write to another that shares its memory", cause=Cause.ORDER)
-        self._used |= used
-        self._written |= written
-        self.has_written = bool(self._written)
-        for storage, other in [(x, other) for x in written for other in self._used if self._overlap(x, other)]:
-            if other in self._written or inputs[other].form == "array":
+        for known, new in ((self._used, used), (self._written, written)):
+            for storage in new:
+                known.add(storage, self.given[storage])
+        self.has_written = bool(self._written.members)
+        for storage, other in [(x, y) for x in written for y in self._used.near(self.given[x]) if self._overlap(x, y)]:
+            if other in self._written.members or inputs[other].form == "array":
                 self.give_up("an array is written to that shares memory with another", cause=Cause.ORDER)
             copied.setdefault(inputs[other].slot, set()).add(inputs[storage].slot)
 
@@ -231,7 +232,7 @@ class ArrayRecorder(Reader):
         if is_data:
             return None if writes or is_element else self.read(f"{label}[{self.text(index)}]", given[actual(index)])
         is_at_hand = self.placement.home is None or (given.size <= MOST_ON_HOST and given.base is None)
-        if is_element and not writes and not self._written and is_at_hand:
+        if is_element and not writes and not self.has_written and is_at_hand:
             if self.placement.home is not None:
                 self.require(f"{label}.base is None")
             self.element_accesses += 1

@@ -241,7 +241,8 @@ class Visitor:
             if not is_blind:
                 self.call_back()
         run.accesses += outcome.accesses
-        if run.drivers.strict and run.report is None and run.accesses > _FREE_ACCESSES + run.gain / _GAIN_PER_ACCESS:
+        allowed = _FREE_ACCESSES + max(run.gain, 0) / _GAIN_PER_ACCESS
+        if run.drivers.strict and run.report is None and run.accesses > allowed:
             run.fall_back(self._at(piece.number, "a loop visits single elements"))
         if obstacle is None or is_entered or obstacle.cause is Cause.ERROR:
             return

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusion._jit.expressions import MOST_IN_LOOP, OPERATORS, Evaluator, StackFrame
+from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
 from fusion._jit.obstacles import Cause
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
@@ -94,7 +94,7 @@ def run_function(
     place = tracer.node, tracer.line
     is_outermost = definition not in tracer.calls
     start = tracer.calls.setdefault(definition, tracer.work)
-    if tracer.work - start > (MOST_IN_LOOP if tracer.largest > 1 else _MOST_IN_PLAIN_RECURSION):
+    if tracer.work - start > (MOST_OVER_ITEMS if tracer.largest > 1 else _MOST_IN_PLAIN_RECURSION):
         tracer.give_up("a long recursion stays in Python, and its steps are compiled")
     jump = Interpreter(tracer, frame).run(body_of(definition))
     if is_outermost:

@@ -9,13 +9,9 @@ from fusion.core.kernel import Kernel
 MOST_KERNELS = 1000
 
 
-class TooLargeError(UnsupportedError):
-    """Running the call live instead would not help."""
-
-
 def check_kernels(distinct: Collection[Kernel]) -> None:
     if len(distinct) > MOST_KERNELS:
-        raise TooLargeError(
+        raise UnsupportedError(
             f"this call needs more than {MOST_KERNELS:,} different kernels, which would take minutes to compile. "
             "Jit the parts that repeat, rather than the whole."
         )
