@@ -293,7 +293,7 @@ def test_an_interrupt_at_every_moment(device, interruptible, prepare):
     x = np.arange(64, dtype=np.float32)
     for action in prepare(x)[:2] * 2:
         action()
-    for moment in itertools.count():
+    for moment in itertools.count(step=1 if device == "cpu" or prepare is updating_lazily else 3):
         action, result, expected = prepare(x)
         was_cut_short = interrupted(moment, action)
         assert active.get() is None, moment

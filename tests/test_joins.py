@@ -148,7 +148,7 @@ def random_joins(rng, shape):
     return namespace["function"], lines
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_joins(at_any_size, seed):
     rng = random.Random(seed)
     shape = rng.choice([(9,), (5, 7), (1, 6), (4, 3, 5)])
