@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.linalg import lu_factor
 from scipy.sparse.linalg import splu
 
 import fusion as fx
@@ -196,6 +197,23 @@ def test_a_comparison_of_whole_arrays_is_fused(device, compare):
     explanation = function.explain(x, x)
     assert [kernel.kind for kernel in explanation.kernels] == ["reduce"] and not explanation.fallbacks
     assert f"numpy.{compare.__name__} gives Python a bool" in explanation.not_replayed
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, x: np.polyfit(n[0], x[0] * 2, 2),
+        lambda n, x: lu_factor(n * 2),
+        lambda n, x: (x + 1j).astype(float) * 2,
+    ],
+)
+def test_a_call_without_a_kernel_warns_and_prints_as_it_does_undecorated(function, capfd):
+    def observe(function):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            results = [function((data(6, 6) * 99).astype(int), data()) for _ in range(2)]
+        return results, [each.category for each in caught], list(capfd.readouterr())
+
+    assert_alike(observe(fx.jit(function)), observe(function))
 
 
 WAYS_TO_DIVIDE = {

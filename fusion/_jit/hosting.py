@@ -12,7 +12,7 @@ from fusion._array.fallback import map_leaves, read_value
 from fusion._array.operands import as_array, from_host, is_constant, read_only
 from fusion._array.qarray import QArray
 from fusion._array.registry import name_of
-from fusion._array.trace import Fallback, run_under
+from fusion._array.trace import Fallback
 from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.obstacles import Cause
@@ -20,6 +20,7 @@ from fusion._jit.reader import Reader
 from fusion._jit.results import Describer
 from fusion._jit.script import MISS, UNSTEADY, Verdict
 from fusion._jit.tape import HostCall, Input
+from fusion._jit.trials import try_out
 from fusion._jit.values import Ref, Sort, actual, flattened, is_ref
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED, HostArray
@@ -60,7 +61,7 @@ class Host:
         examples: list[tuple[Any, HostArray]] = []
         trial_args, trial_kwargs = map_leaves(lambda x: self._example(x, is_known, examples), (args, kwargs))
         try:
-            outcome = run_under(None, function, *trial_args, **trial_kwargs)
+            outcome = try_out(function, trial_args, trial_kwargs)
         except Exception:
             reader.give_up(reason)
         parts = flattened(outcome)
@@ -194,4 +195,6 @@ def _made_up(array: Array) -> Any:
         values[...] = np.eye(array.shape[-1])
     elif array.dtype.kind == "f":
         memory[:] = np.linspace(0.1, 1, len(memory))
+    elif array.dtype.kind != "b":
+        memory[1::2] = 1  # LAPACK prints complaints about what is made of zeros alone
     return values[()] if array._is_scalar else values
