@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 
 import fusion as fx
 from fusion.core.dtypes import DTYPES
-from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy, quietly
+from tests import numerics
+from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, quietly
 
 X = np.arange(6.0, dtype=np.float32).reshape(2, 3)
 SCALARS = {
@@ -85,7 +86,6 @@ CAST = """
     z = n.astype("int8"); z[mask] = image.sum(); z[0] = image.max()[...]; z
     z = n.astype("int8"); np.putmask(z, mask, image.sum()); np.fill_diagonal(z, image.max()); z
     z = n.astype("int8"); np.copyto(z, image.sum(), "unsafe"); np.copyto(z[0], [300], "unsafe"); z
-    z = n.astype("int8"); z.real = image.sum(); z
     z = n.astype("int8"); z[0, :3] = ids[0], 2.5, x.max(); z
     np.full_like(n, image.sum(), "int8"), np.full_like(n, [image.sum()], "int8")
 """
@@ -94,6 +94,13 @@ CAST = """
 def test_stores_are_checked_where_numpy_checks_them(device):
     assert_all(assert_raises_as_numpy, REFUSED, device)
     assert_all(assert_agrees, CAST, device)
+
+
+def test_a_store_into_real_is_checked_if_this_numpy_checks_it(device):
+    snippet = 'z = n.astype("int8"); z.real = image.sum(); z'
+    function, names = compiled(snippet)
+    is_refused = isinstance(numerics.outcome(function, *arguments(names)), OverflowError)
+    (assert_raises_as_numpy if is_refused else assert_agrees)(snippet)
 
 
 def store(out, x):

@@ -16,6 +16,7 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout, is_contiguous
 
 HOST_DLPACK_DEVICE = (1, 0)
+_REAL_CHECKS_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # before, `x.real = s` casts whatever `s` holds
 _FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned", "O": "owndata"}
 
 
@@ -151,7 +152,7 @@ class Array:
 
     @real.setter
     def real(self, values: Any) -> None:
-        self[...] = values[...] if isinstance(values, Array) else values  # a scalar is cast unchecked
+        self[...] = values[...] if isinstance(values, Array) and not _REAL_CHECKS_SCALARS else values
 
     def __len__(self) -> int:
         if not self.shape:
