@@ -12,7 +12,7 @@ $T odd_$T($T x, $T value) { return fabs(x) < ($bits == 32 ? 0x1p-13$f : 0x1p-27$
 //# saturating
 // For an odd function that rounds to `limit` from `start` on.
 $T saturating_$T($T x, $T value, $T start, $T limit) {
-    return copysign(fabs(x) >= start ? limit : @minimum(fabs(value), limit), x);
+    return copysign((fabs(x) >= start) | (fabs(value) > limit) ? limit : value, x);
 }
 
 //# pi
