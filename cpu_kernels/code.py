@@ -205,7 +205,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1, exact: bool = False) -> Iterator[Word]:
-        """`for position in range(start, stop, step)`, with a positive step. With `exact`, LLVM is told that it cannot wrap."""
+        """`for position in range(start, stop, step)`, with a positive step. An `exact` one is sure not to wrap."""
         with self.when(self.word(start) < stop):
             counter = self.variable(start)
             with self.forever() as after:

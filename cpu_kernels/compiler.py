@@ -24,7 +24,9 @@ from fusion.cpu_kernels.target import Target, host_target
 _loaded: dict[str, tuple[int, ...]] = {}
 
 
-def load(key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True, is_scalar: bool = False) -> tuple[int, ...]:
+def load(
+    key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True, is_scalar: bool = False
+) -> tuple[int, ...]:
     """The addresses of the functions `names` in the module that `build` makes: from memory, from disk, or compiled.
 
     `key` must tell apart all that `build` depends on, other than the target and the source of this package.

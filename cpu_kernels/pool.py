@@ -98,7 +98,7 @@ def define_dispatch(module: ir.Module, target: Target) -> ir.Function:
     """Write `dispatch(pool, kernel, parameters, buffers, scalars, items, grain, threads, idle)`, all of them words.
 
     It covers `range(items)` by calls of `kernel(parameters, buffers, scalars, begin, end)`, in chunks of `grain`
-    items on at most `threads` threads. While it waits for others it calls `idle(buffers)` now and then, unless that is 0.
+    items on at most `threads` threads. While it waits it calls `idle(buffers)` now and then, unless that is 0.
     """
     work = _define_work(module)
     worker = _define_worker(module, target, work)

@@ -99,7 +99,9 @@ class NestSource:
         if value.op is Origin.READ:
             return self.names[value.attribute]
         if value.op is Origin.RESERVE:
-            return f"(long){self.source.buffer(1)} + get_global_id(0) * {self.scratch} + {self._starts[value.attribute]}"
+            return (
+                f"(long){self.source.buffer(1)} + get_global_id(0) * {self.scratch} + {self._starts[value.attribute]}"
+            )
         return self.element(value.dtype, *value.args) + (" != 0" if value.dtype.kind == "b" else "")
 
     def variable(self, value: Value) -> str:
@@ -116,7 +118,9 @@ class NestSource:
                     source.line(f"{self.names[slot]} = {name(value)};")
                 case nest.Fold(slot, op, _, value):
                     total = self.names[slot]
-                    source.line(f"{total} = {spell(source, op, [total, self.variable(value)], slot.dtype, slot.dtype)};")
+                    source.line(
+                        f"{total} = {spell(source, op, [total, self.variable(value)], slot.dtype, slot.dtype)};"
+                    )
                 case nest.Store(base, offset, value, _, stride):
                     source.line(f"{self.element(value.dtype, base, offset, stride)} = {name(value)};")
                 case nest.Check(condition):
@@ -138,7 +142,9 @@ class NestSource:
                 case Repeat(count, counter, inner):
                     self.names[counter] = n = self._spread.get(each) or f"counter{len(self.names)}"
                     goes_on = "" if count is None else f"{n} < {name(count)}"
-                    with source.block(f"if ({goes_on})" if each in self._spread else f"for (long {n} = 0; {goes_on}; {n}++)"):
+                    with source.block(
+                        f"if ({goes_on})" if each in self._spread else f"for (long {n} = 0; {goes_on}; {n}++)"
+                    ):
                         self.body(inner)
 
 

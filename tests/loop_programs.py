@@ -50,7 +50,7 @@ def halves(array):
     return array[: len(array) // 2], array[len(array) // 2 :] + 1
 
 """
-DTYPES = "int64 int64 int32 uint8 int8 uint16 uint64 float64 float64 float32 bool".split()
+DTYPES = ["int64", "int64", "int32", "uint8", "int8", "uint16", "uint64", "float64", "float64", "float32", "bool"]
 # `$` and a letter is one of that letter's choices. The first choices of each have no such hole, or only simpler ones.
 CHOICES = {
     "S": "s|t|x|y",  # a variable with any number
@@ -67,19 +67,26 @@ CHOICES = {
     "N": "$S|$S|$E|$E|$E|$J|$C|($N + $N)|($N + $N)|($N - $N)|($N * $C)|($E * $N)|($N / $N)|($N // $N)|($N % $N)|(-$N)"
     "|abs($N)|min($N, $N)|max($N, $N, $C)|float($N)|($N if $T else $N)|clamp($N)|math.sqrt($N)|math.sin($N)|($T)"
     "|np.float32($N)|np.maximum($N, $N)|($E ** 2)|($N or $N)|($E & $K)|($E >> 1)|np.uint8($J & 255)|$R|math.log($E)",
-    "R": "$V.max()|$V.min()|$W.sum()|($W @ $W)|$V.argmax()|np.count_nonzero($V > 2)|($V < 3).any()|sum($V)|max($V)",
+    "R": "$V.max()|$V.min()|$W.sum()|($W @ $W)|$V.argmax()|np.count_nonzero($V > 2)|($V < 3).any()|sum($V)|max($V)"
+    "|np.searchsorted(np.sort($A), $E)|np.ptp($V)|np.median($V)|$M.argmin()|any(m > 3 for m in $V)|np.trace($M[:2])"
+    "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])",
     "T": "$N < $N|$E > $K|$L % 2|$L == $L|$N != $N|not $N|$K <= $N < $K|$T and $T|$T or $T|$J in (1, 2, 5)|z is None",
-    "V": "$A|$A[:$I]|$A[$I:]|$A[$I:$I]|$A[::-1]|$A[$I::2]|$M[$I]|$M[:, $I]|$M[$I, :$L]|$M.T[$L]|$A[ids[:$L]]",
+    "V": "$A|$A[:$I]|$A[$I:]|$A[$I:$I]|$A[::-1]|$A[$I::2]|$M[$I]|$M[:, $I]|$M[$I, :$L]|$M.T[$L]|$A[ids[:$L]]"
+    "|$A[:: $L + 1]|np.diff($A)|$A[$A > 2]|np.concatenate(($V, $V))|$A[[$I, $I]]",
     "W": "ids|ids[::-1]|(ids * $L)|(ids % 3 - $K)",  # whose sums are exact
+    # A vector of the full length.
     "F": "$A|$M[$I]|$M[:, $L]|$A[::-1]|($F + $F)|($F * $K)|($F - $E)|np.minimum($F, $F)|np.where($F > 2, $F, $F)"
-    "|$F.copy()|np.abs($F)",  # of the full length
+    "|$F.copy()|np.abs($F)|np.roll($F, $J % 50)|np.flip($F)|np.cumsum($F)"
+    "|$M.max(axis=0)|$M.argmax(axis=1)",
     "O": "+|-|*",
     "X": "$S = $N|$S = $N|$S += $N|$S -= $E|$P = $J|$P += 1|$P = $J|$S, $S = $N, $N|$A[$I] = $N|$A[$L] = $N|$A[$I] = $E"
     "|$A[$I] += $N|$M[$I, $I] = $N|$M[$L, $L] $O= $E|$A[$I:$I] = $E|$A[:] = $F|$A[1:] = $A[:-1]|$M[$I] = $F|$A $O= $K"
     "|$A[:$L] = $F[:$L]|$M[$L, $L:] $O= $E|u, v = v, u|u = u + u|v = v[::-1]|u = v.copy()|swap($A, $I, $I)|z = $N"
     "|z = None|log.append($N)|log.append(($L, $N))|model.step($E)|table[$I] = float($N)|e = $N|$S = e|r = $V"
-    "|r = $F * 2|$A[$L] = halves($A)[1][0]|$M[...] = $M.T|$S = sum([$E, $E, 1])|$A[$A > 3] = $K|assert $T|$S = z",
-    "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|g[$L, i] = $E|c[n - 1 - i] = $E|g[i, :$L] $O= $E|c[$I] = $E",
+    "|r = $F * 2|$A[$L] = halves($A)[1][0]|$M[...] = $M.T|$S = sum([$E, $E, 1])|$A[$A > 3] = $K|assert $T|$S = z"
+    "|$A[[$I, $I]] = $A[[$I, $I]]|$A[ids[:$L]] += 1|z = 'long' if $T else 'x'|$P += z == 'x'",
+    "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|g[$L, i] = $E|c[n - 1 - i] = $E|g[i, :$L] $O= $E"
+    "|c[$I] = $E",
     "H": "range(n)|range(n)|range(1, n - 1)|range(n - 1, -1, -1)|range(0, n, 2)|reversed(range(n))|range(k)"
     "|range($L)|range($L, n)|range($K, n, $K)|range(ids[$L], n)|ids|reversed(ids)|(0, 2)",
 }
@@ -123,7 +130,11 @@ class Writer:
     def loop(self, indent):
         name = "ijl"[len(self.counters)]
         heads = ["for # in $H:"] * 5 + ["for #, $S in enumerate($V):", "for #, ($S, $S) in enumerate(zip($A, $V)):"]
-        head = "for # in range(n):" if self.is_map else self.rng.choice([*heads, "while # < n - 1:", "while # < 4 and $T:"])
+        head = (
+            "for # in range(n):"
+            if self.is_map
+            else self.rng.choice([*heads, "while # < n - 1:", "while # < 4 and $T:"])
+        )
         if head.startswith("while"):
             self.add(indent, f"{name} = -1")
         self.add(indent, head.replace("#", name))
@@ -216,7 +227,9 @@ def eagerly():
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for name, value in EAGER.items():
             stack.enter_context(mock.patch(f"fusion.{name}", value))
-        stack.enter_context(mock.patch.object(NativeLoop, "__call__", lambda *x: outcomes.append(call(*x)) or outcomes[-1]))
+        stack.enter_context(
+            mock.patch.object(NativeLoop, "__call__", lambda *x: outcomes.append(call(*x)) or outcomes[-1])
+        )
         yield outcomes
 
 

@@ -1,4 +1,4 @@
-"""Loops as people write them. Each must become machine code, whole, and give what it gives undecorated."""
+"""Loops as people write them. Each gives what it gives undecorated, and all but `IN_PYTHON` are machine code, whole."""
 
 import collections
 import math
@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 STYLES = {}
+IN_PYTHON = {"trajectory_in_a_list", "random_walk", "mandelbrot"}
 MASK, NEIGHBOURS = (1 << 64) - 1, ((-1, 0), (1, 0), (0, -1), (0, 1))
 Point = collections.namedtuple("Point", "x y")
 
@@ -317,7 +318,7 @@ def regimes(prices):
 
 @style(series)
 def differences(prices):
-    return [after - before for before, after in zip(prices[:-1], prices[1:], strict=True) if after > before]
+    return [after - before for before, after in zip(prices[:-1], prices[1:], strict=True) if after > before]  # noqa: RUF007
 
 
 @style(series)

@@ -32,7 +32,7 @@ def thread(code: Code) -> ir.Value:
 
 
 def define_poll(module: ir.Module) -> ir.Function:
-    """`poll(context)` gives the fault that any thread has met. In the caller's thread it runs the handlers of signals."""
+    """`poll(context)` gives the fault that any thread has met. In the caller's thread it handles signals."""
     code = _helper(module, "poll_signals", 1)
     (context,) = code.arguments
     fault, state = code.cell(context, FAULT), code.cell(context, THREAD_STATE)

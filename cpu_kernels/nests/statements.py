@@ -67,7 +67,9 @@ class NestModule:
                 writer.values[value] = writer.vector(code.cell(array + DATA_OFFSET).get().value, INT64)
             else:
                 kind, cell = nest.word_dtype(value.dtype), code.cell(words, context.HEADER_WORDS + value.attribute)
-                writer.values[value] = cast(writer.vector(code.builder.load(cell.pointer, typ=scalar_type(kind)), kind), value.dtype)
+                writer.values[value] = cast(
+                    writer.vector(code.builder.load(cell.pointer, typ=scalar_type(kind)), kind), value.dtype
+                )
         writer.function(whole.body, table)
         for n, slot in enumerate(whole.outputs):
             writer.put(first_output + n, writer.read(slot))
@@ -78,7 +80,9 @@ class NestModule:
             code.call("PyEval_RestoreThread", VOID, state)
         code.finish()
         code = Code(self.module, "release", VOID, [WORD])
-        table = code.call("PyByteArray_AsString", WORD, *code.arguments) + (first_output + len(whole.outputs)) * WORD_BYTES
+        table = (
+            code.call("PyByteArray_AsString", WORD, *code.arguments) + (first_output + len(whole.outputs)) * WORD_BYTES
+        )
         _free(code, table, len(buffers_in(whole.body)))
         code.finish()
 
@@ -114,7 +118,9 @@ def _free(code: Code, table: Word, count: int) -> None:
 def _outside(body: list[Statement]) -> list[Value]:
     """The values that it uses and does not make."""
     everything = list(statements_in(body))
-    own = {each.counter if isinstance(each, Repeat) else each for each in everything if isinstance(each, Repeat | Value)}
+    own = {
+        each.counter if isinstance(each, Repeat) else each for each in everything if isinstance(each, Repeat | Value)
+    }
     used = dict.fromkeys(value for each in everything for value in nest.operands_of(each))
     return [value for value in used if value not in own and value.op not in (Origin.CONSTANT, Origin.LANE)]
 
@@ -145,7 +151,9 @@ class _Writer:
         return self.code.word(self.get(value).value)
 
     def put(self, position: int, vector: Vector) -> None:
-        self.builder.store(cast(vector, nest.word_dtype(vector.dtype)).value, self.code.cell(self.words, position).pointer)
+        self.builder.store(
+            cast(vector, nest.word_dtype(vector.dtype)).value, self.code.cell(self.words, position).pointer
+        )
 
     def slot(self, slot: Slot) -> Any:
         if slot not in self._slots:
@@ -217,7 +225,9 @@ class _Writer:
             return self.read(value.attribute)
         if value.op is Origin.LOAD:
             stored = stored_as(value.dtype)
-            load = self.builder.load(self._pointer(*value.args, value.dtype), typ=scalar_type(stored), align=stored.itemsize)  # type: ignore[call-arg]
+            load = self.builder.load(
+                self._pointer(*value.args, value.dtype), typ=scalar_type(stored), align=stored.itemsize
+            )  # type: ignore[call-arg]
             return from_stored(self.vector(self.owner.mark(load, value.attribute), stored), value.dtype)
         _, address, size = self._buffers[value.attribute]
         if value.attribute not in self._fixed:
@@ -271,7 +281,9 @@ class _Writer:
             return
         if loop.cost is not None and not self.shared:
             return self._dispatch(loop, self.word(loop.count), self.word(loop.cost))
-        begin, end = self.shared[1:] if self.shared and self.shared[0] is loop else (code.word(0), self.word(loop.count))
+        begin, end = (
+            self.shared[1:] if self.shared and self.shared[0] is loop else (code.word(0), self.word(loop.count))
+        )
         blocks = {each for each in inner if isinstance(each, nest.Block)}
         is_left = any(isinstance(each, nest.Leave) and each.block not in blocks for each in inner)
         if is_left or any(isinstance(each, Repeat | nest.Sweep) for each in inner):

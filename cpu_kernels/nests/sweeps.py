@@ -61,7 +61,11 @@ class SweepWriter:
         return Vector(self.emitter, self.code.builder.extract_element(vector.value, INT(0)), vector.dtype)
 
     def _place(self, base: Value, offset: Value, stride: Value, start: Word, dtype: Any) -> tuple[Any, Operand]:
-        step = stride.known if stride.known is not None and (stride.known > 0 or stride.known == -1) else self._word(stride)
+        step = (
+            stride.known
+            if stride.known is not None and (stride.known > 0 or stride.known == -1)
+            else self._word(stride)
+        )
         return self.memory.at(self.code.pointer(self._word(base)), start * step + self._word(offset), dtype), step
 
     def _body(self, start: Word, span: Span) -> None:

@@ -56,7 +56,9 @@ def _jumps_from(loop: ast.stmt) -> list[ast.stmt]:
     nodes = [each for each in own_nodes([loop]) if hasattr(each, "lineno")]
     body: list[ast.stmt] = [store(_LINE, _popped(JUMP))]
     for line, node in {each.lineno: each for each in reversed(nodes)}.items():  # type: ignore[attr-defined]
-        body.append(ast.copy_location(ast.If(_compare(_LINE, ast.Eq(), line), [ast.Raise(_popped(JUMP_VALUE))], []), node))
+        body.append(
+            ast.copy_location(ast.If(_compare(_LINE, ast.Eq(), line), [ast.Raise(_popped(JUMP_VALUE))], []), node)
+        )
     body += [ast.Return(_popped(JUMP_VALUE))] * any(isinstance(each, ast.Return) for each in nodes)
     return [ast.If(ast.Compare(ast.Constant(JUMP), [ast.In()], [load(_OUT)]), body, [])]
 
@@ -174,7 +176,9 @@ def driver_of(split: SplitFunction, code: CodeType) -> CodeType | None:
         *([ast.Global(sorted(scope.globals))] if scope.globals else []),
         *([ast.Nonlocal(sorted(scope.nonlocals))] if scope.nonlocals else []),
         *_set_all([_DONE, _STOP], 0),
-        *_set_all([_OUT, _LINE, *flags, *split.lowering.hidden], None),  # `locals()` is slow for a variable without a value
+        *_set_all(
+            [_OUT, _LINE, *flags, *split.lowering.hidden], None
+        ),  # `locals()` is slow for a variable without a value
         *_Generator(split).block(split.body),
     ]
     function: Any = ast.parse("def driver(): pass").body[0]

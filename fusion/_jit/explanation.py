@@ -111,4 +111,11 @@ class Report:
         places = " and ".join(places_of(line for line in self.too_small if line[1])) or "the work"
         advice = "larger arrays, or strict=True, get the kernels"
         notes = (f"at these sizes {places} runs as written, which is quicker: {advice}",) if self.too_small else ()
-        return Explanation(name, [*self.kernels, *self.loops.values()], [*self.fallbacks], not_replayed, notes, tuple(self.python.values()))
+        return Explanation(
+            name,
+            [*self.kernels, *self.loops.values()],
+            [*self.fallbacks],
+            not_replayed,
+            notes,
+            tuple(self.python.values()),
+        )

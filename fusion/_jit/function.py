@@ -264,7 +264,9 @@ class Jitted(Wrapper, Generic[P, R]):
             outcome = context.run(self._as_written, args, kwargs, device)
         else:
             outcome = context.run(driver, *args, **kwargs)
-        report.python |= {(each.filename, each.line_number): each for each in run.drivers.refusals.values()}
+        for each in run.drivers.refusals.values():
+            why = dataclasses.replace(each, reason=f"a loop stays in Python, since {each.reason}")
+            report.python[each.filename, each.line_number] = why
         return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
 
 

@@ -239,9 +239,9 @@ class Visitor:
     def _visits_elements(self, number: int) -> Fallback:
         """With what keeps the innermost loop around this piece from being machine code."""
         pieces, refusals = self.driver.split.pieces, self.run.drivers.refusals
-        around = (refusals[each] for each in pieces[number::-1] if each in refusals and each.end > number)
         here = Fallback("a loop visits single elements", self.function.__code__.co_filename, pieces[number].node.lineno)
-        return next((dataclasses.replace(x, reason=f"{here.reason}, and {x.reason.removeprefix('the loop ')}") for x in around), here)
+        why = next((refusals[each] for each in pieces[number::-1] if each in refusals and each.end > number), None)
+        return here if why is None else dataclasses.replace(why, reason=f"{here.reason} in Python, since {why.reason}")
 
     def _before_python(self, outcome: Outcome, variables: dict[str, Any]) -> None:
         run, obstacle = self.run, outcome.obstacle
@@ -255,7 +255,8 @@ class Visitor:
             if not is_blind:
                 self.call_back()
         run.accesses += outcome.accesses
-        if run.drivers.strict and run.report is None and run.accesses > _FREE_ACCESSES + run.gain / _GAIN_PER_ACCESS:
+        allowed = _FREE_ACCESSES + max(run.gain, 0) / _GAIN_PER_ACCESS
+        if run.drivers.strict and run.report is None and run.accesses > allowed:
             run.fall_back(self._visits_elements(piece.number))
         if obstacle is None or is_entered or obstacle.cause is Cause.ERROR:
             return

@@ -22,8 +22,8 @@ class Piece:
     """A statement of the lowered function. Those inside it have the numbers from its own up to `end`.
 
     `statement` is the number of the first piece of the user's statement. `live` is what may be read after this one,
-    `needed` what may be read from its start on, `again` from the start of one of its rounds on, and `always` what may be
-    read if it raises.
+    `needed` what may be read from its start on, `again` from the start of one of its rounds on, and `always` what may
+    be read if it raises.
     """
 
     node: ast.stmt
@@ -97,7 +97,12 @@ class SplitFunction:
         self.lowering = Lowering(definition)
         self.pieces: list[Piece] = []
         self.body = self._numbered(self.lowering.body, 0)
-        self.loops = {x.number: loop for loop in reversed(self.pieces) if isinstance(loop.node, ast.For | ast.While) for x in _header(loop)}
+        self.loops = {
+            x.number: loop
+            for loop in reversed(self.pieces)
+            if isinstance(loop.node, ast.For | ast.While)
+            for x in _header(loop)
+        }
         self.captured = _captured(self.lowering.body)
         self.exposed = (self.captured | _perhaps_read_by_name(definition)) & scope_of(definition).locals
         self._live_before(self.body, frozenset(), frozenset(), self.exposed)
@@ -126,7 +131,9 @@ class SplitFunction:
                 head = [node.target if isinstance(node, ast.For) else node.test]
                 live = after | self._live_before(piece.inner.get(id(node.orelse), []), after, on_jump, always)
                 live |= mentioned_in(head)
-                piece.again = live = live | (self._live_before(body, live, live, always) - bound_by(head[: isinstance(node, ast.For)]))
+                piece.again = live = live | (
+                    self._live_before(body, live, live, always) - bound_by(head[: isinstance(node, ast.For)])
+                )
                 self._live_before(body, live, live, always)
                 live |= reads
             elif isinstance(node, ast.If):

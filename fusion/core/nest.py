@@ -57,7 +57,7 @@ class Origin(enum.Enum):
 
 
 class Value:
-    """One that is `per_lane` has an element for each position of a sweep. Constants and parameters stand in no block."""
+    """If it is `per_lane`, it has one for each position of a sweep. Constants and parameters stand in no block."""
 
     __slots__ = ("args", "attribute", "dtype", "op", "per_lane", "serial")
 

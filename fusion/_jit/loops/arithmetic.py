@@ -61,7 +61,13 @@ class Arithmetic(Scalars):
         return self.constant(function(left.kind(), right.kind()))
 
     def code_point(self, number: Number) -> Number:
-        self.check(self.builder.both(self.constant(number.kind is str).value, self.builder.compare(Op.LESS, self.builder.cast(number.value, INT64), CHARACTERS)), None)
+        self.check(
+            self.builder.both(
+                self.constant(number.kind is str).value,
+                self.builder.compare(Op.LESS, self.builder.cast(number.value, INT64), CHARACTERS),
+            ),
+            None,
+        )
         return Number(int, self.integers.atom(self.builder.fresh(Op.CAST, INT64, number.value), Limits(0, CHARACTERS)))
 
     def _on_integers(self, ufunc: np.ufunc, left: Value, *rest: Value) -> Number:

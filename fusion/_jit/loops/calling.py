@@ -85,7 +85,10 @@ class NativeLoop:
                 residence.fetch(each)
         earlier = [arrays[n].copy() for n in self._written] if self._may_restart else ()
         ending = self._runner(numbers, arrays)
-        copied = sum(each.size for each in earlier) + sum(arrays[n].size for n in self._copied_lists) * thresholds.LIST_TO_ARRAY
+        copied = (
+            sum(each.size for each in earlier)
+            + sum(arrays[n].size for n in self._copied_lists) * thresholds.LIST_TO_ARRAY
+        )
         loss = self._overhead + copied * thresholds.COPY_TIME
         if not ending.fault:
             variables = self._variables(ending, arrays, owners)

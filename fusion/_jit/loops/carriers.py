@@ -94,7 +94,11 @@ def union(first: Form, second: Form) -> Form:
             ends = [end for each in (first, second) for end in each.interval or (0, 0)]
             kinds = first.kinds | second.kinds
             return ScalarForm(kinds, (min(ends), max(ends)) if int in kinds else None)
-        case ViewForm(), ViewForm() if (first.dtype, first.ndim, first.kind) == (second.dtype, second.ndim, second.kind):
+        case ViewForm(), ViewForm() if (first.dtype, first.ndim, first.kind) == (
+            second.dtype,
+            second.ndim,
+            second.kind,
+        ):
             roots, varying = first.roots | second.roots, first.varying | second.varying
             writeable = first.writeable and second.writeable
             return dataclasses.replace(first, roots=roots, writeable=writeable, varying=varying)
@@ -175,7 +179,9 @@ class Carrier:
                 self.kinds = sorted(form.kinds, key=KINDS.index)
                 keys = [key for key in map(payload_key, self.kinds) if key is not None]
                 whole = dtype_for(*form.interval or (0, 0))
-                self.slots = {key: Slot(whole if key is int else INT64 if key is str else np.dtype(key)) for key in keys}
+                self.slots = {
+                    key: Slot(whole if key is int else INT64 if key is str else np.dtype(key)) for key in keys
+                }
                 self.slots |= {"tag": Slot(INT64)} if len(self.kinds) > 1 else {}
             case ViewForm():
                 varying = form.varying if type(self.model) is View else range(3 + 2 * form.ndim)

@@ -326,7 +326,9 @@ class Flow(Interpreter):
         return self.top.values.pop(RESULT)
 
     def _IfExp(self, node: ast.IfExp) -> Any:
-        return self.chosen(self.evaluate(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+        return self.chosen(
+            self.evaluate(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse)
+        )
 
     def _BoolOp(self, node: ast.BoolOp, start: int = 0) -> Any:
         value = self.evaluate(node.values[start])

@@ -52,7 +52,13 @@ class Library:
     def operand(self, value: Any) -> ArrayValue | Scalar:
         if isinstance(value, View) and value.kind is not None:
             self.refuse("a list is used as an array")
-        return value if isinstance(value, ARRAYS) else self.array(value) if type(value) in (list, tuple) else self.scalar(value)
+        return (
+            value
+            if isinstance(value, ARRAYS)
+            else self.array(value)
+            if type(value) in (list, tuple)
+            else self.scalar(value)
+        )
 
     def same_extent(self, first: Value, second: Value) -> Value:
         if not self.integers.are_equal(first, second):  # Python would broadcast them, or raise
@@ -113,7 +119,9 @@ class Library:
             self.refuse("a list, or an array that is read-only, is written to")
         value = self.array(value, target.dtype) if type(value) in (list, tuple) else self.operand(value)
         if isinstance(value, Scalar):
-            item = self.numbers.value(functools.partial(self.numbers.as_item, dtype=target.dtype), value, target.dtype.type)
+            item = self.numbers.value(
+                functools.partial(self.numbers.as_item, dtype=target.dtype), value, target.dtype.type
+            )
             value = self.sweeps.formula(target.dtype, (), lambda _: item)
         if len(value.shape) > len(target.shape):
             self.refuse("a value has more axes than its place")
@@ -135,7 +143,11 @@ class Library:
             op = {Op.MINIMUM: Op.BITWISE_AND, Op.MAXIMUM: Op.BITWISE_OR}[op] if dtype == BOOL else op
         if len(axes) == len(a.shape):
             value = self.sweeps.reduce(op, a, dtype)
-            return self.sweeps.formula(dtype, [self.sweeps.one] * len(axes), lambda _: value) if keepdims else self._item(value)
+            return (
+                self.sweeps.formula(dtype, [self.sweeps.one] * len(axes), lambda _: value)
+                if keepdims
+                else self._item(value)
+            )
         result = self.sweeps.reduce_along(op, a, dtype, axes[0])
         return self.sweeps.indexed(result, [*[slice(None)] * axes[0], None]) if keepdims else result
 
@@ -145,7 +157,9 @@ class Library:
     @_provides(np.sum, "sum")
     def sum(self, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
         a = self._array(a)
-        return self._reduced(Op.ADD, a, self._dtype(np.zeros(0, a.dtype).sum(dtype=self.fixed(dtype)).dtype), axis, keepdims)
+        return self._reduced(
+            Op.ADD, a, self._dtype(np.zeros(0, a.dtype).sum(dtype=self.fixed(dtype)).dtype), axis, keepdims
+        )
 
     @_provides(np.prod, "prod")
     def prod(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -211,9 +225,9 @@ class Library:
 
     @_provides(np.clip, "clip")
     def clip(self, a: Any, low: Any, high: Any) -> Any:
-        if any(kind is int for each in (low, high) if each is not None for kind in self._kinds(self.operand(each))) and any(
-            np.dtype(kind).itemsize < 8 and np.dtype(kind).kind in "iu" for kind in self._kinds(self.operand(a))
-        ):
+        if any(
+            kind is int for each in (low, high) if each is not None for kind in self._kinds(self.operand(each))
+        ) and any(np.dtype(kind).itemsize < 8 and np.dtype(kind).kind in "iu" for kind in self._kinds(self.operand(a))):
             self.refuse("the bounds of clip may not fit a narrow integer")
         a = a if low is None else self.ufunc(np.maximum, a, low)
         return a if high is None else self.ufunc(np.minimum, a, high)
@@ -236,7 +250,9 @@ class Library:
             self.builder.check(self.integers.compare(Op.LESS_EQUAL, self.sweeps.zero, each), np.empty, (int, each))
         largest = 2 ** (60 // max(len(extents), 1))  # so that the number of bytes cannot overflow
         sure = (each if self.integers.is_at_most(each, self.integers.constant(largest)) else None for each in extents)
-        return [x or self.integers.narrow(each, 0, largest) for x, each in zip(sure, extents, strict=True)] or self.refuse("an array has no axes")
+        return [
+            x or self.integers.narrow(each, 0, largest) for x, each in zip(sure, extents, strict=True)
+        ] or self.refuse("an array has no axes")
 
     @_provides(np.full)
     def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
@@ -265,18 +281,26 @@ class Library:
 
     @_provides(np.eye, np.identity)
     def eye(self, n: Any) -> Any:
-        return self.sweeps.formula(FLOAT64, self._shape((n, n)), lambda x: self.builder.cast(self.builder.compare(Op.EQUAL, *x), FLOAT64))
+        return self.sweeps.formula(
+            FLOAT64, self._shape((n, n)), lambda x: self.builder.cast(self.builder.compare(Op.EQUAL, *x), FLOAT64)
+        )
 
     @_provides(np.array)
     def array(self, items: Any, dtype: Any = None) -> Any:
         if isinstance(items, ARRAYS):
             return self.astype(items, items.dtype if dtype is None else dtype)
         parts = [self.array(each, dtype) if type(each) in (list, tuple) else self.operand(each) for each in items]
-        if not 0 < len(parts) <= thresholds.MOST_UNROLLED or len({len(getattr(each, "shape", ())) for each in parts}) > 1:
+        if (
+            not 0 < len(parts) <= thresholds.MOST_UNROLLED
+            or len({len(getattr(each, "shape", ())) for each in parts}) > 1
+        ):
             self.refuse("this use of numpy.array has no machine code")
         choices = itertools.islice(itertools.product(*map(self._kinds, parts)), 4096)
         dtype = self._dtype(self._only({np.result_type(*kinds) for kinds in choices}) if dtype is None else dtype)
-        made, stores = self.sweeps.new(dtype, [self.integers.constant(len(parts)), *getattr(parts[0], "shape", ())]), self.builder.stores
+        made, stores = (
+            self.sweeps.new(dtype, [self.integers.constant(len(parts)), *getattr(parts[0], "shape", ())]),
+            self.builder.stores,
+        )
         for n, each in enumerate(parts):
             self.assign(self.sweeps.indexed(made, [self.integers.constant(n)]), each)
             self.builder.stores = stores  # nothing else can have read it
@@ -305,7 +329,10 @@ class Library:
             self.refuse("arrays with different numbers of axes are joined")
         rest = [functools.reduce(self.same_extent, x) for x in zip(*(each.shape[1:] for each in parts), strict=True)]
         ends = [*itertools.accumulate((each.shape[0] for each in parts), self.integers.add, initial=self.sweeps.zero)]
-        made, stores = self.sweeps.new(np.result_type(*(x.dtype for x in parts)), [ends[-1], *rest]), self.builder.stores
+        made, stores = (
+            self.sweeps.new(np.result_type(*(x.dtype for x in parts)), [ends[-1], *rest]),
+            self.builder.stores,
+        )
         for each, start in zip(parts, ends, strict=False):
             offset = self.integers.offset(self.sweeps.zero, start, made.strides[0])
             self.sweeps.assign(self.sweeps.part(made, offset=offset, shape=(each.shape[0], *rest)), each)

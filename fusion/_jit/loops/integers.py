@@ -1,7 +1,7 @@
 """Python's integers, which never wrap. The interval of each result decides how wide a type computes it.
 
-One that outgrows 64 bits may pass through `WIDE` on its way to a mask or a remainder. If it must be kept, or used in any
-other way, a check ends the native loop, and Python does it all instead.
+One that outgrows 64 bits may pass through `WIDE` on its way to a mask or a remainder. If it must be kept, or used in
+any other way, a check ends the native loop, and Python does it all instead.
 """
 
 import operator
@@ -143,7 +143,9 @@ class Integers:
             low, high = (old if abs(old) == UNREACHED else new for old, new in ((a.low, low), (a.high, high)))
         polynomial = function(a.polynomial, b.polynomial)
         assert isinstance(polynomial, Polynomial)
-        if dtype_for(low, high) != INT64 and self.prover.holds(polynomial + UNREACHED // 2, -polynomial + UNREACHED // 2):
+        if dtype_for(low, high) != INT64 and self.prover.holds(
+            polynomial + UNREACHED // 2, -polynomial + UNREACHED // 2
+        ):
             low, high = max(low, -UNREACHED // 2), min(high, UNREACHED // 2)
         return self._exact(op, left, right, Facts(low, high, polynomial))
 
@@ -161,11 +163,13 @@ class Integers:
     def offset(self, start: Value, index: Value, stride: Value) -> Value:
         """`start + index * stride` within an array, which cannot overflow."""
         half = UNREACHED // 2
-        step = self._exact(Op.MULTIPLY, index, stride, Facts(-half, half, self.polynomial(index) * self.polynomial(stride)))
+        step = self._exact(
+            Op.MULTIPLY, index, stride, Facts(-half, half, self.polynomial(index) * self.polynomial(stride))
+        )
         return self._exact(Op.ADD, start, step, Facts(-half, half, self.polynomial(start) + self.polynomial(step)))
 
     def clamped(self, value: Value, exactly: bool = False) -> Value:
-        """Cut off at a size that no count reaches, so that the sum of two such fits a word. Or checked to lie within it."""
+        """Cut off at a size that no count reaches, so that a sum of two fits a word. Or checked to lie within it."""
         facts, limit = self.facts(value), 2**61
         if exactly:
             return self.narrow(value, -limit, limit)
@@ -190,7 +194,8 @@ class Integers:
     def within(self, value: Value, low: int, high: int) -> Value:
         """The condition."""
         return self.builder.both(
-            self.compare(Op.LESS_EQUAL, self.constant(low), value), self.compare(Op.LESS_EQUAL, value, self.constant(high))
+            self.compare(Op.LESS_EQUAL, self.constant(low), value),
+            self.compare(Op.LESS_EQUAL, value, self.constant(high)),
         )
 
     def narrow(self, value: Value, low: int = WORD[0], high: int = WORD[1]) -> Value:
@@ -296,7 +301,9 @@ class Integers:
             count = self.narrow(count, 0, _MOST_SHIFT)
         a = self.facts(value := self.narrow(value, WORD[0], 2**64 - 1))
         most = min(self.facts(count).high, _MOST_SHIFT)
-        return self._opaque(Op.LEFT_SHIFT, [value, count], Limits(min(a.low << most, a.low), max(a.high << most, a.high)))
+        return self._opaque(
+            Op.LEFT_SHIFT, [value, count], Limits(min(a.low << most, a.low), max(a.high << most, a.high))
+        )
 
     def right_shift(self, value: Value, count: Value) -> Value:
         count = self._count(operator.rshift, count)

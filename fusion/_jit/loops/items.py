@@ -48,7 +48,9 @@ def _part(tracer: LoopRecorder, array: View, index: Any, writes: bool = False) -
     if array.kind is None:
         part = tracer.sweeps.indexed(array, items := _index(tracer, index))
         return tracer.give_up("an array has no axes") if not part.shape and any(x is ... for x in items) else part
-    return tracer.sweeps.indexed(array, [tracer.library.integer(index)], functools.partial(_beyond, array.container, writes))
+    return tracer.sweeps.indexed(
+        array, [tracer.library.integer(index)], functools.partial(_beyond, array.container, writes)
+    )
 
 
 def _beyond(container: Any, writes: bool, *operands: Any) -> None:
@@ -70,7 +72,9 @@ def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
         if (part := _part(tracer, owner, index)).shape:
             return part
         value = tracer.sweeps.element(part, [])
-        return Scalar([Number(owner.kind or value.dtype.type, tracer.integers.of(value) if owner.kind in (int, str) else value)])
+        return Scalar(
+            [Number(owner.kind or value.dtype.type, tracer.integers.of(value) if owner.kind in (int, str) else value)]
+        )
     if type(index) is not Scalar or objects.is_instance_of_user(owner):
         return NotImplemented
     items = tracer.opened(owner)
@@ -83,7 +87,9 @@ def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
 
 
 def _selected(tracer: LoopRecorder, conditions: list[Any], items: list[Any]) -> Any:
-    items = [tracer.opened(each) if is_ref(each, Sort.OBJECT) and type(each.target_) is tuple else each for each in items]
+    items = [
+        tracer.opened(each) if is_ref(each, Sort.OBJECT) and type(each.target_) is tuple else each for each in items
+    ]
     if all(type(each) is tuple for each in items):
         return tuple(_selected(tracer, conditions, list(column)) for column in zip(*items, strict=True))
     return tracer.numbers.joined(list(zip(conditions, map(tracer.scalar, items), strict=True)))
@@ -99,7 +105,9 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
     if type(owner := _as_array(tracer, owner, is_needed=True)) is not View:
         return NotImplemented
     if type(index) in ARRAYS and index.dtype == BOOL and len(index.shape) == len(owner.shape):
-        item = tracer.numbers.each(lambda x: Number(owner.dtype.type, tracer.numbers.as_item(x, owner.dtype)), tracer.scalar(value))
+        item = tracer.numbers.each(
+            lambda x: Number(owner.dtype.type, tracer.numbers.as_item(x, owner.dtype)), tracer.scalar(value)
+        )
         for pair in zip(owner.shape, index.shape, strict=True):
             tracer.library.same_extent(*pair)
         return tracer.library.assign(owner, tracer.library.where(index, item, owner))

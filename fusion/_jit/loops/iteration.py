@@ -59,7 +59,9 @@ def items_of(tracer: LoopRecorder, rounds: Rounds, count: int | None = None) -> 
 def counted(tracer: LoopRecorder, *bounds: Any) -> Rounds:
     """`range`."""
     given = [tracer.library.integer(each) for each in bounds]
-    start, stop, step = (tracer.sweeps.zero, *given, tracer.sweeps.one) if len(given) == 1 else (*given, tracer.sweeps.one)[:3]
+    start, stop, step = (
+        (tracer.sweeps.zero, *given, tracer.sweeps.one) if len(given) == 1 else (*given, tracer.sweeps.one)[:3]
+    )
     if len(given) > 3:
         tracer.lacks(range)
     return _range(tracer, start, stop, tracer.integers.pinned_unit(step))
@@ -122,7 +124,9 @@ def backwards(tracer: LoopRecorder, iterable: Any) -> Rounds:
         return made
     highest = integers.subtract(inner.count, one)
     limits = Limits(0, max(integers.facts(highest).high, 0))
-    made = Rounds(inner.count, lambda n: inner.item(integers.stepped(highest, n, integers.constant(-1), limits)), inner.last)
+    made = Rounds(
+        inner.count, lambda n: inner.item(integers.stepped(highest, n, integers.constant(-1), limits)), inner.last
+    )
     return like(made, inner)
 
 

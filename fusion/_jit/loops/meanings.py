@@ -60,7 +60,11 @@ def _right_operand(tracer: LoopRecorder, function: Any, value: Any) -> Any:
 def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> Any:
     if not _computes(first, *rest):
         joins = function in (operator.add, operator.mul) and (is_sequence(first) or is_sequence(rest[0]))
-        return _arranged(tracer, function, *map(tracer.opened, map(tracer.pin, (first, *rest)))) if joins else NotImplemented
+        return (
+            _arranged(tracer, function, *map(tracer.opened, map(tracer.pin, (first, *rest))))
+            if joins
+            else NotImplemented
+        )
     if function is pow and len(rest) == 2:
         return tracer.spell(modular_power, first, rest[0], _right_operand(tracer, operator.mod, rest[1]))
     if len(rest) != UFUNC_OF[function].nin - 1:
@@ -69,7 +73,9 @@ def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> An
     if any(type(each) in ARRAYS for each in args):
         return tracer.library.ufunc(UFUNC_OF[function], *map(tracer.opened, args))
     if function in (operator.eq, operator.ne):
-        return tracer.numbers.each(functools.partial(tracer.numbers.equality, function), *map(tracer.scalar, args), takes_all=True)
+        return tracer.numbers.each(
+            functools.partial(tracer.numbers.equality, function), *map(tracer.scalar, args), takes_all=True
+        )
     return _on_numbers(tracer, tracer.numbers.operate, function, *args)
 
 
@@ -91,7 +97,11 @@ def _in_place(tracer: LoopRecorder, function: Any, target: Any, value: Any) -> A
 
 @_means(divmod)
 def _divmod(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
-    return tuple(tracer.call(each, *args) for each in (operator.floordiv, operator.mod)) if _computes(*args) else NotImplemented
+    return (
+        tuple(tracer.call(each, *args) for each in (operator.floordiv, operator.mod))
+        if _computes(*args)
+        else NotImplemented
+    )
 
 
 @_means(operator.is_, operator.is_not)
@@ -126,9 +136,9 @@ def _contains(tracer: LoopRecorder, function: Any, container: Any, value: Any) -
         tracer.call(ord, value)
     elif not is_sequence(container) and type(container) is not frozenset:
         tracer.lacks(function)
-    if type(container) is not str and any(issubclass(case.kind, float | np.floating) for each in container for case in tracer.scalar(each).cases):
-        if is_dynamic(container):  # a NaN is found if it is the same object
-            tracer.lacks(function)
+    kinds = [case.kind for each in container for case in tracer.scalar(each).cases] if is_dynamic(container) else []
+    if any(issubclass(kind, float | np.floating) for kind in kinds):  # a NaN is found if it is the same object
+        tracer.lacks(function)
     tests = (tracer.call(bool, tracer.call(operator.eq, tracer.scalar(value), each)) for each in container)
     return functools.reduce(functools.partial(tracer.call, operator.or_), tests, False)
 
@@ -167,7 +177,11 @@ def _extreme(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
     if len(args) == 1:
         return _of_items(tracer, function, *args)
     numbers = map(tracer.scalar, args)
-    return functools.reduce(functools.partial(tracer.numbers.extreme, function), numbers) if is_dynamic(args) else NotImplemented
+    return (
+        functools.reduce(functools.partial(tracer.numbers.extreme, function), numbers)
+        if is_dynamic(args)
+        else NotImplemented
+    )
 
 
 @_means(sum, math.prod, any, all)
@@ -215,12 +229,21 @@ def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs:
     if function in SPELLED:
         return _spelled(tracer, function, *args, **kwargs)
     is_ufunc = isinstance(function, np.ufunc) and function not in FUNCTIONS
-    if (is_ufunc or function is np.clip) and all(map(tracer.is_static, args)) and not any(map(is_sequence, args)) and not kwargs:
+    if (
+        (is_ufunc or function is np.clip)
+        and all(map(tracer.is_static, args))
+        and not any(map(is_sequence, args))
+        and not kwargs
+    ):
         return NotImplemented
     if "out" in kwargs or function == "fill" or (is_ufunc and len(args) > function.nin):
         tracer.settle(tracer.frames[-1].piece.live)
     args = tuple(map(tracer.opened, args))
-    return tracer.library.ufunc(function, *args, **kwargs) if is_ufunc else FUNCTIONS[function](tracer.library, *args, **kwargs)
+    return (
+        tracer.library.ufunc(function, *args, **kwargs)
+        if is_ufunc
+        else FUNCTIONS[function](tracer.library, *args, **kwargs)
+    )
 
 
 def method_of_number(tracer: LoopRecorder, number: Scalar, name: str, *args: Any) -> Any:
@@ -230,7 +253,11 @@ def method_of_number(tracer: LoopRecorder, number: Scalar, name: str, *args: Any
     if name == "astype":
         return tracer.call(np.dtype(tracer.fixed(*args)).type, number)
     kinds = {type(case.kind().item()) for case in number.cases}
-    return tracer.call(kinds.pop(), number, *args) if name == "item" and len(kinds) == 1 else tracer.lacks(getattr(np.generic, name))
+    return (
+        tracer.call(kinds.pop(), number, *args)
+        if name == "item" and len(kinds) == 1
+        else tracer.lacks(getattr(np.generic, name))
+    )
 
 
 def _without_function(meaning: Meaning) -> Meaning:

@@ -70,7 +70,9 @@ class Rounds(Dynamic):
     With `unrolls`, an item can be had only for a round that is known.
     """
 
-    def __init__(self, count: Value, item: Callable[[Value], Any], last: tuple[Polynomial, ...], held: Any = ()) -> None:
+    def __init__(
+        self, count: Value, item: Callable[[Value], Any], last: tuple[Polynomial, ...], held: Any = ()
+    ) -> None:
         self.count, self.item, self.last, self.held = count, item, last, held
         self.unrolls = False
         self.test: Callable[[Value], Any] | None = None  # whether a round has an item, if not all do
@@ -92,7 +94,9 @@ def parts_in(value: Any) -> Iterator[Any]:
     """All that the value holds, containers aside."""
     kind = type(value)
     if is_sequence(value) or kind in (dict, slice):
-        for item in value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else value:
+        for item in (
+            value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else value
+        ):
             yield from parts_in(item)
     elif kind in (Maybe, Method, Rounds, types.MethodType):
         yield value

@@ -59,7 +59,12 @@ class _Variables(LoopFrame):
     """Those of the running driver."""
 
     def __init__(
-        self, tracer: LoopTracer, split: SplitFunction, function: types.FunctionType, variables: dict[str, Any], loop: Piece
+        self,
+        tracer: LoopTracer,
+        split: SplitFunction,
+        function: types.FunctionType,
+        variables: dict[str, Any],
+        loop: Piece,
     ) -> None:
         super().__init__(tracer, split, Surroundings(tracer, function, None))
         self.free = function.__code__.co_freevars
@@ -136,7 +141,9 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
         grid.append((loop, bound + 1))
     items = math.prod((rounds for _, rounds in grid), start=Polynomial.of(1))
     has_outputs = tracer.logs or tracer.cells or not all(home.is_for_errors for home in frame.homes)
-    is_plain = all(x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays))
+    is_plain = all(
+        x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays)
+    )
     if grid and is_plain and not has_outputs and prover.exceeds(items, thresholds.LEAST_ITEMS):
         extents = tuple((loop, tracer.inputs.parameter(prover.text(rounds), INT64)) for loop, rounds in grid)
         kernel = Nest(nest.body, [*tracer.inputs.parameters.values()], [], False, extents)

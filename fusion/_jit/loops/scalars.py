@@ -98,7 +98,9 @@ class Scalars:
             return Number(int, self.integers.constant(number))
         if kind is str:
             self.texts += [number] * (len(number) != 1 and number not in self.texts)
-            return Number(str, self.builder.constant(ord(number) if len(number) == 1 else CHARACTERS + self.texts.index(number)))
+            return Number(
+                str, self.builder.constant(ord(number) if len(number) == 1 else CHARACTERS + self.texts.index(number))
+            )
         value = number.item() if isinstance(number, np.generic) else 0 if number is None else number
         return Number(kind, self.builder.constant(value, dtype_of(kind)))
 
@@ -130,7 +132,13 @@ class Scalars:
     def payloads(self, scalar: Scalar) -> dict[Any, Value]:
         return {payload_key(kind): value for kind, value in scalar.cases if payload_key(kind) is not None}
 
-    def each(self, function: Callable[..., Any], *operands: Scalar, plain: Callable[..., Any] | None = None, takes_all: bool = False) -> Any:
+    def each(
+        self,
+        function: Callable[..., Any],
+        *operands: Scalar,
+        plain: Callable[..., Any] | None = None,
+        takes_all: bool = False,
+    ) -> Any:
         """`function` takes a `Number` of each, and gives a `Number` or a `Scalar`. `plain` is what Python would call.
 
         Only with `takes_all` does it get None and strings.
@@ -139,7 +147,9 @@ class Scalars:
             self.builder.refuse("variables change their types too often")
         alternatives = []
         for cases in itertools.product(*(each.cases for each in operands)):
-            tests = (self.has_kind(x, functools.partial(operator.is_, c.kind)) for x, c in zip(operands, cases, strict=True))
+            tests = (
+                self.has_kind(x, functools.partial(operator.is_, c.kind)) for x, c in zip(operands, cases, strict=True)
+            )
             condition = functools.reduce(self.builder.both, tests)
             with self.builder.assuming(condition):
                 kinds = [] if takes_all else [case.kind for case in cases]
@@ -207,7 +217,9 @@ class Scalars:
             return self.truth(number).value
         if value.known is not None and not (value.dtype.kind == "f" and dtype.kind in "iu"):
             wrapped = value.known % 2**64 if dtype.kind in "iu" else value.known
-            return self.builder.constant(np.array(wrapped, "u8" if dtype.kind in "iu" else None).astype(dtype).item(), dtype)
+            return self.builder.constant(
+                np.array(wrapped, "u8" if dtype.kind in "iu" else None).astype(dtype).item(), dtype
+            )
         return self.builder.cast(value, dtype)
 
     def as_item(self, number: Number, dtype: DType, store: Callable[..., Any] | None = None) -> Value:
@@ -248,7 +260,9 @@ class Scalars:
         """Small whole powers are products, as in the kernels."""
         exponent = last.value.known if ufunc is np.power and last is not None else None
         if exponent in (1, 2, 3, 4) or (exponent == -1 and dtypes[0].kind == "f"):
-            return lambda x, _: UFUNCS["reciprocal"](x) if exponent < 0 else math.prod([x] * (int(exponent) - 1), start=x)
+            return lambda x, _: (
+                UFUNCS["reciprocal"](x) if exponent < 0 else math.prod([x] * (int(exponent) - 1), start=x)
+            )
         if exponent is not None and exponent >= 0 and dtypes[0].kind != "f":
             return lambda x, y: graph.apply(Op.POWER, x, y)
         return UFUNCS[ufunc.__name__]

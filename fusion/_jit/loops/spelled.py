@@ -29,7 +29,12 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     lost = 0.0
     for item in iterable:
         total = start + item
-        if _CORRECTS_SUMS and isinstance(start, float) and isinstance(item, float) and not isinstance(total, np.generic):
+        if (
+            _CORRECTS_SUMS
+            and isinstance(start, float)
+            and isinstance(item, float)
+            and not isinstance(total, np.generic)
+        ):
             lost += start - total + item if abs(start) >= abs(item) else item - total + start
         start = total
     return start + lost if _CORRECTS_SUMS and lost and math.isfinite(lost) else start
@@ -97,7 +102,7 @@ def modular_power(base: Any, exponent: Any, modulus: Any) -> Any:
 
 @_spells(np.round, np.around, "round")
 def _round(a: Any, decimals: Any = 0) -> Any:
-    if not isinstance(a + a, np.floating) and a.dtype.kind != "f" or not 0 <= decimals <= 22:
+    if (not isinstance(a + a, np.floating) and a.dtype.kind != "f") or not 0 <= decimals <= 22:
         raise ValueError
     return np.rint(a * 10.0**decimals) / 10.0**decimals
 

@@ -54,7 +54,9 @@ class Sweeps(Indexing):
         return bound or Polynomial.of(thresholds.UNKNOWN_ROUNDS)
 
     @contextlib.contextmanager
-    def repeating(self, count: Value | None, last: Sequence[Polynomial] = ()) -> Iterator[tuple[Repeat, list[Polynomial]]]:
+    def repeating(
+        self, count: Value | None, last: Sequence[Polynomial] = ()
+    ) -> Iterator[tuple[Repeat, list[Polynomial]]]:
         """Gives the loop, and a list that afterwards holds the cost of one round. `last` bound the counter too."""
         builder, integers = self.builder, self.integers
         counter = Value(Origin.COUNTER, INT64)
@@ -68,7 +70,11 @@ class Sweeps(Indexing):
             yield loop, per_round
         rounds = self.most(None if count is None else counter) + 1
         per_round.append(self.cost + (builder.size - size + 1) // 2)
-        self.cost, self.operations, builder.size = outer[0] + rounds * per_round[0], outer[1] + rounds * self.operations, size
+        self.cost, self.operations, builder.size = (
+            outer[0] + rounds * per_round[0],
+            outer[1] + rounds * self.operations,
+            size,
+        )
         builder.emit(loop)
 
     def size_of(self, shape: Sequence[Value]) -> Value:
@@ -76,11 +82,16 @@ class Sweeps(Indexing):
 
     def _lane_axis(self, shape: Sequence[Value], views: Sequence[View]) -> int | None:
         """The axis along which most of the views lie side by side. None if the loops had better be plain."""
+
         def neighbours(axis: int) -> int:
             place = axis - len(shape)
-            return sum(len(x.shape) >= -place and x.strides[place].known == 1 and x.shape[place].known != 1 for x in views)
+            return sum(
+                len(x.shape) >= -place and x.strides[place].known == 1 and x.shape[place].known != 1 for x in views
+            )
 
-        long = [axis for axis, extent in enumerate(shape) if extent.known is None or extent.known > thresholds.SHORT_AXIS]
+        long = [
+            axis for axis, extent in enumerate(shape) if extent.known is None or extent.known > thresholds.SHORT_AXIS
+        ]
         best = max(reversed(long), key=neighbours, default=None)
         return best if best is not None and (neighbours(best) or best == len(shape) - 1) else None
 
@@ -124,7 +135,9 @@ class Sweeps(Indexing):
         size = self.integers.polynomial(self.size_of(array.shape))
         self.sizes += [size] if self.prover.is_given(size) else []
 
-    def formula(self, dtype: DType, shape: Sequence[Value], element: Callable[[Index], Value], *operands: Any) -> Formula:
+    def formula(
+        self, dtype: DType, shape: Sequence[Value], element: Callable[[Index], Value], *operands: Any
+    ) -> Formula:
         arrays = [each for each in operands if isinstance(each, View | Formula)]
         for each in arrays:
             self._note(each)
@@ -144,7 +157,9 @@ class Sweeps(Indexing):
             buffer, is_free = self.buffers - 1, builder.constant(True, BOOL)
             if left:
                 address = builder.fresh(Origin.RESERVE, INT64, self.one, attribute=buffer)
-                is_free = functools.reduce(builder.both, (builder.compare(Op.NOT_EQUAL, address, each) for each in held))
+                is_free = functools.reduce(
+                    builder.both, (builder.compare(Op.NOT_EQUAL, address, each) for each in held)
+                )
             branch = builder.emit(Branch(is_free, [], []))
             with builder.inside(branch.then):
                 builder.assign(base, builder.fresh(Origin.RESERVE, INT64, wanted, attribute=buffer))
@@ -157,6 +172,7 @@ class Sweeps(Indexing):
 
     def _fill(self, target: View, array: ArrayValue) -> None:
         """The two do not overlap, unless element for element."""
+
         def body(index: Index) -> None:
             self.set_element(target, index, self.builder.cast(self.element(array, index), target.dtype))
 
@@ -204,7 +220,7 @@ class Sweeps(Indexing):
         builder.stores += 1
 
     def _assign_overlapping(self, target: View, array: ArrayValue) -> None:
-        """NumPy copies one vector to another with no temporary unless they run in opposite directions, and that shows."""
+        """NumPy copies one vector to another with no temporary unless their directions differ, and that shows."""
         builder, integers = self.builder, self.integers
         copied = builder.block
         if isinstance(array, View) and len(array.shape) == len(target.shape) == 1 and array.shape[0].known != 1:
@@ -214,13 +230,17 @@ class Sweeps(Indexing):
             with builder.inside(branch.otherwise):
                 self._copy_in_order(target, array)
         with builder.inside(copied):
-            self._fill(target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array)))
+            self._fill(
+                target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array))
+            )
 
     def _copy_in_order(self, target: View, source: View) -> None:
         """From the lowest address up, or down if the source begins below the target and reaches it."""
         builder, integers, count = self.builder, self.integers, target.shape[0]
         (start, _), (low, _) = self.span(target), self.span(source)
-        step = integers.offset(self.zero, builder.apply(Op.ABSOLUTE, INT64, source.strides[0]), integers.constant(source.dtype.itemsize))
+        step = integers.offset(
+            self.zero, builder.apply(Op.ABSOLUTE, INT64, source.strides[0]), integers.constant(source.dtype.itemsize)
+        )
         reach = builder.apply(Op.ADD, INT64, low, integers.offset(self.zero, count, step))
         is_down = builder.both(builder.compare(Op.LESS, low, start), builder.compare(Op.LESS, start, reach))
         is_backwards = builder.apply(Op.BITWISE_XOR, BOOL, is_down, builder.compare(Op.LESS, target.strides[0], 0))
@@ -267,16 +287,21 @@ class Sweeps(Indexing):
             return builder.cast(self.element(array, [*index[:axis], position, *index[axis:]]), dtype)
 
         if lane_axis in (axis, None):
+
             def fold(index: Index) -> None:
                 lanes = None if lane_axis is None else 0
-                self.set_element(result, index, self._folded(op, dtype, [extent], lanes, lambda x: element(index, x[0])))
+                self.set_element(
+                    result, index, self._folded(op, dtype, [extent], lanes, lambda x: element(index, x[0]))
+                )
 
             self.visit(result.shape, None, fold, is_independent=True)
             return result
 
         def accumulate(index: Index) -> None:
             rest = [*index[:axis], *index[axis + 1 :]]
-            self.set_element(result, rest, builder.apply(op, dtype, self.element(result, rest), element(rest, index[axis])))
+            self.set_element(
+                result, rest, builder.apply(op, dtype, self.element(result, rest), element(rest, index[axis]))
+            )
 
         self._fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
         self.visit(array.shape, lane_axis, accumulate)

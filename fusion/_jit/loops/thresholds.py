@@ -8,7 +8,7 @@ CALL_TIME, GAIN_PER_CYCLE, COPY_TIME = 4000, 10, 1
 KERNEL_GAIN = 1e6  # of a nest on a device, so that a loop around it goes on
 COPIED_PER_OPERATION = 16  # elements, which take a quarter of the time of one of Python's operations
 LIST_TO_ARRAY = 50  # a list's item takes this many times as long to copy
-# From this many elements on, an operation is quicker as a kernel, which all cores share, than the 3 µs that a region adds.
+# From this many elements on, a kernel, which all cores share, saves more than the 3 µs that a region adds.
 LARGE_ARRAY = 1 << 15
 LARGE_ON_DEVICE = 1 << 12
 MOST_IN_PRODUCT = 1 << 15  # multiplications in a product of two matrices, beyond which the tiled kernel wins

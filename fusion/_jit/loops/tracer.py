@@ -1,4 +1,4 @@
-"""Decides what each call means in a nest: machine code, a helper to look into, or something that the replay works out."""
+"""Decides what each call means in a nest: machine code, a helper to look into, or work for the replay."""
 
 import operator
 import types
@@ -99,7 +99,9 @@ class LoopTracer(LoopRecorder):
             return owner.append(*map(self.settled, args), **kwargs)
         if name == "append" and is_ref(owner, Sort.OBJECT) and type(owner.target_) is list:
             return self._append(owner, *args, **kwargs)
-        if is_dynamic((owner, args, kwargs)) or (type(owner) in objects.CONTAINERS and name not in purity.READING_METHODS):
+        if is_dynamic((owner, args, kwargs)) or (
+            type(owner) in objects.CONTAINERS and name not in purity.READING_METHODS
+        ):
             self.give_up(f"there is no machine code for the method {name!r}")
         self._note_read((owner, args))
         return super()._method(owner, name, args, kwargs)
@@ -119,11 +121,18 @@ class LoopTracer(LoopRecorder):
         slots, earlier = list(carrier.all_slots), builder.read(count)
         builder.assign(count, later := builder.apply(Op.ADD, INT64, earlier, self.sweeps.one))
         size = builder.apply(Op.MULTIPLY, INT64, later, builder.constant(8 * max(len(slots), 1)))
-        builder.assign(address, base := builder.fresh(Origin.RESERVE, INT64, size, attribute=(_LOGS, list(self.logs).index(key))))
+        builder.assign(
+            address, base := builder.fresh(Origin.RESERVE, INT64, size, attribute=(_LOGS, list(self.logs).index(key)))
+        )
         start = builder.apply(Op.MULTIPLY, INT64, earlier, builder.constant(len(slots)))
         for n, slot in enumerate(slots):
             offset = builder.apply(Op.ADD, INT64, start, builder.constant(n))
-            builder.store(builder.cast(builder.read(slot), word_dtype(slot.dtype)), frozenset([self.lessons.root(_LOGS)]), base, offset)
+            builder.store(
+                builder.cast(builder.read(slot), word_dtype(slot.dtype)),
+                frozenset([self.lessons.root(_LOGS)]),
+                base,
+                offset,
+            )
 
     def inline(self, function: Ref, args: Any, kwargs: dict[str, Any]) -> Any:
         target, label = function.target_, function.label_
@@ -132,7 +141,9 @@ class LoopTracer(LoopRecorder):
         definition = definition_of(code, target.__globals__)
         if definition is None or is_reflective(definition):
             self.give_up(f"the source of {code.co_name} cannot be read, or looks at its own variables")
-        if len(self.frames) > _MOST_DEPTH or any(x.split.definition is definition and not x.is_ours for x in self.frames[1:]):
+        if len(self.frames) > _MOST_DEPTH or any(
+            x.split.definition is definition and not x.is_ours for x in self.frames[1:]
+        ):
             self.give_up(f"{code.co_name} calls itself")
         surroundings = Surroundings(self, target, None if label == self.script.name_if_kept(target) else label)
         caller, place = self.frames[-1], (self.node, self.line)

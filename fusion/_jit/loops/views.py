@@ -23,8 +23,8 @@ NEW, PART = -1, 0  # identities, beside the positions from 1 up of the caller's 
 @dataclass(eq=False, repr=False)
 class View(Dynamic):
     """`identity` says which object Python would get. A view that indexing made has its `parent`, and for each of the
-    parent's axes the position that it `picks`, if that is one whose sign was known. If its own axes are whole axes of the
-    parent, in their order, those are `kept`.
+    parent's axes the position that it `picks`, if that is one whose sign was known. If its own axes are whole axes of
+    the parent, in their order, those are `kept`.
 
     One that is the copy of a `container`, such as a list, has items of this `kind`.
     """
@@ -98,7 +98,9 @@ class Indexing:
     def element(self, array: ArrayValue, index: Index) -> Value:
         if isinstance(array, Formula):
             own = index[len(index) - len(array.shape) :]
-            return array.element([self.zero if extent.known == 1 else x for x, extent in zip(own, array.shape, strict=True)])
+            return array.element(
+                [self.zero if extent.known == 1 else x for x, extent in zip(own, array.shape, strict=True)]
+            )
         self.accesses.append(Access(array, writes=False))
         return self.builder.load(array.dtype, array.roots, *self._address(array, index))
 

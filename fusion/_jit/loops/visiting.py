@@ -1,6 +1,5 @@
 """The replays of a site at which a loop may begin as machine code."""
 
-import dataclasses
 from typing import Any
 
 from fusion._array.trace import Fallback
@@ -18,9 +17,7 @@ from fusion._run.devices import cpu
 def refusal_of(recorded: RecordedLoop) -> Fallback | None:
     """Why a loop that would gain cannot be compiled."""
     obstacle = recorded.tracer.obstacle
-    if obstacle is None or recorded.tracer.is_needless:
-        return None
-    return dataclasses.replace(obstacle.fallback, reason=f"the loop stays in Python, since {obstacle.fallback.reason}")
+    return None if obstacle is None or recorded.tracer.is_needless else obstacle.fallback
 
 
 def variant_of(recorded: RecordedLoop, loop: Piece, otherwise: Any, report: Report | None) -> Variant:
