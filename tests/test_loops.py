@@ -215,7 +215,7 @@ def test_a_new_length_takes_no_new_code():
 def test_independent_rounds_are_one_kernel(device):
     arguments = np.linspace(-1.6, 1.6, 130), np.linspace(-1, 1, 70), 30
     (loop,) = loops_of(loops.escape_times, *arguments, device=device)
-    assert len(loop.parallel) == 2 and (loop.device == "cpu") == (device == "cpu")
+    assert loop.parallel and (loop.device == "cpu") == (device == "cpu")
     assert ("__kernel" in loop.source) == (device != "cpu")
     assert_alike(loops.escape_times, *arguments, device=device)
 

@@ -66,12 +66,13 @@ class Numbers:
 
     def _wide(self, value: Value, args: Sequence[Vector]) -> ir.Value:
         builder, op, bits = self.builder, value.op, [*map(self._bits_of, value.args)]
+        assert isinstance(op, Op)
         if op is Op.CAST:
             self._bits[value] = bits[0]
             widen = builder.sext if args[0].dtype.kind == "i" else builder.zext
             return (builder.trunc if args[0].dtype == WIDE else widen)(args[0].value, scalar_type(value.dtype))
         needed = {Op.ADD: max(bits) + 1, Op.SUBTRACT: max(bits) + 1, Op.MULTIPLY: sum(bits), Op.LEFT_SHIFT: WIDE_BITS}
-        self._bits[value] = needed.get(op, max(bits))  # type: ignore[call-overload]
+        self._bits[value] = needed.get(op, max(bits))
         kind = ir.IntType(WIDE_BITS // 2 if self._bits[value] <= WIDE_BITS // 2 else WIDE_BITS)
         left, right = (builder.trunc(each.value, kind) for each in args[-2:])
         if op in _COMPARISONS:
@@ -82,5 +83,5 @@ class Numbers:
             most = kind(kind.width - 1)
             outcome = builder.ashr(left, builder.select(builder.icmp_signed("<", right, most), right, most))
         else:
-            outcome = getattr(builder, _OF_WIDE[op])(left, right)  # type: ignore[index]
+            outcome = getattr(builder, _OF_WIDE[op])(left, right)
         return builder.sext(outcome, scalar_type(WIDE))

@@ -226,8 +226,8 @@ class _Writer:
         if value.op is Origin.LOAD:
             stored = stored_as(value.dtype)
             load = self.builder.load(
-                self._pointer(*value.args, value.dtype), typ=scalar_type(stored), align=stored.itemsize
-            )  # type: ignore[call-arg]
+                self._pointer(value.args[0], value.args[1], value.dtype), typ=scalar_type(stored), align=stored.itemsize
+            )
             return from_stored(self.vector(self.owner.mark(load, value.attribute), stored), value.dtype)
         _, address, size = self._buffers[value.attribute]
         if value.attribute not in self._fixed:

@@ -55,7 +55,7 @@ def _jumps_from(loop: ast.stmt) -> list[ast.stmt]:
     """A loop that ran as machine code may have raised at one of its lines, or returned."""
     nodes = [each for each in own_nodes([loop]) if hasattr(each, "lineno")]
     body: list[ast.stmt] = [store(_LINE, _popped(JUMP))]
-    for line, node in {each.lineno: each for each in reversed(nodes)}.items():  # type: ignore[attr-defined]
+    for line, node in {each.lineno: each for each in reversed(nodes)}.items():
         body.append(
             ast.copy_location(ast.If(_compare(_LINE, ast.Eq(), line), [ast.Raise(_popped(JUMP_VALUE))], []), node)
         )

@@ -226,9 +226,10 @@ class Jitted(Wrapper, Generic[P, R]):
 
     @trimming
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """What a call with these arguments would do. No kernel is compiled or run, and no argument is changed.
+        """What a call with these arguments would do. No region is compiled or run, and no argument is changed.
 
-        An argument may be a `Spec`. A function that is not one region is run once, by NumPy, on copies.
+        An argument may be a `Spec`. A function that is not one region is run once on copies, by NumPy but for its
+        compiled loops.
         """
         return self._examine(args, kwargs, self._device)[0]
 

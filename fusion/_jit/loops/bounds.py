@@ -105,6 +105,7 @@ class Prover:
         elif (parts := polynomial.split(atom)) is not None:
             slope, rest = parts
             low, high, below, above = self.limits[atom]
+            bounds: tuple[Polynomial | int, ...]
             bounds = (*below, low) if self.holds(slope) else (*above, high) if self.holds(-slope) else ()
             for bound in bounds:
                 yield from self._lower_bounds(slope * bound + rest)

@@ -225,9 +225,10 @@ class Flow(Interpreter):
 
         def run() -> bool:
             count = None if rounds is None else rounds.count.known
-            is_listing = isinstance(node, ast.For) and self.tracer.is_comprehension(node) and count is not None
+            is_short = count is not None and count <= thresholds.MOST_UNROLLED
+            is_listing = isinstance(node, ast.For) and self.tracer.is_comprehension(node)
             with self.tracer.within(piece, rounds):
-                if rounds is not None and (rounds.unrolls or (is_listing and count <= thresholds.MOST_UNROLLED)):
+                if rounds is not None and (rounds.unrolls or (is_listing and is_short)):
                     goes_on = self._unrolled(piece, node, rounds)
                 else:
                     goes_on = self._repeated(piece, node, rounds, finish)

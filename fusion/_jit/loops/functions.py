@@ -43,7 +43,7 @@ class Library:
         return self.numbers.value(self.numbers.as_index, self.scalar(value), int)
 
     def _dtype(self, dtype: Any) -> DType:
-        found = np.dtype(self.fixed(dtype))
+        found: DType = np.dtype(self.fixed(dtype))
         return found if found.type in NUMPY_KINDS and found.isnative else self.refuse(f"{found} has no machine code")
 
     def _kinds(self, operand: Any) -> list[type]:

@@ -28,7 +28,7 @@ class Independence:
         self.sweeps, self.since, self.distinct = sweeps, since, distinct
         self.integers, self.prover = sweeps.integers, sweeps.prover
 
-    def condition(self, accesses: list[Access], own_roots: set[object]) -> Value | None:
+    def condition(self, accesses: list[Access], own_roots: set[int]) -> Value | None:
         """What must hold before the loop, or None. Each round has the arrays with `own_roots` to itself."""
         reaches = {self._key(x): x for x in map(self._reach, accesses) if not x.whole.roots <= own_roots}
         writes = [each for each in reaches.values() if each.writes]

@@ -17,7 +17,7 @@ from fusion._jit.values import Ref
 from fusion.core.dtypes import INT64, DType
 from fusion.core.nest import Origin, Value
 
-TEXTS = {str: str, bytes: int}  # with the type of their items
+TEXTS: dict[type, type] = {str: str, bytes: int}  # with the type of their items
 _C_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # in `ndarray.flags.num`
 _MOST_PAIRS = 16  # of arrays that are compared each with each
 

@@ -5,6 +5,7 @@ Each function gives `NotImplemented` for what needs no machine code.
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -126,7 +127,7 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
 def _of_array(tracer: LoopRecorder, array: Any, name: str) -> Any:
     if name in FUNCTIONS or name in SPELLED:
         return Method(tracer, array, name)
-    attributes = {
+    attributes: dict[str, Callable[[], Any]] = {
         "shape": lambda: tuple(map(tracer.whole, array.shape)),
         "size": lambda: tracer.whole(tracer.sweeps.size_of(array.shape)),
         "ndim": lambda: len(array.shape),

@@ -169,7 +169,7 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     tracer.require_unchanged_apart()
     carriers = [*frame.homes.values(), *(carrier for _, _, carrier in tracer.cells.values())]
     outputs = [slot for each in carriers for slot in each.all_slots]
-    outputs += [slot for log in tracer.logs.values() for slot in (log.address, log.count)]
+    outputs += [slot for log in tracer.logs.values() for slot in (log.address, log.length)]
     keeps = bool(tracer.logs or (sweeps.roots and any(each.holds_arrays for each in carriers)))
     nest = pruned(Nest([*builder.start, *builder.body], [*tracer.inputs.parameters.values()], outputs, keeps))
     kernel = None if device is None else _on_device(tracer, nest, frame, device)

@@ -72,7 +72,7 @@ def loop_of(ufunc: np.ufunc, kinds: Sequence[type]) -> tuple[DType, ...]:
     """The dtypes in which NumPy computes it. Python's numbers are weak, if anything is not."""
     is_weak = [kind in (int, float) and not all(map(is_python, kinds)) for kind in kinds]
     given = [kind if weak else np.dtype(kind) for kind, weak in zip(kinds, is_weak, strict=True)]
-    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))  # type: ignore[arg-type]
+    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
 
 
 def _stored(dtype: DType, number: Any) -> None:
@@ -119,7 +119,7 @@ class Scalars:
         """The first whose condition holds, or else the last."""
         builder, (_, last) = self.builder, alternatives[-1]
         kinds = dict.fromkeys(case.kind for _, scalar in alternatives for case in scalar.cases)
-        tag, shared = self.tag(last), {}
+        tag, shared = self.tag(last), dict[Any, Value]()
         for condition, scalar in reversed(alternatives):
             tag = builder.choose(condition, self.tag(scalar), tag)
             # Cases that the machine holds alike share one value, so that work on them is done once.
@@ -167,7 +167,7 @@ class Scalars:
     def check(self, condition: Value, function: Callable[..., Any] | None, *operands: Number) -> None:
         if not condition.known:
             is_reportable = all(value.dtype != WIDE for _, value in operands)
-            self.builder.check(condition, *((function, *operands) if is_reportable else (None,)))
+            self.builder.check(condition, function if is_reportable else None, *operands * is_reportable)
 
     def value(self, function: Callable[[Number], Value], scalar: Scalar, kind: type) -> Value:
         """What a function of one number gives, which is of the same kind for every case."""

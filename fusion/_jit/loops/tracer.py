@@ -32,12 +32,12 @@ _MOST_DEPTH = 16
 
 
 class Log(NamedTuple):
-    """What is appended to one of the caller's lists: `count` records at `address`, each with the carrier's slots."""
+    """What is appended to one of the caller's lists: `length` records at `address`, each with the carrier's slots."""
 
     target: Ref
     carrier: Carrier
     address: Slot
-    count: Slot
+    length: Slot
 
 
 def _holds_only_numbers(form: Form) -> bool:

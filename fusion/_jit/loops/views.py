@@ -167,7 +167,7 @@ class Indexing:
             self.builder.refuse("an index does not fit its array")
         place = next((n for n, item in enumerate(items) if item is ...), len(items))
         items = [*items[:place], *[slice(None)] * (len(view.shape) - used), *items[place + 1 :]]
-        offset, axes, picks, kept = view.offset, [], [], []
+        offset, axes, picks, kept = view.offset, [], list[Value | None](), []
         for item in items:
             if item is None:
                 axes.append((self.one, self.zero))
