@@ -138,7 +138,9 @@ def _codegen(target: Target) -> Any:
             # The loops arrive vectorised and unrolled, and Numba has no public way to skip its two full pipelines. On
             # Zen 4 they took the first call of a softmax from 77 to 165 ms, and that of a matmul from 0.18 to 1.2 s,
             # for kernels of the same speed.
-            builder = llvm.create_pass_builder(self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=2))
+            builder = llvm.create_pass_builder(
+                self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=2 + self.is_scalar)
+            )
             if self.is_scalar:
                 builder.getModulePassManager().run(self._final_module, builder)
                 return

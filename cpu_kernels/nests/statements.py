@@ -248,8 +248,8 @@ class _Writer:
                     self.owner.mark(builder.store(stored.value, pointer, align=stored.dtype.itemsize), roots)
                 case nest.Check(condition, fault, operands):
                     self._end_if(builder.not_(self.get(condition).value), fault, operands)
-                case nest.Branch(condition, then, otherwise):
-                    with builder.if_else(self.get(condition).value) as arms:
+                case nest.Branch(condition, then, otherwise, is_rare):
+                    with builder.if_else(self.get(condition).value, likely=False if is_rare else None) as arms:
                         for arm, inner in zip(arms, (then, otherwise), strict=True):
                             with arm:
                                 self.body(inner)
@@ -286,7 +286,7 @@ class _Writer:
         )
         blocks = {each for each in inner if isinstance(each, nest.Block)}
         is_left = any(isinstance(each, nest.Leave) and each.block not in blocks for each in inner)
-        if is_left or any(isinstance(each, Repeat | nest.Sweep) for each in inner):
+        if is_left or any(isinstance(each, Repeat | nest.Sweep | nest.Check) for each in inner):
             with code.loop(begin, end, exact=True) as counter:
                 self._round(loop, counter)
                 self._spend(cycles)

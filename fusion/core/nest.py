@@ -30,7 +30,7 @@ from fusion.core.operations import Op
 WIDE_BITS = 256
 WIDE: DType = np.dtype(f"V{WIDE_BITS // 8}")  # a signed integer, for Python's that may not fit a word
 EXACT = "exact"  # the attribute of integer arithmetic that cannot wrap
-MOST_OPERANDS = 4  # of a check
+MOST_OPERANDS = 8  # of a check
 LOST = -1  # the fault of rounds that ran out of order, so that later ones may have been done
 OUT_OF_MEMORY = -2
 
@@ -115,6 +115,7 @@ class Branch(NamedTuple):
     condition: Value
     then: list["Statement"]
     otherwise: list["Statement"]
+    is_rare: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -57,7 +57,7 @@ def cycles_of(body: list[Statement]) -> int:
     """Roughly those of one pass, but for the loops in it."""
     total = 0
     for each in body:
-        if isinstance(each, Branch | Block):
+        if isinstance(each, Branch | Block) and not getattr(each, "is_rare", False):
             total += max(map(cycles_of, (each.then, each.otherwise) if isinstance(each, Branch) else [each.body]))
         elif not isinstance(each, _LOOPS):
             total += each.op.row.cost if isinstance(each, Value) and isinstance(each.op, Op) else 1  # type: ignore[union-attr]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from fusion.core.dtypes import BOOL, INT64, DType
-from fusion.core.nest import Assign, Check, Fold, Origin, Roots, Slot, Statement, Store, Sweep, Value
+from fusion.core.nest import MOST_OPERANDS, Assign, Check, Fold, Origin, Roots, Slot, Statement, Store, Sweep, Value
 from fusion.core.operations import Op
 
 
@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     function: Callable[..., Any] | None
     kinds: tuple[type, ...]
     places: tuple[Place, ...]
+    counters: tuple[str, ...]  # the variables whose values follow the operands
 
 
 class Unreachable(Exception):
@@ -39,6 +40,7 @@ class Builder:
         self.start: list[Statement] = []
         self.body: list[Statement] = []
         self.faults: list[Fault] = []
+        self.counters: dict[str, Value] = {}  # of the loops that are open, which a traceback shows
         self.written: set[Hashable] = set()  # roots
         self.stores = 0
         self.values = 0
@@ -190,5 +192,6 @@ class Builder:
             self.refuse("an element of an array may raise an error")
         if not condition.known and (Check, condition) not in self._known:
             self._known[Check, condition] = condition
-            self.faults.append(Fault(function, tuple(kind for kind, _ in operands), self._places()))
-            self.emit(Check(condition, len(self.faults), tuple(value for _, value in operands)))
+            shown = dict([*self.counters.items()][: 0 if function is None else MOST_OPERANDS - len(operands)])
+            self.faults.append(Fault(function, tuple(kind for kind, _ in operands), self._places(), tuple(shown)))
+            self.emit(Check(condition, len(self.faults), (*(value for _, value in operands), *shown.values())))

@@ -63,7 +63,7 @@ class NativeLoop:
         checks = [each for each in statements_in(nest.body) if isinstance(each, Check)]
         formats = {each.fault: word_format(value.dtype for value in each.operands) for each in checks}
         self._faults = {number: (tracer.builder.faults[number - 1], text) for number, text in formats.items()}
-        self._homes = [(loop.key(x.name), x.is_for_errors, decoder_of(y)) for x, y in recorded.homes.items()]
+        self._homes = [(loop.key(name), decoder_of(carrier)) for name, carrier in recorded.homes.items()]
         self._cells = [(name, decoder_of(carrier)) for _, name, carrier in tracer.cells.values()]
         self._logs = [records_decoder(log.carrier) for log in tracer.logs.values()]
         self._result = loop.key(RESULT)
@@ -83,7 +83,7 @@ class NativeLoop:
         if residence is not None:
             for each in arrays:
                 residence.fetch(each)
-        earlier = [arrays[n].copy() for n in self._written] if self._may_restart else ()
+        earlier = [cpu().upload(arrays[n]) for n in self._written] if self._may_restart else ()
         ending = self._runner(numbers, arrays)
         copied = (
             sum(each.size for each in earlier)
@@ -95,32 +95,33 @@ class NativeLoop:
             if (result := variables.pop(self._result, MISSING)) is not MISSING:
                 variables[JUMP], variables[JUMP_VALUE] = None, result
         elif (failure := self._failure(ending)) is not None:
-            variables = self._variables(ending, arrays, owners)
-            variables[JUMP], variables[JUMP_VALUE] = failure
+            variables = self._gone_on_error | failure | self._variables(ending, arrays, owners)
         else:
             for n, copy in zip(self._written, earlier, strict=True):
                 np.copyto(arrays[n], copy)
             return self._otherwise._replace(gain=-loss)
         return self._end, self._end, variables, ending.spent * thresholds.GAIN_PER_CYCLE - loss, None, 0, False
 
-    def _failure(self, ending: Ending) -> tuple[int, BaseException] | None:
-        """A line and the error to raise there."""
+    def _failure(self, ending: Ending) -> dict[str, Any] | None:
+        """A line, the error to raise there, and the counters."""
         if ending.error is not None:
-            return self._line, ending.error.with_traceback(None)
+            return {JUMP: self._line, JUMP_VALUE: ending.error.with_traceback(None)}
         if ending.fault == OUT_OF_MEMORY:
-            return self._line, MemoryError("there is no memory for an array or a list that the loop makes")
+            return {JUMP: self._line, JUMP_VALUE: MemoryError("there is no room for an array that the loop makes")}
         fault, text = self._faults.get(ending.fault, (None, ""))
         if fault is None or fault.function is None:
             return None
-        return fault.places[0].line, _error_of(fault, struct.unpack_from(text, ending.operands))
+        words, count = struct.unpack_from(text, ending.operands), len(fault.kinds)
+        counters = {name: word for name, word in zip(fault.counters, words[count:], strict=True) if name[0] != HIDDEN}
+        return counters | {JUMP: fault.places[0].line, JUMP_VALUE: _error_of(fault, words[:count])}
 
     def _variables(self, ending: Ending, arrays: Any, owners: Any) -> dict[str, Any]:
         memories = Memories(arrays, ending.buffers)
         for _ in range(1 + bool(ending.buffers)):
             memories.forget_parts()
-            words, variables = iter(ending.outputs), dict(self._gone_on_error if ending.fault else self._gone)
-            for key, is_for_errors, decode in self._homes:
-                if (value := decode(words, memories)) is not MISSING and (ending.fault or not is_for_errors):
+            words, variables = iter(ending.outputs), {} if ending.fault else dict(self._gone)
+            for key, decode in self._homes:
+                if (value := decode(words, memories)) is not MISSING:
                     variables[key] = value
             cells = [(name, decode(words, memories)) for name, decode in self._cells]
         if owners:

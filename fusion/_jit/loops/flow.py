@@ -21,6 +21,7 @@ from fusion._jit.scopes import Scope, bound_by, own_nodes
 from fusion._jit.splitting import Piece
 from fusion._jit.statements import Interpreter
 from fusion._jit.values import MISSING
+from fusion.core.dtypes import INT64
 from fusion.core.nest import Block, Branch, Leave, Statement, Value, now
 
 RESULT = ".result"  # the variable for the value of a call, or of an expression with a branch in it
@@ -239,10 +240,22 @@ class Flow(Interpreter):
     run_While = run_For
 
     def _round(self, piece: Piece, node: ast.For | ast.While, item: Any) -> bool:
-        body, self.top.piece = piece.inner[id(node.body)], piece
+        body, self.top.piece, outer = piece.inner[id(node.body)], piece, self.builder.counters
         if isinstance(node, ast.For):
             self.assign(node.target, item)
-        return self.leavable(ast.Continue, piece.again, _jumps(body, ast.Continue), functools.partial(self.body, body))
+            self.builder.counters = outer | self._counters(node)
+        goes_on = self.leavable(ast.Continue, piece.again, _jumps(body, ast.Continue), lambda: self.body(body))
+        self.builder.counters = outer
+        return goes_on
+
+    def _counters(self, node: ast.For) -> dict[str, Value]:
+        names = sorted(bound_by([node.target]) - bound_by(node.body)) if self.top is self.tracer.frames[0] else []
+        scalars = {name: each.cases for name in names if type(each := self.top.values[name]) is Scalar}
+        return {
+            name: x[0].value
+            for name, x in scalars.items()
+            if [case.kind for case in x] == [int] and x[0].value.dtype == INT64
+        }
 
     def _item(self, piece: Piece, node: ast.For | ast.While, rounds: Rounds, counter: Value) -> bool:
         def run() -> bool:

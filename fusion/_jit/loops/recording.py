@@ -13,7 +13,6 @@ from fusion._jit.loops.carriers import Carrier, union
 from fusion._jit.loops.flow import RESULT, Flow
 from fusion._jit.loops.inputs import Given
 from fusion._jit.loops.recorder import Lessons, LoopFrame
-from fusion._jit.loops.scalars import Scalar
 from fusion._jit.loops.tracer import LoopTracer
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Experience
@@ -34,23 +33,17 @@ _HOMES = "outputs"  # the place of their lessons
 _MOST_ATTEMPTS = 24
 
 
-class Home(NamedTuple):
-    """Where the nest leaves a variable. One that `is_for_errors` only shows how far a loop had got."""
-
-    name: str
-    is_for_errors: bool = False
-
-
 class RecordedLoop(NamedTuple):
     """Without a `nest`, the tracer's obstacle says why.
 
-    `written` are the arrays that it changes. If it `may_restart`, Python may have to do it all again.
+    `homes` hold the variables that it leaves, and `written` are the arrays that it changes. If it `may_restart`, Python
+    may have to do it all again.
     """
 
     tracer: LoopTracer
     nest: Nest | None = None
     backend: Backend | None = None
-    homes: dict[Home, Carrier] = {}  # noqa: RUF012
+    homes: dict[str, Carrier] = {}  # noqa: RUF012
     written: list[Given] = []  # noqa: RUF012
     may_restart: bool = False
 
@@ -70,7 +63,7 @@ class _Variables(LoopFrame):
         self.free = function.__code__.co_freevars
         self.scope = self.scope._replace(locals=self.scope.locals.union(self.free))
         self.variables, self.loop = variables, loop
-        self.homes: dict[Home, Carrier] = {}
+        self.homes: dict[str, Carrier] = {}
         self.entry: dict[str, Any] = {}
 
     def given(self, name: str) -> Any:
@@ -87,18 +80,16 @@ class _Variables(LoopFrame):
             self.tracer.give_up(f"{name}, which is not a local variable, is set")
         super().set(name, value)
         if name[0] != HIDDEN and name in self.loop.always:
-            self.deliver(Home(name), self.values[name])
-        elif name[0] != HIDDEN and isinstance(self.piece.node, ast.For) and type(value) is Scalar:
-            self.deliver(Home(name, is_for_errors=True), value)
+            self.deliver(name, self.values[name])
 
-    def deliver(self, home: Home, value: Any) -> None:
+    def deliver(self, name: str, value: Any) -> None:
         forms, value = self.tracer.forms, self.tracer.settled(value)
-        form = self.tracer.lessons.learn(_HOMES, home, union(forms.of(MISSING), forms.of(value)))
+        form = self.tracer.lessons.learn(_HOMES, name, union(forms.of(MISSING), forms.of(value)))
         if form is None:
-            what = "what the loop returns" if home.name == RESULT else f"{home.name}, which is read after the loop,"
+            what = "what the loop returns" if name == RESULT else f"{name}, which is read after the loop,"
             self.tracer.give_up(f"{what} is not always a number, or an array or a tuple of one kind")
-        if self.homes.setdefault(home, Carrier(forms, form)).form == form:
-            self.homes[home].assign(value)
+        if self.homes.setdefault(name, Carrier(forms, form)).form == form:
+            self.homes[name].assign(value)
 
 
 def _trace(tracer: LoopTracer, frame: _Variables, pieces: list[Piece]) -> bool:
@@ -116,13 +107,13 @@ def _trace(tracer: LoopTracer, frame: _Variables, pieces: list[Piece]) -> bool:
             for name in bound:
                 is_wanted = name in loop.live and name not in loop.always
                 if is_wanted and (value := frame.values.get(name, MISSING)) is not frame.entry[name]:
-                    frame.deliver(Home(name), value)
+                    frame.deliver(name, value)
             frame.values[RESULT] = MISSING
         return goes_on
 
     returns = any(isinstance(each, ast.Return) for each in own_nodes([loop.node]))
     if flow.leavable(ast.Return, frozenset([RESULT]), returns, run) and returns:
-        frame.deliver(Home(RESULT), frame.values[RESULT])
+        frame.deliver(RESULT, frame.values[RESULT])
     flow.at(loop.node)
     return True
 
@@ -140,7 +131,7 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
             break
         grid.append((loop, bound + 1))
     items = math.prod((rounds for _, rounds in grid), start=Polynomial.of(1))
-    has_outputs = tracer.logs or tracer.cells or not all(home.is_for_errors for home in frame.homes)
+    has_outputs = tracer.logs or tracer.cells or frame.homes
     is_plain = all(
         x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays)
     )

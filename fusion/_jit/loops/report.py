@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from fusion._jit.kernel_report import places_of
 from fusion.core.backend import Backend
-from fusion.core.nest import Nest
+from fusion.core.nest import Nest, Value, statements_in
+from fusion.core.operations import Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,8 +17,17 @@ class LoopReport:
     _backend: Backend = field(repr=False)
     lines: tuple[tuple[str, int], ...]
     parallel: tuple[tuple[str, int], ...]
+    bytes_read: int  # those of the arrays that it is given, each once
+    bytes_written: int
 
     kind = "loop"
+    reason = "the loop is over"
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """The primitives that it computes, in order."""
+        values = (each for each in statements_in(self._nest.body) if isinstance(each, Value))
+        return tuple(str(each.op) for each in values if isinstance(each.op, Op))
 
     @property
     def device(self) -> str:

@@ -200,7 +200,6 @@ class Scalars:
             return self.integers.of(number.value)
         builder, value = self.builder, self.as_float(number)
         size = builder.apply(Op.ABSOLUTE, FLOAT64, value)
-        self.check(builder.compare(Op.LESS, size, math.inf), int, Number(float, value))
         self.check(builder.compare(Op.LESS, size, float(_LARGEST_WHOLE)), None)
         whole = builder.cast(value if rounding is Op.TRUNC else builder.apply(rounding, FLOAT64, value), INT64)
         return self.integers.atom(builder.fresh(Op.CAST, INT64, whole), Limits(-_LARGEST_WHOLE, _LARGEST_WHOLE))

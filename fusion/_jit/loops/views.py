@@ -11,7 +11,7 @@ from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
 from fusion._jit.loops.scalars import Dynamic
 from fusion.core.dtypes import INT64, UINT64, DType
-from fusion.core.nest import Origin, Roots, Value, now
+from fusion.core.nest import Branch, Origin, Roots, Slot, Value, now
 from fusion.core.operations import Op
 
 Index = Sequence[Value]
@@ -111,21 +111,28 @@ class Indexing:
     def position(self, index: Value, extent: Value, axis: int, error: Any = _out_of_bounds) -> tuple[Value, bool]:
         """An index as a position in bounds, and whether its sign was known, so that it differs as the index does."""
         integers, builder = self.integers, self.builder
+
+        def is_inside(position: Value) -> Value:
+            return builder.compare(Op.LESS, builder.cast(position, UINT64), builder.cast(extent, UINT64))
+
+        def checked(position: Value) -> Value:
+            builder.check(is_inside(position), error, (int, index), (int, integers.constant(axis)), (int, extent))
+            return position
+
+        def wrapped() -> Value:
+            builder.assign(position := Slot(INT64), index)
+            branch = builder.emit(Branch(builder.negated(is_inside(index)), [], [], is_rare=True))
+            with builder.inside(branch.then):
+                builder.assign(position, checked(builder.apply(Op.ADD, INT64, index, extent)))
+            limits = Limits(0, integers.facts(extent).high, (), (integers.polynomial(extent) - 1,))
+            return integers.atom(builder.read(position), limits)
+
         is_natural = integers.is_natural(index)
-        if is_natural or integers.is_at_most(index, integers.constant(-1)):
-            wrapped = index if is_natural else integers.add(index, extent)
-            if integers.is_natural(wrapped) and integers.is_at_most(integers.add(wrapped, self.one), extent):
-                return wrapped, True
-        else:
-            is_negative, moved = builder.compare(Op.LESS, index, 0), builder.apply(Op.ADD, INT64, index, extent)
-            wrapped = builder.choose(is_negative, moved, index)
-        is_inside = builder.compare(Op.LESS, builder.cast(wrapped, UINT64), builder.cast(extent, UINT64))
-        builder.check(is_inside, error, (int, index), (int, integers.constant(axis)), (int, extent))
-        if is_natural or wrapped.op is not Op.WHERE:
-            return wrapped, True
-        limits = Limits(0, integers.facts(extent).high, (), (integers.polynomial(extent) - 1,))
-        inside = builder.remembered((Limits, wrapped), lambda: builder.fresh(Op.CAST, INT64, wrapped))
-        return integers.atom(inside, limits), False
+        if not is_natural and not integers.is_at_most(index, integers.constant(-1)):
+            return builder.remembered((Slot, index, extent), wrapped), False
+        plain = index if is_natural else integers.add(index, extent)
+        is_proved = integers.is_natural(plain) and integers.is_at_most(integers.add(plain, self.one), extent)
+        return plain if is_proved else checked(plain), True
 
     def _bound(self, bound: Value | None, default: Value, extent: Value, low: Value, high: Value) -> Value:
         integers = self.integers

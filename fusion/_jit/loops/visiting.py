@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from fusion._array.trace import Fallback
 from fusion._jit import costs
 from fusion._jit.explanation import Report
@@ -30,7 +32,11 @@ def variant_of(recorded: RecordedLoop, loop: Piece, otherwise: Any, report: Repo
         return Variant(script.function([f"return {script.name(otherwise)}"]), otherwise, cost, 0)
     if report is not None:
         lines, parallel = (tuple(sorted(set(each))) for each in (tracer.lines, tracer.independent.values()))
-        report.loops.setdefault(loop, LoopReport(recorded.nest, recorded.backend, lines, parallel))
+        sizes = (
+            sum(np.size(x.today) * x.view.dtype.itemsize for x in each)
+            for each in (tracer.inputs.arrays, recorded.written)
+        )
+        report.loops.setdefault(loop, LoopReport(recorded.nest, recorded.backend, lines, parallel, *sizes))
         recorded = recorded._replace(backend=cpu())
     native = NativeLoop(recorded, loop, otherwise, thresholds.CALL_TIME + guards)
     gain = tracer.prover.today(tracer.sweeps.operations) * thresholds.OPERATION_TIME
