@@ -77,7 +77,8 @@ CHOICES = {
     # A vector of the full length.
     "F": "$A|$M[$I]|$M[:, $L]|$A[::-1]|($F + $F)|($F * $K)|($F - $E)|np.minimum($F, $F)|np.where($F > 2, $F, $F)"
     "|$F.copy()|np.abs($F)|np.roll($F, $J % 50)|np.flip($F)|np.cumsum($F)"
-    "|$M.max(axis=0)|$M.argmax(axis=1)",
+    "|$M.max(axis=0)|$M.argmax(axis=1)|(ids @ np.add.outer(ids, ids))|(np.outer(ids, ids % 2) @ ids)"
+    "|($M[:, :, None] > $A).sum(axis=(0, 1))",
     "O": "+|-|*",
     "X": "$S = $N|$S = $N|$S += $N|$S -= $E|$P = $J|$P += 1|$P = $J|$S, $S = $N, $N|$A[$I] = $N|$A[$L] = $N|$A[$I] = $E"
     "|$A[$I] += $N|$M[$I, $I] = $N|$M[$L, $L] $O= $E|$A[$I:$I] = $E|$A[:] = $F|$A[1:] = $A[:-1]|$M[$I] = $F|$A $O= $K"

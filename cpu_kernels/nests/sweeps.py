@@ -12,7 +12,7 @@ from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
 
 _MOST_TWICE = 48  # the cycles of a body that is written twice, for whole vectors and for the rest
-_MOST_LANES = 32
+_MOST_LANES, _CHEAP = 32, 8
 
 
 class SweepWriter:
@@ -23,8 +23,10 @@ class SweepWriter:
         self.memory = VectorMemory(code, emitter)
         values = [each if isinstance(each, Value) else each.value for each in sweep.body]  # type: ignore[union-attr]
         widest = max((each.dtype.itemsize for each in values), default=8)
-        self.lanes = min(emitter.target.vector_bytes // widest, _MOST_LANES)
         self.folds = [each for each in sweep.body if isinstance(each, Fold)]
+        # A cheap body waits for its fold, and narrow registers leave room for two at a time.
+        registers = 2 if emitter.target.vector_bytes < 64 or (self.folds and cycles_of(sweep.body) < _CHEAP) else 1
+        self.lanes = min(registers * emitter.target.vector_bytes // widest, _MOST_LANES)
         self._totals = [code.local(vector_type(each.value.dtype, self.lanes)) for each in self.folds]
 
     def write(self) -> list[tuple[Fold, Vector]]:

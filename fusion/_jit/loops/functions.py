@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.arithmetic import Arithmetic
@@ -135,12 +135,14 @@ class Library:
 
     def _reduced(self, op: Op, a: Any, dtype: DType, axis: Any, keepdims: Any) -> Any:
         axis, keepdims = self.fixed(axis), self.fixed(keepdims)
-        axes = range(len(a.shape)) if axis is None else [normalize_axis_index(axis, len(a.shape))]
+        axes = range(len(a.shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(a.shape)))
         if op in (Op.MINIMUM, Op.MAXIMUM):
             size = self.sweeps.size_of([a.shape[n] for n in axes])
             if not self.integers.is_at_most(self.sweeps.one, size):
                 self.builder.check(self.integers.compare(Op.LESS, self.sweeps.zero, size), getattr(np.empty(0), op[:3]))
             op = {Op.MINIMUM: Op.BITWISE_AND, Op.MAXIMUM: Op.BITWISE_OR}[op] if dtype == BOOL else op
+        if not axes:
+            self.refuse("a reduction has no axis")
         if len(axes) == len(a.shape):
             value = self.sweeps.reduce(op, a, dtype)
             return (
@@ -148,8 +150,9 @@ class Library:
                 if keepdims
                 else self._item(value)
             )
-        result = self.sweeps.reduce_along(op, a, dtype, axes[0])
-        return self.sweeps.indexed(result, [*[slice(None)] * axes[0], None]) if keepdims else result
+        result = self.sweeps.reduce_along(op, a, dtype, axes)
+        items = [None if axis in axes else slice(None) for axis in range(len(a.shape))]
+        return self.sweeps.indexed(result, items) if keepdims else result
 
     def _array(self, a: Any) -> Any:
         return a if isinstance(a := self.operand(a), ARRAYS) else self.refuse("a number is used as an array")
@@ -193,28 +196,36 @@ class Library:
     def _with_axes(self, a: Any, *items: Any) -> View:
         return self.sweeps.indexed(self.sweeps.stored(a), list(items))
 
-    @_provides(operator.matmul, np.matmul, np.dot, "dot")
+    @_provides(np.dot, "dot")
+    def dot(self, a: Any, b: Any) -> Any:
+        return self.matmul(a, b) if len(self._array(b).shape) <= 2 else self.refuse("this product has no machine code")
+
+    @_provides(operator.matmul, np.matmul)
     def matmul(self, a: Any, b: Any) -> Any:
         a, b = self._array(a), self._array(b)
-        if not {len(a.shape), len(b.shape)} <= {1, 2} or BOOL in (a.dtype, b.dtype):
+        if BOOL in (a.dtype, b.dtype):
             self.refuse("this product has no machine code")
-        self.same_extent(a.shape[-1], b.shape[0])
-        if len(b.shape) == 2:
-            a = self._with_axes(a, ..., None)
-        elif len(a.shape) == 2:
+        is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
+        self.same_extent(a.shape[-1], b.shape[-1 if is_column else -2])
+        if not is_column:
+            a, b = (
+                self._with_axes(a, ..., None),
+                b if is_row else self._with_axes(b, ..., None, slice(None), slice(None)),
+            )
+        elif not is_row:
             b = self.sweeps.stored(b)
         terms = self.ufunc(np.multiply, a, b)
-        cost = math.prod(map(self.sweeps.most, terms.shape), start=self.integers.polynomial(self.sweeps.one))
-        if len(terms.shape) == 3 and self.integers.prover.exceeds(cost, thresholds.MOST_IN_PRODUCT):
+        cost = math.prod(map(self.sweeps.most, terms.shape[-3:]), start=self.integers.polynomial(self.sweeps.one))
+        if not (is_row or is_column) and self.integers.prover.exceeds(cost, thresholds.MOST_IN_PRODUCT):
             self.refuse("a large product is quicker as a kernel")
-        return self._reduced(Op.ADD, terms, terms.dtype, -len(b.shape), False)
+        return self._reduced(Op.ADD, terms, terms.dtype, -1 if is_column else -2, False)
 
     @_provides(np.outer)
-    def outer(self, a: Any, b: Any) -> Any:
+    def outer(self, a: Any, b: Any, /, ufunc: np.ufunc = np.multiply) -> Any:
         a, b = self._array(a), self._array(b)
         if len(a.shape) != 1 or len(b.shape) != 1:
-            self.refuse("numpy.outer has machine code for vectors only")
-        return self.ufunc(np.multiply, self._with_axes(a, ..., None), self.sweeps.stored(b))
+            self.refuse("an outer product has machine code for vectors only")
+        return self.ufunc(ufunc, self._with_axes(a, ..., None), self.sweeps.stored(b))
 
     @_provides(np.where)
     def where(self, condition: Any, x: Any, y: Any) -> Any:

@@ -152,6 +152,8 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     large = thresholds.LARGE_ARRAY if device is None else thresholds.LARGE_ON_DEVICE
     if any(prover.exceeds(size, large) for size in {size.key: size for size in sweeps.sizes}.values()):
         tracer.decline("its large arrays are quicker in kernels")
+    if any(prover.exceeds(size, thresholds.LARGE_ON_ONE_CORE) for size in sweeps.serial_sizes):
+        tracer.decline("its large reductions are quicker in kernels")
     is_sure = not sweeps.has_guessed and not tracer.options.insists
     if is_sure and not prover.exceeds(sweeps.operations, thresholds.LEAST_OPERATIONS):
         tracer.decline("it is too short to gain")

@@ -40,6 +40,7 @@ class Sweeps(Indexing):
         self.operations = Polynomial.of(0)  # that NumPy or Python would dispatch
         self.has_guessed = False  # a count
         self.roots: list[int] = []  # of the arrays that have been made
+        self.serial_sizes: list[Polynomial] = []
         self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
 
     def bound(self, count: Value) -> Polynomial | None:
@@ -272,37 +273,69 @@ class Sweeps(Indexing):
         self.visit(shape, None if op is Op.MULTIPLY else lane_axis, body)  # the order of a product decides its overflow
         return builder.cast(builder.read(total), dtype)
 
-    def reduce(self, op: Op, array: ArrayValue, dtype: DType) -> Value:
+    def _note_serial(self, array: ArrayValue) -> None:
+        """One core does this work, so it is too large sooner, also if its size changes with the counters."""
         self._note(array)
+        size = self.integers.polynomial(self.size_of(array.shape))
+        if all(atom.op in (Origin.COUNTER, Origin.PARAMETER) for atom in size.atoms):
+            self.serial_sizes.append(math.prod(map(self.most, array.shape), start=Polynomial.of(1)))
+
+    def reduce(self, op: Op, array: ArrayValue, dtype: DType) -> Value:
+        self._note_serial(array)
         lane_axis = self._lane_axis(array.shape, array.sources)
         return self._folded(op, dtype, array.shape, lane_axis, functools.partial(self.element, array))
 
-    def reduce_along(self, op: Op, array: ArrayValue, dtype: DType, axis: int) -> View:
-        self._note(array)
-        builder, extent = self.builder, array.shape[axis]
-        result = self.new(dtype, (*array.shape[:axis], *array.shape[axis + 1 :]))
-        lane_axis = self._lane_axis(array.shape, array.sources)
+    def reduce_along(self, op: Op, array: ArrayValue, dtype: DType, axes: Sequence[int]) -> View:
+        """Over some axes, in rising order, but not all."""
+        builder, kept = self.builder, [axis for axis in range(len(array.shape)) if axis not in axes]
+        extents, lane_axis = [array.shape[axis] for axis in axes], self._lane_axis(array.shape, array.sources)
+        (self._note_serial if lane_axis in kept else self._note)(array)
+        result = self.new(dtype, [array.shape[axis] for axis in kept])
 
-        def element(index: Index, position: Value) -> Value:
-            return builder.cast(self.element(array, [*index[:axis], position, *index[axis:]]), dtype)
+        def element(outer: Index, inner: Index) -> Value:
+            index = dict(zip((*kept, *axes), (*outer, *inner), strict=True))
+            return builder.cast(self.element(array, [index[axis] for axis in sorted(index)]), dtype)
 
-        if lane_axis in (axis, None):
+        def fold(outer: Index) -> None:
+            lanes = None if lane_axis is None else axes.index(lane_axis)
+            self.set_element(result, outer, self._folded(op, dtype, extents, lanes, functools.partial(element, outer)))
 
-            def fold(index: Index) -> None:
-                lanes = None if lane_axis is None else 0
-                self.set_element(
-                    result, index, self._folded(op, dtype, [extent], lanes, lambda x: element(index, x[0]))
-                )
-
+        if lane_axis is None or lane_axis in axes:
             self.visit(result.shape, None, fold, is_independent=True)
             return result
+        self._fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
+        lanes = kept.index(lane_axis)
 
-        def accumulate(index: Index) -> None:
-            rest = [*index[:axis], *index[axis + 1 :]]
-            self.set_element(
-                result, rest, builder.apply(op, dtype, self.element(result, rest), element(rest, index[axis]))
+        def accumulate(outer: Index, places: list[Index]) -> None:
+            def body(index: Index) -> None:
+                whole = [*outer[:lanes], index[0], *outer[lanes:]]
+                terms = (element(whole, inner) for inner in places)
+                self.set_element(
+                    result,
+                    whole,
+                    functools.reduce(functools.partial(builder.apply, op, dtype), terms, self.element(result, whole)),
+                )
+
+            self.visit([result.shape[lanes]], 0, body)
+
+        def row(outer: Index) -> None:
+            self.visit(
+                extents[:-1],
+                None,
+                lambda first: self._in_groups(extents[-1], lambda last: accumulate(outer, [[*first, x] for x in last])),
             )
 
-        self._fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
-        self.visit(array.shape, lane_axis, accumulate)
+        self.visit([*result.shape[:lanes], *result.shape[lanes + 1 :]], None, row, is_independent=True)
         return result
+
+    def _in_groups(self, count: Value, body: Callable[[list[Value]], None]) -> None:
+        """Go through a range some positions at a time, so that what they add to is loaded and stored less often."""
+        integers, size = self.integers, self.integers.constant(thresholds.SHORT_AXIS)
+        if count.known is not None and count.known <= size.known:
+            return body([*map(integers.constant, range(count.known))])
+        groups = integers.floor_divide(count, size)
+        with self.repeating(groups) as (loop, _):
+            body([integers.offset(integers.constant(n), loop.counter, size) for n in range(size.known)])
+        with self.repeating(integers.remainder(count, size)) as (loop, _):
+            body([integers.offset(loop.counter, groups, size)])
+        return None

@@ -10,6 +10,7 @@ COPIED_PER_OPERATION = 16  # elements, which take a quarter of the time of one o
 LIST_TO_ARRAY = 50  # a list's item takes this many times as long to copy
 # From this many elements on, a kernel, which all cores share, saves more than the 3 µs that a region adds.
 LARGE_ARRAY = 1 << 15
+LARGE_ON_ONE_CORE = 1 << 20  # the most that a reduction grows to
 LARGE_ON_DEVICE = 1 << 12
 MOST_IN_PRODUCT = 1 << 15  # multiplications in a product of two matrices, beyond which the tiled kernel wins
 # Threads began to win at about 3 µs of work. The bound on a cost is often a few times too high.

@@ -59,6 +59,8 @@ class LoopTracer(LoopRecorder):
             return super().call(function, *args, **kwargs)
         if type(target) is types.FunctionType and target.__module__ == spelled.__name__:
             return self.spell(target, *args, **kwargs)
+        if type(target) is types.BuiltinMethodType and (type(target.__self__), target.__name__) == (np.ufunc, "outer"):
+            return self.library.outer(*args, ufunc=target.__self__, **kwargs)
         if Maybe in map(type, args) and not any(target is each for each in _TAKE_NONE):
             args = tuple(map(self.there, args))
         meaning = meanings.numpy_function if type(target) is np.ufunc else meanings.MEANINGS.get(id(target))
