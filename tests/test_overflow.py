@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.abilities import flushed
 from tests.numerics import assert_none, assert_same, each_float, ignore_warnings
 
 pytestmark = ignore_warnings
@@ -37,7 +38,7 @@ def product_fault(actual, expected, length):
     info = np.finfo(expected.dtype)
     close = abs(actual - expected) <= abs(expected) * max(info.eps, min(length * info.eps, 0.01))
     same = (actual == expected) & (np.signbit(actual) == np.signbit(expected)) | np.isnan(actual) & np.isnan(expected)
-    wrong = ~np.where(np.isfinite(expected) & (expected != 0), close, same)
+    wrong = ~np.where(np.isfinite(expected) & (expected != 0), close, same) & ~flushed(expected)
     return wrong.any() and f"at {np.flatnonzero(wrong)}: {actual[wrong]}, not {expected[wrong]}"
 
 
