@@ -275,7 +275,7 @@ def tracing(x):
     return lambda: function(x), lambda: function(x), x * 3 + 1
 
 
-def running_split(x, function=fx.jit(lambda x: time.time() and np.sort(x * 3) + 1)):  # noqa: B008
+def running_split(x, function=fx.jit(lambda x: time.time() and np.sort(x * 3) + bool(time.time()))):  # noqa: B008
     return lambda: function(x), lambda: function(x), x * 3 + 1
 
 
