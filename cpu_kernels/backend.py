@@ -10,6 +10,7 @@ from fusion.core.backend import DeviceInfo, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
+from fusion.core.sizes import later, least, most
 from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.code import CACHE_LINE
@@ -50,17 +51,17 @@ class CpuBackend:
         host.reshape(-1).view(np.uint8)[:] = memory.reshape(-1).view(np.uint8)[: host.nbytes]
 
     def reduction_parts(self, launch: Launch, /) -> int:
-        iterations = max(launch.iterations(loop) for loop in range(len(launch.extents)))
+        iterations = most(*map(launch.iterations, range(len(launch.extents))))
         if iterations < 2 * _LEAST_PART:
             return 1
         items = specialise(launch, choose_layout(launch, host_target()), host_target()).items
         per_result = iterations // launch.iterations(0)
         limits = (iterations // (items * _LEAST_PART), per_result // _LEAST_PART_PER_RESULT, launch.extents[1][0])
-        return max(1, min(_ENOUGH_ITEMS // items, *limits))
+        return most(1, least(_ENOUGH_ITEMS // items, *limits))  # type: ignore[no-any-return]
 
     def packing(self, launch: Launch, /) -> Packing | None:
         weights = weights_of(launch, host_target())
-        return None if weights is None else Packing(weights, functools.partial(self._pack, weights))
+        return None if weights is None else Packing(weights, later(functools.partial, self._pack, weights))
 
     def source(self, launch: Launch, /) -> str:
         if launch.product is None:
@@ -74,7 +75,7 @@ class CpuBackend:
         cells = max((cell for launch in launches for cell in launch.scalars), default=-1) + 1
         planned = [_tasks(launch, buffers) for launch in launches]
         tasks = [task for own, _ in planned for task in own]
-        return runtime.make_runner(tasks, buffers, cells, max((scratch for _, scratch in planned), default=0))
+        return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
     def synchronize(self) -> None:
         """Nothing is ever queued."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, MOVES, Instruction, Kernel, Launch
 from fusion.core.operations import NUMBERS, PRIMITIVES, Op
+from fusion.core.sizes import most
 from fusion.cpu_kernels.target import Target
 
 # The channels of an image, or the coordinates of a point.
@@ -66,7 +67,7 @@ def operation_cost(op: Op, lanes: int) -> int:
 
 def short_limit(launch: Launch) -> int:
     """The longest axis that is unrolled, and the longest stride that is part of the code."""
-    if max(map(launch.iterations, range(len(launch.extents)))) < _LEAST_ITERATIONS:
+    if most(*map(launch.iterations, range(len(launch.extents)))) < _LEAST_ITERATIONS:
         return SHORT
     cost = sum(operation_cost(step.op, _MOST_UNROLLED_COST) for step in launch.kernel.instructions)
     return _SHORT_IF_WORTHWHILE if cost <= _MOST_UNROLLED_COST else SHORT

@@ -7,7 +7,7 @@ After the addresses of the arrays comes that of the call's own scratch memory, i
 """
 
 import ctypes
-import struct
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from llvmlite import ir
 from fusion.core.backend import Runner
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.first_use import once
+from fusion.core.sizes import later, least, most, packed_words
 from fusion.cpu_kernels import allocator, compiler, pool
 from fusion.cpu_kernels.code import BYTE, CACHE_LINE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
 from fusion.cpu_kernels.target import Target, host_target
@@ -100,14 +101,15 @@ class _Method(ctypes.Structure):
 
 def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scratch_bytes: int = 0) -> Runner:
     """A builtin that runs the tasks in order, given at least this many buffers and scalar cells."""
-    unlocks = sum(task.cycles for task in tasks) > _CYCLES_WITH_LOCK
+    unlocks = sum(math.floor(task.cycles) for task in tasks) // _CYCLES_WITH_LOCK
     words = [pool.pool_address(), _allocator(), buffer_count, scalar_cells * WORD_BYTES]
     words += [scratch_bytes, unlocks, len(tasks)]
     for task in tasks:
-        fine = min(int(task.cycles / _FINE_CHUNK_CYCLES), _MOST_FINE_CHUNKS)
-        coarse = min(int(task.cycles / _COARSE_CHUNK_CYCLES), _MOST_COARSE_CHUNKS)
-        grain = -(-task.items // max(1, fine, coarse))
-        threads = min(int(task.cycles / _CYCLES_PER_THREAD), -(-task.items // grain))
+        cycles = math.floor(task.cycles)
+        fine = least(cycles // _FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS)
+        coarse = least(cycles // _COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS)
+        grain = -(-task.items // most(1, fine, coarse))
+        threads = least(cycles // _CYCLES_PER_THREAD, -(-task.items // grain))
         words += [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
     runner: Runner = _builtin("run", words)
     return runner
@@ -160,11 +162,7 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 
 
 def _builtin(name: str, words: Sequence[int]) -> Any:
-    try:
-        program = struct.pack(f"{len(words)}q", *words)
-    except struct.error:
-        raise ValueError("an array, or the padded image of a convolution, is too big to address") from None
-    return _new_builtin(_method(name), program, None)
+    return later(_new_builtin, _method(name), packed_words("q", words), None)
 
 
 def _python_object(code: Code, name: str) -> Word:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fusion.core.kernel import MOVES, READS, Kernel, Launch
 from fusion.core.operations import Op
 from fusion.core.schedule import worth_keeping
+from fusion.core.sizes import most
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import (
     LONGEST_STAGED_ROW,
@@ -117,7 +118,7 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
         if short is None:
             loops.append(Loop(axes, None, 1, vector))
         else:
-            loops.append(Loop(axes, len(places), launch.extents[number][short], vector))
+            loops.append(Loop(axes, len(places), int(launch.extents[number][short]), vector))
             places.append((number, short))
     extents = [launch.extents[loop][axis] for loop, axis in places]
     strides = [[access.strides[loop][axis] for loop, axis in places] for access in launch.accesses]
@@ -132,10 +133,10 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
         staged,
     )
     variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch))
-    long_rows = not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
     exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
     streams = exceeds_cache and _streams(launch)
-    words = task_words(launch, extents, strides, exceeds_cache, streams, streams and long_rows)
+    aligns = streams and not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
+    words = task_words(launch, extents, strides, exceeds_cache, streams, aligns)
     items = math.prod(-(-extents[axis] // size) for axis, size in enumerate(variant.item_extents))
     return Specialised(variant, words, items)
 
@@ -163,7 +164,7 @@ def bytes_moved(launch: Launch, op: Op) -> int:
             access = launch.accesses[step.attribute]
             axes = zip(itertools.chain(*launch.extents), itertools.chain(*access.strides), strict=True)
             size = step.dtype.itemsize * math.prod(extent for extent, stride in axes if stride)
-            sizes[access.buffer] = max(size, sizes.get(access.buffer, 0))
+            sizes[access.buffer] = most(size, sizes.get(access.buffer, 0))
     return sum(sizes.values())
 
 
@@ -184,9 +185,9 @@ def _stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[
         classes += [None if moves else 0] * len(loop.axes)
         if loop.vector:
             stride = strides[loop.axes[-1]]
-            classes[-1] = stride if -1 <= stride <= limit else None
+            classes[-1] = int(stride) if -1 <= stride <= limit else None
         if loop.short is not None:
-            classes.append(strides[loop.short] if strides[loop.short] in (0, 1) else None)
+            classes.append(int(strides[loop.short]) if strides[loop.short] in (0, 1) else None)
     return tuple(classes)
 
 
@@ -253,7 +254,7 @@ def _kept(launch: Launch, variant: Variant) -> tuple[int, ...]:
     kept = tuple(n for n, loop in loop_of.items() if variant.loops[loop].short is None)
     if not kept:
         return ()
-    longest = max(math.prod(launch.extents[loop_of[n]]) for n in kept)
+    longest = most(*(math.prod(launch.extents[loop_of[n]]) for n in kept))
     needed = longest * MOST_LANES if variant.loops[0].vector else longest
     return kept if needed <= variant._replace(kept=kept).kept_capacity else ()
 

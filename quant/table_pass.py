@@ -1,14 +1,14 @@
 """Replaces costly work that depends on one 8- or 16-bit value, and on scalars, by a look-up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from fusion.core import graph
 from fusion.core.backend import DeviceInfo
 from fusion.core.graph import NARROW, Node
-from fusion.core.layout import Layout
 from fusion.core.operations import NUMBERS, PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
+from fusion.core.sizes import Keys
 from fusion.quant.pair_pass import use_pair_tables
 from fusion.quant.rounding import codes_under
 from fusion.quant.tables import as_position, every_value, host_table
@@ -67,7 +67,8 @@ class _Tabulator:
         self.fill = fill
         self.chains: dict[Node, _Chain] = {}  # keyed by the copies
         self.results: dict[Node, Node] = {}  # for those copies, what users outside the chain get
-        self.views: dict[tuple[Node, Layout], Node] = {}
+        self.views: dict[Hashable, Node] = {}
+        self.key = Keys()
 
     def visit(self, node: Node, copies: Copies) -> Node:
         if node.op in NUMBERS:
@@ -124,9 +125,9 @@ class _Tabulator:
             (viewed,) = _substituted([viewed], codes, source)
         elif node.size > viewed.size or source.dtype.itemsize != 1:
             return None
-        key = source, node.attribute
+        key = source, self.key(node.attribute, source)
         if key not in self.views:
-            self.views[key] = self.start(graph.view(*key))
+            self.views[key] = self.start(graph.view(source, node.attribute))
         moved, *waists = _substituted([viewed, waist] if waist else [viewed], source, self.views[key])
         self.chains[moved] = _Chain(self.views[key], *waists)
         return moved

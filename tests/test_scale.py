@@ -22,7 +22,7 @@ def arrays(count, dtype=np.int32):
 def steps_of(call):
     """The lines of Python that a call runs, once its kernels are compiled. Unlike a time, that is exact."""
     call()
-    plan.plan_for.cache_clear()
+    plan._plan_of_fixed_sizes.cache_clear()
     plan._plan_of_any_size.cache_clear()
     count, outer = 0, sys.gettrace()
 

@@ -11,6 +11,7 @@ from fusion.core.layout import contiguous, merge_axes
 from fusion.core.operations import Op
 from fusion.core.product_loops import as_reduction, window_shape
 from fusion.core.products import Operand, Product, ProductKind, sum_dtype
+from fusion.core.sizes import least, most
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, variants
@@ -146,7 +147,7 @@ class ProductPlan:
             columns=weights.columns,
             terms=weights.runs * weights.run,
             block_rows=block_rows,
-            panels_outermost=int(left_bytes <= min(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
+            panels_outermost=int(left_bytes <= least(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
             panel_stride=right.stride,
             last_panel=right.last,
             left_step=walk.step,
@@ -177,7 +178,7 @@ class ProductPlan:
         images, result_height, result_width, channels = product.shape
         _, height, width, _ = left.layout.shape
         size, taps = sum_dtype(left.dtype).itemsize, window_shape(product)
-        lanes = min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1)
+        lanes = int(min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1))
         unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
         unrolled = (taps[1], window.stride[1]) if unrolls else None
         variant = variants.DepthwiseVariant(
@@ -276,19 +277,19 @@ def _merged(extents: Shape, strides: tuple[int, ...]) -> Axes:
 
 def _segments(walk: _Walk, weights: Weights) -> tuple[Axes, int]:
     """The runs cut to fit a chunk, as (offset, steps), and how many of them make a chunk."""
-    most, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
-    steps = _even_part(weights.run_steps, most, CACHE_LINE // size)
-    starts = range(0, weights.run_steps, steps)
+    room, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
+    steps = _even_part(weights.run_steps, room, CACHE_LINE // size)
+    starts = [n * steps for n in range(-(-weights.run_steps // steps))]
     segments = [
-        (run + start * walk.step, min(steps, weights.run_steps - start)) for run in walk.runs for start in starts
+        (run + start * walk.step, least(steps, weights.run_steps - start)) for run in walk.runs for start in starts
     ]
-    return segments, _even_part(len(segments), most // segments[0][1], 1)
+    return segments, _even_part(len(segments), room // segments[0][1], 1)
 
 
-def _even_part(total: int, most: int, unit: int) -> int:
-    """The size, a multiple of `unit` and at most `most`, that cuts `total` into few parts of nearly equal size."""
+def _even_part(total: int, room: int, unit: int) -> int:
+    """The size, a multiple of `unit` and at most `room`, that cuts `total` into few parts of nearly equal size."""
     units = -(-total // unit)
-    parts = -(-units // (most // unit))
+    parts = -(-units // (room // unit))
     return -(-units // parts) * unit
 
 
@@ -297,7 +298,7 @@ def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
     cores = os.cpu_count() or 1
     wanted, needed = (-(-rows // -(-items // panels)) for items in (_ITEMS_PER_CORE * cores, cores))
     fitting = min(BLOCK_BYTES // panel.row_bytes, MOST_BLOCK_ROWS)
-    return _even_part(rows, min(fitting, max(wanted, min(needed, 10 * height) + height - 1)), height)
+    return _even_part(rows, least(fitting, most(wanted, least(needed, 10 * height) + height - 1)), height)
 
 
 def _epilogue(launch: Launch) -> tuple[variants.EpilogueVariant, tuple[int, ...]]:
@@ -308,7 +309,8 @@ def _epilogue(launch: Launch) -> tuple[variants.EpilogueVariant, tuple[int, ...]
     extents, rows = merge_axes(tuple(outer), [each[:-1] for each in own])
     strides = [(*row, each[-1]) for row, each in zip(rows, own, strict=True)]
     classes = tuple(
-        (*(None if stride else 0 for stride in row), last if -1 <= last <= SHORT else None) for *row, last in strides
+        (*(None if stride else 0 for stride in row), int(last) if -1 <= last <= SHORT else None)
+        for *row, last in strides
     )
     loop = Loop(tuple(range(len(extents) + 1)), None, 1, True)
     variant = Variant(launch.kernel._replace(instructions=tuple(steps)), (loop,), classes)

@@ -17,6 +17,7 @@ from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
 from fusion.core.graph import Buffer, Node
 from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
 from fusion.core.operations import Op
+from fusion.core.sizes import Size, cached, same
 
 Arguments = ParamSpec("Arguments")
 
@@ -159,21 +160,25 @@ def _finished(storage: Storage, layout: Layout, sources: Sequence[Any], scalar: 
 
 def owned(node: Node, shape: Shape, others: Sequence[Node] = ()) -> Node:
     """A node of `shape` with that value, which no storage has yet: `node` itself if it is fresh and fits."""
-    fresh = node.args and node.op != Op.VIEW and node.shape == shape and all(node is not other for other in others)
+    fresh = node.args and node.op != Op.VIEW and same(node.shape, shape) and all(node is not other for other in others)
     return node if fresh else graph.filled(node, shape)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    return shapes[0] if shapes.count(shapes[0]) == len(shapes) else _broadcast_shapes(shapes)
+    return _broadcast_shapes(shapes)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(maxsize=1024)
 def _broadcast_shapes(shapes: tuple[Shape, ...]) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " ".join(str(shape).replace(" ", "") for shape in shapes)
-        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
+    common = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = extent
+            elif extent != 1 and extent != common[axis]:
+                listed = " ".join(str(each).replace(" ", "") for each in shapes)
+                raise ValueError(f"operands could not be broadcast together with shapes {listed}")
+    return tuple(common)
 
 
 def number(value: Any, dtype: DType) -> Node:
@@ -184,7 +189,7 @@ def number(value: Any, dtype: DType) -> Node:
         elif number_type(value) is int:
             on_numbers(float, value)
         return Node(Op.SCALAR, (), (), dtype, Cell(value._name, dtype, value))
-    if dtype.kind == "f" and not -65504 <= value <= 65504:
+    if dtype.kind == "f" and type(value) is not Size and not -65504 <= value <= 65504:
         with np.errstate(over="ignore"):
             return graph.scalar(value, dtype)
     return graph.scalar(value, dtype)
@@ -212,7 +217,7 @@ def read(array: Array, shape: Shape | None = None, order: Sequence[int] | None =
     return array._storage.read(layout if order is None else layout.transposed(order))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(maxsize=4096)
 def _result_order(shape: Shape, layouts: tuple[Layout, ...]) -> tuple[tuple[int, ...] | None, Shape, Layout]:
     order = memory_order([broadcast(layout, shape) for layout in layouts]) if len(shape) > 1 else ()
     if list(order) == sorted(order):

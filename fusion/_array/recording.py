@@ -25,6 +25,7 @@ from fusion.core.interpreter import interpret
 from fusion.core.interrupts import uninterrupted
 from fusion.core.layout import contiguous
 from fusion.core.operations import Op
+from fusion.core.sizes import most, today, varies
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
 _DEPTH = 128
@@ -213,9 +214,14 @@ def _failing(node: Node, error: Exception) -> Node:
 def _worth_storing(storages: list[Storage]) -> list[Storage]:
     """Those that are not far larger than what they are made from, as a matrix of distances is."""
     largest: dict[Node, int] = {}  # the largest array beneath each node
-    for node in graph.ancestors(storage.node for storage in storages if storage.node.size > 1 << 16):
-        largest[node] = node.size if node.op == Op.BUFFER else max((largest[arg] for arg in node.args), default=0)
-    return [each for each in storages if each.node.size <= max(4 * (largest.get(each.node) or each.node.size), 1 << 16)]
+    for node in graph.ancestors(
+        storage.node for storage in storages if varies(storage.node.size) or storage.node.size > 1 << 16
+    ):
+        beneath = (largest[arg] for arg in node.args)
+        largest[node] = node.size if node.op == Op.BUFFER else max(beneath, key=today, default=0)
+    return [
+        each for each in storages if each.node.size <= most(4 * (largest.get(each.node) or each.node.size), 1 << 16)
+    ]
 
 
 process_wide = Recording()

@@ -8,6 +8,7 @@ from fusion._array.trace import Unfused
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+TAKING_SIZES: set[Callable[..., Any]] = set()
 
 
 def implements(*originals: Any) -> Callable[[Function], Function]:
@@ -18,6 +19,12 @@ def implements(*originals: Any) -> Callable[[Function], Function]:
         return implementation
 
     return register
+
+
+def takes_sizes(implementation: Function) -> Function:
+    """Declare that any integer that an implementation is given may be a `Size`. For the others, a region pins them."""
+    TAKING_SIZES.add(implementation)
+    return implementation
 
 
 def name_of(function: Any) -> str:

@@ -21,6 +21,7 @@ from fusion.core.layout import (
     without_repeats,
 )
 from fusion.core.operations import Op
+from fusion.core.sizes import same
 from fusion.gpu_kernels import sharing
 
 
@@ -84,10 +85,11 @@ class Storage:
             return _copied(node, layout)
         if node.op == Op.UPDATE:
             # What was just written need not come from memory, unless its neighbours do anyway, as in a stencil.
-            if not self._stencil and merged(node.attribute) == merged(layout):
+            is_same = same(merged(node.attribute), merged(layout))
+            if not self._stencil and is_same:
                 return node.args[1]
             self._reread = True
-            self._stencil |= merged(node.attribute) != merged(layout) and not are_disjoint(node.attribute, layout)
+            self._stencil = self._stencil or (not is_same and not are_disjoint(node.attribute, layout))
         return graph.view(node, layout)
 
     def check_before_slicing(self, layout: Layout) -> None:
@@ -120,7 +122,7 @@ class Storage:
             if not self.pinned and covers(layout.transposed(order), node.size):
                 in_memory_order = contiguous(layout.shape).transposed(order)
                 self.node = graph.filled(graph.view(value, in_memory_order), in_memory_order.shape)
-            elif node.op == Op.UPDATE and not self._reread and merged(node.attribute) == merged(layout):
+            elif node.op == Op.UPDATE and not self._reread and same(merged(node.attribute), merged(layout)):
                 self.node = graph.update(node.args[0], value, layout)
             else:
                 self.node = graph.update(node, value, layout)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fusion.core.dtypes import DType
+from fusion.core.sizes import Size, pinned
 from fusion.core.trees import NUMBERS
 
 _CONSTANTS = NUMBERS | {bool, np.bool_, str, type(None)}
@@ -57,29 +58,29 @@ class Varying:
 
 
 def number_type(value: Any) -> type:
-    """`type(value)`, which sees through a `Varying`."""
-    return type(value._value) if type(value) is Varying else type(value)
+    """`type(value)`, which sees through a `Varying` and a `Size`."""
+    return type(peek(value))
 
 
 def peek(value: Any) -> Any:
     """Today's value, for a use whose outcome is the same for every value of the type."""
-    return value._value if type(value) is Varying else value
+    return value._value if type(value) is Varying else value.today if type(value) is Size else value
 
 
 def pin(value: Any) -> Any:
     """Today's value, for any use."""
-    return value._ledger.pin(value) if type(value) is Varying else value
+    return value._ledger.pin(value) if type(value) is Varying else pinned(value) if type(value) is Size else value
 
 
 def varies(values: tuple[Any, ...]) -> bool:
     """Whether these are all numbers or plain constants, and some of them vary."""
-    return Varying in map(type, values) and all(number_type(each) in _CONSTANTS for each in values)
+    return Varying in map(type, values) and all(type(each) is Varying or type(each) in _CONSTANTS for each in values)
 
 
 def on_numbers(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function that has no effects. If its arguments are numbers that vary, so does its result."""
     if not varies(args):
-        return function(*args)
+        return function(*map(pin, args)) if Size in map(type, args) else function(*args)
     return next(each for each in args if type(each) is Varying)._ledger.hoist(function, *args)
 
 
@@ -121,12 +122,6 @@ class Cell:
     name: str
     dtype: DType
     number: Varying = field(compare=False)
-
-    @property
-    def format(self) -> str:
-        """How `struct` packs the number into its 8 bytes. That raises for one that the dtype cannot hold."""
-        codes = {"b": "?", "f": "-efd", "i": "bhiq", "u": "BHIQ"}[self.dtype.kind]
-        return codes[self.dtype.itemsize.bit_length() - 1] + "x" * (8 - self.dtype.itemsize)
 
     def __bytes__(self) -> bytes:
         with np.errstate(over="ignore"):

@@ -5,6 +5,7 @@ The times are in nanoseconds, and were measured on one core of a Zen 5 with floa
 
 from fusion._jit.tape import HostCall, Tape
 from fusion.core.layout import is_dense
+from fusion.core.sizes import most, today
 
 NUMPY_VIEW = 100  # also an operation on single numbers
 NUMPY_UFUNC = 350
@@ -30,8 +31,9 @@ MOST_LOSS = 20_000
 RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
 
 
-def replay_time(tape: Tape, guards: int) -> float:
-    """All but the time inside calls on the host, which NumPy would spend too."""
+def replay_time(tape: Tape, guards: int) -> tuple[float, int]:
+    """All but the time inside calls on the host, which NumPy would spend too; and its growth, as for `gain`."""
+    elements = 0
     time = float(guards * GUARD) + _PAIR * min(len(tape.written), _MOST_PAIRS) * (len(tape.inputs) - 1)
     time += _SPAN * sum(each.form == "span" and not is_dense(each.layout) for each in tape.inputs.values())
     for step in tape.steps:
@@ -42,5 +44,12 @@ def replay_time(tape: Tape, guards: int) -> float:
         time += _PLAN + _BUFFER * (len(plan.allocations) + len(step.inputs) / 4) + _LAUNCH * len(plan.steps)
         for launch in (each.launch for each in plan.steps):
             loops = range(len(launch.extents) if launch.product is None else 1)
-            time += _KERNEL_ELEMENT * max(launch.iterations(loop) for loop in loops)
-    return time
+            elements += most(*map(launch.iterations, loops))
+    return time + _KERNEL_ELEMENT * today(elements), elements - today(elements)
+
+
+def gain(numpy_time: float, numpy_growth: int, tape: Tape, guards: int) -> float:
+    """What a replay saves. A growth is how many elements more than today are worked on, if sizes vary."""
+    time, growth = replay_time(tape, guards)
+    tenths = round(10 * NUMPY_ELEMENT) * numpy_growth - round(10 * _KERNEL_ELEMENT) * growth
+    return (tenths + round(10 * (numpy_time - time))) // 10

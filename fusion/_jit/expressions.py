@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from fusion._array.array import Array
 from fusion._jit import purity
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause
@@ -13,6 +14,7 @@ from fusion._jit.scopes import Scope, bound_by
 from fusion._jit.source import Definition
 from fusion._jit.values import MISSING, Sort, Truth, actual, is_ref
 from fusion._ops.formulas import TRUTHS
+from fusion.core.sizes import varies
 
 OPERATORS: dict[type, Any] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
@@ -122,8 +124,12 @@ class Evaluator:
         self.at(node)
         is_counted = type(today) is range or hasattr(type(today), "__array_function__")
         most = most or (MOST_IN_LOOP if is_counted else MOST_OVER_ITEMS)
-        count = len(today) if is_counted or type(today) in (list, tuple, dict) else 0
-        is_changing = is_ref(iterable, Sort.PLAIN) and tracer.variety(iterable) > _MOST_COUNTS and tracer.can_split
+        if type(today) is Array and today.ndim:
+            count = today.shape[0]
+        else:
+            count = len(today) if is_counted or type(today) in (list, tuple, dict) else 0
+        varying = iterable if is_ref(iterable, Sort.PLAIN) else count if varies(count) else None
+        is_changing = varying is not None and tracer.variety(varying) > _MOST_COUNTS and tracer.can_split
         start, done = tracer.work, 0
         if count <= most and not (is_changing and not tracer.options.insists):
             # The guard on a range is taken back if the loop turns out too long, as it is for any greater count too.

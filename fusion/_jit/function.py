@@ -19,7 +19,7 @@ from fusion._jit.diversion import IS_DISABLED, is_diverted
 from fusion._jit.explanation import Explanation, Report
 from fusion._jit.obstacles import Cause, Experience, Obstacle, refusal
 from fusion._jit.reader import RecordingOptions
-from fusion._jit.regions import Region, record_call
+from fusion._jit.regions import Region, record_call, with_sizes
 from fusion._jit.replay import Writer
 from fusion._jit.resting import Rests
 from fusion._jit.running import Drivers, Run
@@ -129,9 +129,13 @@ class Jitted(Wrapper, Generic[P, R]):
         return RecordingOptions(placement, self._fastmath, insists)
 
     def _attempt(self, options: RecordingOptions, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
-        tracer = Tracer(Script(OF_CALL), options, experience)
-        tracer.can_split = not self._is_operator and _may_have_source(self._function)
-        return record_call(tracer, self if self._is_operator else self._function, args, kwargs)
+        def record(sizes_vary: bool) -> Region:
+            tracer = Tracer(Script(OF_CALL), options, experience)
+            tracer.can_split = not self._is_operator and _may_have_source(self._function)
+            tracer.sizing.is_on = sizes_vary
+            return record_call(tracer, self if self._is_operator else self._function, args, kwargs)
+
+        return with_sizes(experience, record)
 
     def _drivers_for(self, options: RecordingOptions) -> Drivers:
         return self._drivers.setdefault(options.placement, Drivers(self._function, options, self._strict))
@@ -143,7 +147,8 @@ class Jitted(Wrapper, Generic[P, R]):
         if not (options.insists or options.placement.named) and (otherwise := site.declines(key, size)) is not None:
             return otherwise
         region = self._attempt(options, site.experience, args, kwargs)
-        variant, obstacle = self._variant(region, device), region.tracer.obstacle
+        variant = self._variant(region, device)._replace(is_general=region.tracer.script.ledger.is_open)
+        obstacle = region.tracer.obstacle
         region.tracer.release()
         site.spent(key, size, variant)
         if obstacle is not None:

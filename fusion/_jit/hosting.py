@@ -3,6 +3,7 @@
 The forms of its results are found by calling it on made-up data, and every replay checks them.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from fusion._jit.values import Ref, Sort, actual, flattened, is_ref
 from fusion.core import graph, host
 from fusion.core.dtypes import SUPPORTED, HostArray
 from fusion.core.operations import Op
+from fusion.core.sizes import pinned, today, varies
 from fusion.core.trees import is_named_tuple
 
 # A constant is kept if it has at most this many bytes, and the region's constants at most `MOST_CONSTANT_BYTES`.
@@ -33,6 +35,7 @@ _LARGEST_CONSTANT, MOST_CONSTANT_BYTES = 256 << 10, 2 << 20
 _MOST_ELEMENTS, _MOST_IN_LINALG = 1 << 22, 1 << 20
 _WORK = 32  # its result is kept until the next kernel runs, so few of them should be unrolled
 _OF_DATA_LENGTH = ("nonzero", "flatnonzero", "argwhere", "where", "compress", "extract", "trim_zeros", "getitem")
+_SIZED = "with sizes that vary"
 _WRITING_KEYWORDS = ("out", "overwrite")
 
 
@@ -47,14 +50,16 @@ class Host:
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         reader = self.reader
         args, kwargs = map_leaves(lambda x: read_only(as_array(x)) if type(x) is QArray else x, (tuple(args), kwargs))
+        args, kwargs = map_leaves(reader.shown, (args, kwargs))
         leaves = flattened((args, kwargs))
         self._check(function, leaves, kwargs, reason)
         numbers = [each for each in leaves if type(each) in (Varying, slice) and reader.varies(each)]
-        if not numbers or reader.variety(numbers) == 1:
+        sizes = self._sizes(leaves)
+        if not numbers or reader.variety(numbers) == 1 or (sizes and not reader.can_split):
             args, kwargs = map_leaves(reader.pin, (args, kwargs))
             numbers = []
         arrays = [each for each in leaves if issubclass(type(each), Array)]
-        are_constants = all(is_constant(x) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
+        are_constants = all(self._is_fixed(x) and x.nbytes <= _LARGEST_CONSTANT for x in arrays)
         is_known = are_constants and not numbers and not any(is_ref(each, Sort.DATA) for each in leaves)
         if not is_known:
             self._check_form_is_steady(function, leaves, arrays, reason)
@@ -79,7 +84,24 @@ class Host:
         self.operands += data
         is_fallback = not all(map(self._is_of_numbers, leaves))
         fallback = reader.here(reason) if is_fallback else None
-        return self._step(function, args, kwargs, outcome, bool(sources) or len(parts) > 1, fallback)
+        return self._step(function, args, kwargs, outcome, bool(sources) or len(parts) > 1, fallback, sizes)
+
+    def _sizes(self, leaves: list[Any]) -> list[Any]:
+        """The sizes that a result's extents may follow, the likeliest first, if any of them vary.
+
+        A wrong guess splits the function, so they are pinned in one that cannot be split.
+        """
+        reader = self.reader
+        shapes = [reader.shape_of(x) for x in leaves if issubclass(type(x), Array) or is_ref(x, Sort.DATA)]
+        numbers = [reader.sizing.size(each, reader.node) for each in leaves if type(each) is Varying]
+        sizes = (*sum(shapes, ()), *map(math.prod, shapes), *(each for each in numbers if each is not None))
+        if not reader.can_split:
+            pinned(tuple(shapes))
+        return list(sizes) if varies(sizes) else []
+
+    def _is_fixed(self, array: Array) -> bool:
+        is_sized = self.reader.sizing.is_used and self.reader.can_split
+        return is_constant(array) and not (is_sized and (varies(array._layout) or graph.is_sized(array._node)))
 
     def _is_of_numbers(self, value: Any) -> bool:
         """Whether an operand is made from numbers and constants alone. Work on those is no fallback."""
@@ -106,7 +128,9 @@ class Host:
         if (depends and not (name == "where" and len(leaves) == 3)) or reader.position in reader.experience.barred:
             what = "x[mask]" if name == "getitem" else name_of(function)
             reader.give_up(f"the length of {what} depends on the data", "np.where(mask, x, 0) keeps the shape.")
-        size = sum(actual(x).size for x in leaves if is_ref(x, Sort.DATA) or issubclass(type(x), Array))
+        if (reader.position, _SIZED) in reader.experience.barred:
+            reader.give_up(f"the length of {name_of(function)} is not known before it runs")
+        size = sum(math.prod(reader.shape_of(x)) for x in leaves if is_ref(x, Sort.DATA) or issubclass(type(x), Array))
         if size > (_MOST_IN_LINALG if "linalg" in name_of(function) else _MOST_ELEMENTS) and reader.can_split:
             reader.give_up(reason)
 
@@ -133,7 +157,14 @@ class Host:
         return True
 
     def _step(
-        self, function: Any, args: Any, kwargs: dict[str, Any], outcome: Any, may_alias: bool, fallback: Fallback | None
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        outcome: Any,
+        may_alias: bool,
+        fallback: Fallback | None,
+        sizes: list[Any],
     ) -> Any:
         reader, script, describer = self.reader, self.reader.script, Describer(self.reader)
         labels, reader.labels = reader.labels, {}  # an input is passed as it is by then, with the writes made to it
@@ -148,30 +179,33 @@ class Host:
         step = HostCall(describer.computed(with_writes=False), [], [], fallback)
         reader.tape.steps.append(step)
         reader.work += _WORK
-        guards, script.lines, script.on_failure = script.lines, step.lines, Verdict(UNSTEADY, reader.position)
+        position = (reader.position, _SIZED) if sizes else reader.position
+        guards, script.lines, script.on_failure = script.lines, step.lines, Verdict(UNSTEADY, position)
         try:
             label = script.assign(script.call(reader.quietly(function), *texts))
             known = set(reader.late)
-            stand_in = self._admit(label, outcome, may_alias, step.results)
+            stand_in = self._admit(label, outcome, may_alias, step.results, sizes)
             if fallback is None:
                 self._of_numbers |= reader.late - known
             return stand_in
         finally:
             script.lines, script.on_failure = guards, MISS
 
-    def _admit(self, label: str, value: Any, may_alias: bool, results: list[Input]) -> Any:
+    def _admit(self, label: str, value: Any, may_alias: bool, results: list[Input], sizes: list[Any]) -> Any:
         reader, script, kind = self.reader, self.reader.script, type(value)
         script.require(f"type({label}) is {script.name(kind)}")
         if issubclass(kind, tuple | list):
             script.require(f"len({label}) == {len(value)}")
-            items = [self._admit(script.assign(f"{label}[{n}]"), x, may_alias, results) for n, x in enumerate(value)]
+            parts = ((script.assign(f"{label}[{n}]"), part) for n, part in enumerate(value))
+            items = [self._admit(*part, may_alias, results, sizes) for part in parts]
             return kind(*items) if is_named_tuple(kind) else kind(items)
+        sized = reader.sizing.guessed(value, sizes) if kind is np.ndarray else None
         if kind is np.ndarray:
-            reader.require_form(label, value)
+            reader.require_form(label, value, sized)
         reader.late.add(label)
         if value.dtype not in SUPPORTED or (kind is np.ndarray and not host.is_addressable(value)):
             return Ref(reader, Sort.DATA, label, value)
-        stand_in = reader.tape.add_input(label, value, late=True)
+        stand_in = reader.tape.add_input(label, value, late=True, sized=sized)
         stand_in._storage.sealed = may_alias and value.base is not None
         results.append(reader.tape.inputs[stand_in._storage])
         reader.keep(stand_in, label)
@@ -188,11 +222,12 @@ def _is_data(value: Any) -> bool:
 
 def _made_up(array: Array) -> Any:
     """Zeros are valid indices. A square matrix is the identity, which every factorisation takes."""
-    lowest, highest = array._layout.bounds() if array.size else (0, 0)
+    layout = today(array._layout)
+    lowest, highest = layout.bounds() if layout.size else (0, 0)
     memory = np.zeros(highest + 1 - lowest, array.dtype)
-    values = host.strided(memory, array._layout._replace(offset=array._layout.offset - lowest))
-    if array.dtype.kind == "f" and array.ndim > 1 and array.shape[-1] == array.shape[-2]:
-        values[...] = np.eye(array.shape[-1])
+    values = host.strided(memory, layout._replace(offset=layout.offset - lowest))
+    if array.dtype.kind == "f" and array.ndim > 1 and layout.shape[-1] == layout.shape[-2]:
+        values[...] = np.eye(layout.shape[-1])
     elif array.dtype.kind == "f":
         memory[:] = np.linspace(0.1, 1, len(memory))
     elif array.dtype.kind != "b":

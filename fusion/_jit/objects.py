@@ -4,6 +4,7 @@ import collections
 import enum
 import functools
 import keyword
+import math
 import operator
 import types
 from typing import Any
@@ -111,13 +112,16 @@ def _of_array(tracer: ArrayRecorder, array: Any, name: str) -> Any:
     declared = getattr(kind, name, getattr(np.ndarray, name, MISSING) if kind is Array else MISSING)
     if declared is MISSING:
         return MISSING
-    return Method(tracer, array, name) if callable(declared) else getattr(array, name)
+    return Method(tracer, array, name) if callable(declared) else tracer.shown(getattr(array, name))
 
 
 def _of_value(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
     if name[0] == "_":
         tracer.give_up(f"the attribute {name!r} of a {type(actual(owner)).__name__} is read")
     found = getattr(actual(owner), name, MISSING)
+    if name in ("shape", "size", "nbytes") and is_ref(owner, Sort.DATA):
+        size = math.prod(shape := tracer.shape_of(owner))
+        return tracer.shown({"shape": shape, "size": size, "nbytes": size * owner.target_.itemsize}[name])
     if found is MISSING or (name in (*ABOUT_THE_TYPE, "nbytes") and not is_ref(owner, Sort.PLAIN)):
         return found
     if callable(found):

@@ -38,7 +38,13 @@ class NotRecordable(BaseException):
 @dataclass(slots=True)
 class Experience:
     """`seen` has the values that were pinned at each position. `barred` are the positions of calls on the host whose
-    results have turned out to vary in form."""
+    results have turned out to vary in form.
+
+    `sizes` has, for each place where one was read, its value if that never changed, and a hash of all its values.
+    A site `is_rigid` once some work has been unable to take sizes that vary.
+    """
 
     seen: dict[Hashable, set[Hashable]] = field(default_factory=dict)
     barred: set[Hashable] = field(default_factory=set)
+    sizes: dict[Hashable, tuple[int | None, int]] = field(default_factory=dict)
+    is_rigid: bool = False

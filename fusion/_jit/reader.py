@@ -23,12 +23,15 @@ from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.obstacles import Cause, Experience, NotRecordable, Obstacle
 from fusion._jit.script import Script
+from fusion._jit.sizing import Sizing
 from fusion._jit.tape import Tape
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion._run.devices import Placement
 from fusion.core import host
-from fusion.core.dtypes import SUPPORTED
+from fusion.core.dtypes import SUPPORTED, Shape
+from fusion.core.layout import Layout
 from fusion.core.operations import Op
+from fusion.core.sizes import Size
 from fusion.core.trees import NUMBERS, Spec, is_named_tuple, key_of
 
 SEQUENCES = (list, tuple, collections.deque)
@@ -50,7 +53,7 @@ class RecordingOptions(NamedTuple):
     insists: bool
 
 
-def form_of_array(array: Array) -> Hashable:
+def form_of_array(array: Array) -> tuple[Any, ...]:
     """What a replay depends on in an `Array`, whose pending work this runs."""
     storage = array._storage
     if storage.node.op != Op.BUFFER:
@@ -66,6 +69,7 @@ class Reader:
         self.options = options
         self.experience = experience
         self.tape = Tape(options.placement)
+        self.sizing = Sizing(script, experience)
         self.obstacle: Obstacle | None = None
         self.node: Hashable = None  # the syntax that is being recorded, if there is any
         self.line: tuple[str, int] | None = None  # the user's own line that led to it
@@ -167,7 +171,7 @@ class Reader:
             self.labels[id(stand_in)] = label
 
     def _stand_in(self, label: str, value: Any, holder: str | None = None) -> Any:
-        kind = type(value)
+        kind, layout, memory = type(value), None, None
         if kind is QArray:
             params = self.read(f"{label}._params", value._params)
             codes = self.script.assign(f"{label}._codes")
@@ -176,9 +180,12 @@ class Reader:
         if issubclass(kind, Array):
             if value._role is not Role.ARRAY:
                 self.give_up("an array is left over from another region")
-            self.require(f"{self.script.call(form_of_array, label)} == {self.script.name(form_of_array(value))}")
+            layout, memory = self.sizing.of_array(label, value)
+            form = self.script.name((layout, math.prod(memory), *form_of_array(value)[2:]))
+            self.require(f"{self.script.call(form_of_array, label)} == {form}")
         elif kind in PLAIN_ARRAYS:
-            self.require_form(label, value)
+            layout = self.sizing.of_ndarray(label, value)
+            self.require_form(label, value, layout)
         elif kind is not Spec:
             return Ref(self, Sort.OBJECT, label, value)
         if value.dtype.newbyteorder("=") not in SUPPORTED:
@@ -186,14 +193,19 @@ class Reader:
                 self.give_up(f"there are no kernels for {value.dtype} data")
             example = np.broadcast_to(np.ones((), value.dtype), value.shape) if kind is Spec else value
             return Ref(self, Sort.DATA, label, example)
-        stand_in = self.tape.add_input(label, value, holder)
+        stand_in = self.tape.add_input(label, value, holder, sized=layout, memory=memory)
         self.given[stand_in._storage] = value
         if kind is np.memmap or (kind is np.ndarray and not host.is_addressable(value)):
             self.odd.add(id(stand_in))
         return stand_in
 
-    def require_form(self, label: str, array: Any) -> None:
-        shape, strides, dtype = self.script.names(array.shape, array.strides, array.dtype)
+    def require_form(self, label: str, array: Any, sized: Layout | None = None) -> None:
+        """`sized` is its layout, if that varies."""
+        form = array.shape, array.strides
+        if sized is not None:
+            self.sizing.layouts[label] = sized
+            form = sized.shape, tuple(stride * array.itemsize for stride in sized.strides)
+        shape, strides, dtype = self.script.names(*form, array.dtype)
         self.script.require(
             f"{label}.shape == {shape}",
             f"{label}.strides == {strides}",
@@ -237,7 +249,19 @@ class Reader:
         self.work += 1 / 16
         value = function(*map(actual, operands), **{key: actual(each) for key, each in keywords.items()})
         is_mutable = type(value) in (list, np.ndarray)  # so two calls must not give one object
-        return self.admit(self.script.assign(text), value) if is_mutable else self.read(text, value)
+        outcome = self.admit(self.script.assign(text), value) if is_mutable else self.read(text, value)
+        self.sizing.derive(outcome, function, operands)
+        return outcome
+
+    def shape_of(self, array: Any) -> Shape:
+        """That of a stand-in, also for data that has no kernels."""
+        if type(array) is not Ref:
+            return array.shape  # type: ignore[no-any-return]
+        return self.sizing.layouts.get(array.label_, array.target_).shape
+
+    def shown(self, value: Any) -> Any:
+        """What an operator gives, as the user's code sees it: a size that varies is a number like any other."""
+        return self.sizing.shown(self, value)
 
     def quietly(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A replay does not enter the region's `with np.errstate(...)`, and would warn."""
@@ -259,6 +283,8 @@ class Reader:
             return kind(map(self.pin, value))
         if kind is slice:
             return slice(*self.pin((value.start, value.stop, value.step)))
+        if kind is Size:
+            return self.pin(self.shown(value))
         if kind is not Varying and not is_ref(value, Sort.PLAIN):
             return value
         label, today = self.text(value), actual(value)
@@ -272,7 +298,15 @@ class Reader:
                 self.give_up("the work depends on a value that keeps changing")
             self._required.add(label)
             self.require(condition)
+            self.sizing.pin(label)
         return today
+
+    def as_size(self, value: Any) -> Any:
+        """An integer, or a slice of them, for an operator that takes sizes: a `Size`, or else its value, pinned."""
+        if type(value) is slice:
+            return slice(*map(self.as_size, (value.start, value.stop, value.step)))
+        size = self.sizing.size(value, self.node) if type(value) is Varying else value if type(value) is Size else None
+        return self.pin(value) if size is None else size
 
     def opened(self, value: Any) -> Any:
         """For one of the caller's containers, a copy with the stand-ins of its items. Anything else as it is."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
-from fusion._array.registry import attempt, name_of
+from fusion._array.registry import TAKING_SIZES, attempt, name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
@@ -22,10 +22,11 @@ from fusion._jit.reader import Reader, RecordingOptions
 from fusion._jit.residence import MOST_ON_HOST
 from fusion._jit.script import Script
 from fusion._jit.tape import Tape
-from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Sort, actual, flattened, is_ref
+from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Ref, Sort, actual, flattened, is_ref
 from fusion._run.devices import Placement
 from fusion.core import graph
 from fusion.core.layout import is_injective
+from fusion.core.sizes import Size, today
 
 _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
 # For these an integer is data. For any other function it may be a size, an axis or an index, and is pinned.
@@ -45,6 +46,7 @@ class ArrayRecorder(Reader):
         self.host = Host(self)
         self.most_work: float = _MOST_WORK
         self.numpy_time = 0.0  # of the work that has become kernels
+        self.numpy_growth = 0  # how many elements more than today that work has, if sizes vary
         self.largest = 0  # the size of the largest array that such work has met
         self.element_accesses = 0
         self._nested = False
@@ -67,8 +69,9 @@ class ArrayRecorder(Reader):
 
     def count(self, size: int) -> None:
         self.work += 1
-        self.numpy_time += size * costs.NUMPY_ELEMENT
-        self.largest = max(self.largest, size)
+        self.numpy_time += today(size) * costs.NUMPY_ELEMENT
+        self.numpy_growth += size - today(size)
+        self.largest = max(self.largest, today(size))
 
     def lines_of(self, serials: list[int]) -> list[tuple[str, int]]:
         """The user's lines that made these nodes."""
@@ -79,6 +82,8 @@ class ArrayRecorder(Reader):
         if self._nested:
             return self._fused_or_on_host(implementation, function, args, kwargs)
         is_element = False
+        if self.sizing.is_used:  # a function without source sees sizes as they are
+            args = tuple(map(self.shown, args))
         if function in (operator.getitem, operator.setitem):
             array, index = args[0], self.opened(args[1])
             is_element = self._is_element(array, index)
@@ -91,15 +96,18 @@ class ArrayRecorder(Reader):
         is_arithmetic = function in _OPERATORS or isinstance(function, np.ufunc)
         name = name_of(function).rpartition(".")[2]
         if function is operator.setitem:
-            args = args[0], self.pin(args[1]), args[2]
+            args = args[0], self._as_index(args[1]), args[2]
+        elif function is operator.getitem and implementation is not None:
+            args = args[0], self._as_index(args[1])
         elif not is_arithmetic and implementation is not None and name not in _TAKE_INTEGERS:
-            args, kwargs = self._with_sizes_pinned(args, kwargs, _FILL_VALUE if name in _FILLING else ())
+            convert = self.as_size if implementation in TAKING_SIZES else self.pin
+            args, kwargs = _with_integers(convert, args, kwargs, _FILL_VALUE if name in _FILLING else ())
         leaves = flattened((args, kwargs))
         arrays = [each for each in leaves if issubclass(type(each), Array)]
         if any(is_ref(each, Sort.DATA) for each in leaves):
             dtype = next(each.target_.dtype for each in leaves if is_ref(each, Sort.DATA))
             implementation = _refusing(f"there are no kernels for {dtype} data")
-        before, steps = self.numpy_time, len(self.tape.steps)
+        before, steps = (self.numpy_time, self.numpy_growth), len(self.tape.steps)
         self._serials.append(graph.empty((), np.dtype(bool)).serial)
         self._lines.append(self.line)
         self._nested = True
@@ -116,20 +124,11 @@ class ArrayRecorder(Reader):
             self.give_up("the work is too long to keep one record of", cause=Cause.ORDER)
         gives_plain = is_arithmetic or name in _GIVE_PLAIN_ARRAYS or purity.package_of(function) == "fusion"
         if not gives_plain and any(id(each) in self.odd for each in arrays):
-            return map_leaves(self._as_odd, outcome)
-        return outcome
+            outcome = map_leaves(self._as_odd, outcome)
+        return self.shown(outcome)
 
-    def _with_sizes_pinned(self, args: Any, kwargs: dict[str, Any], data: tuple[Any, ...]) -> tuple[Any, Any]:
-        """`data` are the positions and keywords of the arguments that are no sizes."""
-
-        def pinned(key: int | str, value: Any) -> Any:
-            return value if key in data else map_leaves(self._with_integers_pinned, value)
-
-        return tuple(pinned(*each) for each in enumerate(args)), {key: pinned(key, x) for key, x in kwargs.items()}
-
-    def _with_integers_pinned(self, value: Any) -> Any:
-        is_integer = type(value) is Varying and issubclass(number_type(value), int | np.integer)
-        return self.pin(value) if is_integer or type(value) is slice else value
+    def _as_index(self, index: Any) -> Any:
+        return tuple(map(self.as_size, index)) if type(index) is tuple else self.as_size(index)
 
     def _fused_or_on_host(self, implementation: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outcome = attempt(implementation, function, args, kwargs)
@@ -140,21 +139,27 @@ class ArrayRecorder(Reader):
             return outcome
         if function is operator.setitem or function in IN_PLACE:
             self.give_up(str(outcome))
+        if self.sizing.is_used and implementation in TAKING_SIZES:
+            args, kwargs = _with_integers(self.pin, args, kwargs)
         return self.host.call(function, args, kwargs, str(outcome))
 
-    def _estimate(self, function: Any, is_element: bool, arrays: list[Array], before: float, steps: int) -> None:
-        """`before` is what the estimate was before the operation made its arrays."""
+    def _estimate(
+        self, function: Any, is_element: bool, arrays: list[Array], before: tuple[float, int], steps: int
+    ) -> None:
+        """`before` is what the estimate and its growth were before the operation made its arrays."""
         sizes = [each._layout.size for each in arrays if type(each) is Array]
         if function is operator.setitem:
             sizes = [self.tape.last_write]
-        if is_element or (self.numpy_time == before and function is not operator.setitem and not self.tape.changed):
+        if is_element or (self.numpy_time == before[0] and function is not operator.setitem and not self.tape.changed):
             self.work += 1 / 4
             if steps == len(self.tape.steps):
                 self.numpy_time += costs.NUMPY_VIEW
             return
-        size = max(sizes, default=0)
+        largest = max(sizes, key=today, default=0)
+        size = today(largest)
         self.largest = max(self.largest, size)
-        self.numpy_time = max(self.numpy_time, before + size * costs.NUMPY_ELEMENT)
+        if (time := before[0] + size * costs.NUMPY_ELEMENT) > self.numpy_time:
+            self.numpy_time, self.numpy_growth = time, before[1] + largest - size
         is_quick = function in _OPERATORS or function is operator.setitem or isinstance(function, np.ufunc)
         overhead = costs.NUMPY_UFUNC if is_quick else costs.NUMPY_FUNCTION
         self.numpy_time += costs.NUMPY_VIEW if size == 1 else overhead
@@ -216,7 +221,7 @@ class ArrayRecorder(Reader):
 
     def _indexed_before_steps(self, array: Any, index: Any, is_element: bool, writes: bool) -> Any:
         """An element of the caller's array is a number like any other. A slice whose bounds change from one call to
-        the next is an input of its own, so that they need not be pinned.
+        the next is an input of its own, if the whole would have to be copied or the bounds would have to be pinned.
 
         Gives the stand-in; or with `writes`, an array and an index that mean the same. None if it does not apply.
         """
@@ -237,6 +242,9 @@ class ArrayRecorder(Reader):
                 self.require(f"{label}.base is None")
             self.element_accesses += 1
             return self.read(f"{label}[{self.text(index)}]", given[actual(index)])
+        is_in_place = self.placement.home is None and self.tape.inputs[array._storage].form != "packed"
+        if is_in_place and self.sizing.is_on and not any(type(item) is Ref for item in items):
+            return None
         if not self.varies(index) or self.variety(index) == 1:
             return None
         whole = items if any(item is ... for item in items) else (*items, ...)
@@ -244,6 +252,21 @@ class ArrayRecorder(Reader):
         if writes:
             return view, (() if is_element else ...)
         return view[()] if is_element else view
+
+
+def _with_integers(
+    convert: Callable[[Any], Any], args: Any, kwargs: dict[str, Any], data: tuple[Any, ...] = ()
+) -> tuple[Any, Any]:
+    """With each integer that varies converted. `data` are the positions and keywords of those that are no sizes."""
+
+    def leaf(value: Any) -> Any:
+        is_integer = type(value) in (Varying, Size) and issubclass(number_type(value), int | np.integer)
+        return convert(value) if is_integer or type(value) is slice else value
+
+    def converted(key: int | str, value: Any) -> Any:
+        return value if key in data else map_leaves(leaf, value)
+
+    return tuple(converted(*each) for each in enumerate(args)), {key: converted(key, x) for key, x in kwargs.items()}
 
 
 def _refusing(reason: str) -> Callable[..., Any]:

@@ -1,10 +1,12 @@
 """Records a region: a whole call, or as many pieces of a split function as record cleanly."""
 
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fusion._array.array import Array
 from fusion._array.qarray import QArray
+from fusion._array.recording import rehearsed
 from fusion._array.trace import Fallback
 from fusion._jit import costs
 from fusion._jit.expressions import StackFrame
@@ -53,7 +55,8 @@ class Region(NamedTuple):
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
         tracer = self.tracer
-        gain = tracer.numpy_time - costs.replay_time(tracer.tape, len(tracer.script.lines) if with_guards else 0)
+        guards = len(tracer.script.lines) if with_guards else 0
+        gain = costs.gain(tracer.numpy_time, tracer.numpy_growth, tracer.tape, guards)
         if tracer.already_gained:
             return min(gain, tracer.numpy_time - tracer.already_gained + costs.LEAST_GAIN)
         return gain
@@ -63,6 +66,17 @@ class Region(NamedTuple):
         """Of recording it."""
         trials = costs.TRIAL_ELEMENT * self.tracer.host.elements
         return costs.RECORDING + costs.RECORDING_PER_OPERATION * self.tracer.work + trials
+
+
+def with_sizes(experience: Experience, record: Callable[[bool], Region]) -> Region:
+    """Call `record(True)`, to let sizes vary; and if that meets an error, or is not to be tried, `record(False)`."""
+    region = record(not experience.is_rigid and not rehearsed.get())
+    if not region.tracer.needs_fixed_sizes:
+        return region
+    region.tracer.release()
+    region = record(False)
+    experience.is_rigid = region.tracer.obstacle is None or region.tracer.obstacle.error is None
+    return region
 
 
 def record_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Region:
@@ -131,14 +145,21 @@ def record_pieces(
     The replay takes `variables` and `residence`, and its result is a dict of the variables that the region sets.
     """
     pieces, keeps_all = first.following, False
-    while True:
+    frames: list[_Variables] = []
+
+    def record(sizes_vary: bool) -> Region:
         tracer = Tracer(Script(f"{VARIABLES}, {RESIDENCE}"), options, experience)
-        frame = _Variables(tracer, split, function, variables)
-        region = tracer.attempt(lambda: _record(tracer, frame, pieces, keeps_all))  # noqa: B023
-        if region is not None or frame.position == 0:
-            return region or Region(tracer), pieces if region else [], tuple(frame.arrays)
+        tracer.sizing.is_on = sizes_vary
+        frames.append(_Variables(tracer, split, function, variables))
+        return tracer.attempt(lambda: _record(tracer, frames[-1], pieces, keeps_all)) or Region(tracer)
+
+    while True:
+        region = with_sizes(experience, record)
+        tracer, frame = region.tracer, frames.pop()
+        if tracer.obstacle is None or frame.position == 0:
+            return region, pieces if tracer.obstacle is None else [], tuple(frame.arrays)
         # If an error is about to be raised, its traceback should show every variable.
-        keeps_all = tracer.obstacle is not None and tracer.obstacle.cause is Cause.ERROR
+        keeps_all = tracer.obstacle.cause is Cause.ERROR
         pieces = pieces[: frame.position]
         tracer.release()
 

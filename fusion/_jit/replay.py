@@ -12,12 +12,15 @@ from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.tape import HostCall, Input, Launches, Returned
+from fusion._plan.plan import Plan
+from fusion._run.binding import Binder
 from fusion._run.executor import execution
 from fusion._run.memory import memory_on, move, sent_once
-from fusion._run.streaming import free_bytes
+from fusion._run.streaming import SMALL_BYTES, free_bytes
 from fusion.core import graph, host
-from fusion.core.graph import Buffer
+from fusion.core.graph import Buffer, SizeCell
 from fusion.core.layout import contiguous
+from fusion.core.sizes import most, today
 
 # Comparing two arrays takes 0.1 to 0.3 µs, and finding the bounds of one 3 µs.
 _PAIRS_PER_ARRAY = 12
@@ -51,6 +54,7 @@ class Writer:
         self.used = kept.union(last_use)
         self.pack_numbers()
         self.check_room()
+        self.runs = self.bind([step for step in steps if isinstance(step, Launches)])
         self.check_aliasing([each for each in self.inputs.values() if each.slot in last_use])
         for operand in recorder.host.operands:
             self.fetch(operand.label_)
@@ -76,22 +80,37 @@ class Writer:
     def pack_numbers(self) -> None:
         """The blocks of scalars that hold a number that varies. That is a guard too: the number must fit its cell."""
         for cells in dict.fromkeys(step.work.cells for step in self.tape.steps if isinstance(step, Launches)):
-            varying = [cell if type(cell) is Cell and _fits(cell) else bytes(cell) for cell in cells]
-            if not any(type(cell) is Cell for cell in varying):
-                self.blocks[cells] = self.name(b"".join(map(bytes, varying)))
+            formats = [_format(cell) for cell in cells]
+            if not any(formats):
+                self.blocks[cells] = self.name(b"".join(map(bytes, cells)))
                 continue
-            block = struct.Struct("=" + "".join(cell.format if type(cell) is Cell else "8s" for cell in varying))
-            values = (cell.name if type(cell) is Cell else self.name(cell) for cell in varying)
+            block = struct.Struct("=" + "".join(each or "8s" for each in formats))
+            values = (
+                self.number(cell) if own else self.name(bytes(cell)) for cell, own in zip(cells, formats, strict=True)
+            )
             self.blocks[cells] = self.script.assign(self.call(block.pack, *values))
+
+    def number(self, cell: Any) -> str:
+        return cell.name if type(cell) is Cell else self.name(cell.number)
+
+    def bind(self, steps: list[Launches]) -> dict[Plan, tuple[Binder, str]]:
+        """For each plan whose sizes vary, the variable of its run. Binding may fail, so it comes before any step."""
+        runs: dict[Plan, tuple[Binder, str]] = {}
+        for step in steps:
+            if (plan := step.work.plan).cases is not None and plan not in runs:
+                binder = Binder(plan)
+                runs[plan] = binder, self.assign(f"r{len(runs)}", binder.text(self.script))
+        return runs
 
     def check_room(self) -> None:
         """Once the device has filled up, the region is recorded anew, and then streams."""
         needed: dict[Any, int] = {}
         for step in self.tape.steps:
-            if isinstance(step, Launches) and step.room:
-                needed[step.work.home] = max(step.room, needed.get(step.work.home, 0))
+            if isinstance(step, Launches) and today(step.room):
+                needed[step.work.home] = most(step.room, needed.get(step.work.home, 0))
         for home, room in needed.items():
-            self.script.require(f"{self.call(free_bytes, self.name(home))} >= {self.name(room)}")
+            free, bytes_needed = self.call(free_bytes, self.name(home)), self.name(room)
+            self.script.require(f"({bytes_needed} <= {SMALL_BYTES} or {free} >= {bytes_needed})")
 
     def check_aliasing(self, inputs: list[Input]) -> None:
         written = [each for each in inputs if each.slot in self.tape.written]
@@ -152,12 +171,15 @@ class Writer:
         plan, home = step.work.plan, step.work.home
         weights = {each.launch.product.right.buffer for each in plan.steps if each.launch.product is not None}
         inputs = [self.operand(source, home, n in weights) for n, source in enumerate(step.inputs)]
-        holders = {n: self.holder(step.inputs[n]) for n, _ in plan.packings}
+        holders = {n: self.holder(step.inputs[n]) for n in plan.program.lasting}
         slots = dict(zip(plan.results, step.outputs, strict=True))
         names = {buffer: f"s{slot}" for buffer, slot in slots.items()}
-        prepare, launch, errors, buffers = execution(
-            plan, self.script, self.blocks[step.work.cells], inputs, holders, names
-        )
+        scalars = self.blocks[step.work.cells]
+        if plan in self.runs:
+            binder, run = self.runs[plan]
+            prepare, launch, errors, buffers = binder.execution(run, self.script, scalars, inputs, holders, names)
+        else:
+            prepare, launch, errors, buffers = execution(plan, self.script, scalars, inputs, holders, names)
         self.lines += [*prepare, *launch]
         if step.may_fail and errors:
             self.lines.append(f"if any({errors}): return {self.name(self.declined)}")
@@ -232,10 +254,17 @@ def _slots_of(step: Launches | HostCall) -> list[int]:
     return [slot for slot in (*step.inputs, *step.outputs) if type(slot) is int]
 
 
-def _fits(cell: Cell) -> bool:
-    """NumPy turns a float that is too large for its type into an infinity, where `struct` raises."""
+def _format(cell: Any) -> str | None:
+    """How `struct` packs a number that varies into its 8 bytes. That raises for one that the dtype cannot hold.
+
+    None if it raises today, since NumPy turns a float that is too large for its type into an infinity.
+    """
+    if type(cell) not in (Cell, SizeCell):
+        return None
+    codes = {"b": "?", "f": "-efd", "i": "bhiq", "u": "BHIQ"}[cell.dtype.kind]
+    spelt: str = codes[cell.dtype.itemsize.bit_length() - 1] + "x" * (8 - cell.dtype.itemsize)
     try:
-        struct.pack("=" + cell.format, peek(cell.number))
+        struct.pack("=" + spelt, peek(cell.number))
     except (struct.error, OverflowError):
-        return False
-    return True
+        return None
+    return spelt

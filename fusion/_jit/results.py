@@ -13,6 +13,7 @@ from fusion._jit import purity
 from fusion._jit.reader import Reader
 from fusion._jit.tape import Returned
 from fusion._jit.values import Method, Ref, Sort, Truth
+from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
 
 
@@ -28,6 +29,8 @@ class Describer:
 
     def describe(self, value: Any) -> str:
         kind = type(value)
+        if kind is Size:  # from a function without source
+            return self.script.name(value)
         if id(value) in self.reader.labels or kind is Varying or (kind is Ref and value.sort_ is not Sort.MADE):
             return self.reader.text(value)
         if kind is not Ref and not issubclass(kind, Array) and purity.is_constant(value):

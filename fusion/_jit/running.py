@@ -22,6 +22,7 @@ from fusion._jit.source import definition_of
 from fusion._jit.splitting import Piece, SplitFunction, head_of, is_reflective, split_of
 from fusion._jit.wrappers import is_bound, is_function, is_jitted
 from fusion.core import float_errors
+from fusion.core.sizes import today
 
 # A loop over single elements is no kernel. A time step that sets its boundaries is no such loop.
 _FREE_ACCESSES, _GAIN_PER_ACCESS = 256, 300
@@ -267,7 +268,7 @@ class Visitor:
         )
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
-        variant = self._variant(region, number, pieces)
+        variant = self._variant(region, number, pieces)._replace(is_general=region.tracer.script.ledger.is_open)
         site.spent(key, size, variant)
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
@@ -305,6 +306,6 @@ class Visitor:
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
         if region.exposes_arrays and run.residence is not None:
             lines.append(f"{RESIDENCE}.share()")
-        credit = max(gain, _INSISTED_GAIN) if insists else gain
+        credit = max(today(gain), _INSISTED_GAIN) if insists else gain
         lines.append(f"return {stop}, {stop}, {region.text}, {script.name(credit)}, None, 0, False")
         return Variant(script.function(lines), otherwise, region.cost, gain, tracer.host.constant_bytes)

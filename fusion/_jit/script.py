@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fusion._run.namespace import Namespace
+from fusion.core.formulas import checks
+from fusion.core.ledger import SizeLedger
 
 Replay = Callable[..., Any]
 OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
@@ -33,6 +35,7 @@ class Script(Namespace):
         self.parameters = parameters
         self.lines: list[str] = []
         self.on_failure = MISS  # of the conditions that are added next
+        self.ledger = SizeLedger()  # its variables are set by `lines`, and its conditions are checked after them
         self._variables = 0
 
     def variable(self) -> str:
@@ -59,4 +62,6 @@ class Script(Namespace):
         ]
 
     def function(self, body: list[str]) -> Replay:
-        return self.define(self.parameters, [*self.guarded(self.lines, MISS), *body])
+        return self.define(
+            self.parameters, [*self.guarded([*self.lines, *checks(self.ledger, self.name(MISS))], MISS), *body]
+        )

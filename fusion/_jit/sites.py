@@ -8,9 +8,11 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._jit.obstacles import Experience
 from fusion._jit.script import MISS, UNSTEADY, Replay, Verdict
+from fusion.core.sizes import today
 
 _MOST_KEYS = 256
 _MOST_PER_KEY = 32  # which differ in what the key does not show, such as globals and branches
+_GENERAL = "the key of the variants that are general"
 _MOST_BYTES = 32 << 20  # of constants
 # After this many recordings, another is made only if it pays at once, or the calls that missed have forgone
 # `_PATIENCE` times its cost. So a site whose guards keep missing runs nearly as fast as it would undecorated.
@@ -18,13 +20,17 @@ _FREE_RECORDINGS, _PATIENCE = 16, 16
 
 
 class Variant(NamedTuple):
-    """`otherwise` is what the site does for a miss that it does not record. `gain` is for one replay."""
+    """`otherwise` is what the site does for a miss that it does not record. `gain` is for one replay.
+
+    One that `is_general` has sizes that vary, and so is tried under other keys too.
+    """
 
     replay: Replay
     otherwise: Any
     cost: float
     gain: float
     constant_bytes: int = 0
+    is_general: bool = False
 
 
 def _missing(*arguments: Any) -> Verdict:
@@ -49,7 +55,7 @@ class Site:
         """What the first replay that applies gives, once the `recent` one has given `verdict`."""
         tried = self.recent
         self.learn(verdict, tried)
-        for replay, *_ in self._variants.get(key, ()):
+        for replay, *_ in (*self._variants.get(key, ()), *self._variants.get(_GENERAL, ())):
             if replay is not tried:
                 outcome = replay(*arguments)
                 if not is_miss(outcome):
@@ -72,7 +78,7 @@ class Site:
         """What to do instead of another recording, or None if one is due. `size` is that of the arrays in the key."""
         if self._recordings < _FREE_RECORDINGS or self._last is None:
             return None
-        _, otherwise, cost, gain, _ = self._last
+        _, otherwise, cost, gain, *_ = self._last
         gain = max(gain, cost / 1000) * (size + 1) / (self._size + 1)
         if len(self._forgone) > _MOST_KEYS:
             self._forgone.clear()
@@ -81,12 +87,13 @@ class Site:
 
     def spent(self, key: Hashable, size: int, variant: Variant) -> None:
         self._recordings += 1
-        self._last, self._size = variant._replace(replay=_missing), size
+        self._last, self._size = variant._replace(replay=_missing, gain=today(variant.gain)), size
         self._forgone.pop(key, None)
 
     def keep(self, key: Hashable, variant: Variant) -> None:
         variants = self._variants
-        variants[key] = (variant, *variants.pop(key, ()))[:_MOST_PER_KEY]
+        for each in (key, _GENERAL) if variant.is_general else (key,):
+            variants[each] = (variant, *variants.pop(each, ()))[:_MOST_PER_KEY]
         self.recent = variant.replay
         kept_bytes = 0
         for n, (each, held) in enumerate(reversed(list(variants.items()))):

@@ -4,6 +4,7 @@ No step that can fail comes after one that writes to the caller's memory. So a r
 nothing, and the statements can run as written, to raise it at their own line.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,8 +24,9 @@ from fusion.core.backend import Backend
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
-from fusion.core.layout import Layout, by_stride, contiguous, is_dense
+from fusion.core.layout import Layout, by_stride, contiguous, in_order, is_contiguous, is_dense
 from fusion.core.operations import Op
+from fusion.core.sizes import varies
 from fusion.core.trees import Spec
 
 
@@ -104,23 +106,33 @@ class Tape(Recording):
         self._mapped: set[int] = set()  # slots
         self._kernels: set[Kernel] = set()
 
-    def add_input(self, label: str, value: Any, holder: str | None = None, late: bool = False) -> Array:
-        """The stand-in for an array, a `Spec` or a NumPy scalar."""
+    def add_input(
+        self,
+        label: str,
+        value: Any,
+        holder: str | None = None,
+        late: bool = False,
+        sized: Layout | None = None,
+        memory: Shape | None = None,
+    ) -> Array:
+        """The stand-in for an array, a `Spec` or a NumPy scalar.
+
+        If sizes vary, `sized` is the array's layout, and `memory` the shape of an `Array`'s memory.
+        """
         role, home, writeable, placement = Role.NDARRAY, None, True, self.placement
         dtype = value.dtype.newbyteorder("=")
         if isinstance(value, Array):
             node, placement = value._node, value._placement
-            form, layout, shape, holder = "array", value._layout, node.shape, f"{label}._storage.node.attribute"
+            form, layout, shape = "array", sized or value._layout, memory or node.shape
+            holder = f"{label}._storage.node.attribute"
             role, home, writeable = Role.ARRAY, node.attribute.backend, value._writeable
         elif isinstance(value, np.generic):
             form, layout, shape, role = "scalar", contiguous(()), (), Role.SCALAR
         elif isinstance(value, Spec):
             form, layout, shape = "whole", contiguous(value.shape), value.shape
         else:
-            form, writeable = _form(value, placement), value.flags.writeable
-            usable = host.packed(value) if form == "packed" else value
-            layout, shape = host.layout_of(usable), host.span(usable).shape
-            if mapping_of(usable) is not None:
+            (form, layout, shape), writeable = _form(value, sized, placement), value.flags.writeable
+            if form != "packed" and mapping_of(value) is not None:
                 self._mapped.add(len(self.slots))
         held = self._new_slot(shape, dtype, home, placement)
         held.shared = holder is None
@@ -193,7 +205,7 @@ class Tape(Recording):
             self._finish(storage, held)
         if may_fail and self.written:
             leave_region("an index that may be out of bounds cannot be checked before a write")
-        room = room if room > SMALL_BYTES else 0
+        room = room if varies(room) or room > SMALL_BYTES else 0
         serials = [node.serial for node in nodes]
         self.steps.append(Launches(work._replace(inputs=[]), inputs, outputs, room, may_fail, serials))
 
@@ -217,14 +229,26 @@ class Tape(Recording):
         ]
 
 
-def _form(array: HostArray, placement: Placement) -> str:
+def _form(array: HostArray, sized: Layout | None, placement: Placement) -> tuple[str, Layout, Shape]:
+    """How a replay loads it, and then its layout and the shape of its memory, as `host` will find them."""
     if not host.is_addressable(array):
-        return "packed"
-    if array.flags.c_contiguous:
-        return "whole"
+        return "packed", *_in_span(host.layout_of(host.packed(array)))
+    layout = sized or host.layout_of(array)
+    if is_contiguous(layout):
+        return "whole", *_in_span(layout)
+    layout, shape = _in_span(layout)
     # Gaps are not sent to a device, unless broadcasting makes the span the smaller.
-    sparse = placement.home is not None and host.span(array).size > array.size
-    return "packed" if sparse else "span"
+    if placement.home is not None and math.prod(shape) > layout.size:
+        return "packed", *_in_span(in_order(layout.shape, by_stride(layout)))
+    return "span", layout, shape
+
+
+def _in_span(layout: Layout) -> tuple[Layout, Shape]:
+    if is_contiguous(layout):
+        return contiguous(layout.shape), layout.shape
+    lowest, highest = layout._replace(offset=0).bounds()
+    is_transposed = is_contiguous(layout.transposed(range(len(layout.shape))[::-1]))
+    return layout._replace(offset=-lowest), layout.shape[::-1] if is_transposed else (highest + 1 - lowest,)
 
 
 def _compact(array: Array) -> Array:

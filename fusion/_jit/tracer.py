@@ -55,7 +55,7 @@ _SYNTAX = frozenset(map(id, (*ARITHMETIC, *COMPARISONS, *IN_PLACE, *PROTOCOLS)))
 _OF_ALL_ITEMS = frozenset(map(id, (sum, min, max, operator.mod, operator.contains, math.fsum, math.prod, math.dist)))
 # These call back, and hold nothing but stand-ins and constants.
 _OUR_CALLABLES = (Closure, functools.partial, operator.itemgetter, operator.attrgetter, operator.methodcaller)
-_NAMES_A_STAND_IN = re.compile(r"\b(Ref|Varying|Method|Closure|Array|Selection)\b")
+_NAMES_A_STAND_IN = re.compile(r"\b(Ref|Varying|Method|Closure|Array|Selection|Size)\b")
 _PASS_THROUGH = (functools.partial, contextlib.nullcontext, next, typing.cast)  # they do not look into containers
 
 
@@ -65,6 +65,11 @@ def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 class Tracer(Inspector):
     already_gained = 0.0  # of `numpy_time`, in functions that are jitted themselves
+
+    @property
+    def needs_fixed_sizes(self) -> bool:
+        """Whether an attempt met an error while sizes varied, so that another must tell whose error it is."""
+        return self.sizing.is_used and self.obstacle is not None and self.obstacle.error is not None
 
     def attempt(self, action: Callable[[], Result]) -> Result | None:
         """What `action` gives while this records. If None, `obstacle` says why."""
@@ -84,6 +89,8 @@ class Tracer(Inspector):
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
+        if self.sizing.is_used:  # a function without source sees sizes as they are
+            args = tuple(map(self.shown, args))
         if kind is Method:
             return self._method(function.owner, function.name, args, kwargs)
         if kind is types.MethodType:
@@ -149,8 +156,10 @@ class Tracer(Inspector):
             return objects.on_container(self, function, first, *rest)
         if function in (operator.getitem, operator.setitem) and issubclass(type(first), Array):
             return function(first, *rest)
+        if function is len and (type(first) is Array or is_ref(first, Sort.DATA)) and (shape := self.shape_of(first)):
+            return self.shown(shape[0])
         if is_ref(first, Sort.DATA) and function in (len, iter):
-            count = len(first.target_)
+            count = len(first.target_) if not first.target_.ndim else self.shape_of(first)[0]
             return count if function is len else (self.call(operator.getitem, first, n) for n in range(count))
         if any(is_ref(each, Sort.DATA) for each in ((first, *rest) if is_binary else [first])):
             return self.operate(None, function, (first, *rest), {})

@@ -15,6 +15,7 @@ from fusion._ops.windows import Sweep, check_images, sweeps, windows
 from fusion.core.dtypes import FLOAT16, FLOAT32
 from fusion.core.products import ProductKind, Window
 from fusion.core.reducers import Reducer
+from fusion.core.sizes import today
 
 
 def conv2d(
@@ -27,7 +28,7 @@ def conv2d(
     array in units of `x.scale * w.scale`.
     """
     images, filters = shape_of(x), shape_of(w)
-    call = f"conv2d of x {images} and w {filters}"
+    call = f"conv2d of x {today(images)} and w {today(filters)}"
     check_images(images, call)
     if len(filters) != 4:
         raise ValueError(f"{call}: w must have the four axes (out, height, width, channels / groups)")
@@ -54,7 +55,7 @@ def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, paddi
     Output channel `i * m + j` reads input channel `i`. Otherwise as `conv2d`.
     """
     images, filters = shape_of(x), shape_of(w)
-    call = f"depthwise_conv2d of x {images} and w {filters}"
+    call = f"depthwise_conv2d of x {today(images)} and w {today(filters)}"
     check_images(images, call)
     if len(filters) != 3:
         raise ValueError(f"{call}: w must have the three axes (height, width, channels * multiplier)")

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.operands import as_array, copy_of, elementwise, holds_array, is_number, is_weak, result, supported
-from fusion._array.registry import implements
+from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._array.varying import on_numbers
 from fusion._array.writing import assign, destination
@@ -19,6 +19,7 @@ from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, INT64, DType, Shape
 from fusion.core.layout import contiguous, in_order
 from fusion.core.operations import Op
+from fusion.core.sizes import Size, pinned, today
 
 # Called with no array, these still give one that is traced, so that writes into it fuse.
 CREATORS = (np.empty, np.zeros, np.ones, np.full, np.arange, np.empty_like, np.zeros_like, np.ones_like, np.full_like)
@@ -68,6 +69,7 @@ def _filled(array: Array, value: Any) -> Array:
 
 
 @implements(np.full)
+@takes_sizes
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, like: Any = None) -> Array:
     if order not in ("C", "F") or fill_value is None:
         raise Unfused("numpy.full has no kernel for these arguments")
@@ -81,6 +83,7 @@ def _new(shape: Any, value: Any, dtype: Any, order: str, sources: list[Any]) -> 
 
 
 @implements(np.full_like)
+@takes_sizes
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> Array:
@@ -94,12 +97,14 @@ def full_like(
 
 def _with_value(function: Callable[..., Any], like_function: Callable[..., Any], value: int | None) -> None:
     @implements(function)
+    @takes_sizes
     def new(shape: Any, dtype: Any = None, order: str = "C", *, like: Any = None) -> Array:
         if order not in ("C", "F"):
             raise Unfused("a new array has no kernel for this order")
         return _new(shape, value, dtype, order, [like])
 
     @implements(like_function)
+    @takes_sizes
     def new_like(a: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None) -> Array:
         return full_like(a, value, dtype, order, subok, shape)
 
@@ -110,17 +115,22 @@ _with_value(np.ones, np.ones_like, 1)
 
 
 @implements(np.arange)
+@takes_sizes
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
     start, stop, step = (0, start, step) if stop is None else (start, stop, step)
     step = 1 if step is None else step
-    if not all(type(bound) in (int, float) and abs(bound) < 2**53 for bound in (start, stop, step)) or step == 0:
+    if not all(type(bound) in (int, float, Size) and abs(bound) < 2**53 for bound in (start, stop, step)) or step == 0:
         raise Unfused("numpy.arange has no kernel for these arguments")
-    dtype = supported(np.result_type(INT64, start, stop, step) if dtype is None else dtype)
-    count = max(0, math.ceil((stop - start) / step))
+    dtype = supported(np.result_type(INT64, *today((start, stop, step))) if dtype is None else dtype)
+    is_whole = all(isinstance(bound, int) for bound in (start, stop, step))
+    count = max(0, -((start - stop) // step) if is_whole and step in (1, -1) else math.ceil((stop - start) / step))
     if dtype.kind == "b" or dtype == FLOAT16 or count < 3:
         raise Unfused("numpy.arange has no kernel for these arguments")
     # NumPy sets the first two elements, and goes on by their difference.
-    first, second = np.array([start, start + step], dtype)[:, None]
+    if is_whole and dtype == INT64:
+        first, second = start, start + step
+    else:
+        first, second = np.array(pinned((start, start + step)), dtype)[:, None]
     position = graph.iota(count)
     node = graph.cast(position, dtype) * graph.scalar(second - first, dtype) + graph.scalar(first, dtype)
     if dtype.kind == "f":

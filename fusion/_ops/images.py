@@ -12,6 +12,7 @@ from fusion._ops.selecting import where
 from fusion._ops.windows import Sweep, check_images, pair, pixels_at, sweeps, windows
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
 from fusion.core.reducers import HEADROOM, Reducer
+from fusion.core.sizes import today
 
 _TAPS = (4, 5)
 
@@ -29,7 +30,7 @@ def _blending_dtypes(dtype: DType) -> tuple[DType, DType]:
 
 def _pooling(name: str, x: Any, size: Any, stride: Any, padding: Any) -> tuple[Sweep, Sweep]:
     shape = shape_of(x)
-    call = f"{name} of x {shape}"
+    call = f"{name} of x {today(shape)}"
     check_images(shape, call)
     moves = sweeps(shape, size, size if stride is None else stride, padding, 1, call)
     if any(max(move.before, move.after) >= move.size or move.extent == 0 for move in moves):
@@ -106,7 +107,7 @@ def resize_image(x: Any, size: Any, *, method: str = "bilinear", align_corners: 
     keeps the dtype and breaks ties towards the later pixel; "bilinear" turns integers into floats.
     """
     shape = shape_of(x)
-    call = f"resize_image of x {shape}"
+    call = f"resize_image of x {today(shape)}"
     check_images(shape, call)
     height, width = pair(size, "size", call)
     if method not in ("bilinear", "nearest"):

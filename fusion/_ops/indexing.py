@@ -18,7 +18,7 @@ from fusion._array.operands import (
     reading,
     result,
 )
-from fusion._array.registry import implements
+from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign, destination
 from fusion._ops.creation import as_value, into
@@ -30,11 +30,12 @@ from fusion.core.graph import Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
+from fusion.core.sizes import Size, as_index, today
 
 
 def _item(item: Any) -> Any:
     """An int, a slice, None, `...` or an array."""
-    if item is None or item is ... or type(item) in (int, slice):
+    if item is None or item is ... or type(item) in (int, Size, slice):
         return item
     if not isinstance(item, Array) and isinstance(item, np.integer):
         return int(item)
@@ -72,6 +73,27 @@ def _is_integer(indices: Array) -> bool:
     return indices._is_scalar
 
 
+def _picked(item: slice, extent: int) -> tuple[int, int, int]:
+    """The start, the length and the step of a slice."""
+    if Size not in map(type, (extent, item.start, item.stop, item.step)):
+        picked = range(*item.indices(extent))
+        return picked.start, len(picked), picked.step
+    step = 1 if item.step is None else as_index(item.step)
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, extent) if step > 0 else (extent - 1, -1)
+
+    def clipped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        bound = as_index(bound)
+        return max(bound + extent, 0 if step > 0 else -1) if bound < 0 else min(bound, last if step > 0 else first)
+
+    start, stop = clipped(item.start, first), clipped(item.stop, last)
+    distance = stop - start if step > 0 else start - stop
+    return start, (distance - 1) // abs(step) + 1 if distance > 0 else 0, step
+
+
 def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, int, int, int]], int]:
     """The layout without the axes that arrays index; each array with its axis, extent and stride; and where among
     the remaining axes the arrays' own go."""
@@ -87,14 +109,14 @@ def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, 
             continue
         extent, stride = layout.shape[axis], layout.strides[axis]
         if type(item) is slice:
-            picked = range(*item.indices(extent))
-            shape.append(len(picked))
-            strides.append(stride * picked.step)
-            offset += stride * picked.start if picked else 0
-        elif type(item) is int:
+            start, count, step = _picked(item, extent)
+            shape.append(count)
+            strides.append(stride * step)
+            offset += stride * start if count else 0
+        elif isinstance(item, int):
             if not -extent <= item < extent:
                 raise IndexError(f"index {item} is out of bounds for axis {axis} with size {extent}")
-            offset += stride * (item % extent)
+            offset += stride * (item + extent if item < 0 else item)
             places.append((n, len(shape)))
         else:
             arrays.append((item, axis, extent, stride))
@@ -105,6 +127,7 @@ def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, 
 
 
 @implements(operator.getitem)
+@takes_sizes
 def getitem(array: Array, index: Any) -> Any:
     array = as_array(array)
     items, as_scalar = _expand(array.shape, index)
@@ -186,9 +209,9 @@ def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
         return position
     fault = graph.where(graph.apply(Op.EQUAL, position, wrapped), 0, index)
     checked = graph.guard(
-        position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {extent}"
+        position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {today(extent)}"
     )
-    if not graph.is_known(checked):
+    if not graph.is_known(checked) or graph.is_sized(checked):
         return checked
     interpret(checked)  # known indices are checked here and now
     return position
@@ -230,11 +253,12 @@ def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Arra
 
 
 @implements(operator.setitem)
+@takes_sizes
 def setitem(array: Array, index: Any, value: Any) -> None:
     items, as_scalar = _expand(destination(array).shape, index)
     masks = [n for n, item in enumerate(items) if _is_mask(item)]
     # Beside a mask an integer counts as an index array, which moves axes; that cannot matter to a single value.
-    advanced = [item for item in items if isinstance(item, Array) or (type(item) is int and not is_single(value))]
+    advanced = [item for item in items if isinstance(item, Array) or (isinstance(item, int) and not is_single(value))]
     if len(masks) == len(advanced) == 1:
         return _assign_masked(array, items, masks[0], value)
     if any(isinstance(item, Array) for item in items):
@@ -249,7 +273,7 @@ def setitem(array: Array, index: Any, value: Any) -> None:
 def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> None:
     mask = items[place]
     target = array._view(_slice(array._layout, [*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :]])[0])
-    first = sum(item is not ... and type(item) is not int for item in items[:place])
+    first = sum(item is not ... and not isinstance(item, int) for item in items[:place])
     trailing = target.shape[first + mask.ndim :]
     if target.shape[first : first + mask.ndim] != mask.shape or not mask.shape:
         raise Unfused("the mask does not fit the array")

@@ -1,6 +1,5 @@
 """Arrays that are put together from pieces. Each piece is computed straight into its place."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +8,16 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fusion._array.array import Array
 from fusion._array.calls import call
+from fusion._array.fallback import map_leaves
 from fusion._array.operands import as_array, copy_of, holds_array, is_weak, supported
-from fusion._array.registry import implements
+from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign
 from fusion._ops.creation import blank, full_like, into
 from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
 from fusion.core.dtypes import DType
 from fusion.core.layout import Layout, memory_order
+from fusion.core.sizes import Size, as_index, holds, pinned, today
 
 _UNSET: Any = object()
 
@@ -34,9 +35,13 @@ def concatenate(
     if pieces and pieces[0].ndim:
         axis = normalize_axis_index(axis, pieces[0].ndim)
     # Pieces of no length give NumPy's dtype and errors, at no cost.
-    hollow = [np.empty([0 if n == axis else extent for n, extent in enumerate(p.shape)], p.dtype) for p in pieces]
+    hollow = [
+        np.empty([0 if n == axis else extent for n, extent in enumerate(today(p.shape))], p.dtype) for p in pieces
+    ]
     joined = np.concatenate(hollow, axis, dtype=dtype, casting=casting)
-    shape = (*joined.shape[:axis], sum(piece.shape[axis] for piece in pieces), *joined.shape[axis + 1 :])
+    before, after = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
+    holds(all(piece.shape[:axis] == before and piece.shape[axis + 1 :] == after for piece in pieces))
+    shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
     moving = [[s if n != 1 else 0 for n, s in zip(p.shape, p._layout.strides, strict=True)] for p in pieces]
     target = blank(shape, supported(joined.dtype), memory_order([Layout(shape, tuple(s)) for s in moving]), pieces)
     start = 0
@@ -51,7 +56,7 @@ def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None, cas
     pieces = [as_array(each) for each in arrays]
     if not pieces:
         raise ValueError("need at least one array to stack")
-    if len({piece.shape for piece in pieces}) > 1:
+    if any(piece.shape != pieces[0].shape for piece in pieces):
         raise ValueError("all input arrays must have the same shape")
     axis = normalize_axis_index(axis, pieces[0].ndim + 1)
     return concatenate([along(piece, axis, None) for piece in pieces], axis, out, dtype=dtype, casting=casting)
@@ -76,15 +81,17 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Array:
 
 
 @implements(np.roll)
+@takes_sizes
 def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     array = as_array(a)
     if axis is None:
         return reshape(roll(ravel(array), shift, 0), array.shape)
-    if np.ndim(shift) > 1:
+    if not isinstance(shift, int) and np.ndim(shift) > 1:
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
     shifts = dict.fromkeys(range(array.ndim), 0)
-    for step, each in np.broadcast(np.asarray(shift), normalize_axis_tuple(axis, array.ndim, allow_duplicate=True)):
-        shifts[int(each)] += int(step)
+    steps = np.asarray(0 if type(shift) is Size else shift)
+    for step, each in np.broadcast(steps, normalize_axis_tuple(pinned(axis), array.ndim, allow_duplicate=True)):
+        shifts[int(each)] += shift if type(shift) is Size else int(step)  # type: ignore[operator]
     moves: list[tuple[tuple[slice, ...], tuple[slice, ...]]] = [((), ())]
     for extent, step in zip(array.shape, shifts.values(), strict=True):
         step %= extent or 1
@@ -106,16 +113,32 @@ def _constants(values: Any, ndim: int, dtype: DType) -> list[list[Any]]:
     return [list(pair) for pair in np.broadcast_to(values, (ndim, 2))]
 
 
+def _widths(pad_width: Any, ndim: int) -> list[list[Any]]:
+    """Before and after each axis. NumPy spreads them, with its errors, and each keeps its size if it is one."""
+    given: list[Any] = []
+    map_leaves(given.append, pad_width)
+    todays = np.asarray(map_leaves(today, pad_width))
+    widths: list[list[Any]] = np.broadcast_to(todays, (ndim, 2)).tolist()
+    if Size not in map(type, given) or len(given) != todays.size or todays.dtype.kind != "i":
+        pinned(tuple(each for each in given if type(each) is Size))
+        return widths
+    positions = np.broadcast_to(np.arange(len(given)).reshape(todays.shape), (ndim, 2))
+    return [[as_index(given[n]) for n in pair] for pair in positions]
+
+
 @implements(np.pad)
+@takes_sizes
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = _UNSET) -> Array:
     source = as_array(array)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or isinstance(pad_width, dict):
         raise Unfused(f"numpy.pad has no kernel for mode {mode!r}")
-    widths = np.broadcast_to(np.asarray(pad_width), (source.ndim, 2)).tolist()
-    odd = any(type(width) is not int or width < 0 for pair in widths for width in pair)
+    widths = _widths(pad_width, source.ndim)
+    odd = any(type(width) not in (int, Size) or width < 0 for pair in widths for width in pair)
     if odd or not source.size or not source.shape or (mode != "constant" and constant_values is not _UNSET):
         raise Unfused("numpy.pad has no kernel for these arguments")
-    constants = _constants(0 if constant_values is _UNSET else constant_values, source.ndim, source.dtype)
+    constants = _constants(
+        0 if constant_values is _UNSET else map_leaves(pinned, constant_values), source.ndim, source.dtype
+    )
     shape = tuple(before + extent + after for (before, after), extent in zip(widths, source.shape, strict=True))
     fortran = source.flags.f_contiguous and not source.flags.c_contiguous
     target = blank(shape, source.dtype, tuple(range(source.ndim))[:: -1 if fortran else 1], [source])
@@ -168,6 +191,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 
 
 @implements(np.tile)
+@takes_sizes
 def tile(A: Any, reps: Any) -> Array:
     array, counts = as_array(A), as_shape(reps)
     rank = max(array.ndim, len(counts))
@@ -178,12 +202,13 @@ def tile(A: Any, reps: Any) -> Array:
 
 
 @implements(np.repeat)
+@takes_sizes
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
     if isinstance(repeats, Array) or not isinstance(repeats, int | np.integer):
         raise Unfused("numpy.repeat has no kernel for counts that vary")
     array = ravel(a) if axis is None or not np.ndim(a) else as_array(a)
     axis = normalize_axis_index(axis or 0, array.ndim)
-    before, after, count = array.shape[: axis + 1], array.shape[axis + 1 :], operator.index(repeats)
+    before, after, count = array.shape[: axis + 1], array.shape[axis + 1 :], as_index(repeats)
     copies = copy_of(broadcast_to(along(array, axis + 1, None), (*before, count, *after)))
     return reshape(copies, (*before[:-1], before[-1] * count, *after))
 

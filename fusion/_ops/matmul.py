@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, copy_of, supported
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import destination
@@ -22,6 +22,7 @@ from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
 from fusion.core.layout import reshaped
 from fusion.core.products import ProductKind
 from fusion.core.reducers import Reducer
+from fusion.core.sizes import today
 
 
 def _operand(value: Any) -> Any:
@@ -70,14 +71,14 @@ def _sums(operands: Factors, batch: Shape) -> Any:
 def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
     """`x1 @ x2 + bias` for arrays and `QArray`s."""
     first, second = shape_of(x1), shape_of(x2)
-    call = f"{name} of shapes {first} and {second}"
+    call = f"{name} of shapes {today(first)} and {today(second)}"
     if not first or not second:
         raise ValueError(f"{call}: an operand does not have enough dimensions")
     depth = second[-2 if len(second) > 1 else 0]
     if first[-1] != depth:
         raise ValueError(f"{call}: mismatch in the core dimension, {first[-1]} and {depth} are not aligned")
     try:
-        batch = np.broadcast_shapes(first[:-2], second[:-2])
+        batch = broadcast_shapes(first[:-2], second[:-2])
     except ValueError:
         raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
     channel_axis = -1 if len(second) > 1 else None

@@ -9,27 +9,30 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.array import Array
 from fusion._array.operands import as_array, result
-from fusion._array.registry import implements
+from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign, destination
 from fusion._ops import reductions
 from fusion._ops.creation import as_value, full_like
 from fusion._ops.masking import is_single
 from fusion._ops.selecting import where
-from fusion._ops.views import flip, outline, swapaxes
+from fusion._ops.views import flip, swapaxes, todays_outline
 from fusion.core import graph
 from fusion.core.dtypes import INT32
 from fusion.core.layout import Layout, contiguous
+from fusion.core.sizes import Size, least, most
 
 
 def _diagonal_layout(array: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Layout:
-    shape = np.diagonal(outline(array), offset, axis1, axis2).shape
+    np.diagonal(todays_outline(array), offset, axis1, axis2)
     rows, columns = normalize_axis_tuple((axis1, axis2), array.ndim)
     _, strides, start = array._layout
-    if shape[-1]:
-        start += abs(operator.index(offset)) * strides[columns if offset > 0 else rows]
-    others = (stride for axis, stride in enumerate(strides) if axis not in (rows, columns))
-    return Layout(shape, (*others, strides[rows] + strides[columns]), start)
+    offset, others = operator.index(offset), [axis for axis in range(array.ndim) if axis not in (rows, columns)]
+    length = max(least(array.shape[rows] + min(offset, 0), array.shape[columns] - max(offset, 0)), 0)
+    if length:
+        start += abs(offset) * strides[columns if offset > 0 else rows]
+    shape = (*(array.shape[axis] for axis in others), length)
+    return Layout(shape, (*(strides[axis] for axis in others), strides[rows] + strides[columns]), start)
 
 
 @implements(np.diagonal)
@@ -71,13 +74,14 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
 
 def _triangle(function: Callable[..., Any], keeps: Callable[[Any, Any], Any]) -> None:
     @implements(function)
+    @takes_sizes
     def implementation(m: Any, k: int = 0) -> Any:
         array = as_array(m)
-        if array.ndim < 2 or max(array.shape) >= 2**30 or type(k) is not int:
+        if array.ndim < 2 or most(*array.shape) >= 2**30 or type(k) not in (int, Size):
             raise Unfused(f"numpy.{function.__name__} has no kernel for these arguments")
         row, column = (result(graph.iota(extent, INT32), contiguous((extent,)), [array]) for extent in array.shape[-2:])
-        reach = max(array.shape)
-        kept = keeps(column - row[:, None], min(max(k, -reach), reach))
+        reach = most(*array.shape)
+        kept = keeps(column - row[:, None], least(most(k, -reach), reach))
         return where(kept, array, np.zeros((), array.dtype))
 
 
@@ -88,7 +92,7 @@ _triangle(np.triu, operator.ge)
 @implements(np.rot90)
 def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
     array = as_array(m)
-    np.rot90(outline(array), k, axes)
+    np.rot90(todays_outline(array), k, axes)
     first, second = axes
     turned = flip(array, ((), second, (first, second), first)[k % 4])
     return swapaxes(turned, first, second) if k % 2 else turned

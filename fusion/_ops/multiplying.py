@@ -44,7 +44,9 @@ def _in_any_order(factors: Node, kept: Shape, length: int) -> tuple[Node, Node, 
     Within a stretch of the row, the running product grows by no more than the factors above 1 together. Taking
     stretches lets factors on either side of 1 cancel; the bound is tightest with a cube root's worth of them.
     """
-    count = max(1, min(round(length ** (1 / 3)), length // _LEAST_STRETCH))
+    count = 1
+    while length >= (count + 1) * _LEAST_STRETCH and 8 * length > (2 * count + 1) ** 3:
+        count += 1
     rows = math.prod(kept)
     stretches, width = _stretches(factors, rows, length, count)
     is_ordinary = isfinite(stretches) & not_equal(stretches, 0)

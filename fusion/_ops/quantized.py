@@ -11,7 +11,7 @@ from fusion._array.array import Array
 from fusion._array.calls import call_as
 from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_foreign, result
 from fusion._array.qarray import QArray, holding
-from fusion._array.registry import IMPLEMENTATIONS
+from fusion._array.registry import IMPLEMENTATIONS, TAKING_SIZES, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._ops import indexing, joining, views  # noqa: F401  (registers the functions below)
 from fusion.core.dtypes import FLOAT32, INT32, DType
@@ -137,6 +137,7 @@ def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 STANDS_FOR_ARRAY[QArray] = dequantize
-IMPLEMENTATIONS.update({function: _moving_codes(function) for function in MOVES})
-IMPLEMENTATIONS.update({function: _gathering_codes(function) for function in GATHERS})
-IMPLEMENTATIONS.update({function: _joining_codes(function) for function in JOINS})
+for _functions, _on_codes in ((MOVES, _moving_codes), (GATHERS, _gathering_codes), (JOINS, _joining_codes)):
+    for _function in _functions:
+        _wrapped = _on_codes(_function)
+        IMPLEMENTATIONS[_function] = takes_sizes(_wrapped) if IMPLEMENTATIONS[_function] in TAKING_SIZES else _wrapped

@@ -1,6 +1,6 @@
 """Functions that only change how an array's memory is looked at."""
 
-import operator
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +10,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of
-from fusion._array.registry import IMPLEMENTATIONS, implements
+from fusion._array.registry import IMPLEMENTATIONS, implements, takes_sizes
 from fusion._ops.masking import unpicked
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, memory_order, reshaped
+from fusion.core.sizes import as_index, holds, least, pinned, same, today, varies
 
 
 def outline(array: Array) -> HostArray:
@@ -21,10 +22,23 @@ def outline(array: Array) -> HostArray:
     return np.ndarray(array.shape, array.dtype, bytes(8), 0, (0,) * array.ndim)
 
 
+def todays_outline(array: Array) -> HostArray:
+    """As `outline`, but pinning no size. The caller must compare whatever sizes NumPy's answer depends on."""
+    return np.ndarray(today(array.shape), array.dtype, bytes(8), 0, (0,) * array.ndim)
+
+
+def _extents(shape: Any) -> Shape:
+    return tuple(map(as_index, shape)) if np.iterable(shape) else (as_index(shape),)
+
+
+def _todays(shape: Any) -> Any:
+    return [today(extent) for extent in shape] if type(shape) is list else today(shape)
+
+
 def as_shape(shape: Any) -> Shape:
     if isinstance(shape, Array):
         shape = shape.tolist()
-    extents = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    extents = _extents(shape)
     if any(extent < 0 for extent in extents):
         raise ValueError("negative dimensions are not allowed")
     return extents
@@ -70,7 +84,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)
 def matrix_transpose(x: Any, /) -> Array:
-    np.matrix_transpose(outline(as_array(x)))
+    np.matrix_transpose(todays_outline(as_array(x)))
     return swapaxes(x, -1, -2)
 
 
@@ -91,10 +105,29 @@ def _numbered(array: Array) -> HostArray:
     return np.empty(tuple(range(array.ndim)))
 
 
+def _new_shape(array: Array, shape: Any, order: str) -> Shape:
+    """With the extent that is left open filled in."""
+    answer: Shape = todays_outline(array).reshape(_todays(shape), order=order).shape  # type: ignore[call-overload]
+    if shape is None:
+        return array.shape
+    extents = _extents(shape)
+    if not varies((extents, array.shape)):
+        return answer
+    given = math.prod(extent for extent in extents if extent >= 0)
+    extents = tuple(extent if extent >= 0 else array.size // given for extent in map(_open_pinned, extents))
+    holds(math.prod(extents) == array.size)
+    return extents
+
+
+def _open_pinned(extent: int) -> int:
+    return extent if extent >= 0 else int(extent)
+
+
 @implements(np.reshape)
+@takes_sizes
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     array = as_array(a)
-    shape = outline(array).reshape(shape, order=order).shape  # type: ignore[call-overload]
+    shape = _new_shape(array, shape, order)
     letter = (order or "C").upper()
     if letter == "F" or (letter == "A" and array.flags.f_contiguous and not array.flags.c_contiguous):
         return transpose(reshape(transpose(array), shape[::-1], copy=copy))
@@ -105,6 +138,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
 
 
 @implements(np.ndarray.reshape)
+@takes_sizes
 def _reshape_method(array: Array, first: Any, *rest: Any, order: str = "C", copy: bool | None = None) -> Array:
     return reshape(array, (first, *rest) if rest else first, order, copy=copy)
 
@@ -138,9 +172,10 @@ def _by_shape(function: Callable[..., Any]) -> None:
         if args and function not in (np.squeeze, np.expand_dims):
             return tuple(implementation(each) for each in (a, *args))
         array = as_array(a)
-        like = outline(array)
+        like, kept = todays_outline(array), iter([extent for extent in array.shape if extent != 1])
         answer = function(like, *args, **kwargs)
-        return array if answer is like and not array._is_scalar else reshape(array, answer.shape)
+        shape = tuple(1 if extent == 1 else next(kept) for extent in answer.shape)
+        return array if answer is like and not array._is_scalar else reshape(array, shape)
 
 
 for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d):
@@ -148,9 +183,13 @@ for _function in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.a
 
 
 @implements(np.broadcast_to)
+@takes_sizes
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
     source = as_array(array)
-    return source._view(broadcast(source._layout, np.broadcast_to(outline(source), shape).shape), writeable=False)
+    np.broadcast_to(todays_outline(source), _todays(shape))
+    shape = as_shape(shape)
+    holds(same(broadcast_shapes(shape, source.shape), shape))
+    return source._view(broadcast(source._layout, shape), writeable=False)
 
 
 @implements(np.broadcast_arrays)
@@ -158,7 +197,7 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
     arrays = [as_array(arg) for arg in args]
     shape = broadcast_shapes(*(array.shape for array in arrays)) if arrays else ()
     return tuple(
-        array if array.shape == shape and not array._is_scalar else array._view(broadcast(array._layout, shape))
+        array if same(array.shape, shape) and not array._is_scalar else array._view(broadcast(array._layout, shape))
         for array in arrays
     )
 
@@ -168,10 +207,13 @@ def sliding_windows(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Array:
     array = as_array(x)
-    shape = sliding_window_view(outline(array), window_shape, axis).shape
+    windows = sliding_window_view(todays_outline(array), window_shape, axis).shape[array.ndim :]
     axes = range(array.ndim) if axis is None else normalize_axis_tuple(axis, array.ndim, allow_duplicate=True)
-    _, strides, offset = array._layout
-    return array._view(Layout(shape, (*strides, *(strides[each] for each in axes)), offset), writeable)
+    extents, (_, strides, offset) = list(array.shape), array._layout
+    for each, window in zip(axes, windows, strict=True):
+        holds(extents[each] >= window)
+        extents[each] -= window - 1
+    return array._view(Layout((*extents, *windows), (*strides, *(strides[each] for each in axes)), offset), writeable)
 
 
 @implements(np.flip)
@@ -184,7 +226,7 @@ def flip(m: Any, axis: Any = None) -> Any:
 def _flip_along(function: Callable[..., Any], axis: int) -> None:
     @implements(function)
     def implementation(m: Any) -> Any:
-        function(outline(as_array(m)))
+        function(todays_outline(as_array(m)))
         return flip(m, axis)
 
 
@@ -199,13 +241,20 @@ def along(array: Array, axis: int, index: Any) -> Any:
 
 def _splitter(function: Callable[..., Any], fixed_axis: int | None = None) -> None:
     @implements(function)
+    @takes_sizes
     def implementation(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
         array = as_array(ary)
         cuts = indices_or_sections.tolist() if isinstance(indices_or_sections, Array) else indices_or_sections
-        pieces = function(outline(array), cuts, *([axis] if fixed_axis is None else []))
+        pieces = function(
+            todays_outline(array),
+            _todays(cuts) if np.iterable(cuts) else pinned(cuts),
+            *([axis] if fixed_axis is None else []),
+        )
         axis = normalize_axis_index(axis if fixed_axis is None else min(fixed_axis, array.ndim - 1), array.ndim)
         if not np.iterable(cuts):
-            cuts = np.cumsum([piece.shape[axis] for piece in pieces[:-1]]).tolist()
+            each, spare = divmod(array.shape[axis], len(pieces))
+            holds(function is np.array_split or spare == 0)
+            cuts = [n * each + least(n, spare) for n in range(1, len(pieces))]
         return [along(array, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
@@ -232,11 +281,19 @@ def _asking_about_form(function: Callable[..., Any]) -> None:
     def formal(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [formal(item) for item in value]
-        if function is not np.shape and function is not np.size and unpicked(value):
+        if not is_about_sizes and unpicked(value):
             return np.empty(0, value.dtype)
-        return outline(value) if isinstance(value, Array) else value
+        if not isinstance(value, Array):
+            return value
+        return outline(value) if is_about_sizes else todays_outline(value)
 
-    IMPLEMENTATIONS[function] = lambda *args, **kwargs: function(*map(formal, args), **kwargs)
+    def implementation(*args: Any, **kwargs: Any) -> Any:
+        if is_about_sizes and len(args) == 1 and not kwargs and isinstance(args[0], Array):
+            return getattr(args[0], function.__name__)
+        return function(*map(formal, args), **kwargs)
+
+    is_about_sizes = function is np.shape or function is np.size
+    IMPLEMENTATIONS[function] = implementation
 
 
 for _question in (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj):

@@ -5,7 +5,7 @@ then reads the piece's own source. A periodic stencil becomes its interior, its 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fusion._plan.pieces import Box, box_of, is_blank
 from fusion.core import graph
@@ -14,6 +14,7 @@ from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite
+from fusion.core.sizes import Keys
 
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
@@ -46,19 +47,29 @@ class _Cutter:
         self.joins = self._find_joins(nodes, least)
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
-        self.parts: dict[tuple[Node, Layout], Node] = {}
+        self.parts: dict[Hashable, Node] = {}
+        self.key = Keys()
 
     def _find_joins(self, nodes: list[Node], least: int) -> set[Node]:
         """The updates of a new array that is not kept, and that nothing needs in memory."""
-        joins: set[Node] = set()
+        starts: dict[Node, Node] = {}  # of the chain that each update belongs to
         for node in nodes:
-            if node.op == Op.UPDATE and node.size >= least and box_of(node.attribute, node.shape):
-                base = node.args[0]
-                if base in joins or is_blank(base):
-                    joins.add(node)
-        for node in reversed(nodes):
+            if node.op == Op.UPDATE and (node.args[0] in starts or is_blank(node.args[0])):
+                starts[node] = starts.get(node.args[0], node.args[0])
+        # Sizes are looked at last, since each look at one that varies narrows what the record serves.
+        hopeful = {starts[node] for node in self._unneeded(list(starts))}
+        joins: dict[Node, None] = {}
+        for node, start in starts.items():
+            follows = node.args[0] is start or node.args[0] in joins
+            if start in hopeful and follows and node.size >= least and box_of(node.attribute, node.shape):
+                joins[node] = None
+        return self._unneeded(list(joins))
+
+    def _unneeded(self, updates: list[Node]) -> set[Node]:
+        joins = set(updates)
+        for node in reversed(updates):
             is_free = (user in joins or user.op == Op.VIEW or user.op in PRIMITIVES for user in self.users[node])
-            if node in joins and (node in self.outputs or not all(is_free)):
+            if node in self.outputs or not all(is_free):
                 joins.remove(node)
         return joins
 
@@ -95,10 +106,10 @@ class _Cutter:
 
     def _part(self, node: Node, layout: Layout, copies: Copies) -> Node:
         """Those elements of the node."""
-        if (node, layout) not in self.parts:
+        if (key := (node, self.key(layout, node))) not in self.parts:
             part = self._through(node, layout, copies) if node in self.open else None
-            self.parts[node, layout] = part or graph.view(copies[node], layout)
-        return self.parts[node, layout]
+            self.parts[key] = part or graph.view(copies[node], layout)
+        return self.parts[key]
 
     def _through(self, node: Node, layout: Layout, copies: Copies) -> Node | None:
         if node.op in PRIMITIVES:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fusion._plan.program import Program, ProgramEntry
 from fusion.core.layout import merged
 from fusion.core.operations import IN_MEMORY, PRIMITIVES, Op
+from fusion.core.sizes import least, most
 
 # A kernel stays within OpenCL's portable 1,024 bytes of arguments, and its compile time stays bounded.
 MAX_OPERANDS = 32
@@ -90,19 +91,19 @@ def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]
         return Estimate(_HUGE, entry.size, product=node)
     if not args:
         return Estimate(0, 1)
-    cost, footprint = sum([arg.cost for arg in args]), max([arg.footprint for arg in args])
+    cost, footprint = sum([arg.cost for arg in args]), most(*[arg.footprint for arg in args])
     source = entries[entry.args[0]]
-    is_view, leap = entry.op == Op.VIEW, max([arg.leap for arg in args])
+    is_view, leap = entry.op == Op.VIEW, most(*[arg.leap for arg in args])
     if is_view and entry.size > source.size:
-        return Estimate(min(cost, _FREE_UNDER_BROADCAST), footprint, leap=leap)  # more would be stored
+        return Estimate(least(cost, _FREE_UNDER_BROADCAST), footprint, leap=leap)  # more would be stored
     if entry.op == Op.REDUCE:
         run = math.prod(entry.attribute.shape)
         across = source.op == Op.VIEW and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
-        return Estimate(min(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap)
+        return Estimate(least(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap)
     reducing = max(args, key=lambda arg: arg.run)
     if is_view:
-        leap = max([leap, *(abs(stride) * entry.dtype.itemsize for stride in merged(entry.attribute).strides[-1:])])
-    cost = min(_HUGE, cost + (0 if is_view else own_cost(entry)))
+        leap = most(leap, *(abs(stride) * entry.dtype.itemsize for stride in merged(entry.attribute).strides[-1:]))
+    cost = least(_HUGE, cost + (0 if is_view else own_cost(entry)))
     return Estimate(cost, footprint, reducing.run, reducing.across, max([arg.product for arg in args]), leap)
 
 
@@ -122,15 +123,15 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
 
 def walks_long_columns(reduction: Estimate, size: int) -> bool:
     """Whether a reduction runs down the columns of a large array, whose rows only a kernel of its own would stream."""
-    is_long = reduction.run >= _LONG_COLUMN and _LARGE_MATRIX <= size * reduction.run <= 2 * reduction.footprint
-    return is_long and reduction.leap > _NEAR_BYTES
+    is_large = reduction.leap > _NEAR_BYTES and _LARGE_MATRIX <= size * reduction.run <= 2 * reduction.footprint
+    return is_large and reduction.run >= _LONG_COLUMN
 
 
 def starves_device(rows: int, run: int, across: bool) -> bool:
     """Whether a kernel that keeps each row within one thread or work-group would leave most of a device idle."""
     if across:
-        return rows < 4096 and run > 1 << 12 and rows * run > 1 << 18
-    return rows < 64 and run > 1 << 18
+        return run > 1 << 12 and rows < 4096 and rows * run > 1 << 18
+    return run > 1 << 18 and rows < 64
 
 
 def picking_limit(memory: int) -> int:

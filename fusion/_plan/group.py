@@ -1,5 +1,6 @@
 """The nodes of one kernel while it is being gathered."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from fusion._plan import costs
@@ -42,7 +43,7 @@ class Group:
     reason: str
     values: list[Value] = field(default_factory=list)
     stores: list[tuple[int, Use, Map]] = field(default_factory=list)  # node, value, address
-    operands: set[tuple[int, Map | None]] = field(default_factory=set)  # what it reads if nothing more joins
+    operands: set[Hashable] = field(default_factory=set)  # the nodes and maps that it reads, if nothing more joins
     scalars: set[int] = field(default_factory=set)
     cost: int = 0
     product: int | None = None

@@ -7,6 +7,7 @@ the groups run in the reverse of the order in which they were made.
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 
 from fusion._plan import costs
 from fusion._plan.group import Group, Use, Value
@@ -16,6 +17,7 @@ from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
 from fusion.core.operations import IN_MEMORY, NUMBERS, Op
 from fusion.core.reducers import ORDERED
+from fusion.core.sizes import Keys, least, most, same, varies
 
 _FREE = (Op.SCALAR, Op.CONSTANT, Op.IOTA)
 # Operations whose first operands must lie in memory: how many, and the reason that `explain` gives for it.
@@ -27,6 +29,7 @@ _NEEDS_MEMORY = {
 }
 
 Place = tuple[Group, Map]
+Places = list[tuple[Place, list[Use]]]
 
 
 def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
@@ -35,6 +38,16 @@ def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
+
+
+def _places(uses: list[Use]) -> Places:
+    """Each place once, with the uses there."""
+    key, found = Keys(), dict[Hashable, tuple[Place, list[Use]]]()
+    for use in uses:
+        if use.map is not None:
+            group, map = use.group, use.group.space.current(use.map)
+            found.setdefault((group, key(map, group)), ((group, map), []))[1].append(use)
+    return list(found.values())
 
 
 class _Grouping:
@@ -49,8 +62,9 @@ class _Grouping:
         self.estimates = costs.estimate(program, set(self.must_store))
         self.uses: defaultdict[int, list[Use]] = defaultdict(list)
         self.groups: list[Group] = []
-        # The group that an unrelated value may join: by its shape, and the product whose epilogue it is.
-        self.newest: dict[tuple[Shape, int], Group] = {}
+        self.is_sized = varies(self.entries)
+        self.newest: dict[tuple[Shape, int], Group] = {}  # of each kind, unless sizes vary
+        self.key = Keys()
         # For the base of an update: the update's group, and what that group writes to the same memory.
         self.overwritten: dict[int, tuple[Group, list[Layout]]] = {}
 
@@ -61,28 +75,28 @@ class _Grouping:
             uses = [use for use in uses if not self.pass_through(node, use)]
             if not uses:
                 return
-        places: defaultdict[Place, list[Use]] = defaultdict(list)
-        for use in uses:
-            if use.map is not None:
-                places[use.group, use.group.space.current(use.map)].append(use)
+        places = _places(uses)
         if entry.op == Op.UPDATE:
             self.store_update(node, uses)
         elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
                 self.store(node, reason, uses, places)
             else:
-                for place, wanting in places.items():
+                for place, wanting in places:
                     self.compute(node, place, wanting)
                 return
-        for (group, map), wanting in places.items():
+        for (group, map), wanting in places:
             self.add_value(group, Value(node, map, loaded=True), wanting)
+
+    def operand(self, node: int, use: Use) -> Hashable:
+        return node, self.key(use.map, (node, use.group))
 
     def want(self, node: int, use: Use) -> Use:
         entry = self.entries[node]
         if entry.size == 1 and use.map is not None:
             use.map = Map()
         if entry.op not in NUMBERS:
-            use.group.operands.add((node, use.map))
+            use.group.operands.add(self.operand(node, use))
         elif entry.op == Op.SCALAR:
             use.group.scalars.add(node)
         self.uses[node].append(use)
@@ -94,27 +108,28 @@ class _Grouping:
         assert use.map is not None
         map = use.group.space.through(entry.attribute, use.map)
         if map is not None:
-            use.group.operands.discard((node, use.map))
+            use.group.operands.discard(self.operand(node, use))
             use.map = map
             self.want(entry.args[0], use)
         return map is not None
 
-    def reason_to_store(self, node: int, places: dict[Place, list[Use]]) -> str | None:
+    def reason_to_store(self, node: int, places: Places) -> str | None:
         """Every condition that ends a kernel is here or in `refusal`."""
         entry = self.entries[node]
         if entry.op in _FREE:
             return None
         if entry.op == Op.VIEW:
             return "strides cannot express a reshape of the value"
-        reduced = any(use.reduced for wanting in places.values() for use in wanting)
+        reduced = any(use.reduced for _, wanting in places for use in wanting)
         times = len(places)
         if times > 1 and entry.size > 1:  # places that share the elements out between them cost no more than one
-            times = min(times, math.ceil(sum(group.space.evaluations(map) for group, map in places) / entry.size))
+            evaluations = sum(group.space.evaluations(map) for (group, map), _ in places)
+            times = least(times, -(-evaluations // entry.size))
         if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
             return "the value is costly and is needed in several places"
-        if entry.op == Op.REDUCE and len({group for group, _ in places}) < len(places):
+        if entry.op == Op.REDUCE and len({group for (group, _), _ in places}) < len(places):
             return "the reduction is needed at several positions"
-        return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places.items())), None)
+        return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places)), None)
 
     def refusal(self, node: int, place: Place, wanting: list[Use]) -> str | None:
         """Why the node cannot be computed at this place. May turn the group into one that works row by row."""
@@ -160,7 +175,7 @@ class _Grouping:
         if parent and costs.walks_long_columns(estimate, self.entries[node].size):
             return "a reduction down long columns would be slow inside another"
         if self.entries[node].attribute.reducer in ORDERED or (group.ordered and parent == 0):
-            longest = max([estimate.run, *(space.count(axes) for axes in space.loops[1:] if parent == 0)])
+            longest = most(estimate.run, *(space.count(axes) for axes in space.loops[1:] if parent == 0))
             if len(space.loops) > 1 and longest > costs.LONGEST_ORDERED:
                 return "a product is taken in order, which would hold up a long reduction"
         if parent == 0 and len(space.loops) > 1 and (group.split or self.needs_split(node, group)):
@@ -185,7 +200,7 @@ class _Grouping:
         map, reduced = value.map, any(use.reduced for use in wanting)
         if entry.op not in _FREE:
             group.cost += costs.own_cost(entry)
-            group.operands.difference_update((node, use.map) for use in wanting)
+            group.operands.difference_update(self.operand(node, use) for use in wanting)
         if entry.op == Op.REDUCE:
             value.loop = self.loop_for(entry, space, space.loop_of(map))
             group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
@@ -193,8 +208,6 @@ class _Grouping:
             map, reduced = space.within_runs(map, value.loop), True
         elif entry.op == Op.PRODUCT:
             group.product = node
-            if self.newest.get(group.kind) is group:
-                del self.newest[group.kind]
         elif entry.op in (Op.VIEW, Op.GATHER):
             value.address = space.through(entry.attribute, map)
             assert value.address is not None
@@ -212,28 +225,22 @@ class _Grouping:
                 return loop
         return space.add_loop(shape, parent)
 
-    def store(self, node: int, reason: str, uses: list[Use], places: dict[Place, list[Use]]) -> None:
+    def store(self, node: int, reason: str, uses: list[Use], places: Places) -> None:
         """Compute the node in one group and store it. The place that was served directly leaves `places`."""
         entry = self.entries[node]
         if entry.size == 0:
             return
         barrier = self.overwritten[node][0].number if node in self.overwritten else -1
         barrier = max([barrier, *(use.group.number for use in uses if use.map is None)])
-        first = max((group.number for group, _ in places), default=-1)
-        there = [place for place in places if place[0].number == first]
-        if first > barrier and len(there) == 1 and self.can_store(node, there[0], places[there[0]]):
-            place = there[0]
-            wanting = places.pop(place)
+        first = max((group.number for (group, _), _ in places), default=-1)
+        there = [n for n, ((group, _), _) in enumerate(places) if group.number == first]
+        if first > barrier and len(there) == 1 and self.can_store(node, *places[there[0]]):
+            place, wanting = places.pop(there[0])
         else:
             wanting = []
             kind = entry.shape, self.estimates[node].product
-            group = self.newest.get(kind)
-            if (
-                group is None
-                or group.number <= max(barrier, first)
-                or not group.has_room(0.75)
-                or not self.can_store(node, (group, group.space.identity), [])
-            ):
+            group = self.open_group(kind, max(barrier, first))
+            if group is None or not self.can_store(node, (group, group.space.identity), []):
                 group = self.new_group(kind, reason)
             place = (group, group.space.identity)
         wanting.append(Use(place[0], place[1]))
@@ -258,10 +265,8 @@ class _Grouping:
             together = not uses and all(are_disjoint(layout, other) for other in written)
             barrier = max(barrier, successor.number - together)
         kind = layout.shape, self.estimates[entry.args[1]].product
-        group = self.newest.get(kind)
-        address = None
-        if group is not None and group.number > barrier and group.has_room(0.75):
-            address = group.space.through(layout, group.space.identity)
+        group = self.open_group(kind, barrier)
+        address = None if group is None else group.space.through(layout, group.space.identity)
         if group is None or address is None:
             group = self.new_group(kind, "the value is written into an array")
             address = group.space.through(layout, group.space.identity)
@@ -271,7 +276,18 @@ class _Grouping:
         group.stores.append((node, self.want(entry.args[1], Use(group, group.space.identity)), address))
         self.overwritten[entry.args[0]] = (group, [*beside, layout])
 
+    def open_group(self, kind: tuple[Shape, int], barrier: int) -> Group | None:
+        """The group that an unrelated value may join: the newest of its kind, if that was made after `barrier`."""
+        if self.is_sized:
+            group = next((each for each in reversed(self.groups[barrier + 1 :]) if same(each.kind, kind)), None)
+        else:
+            group = self.newest.get(kind)
+        is_open = group is not None and group.number > barrier and group.product is None and group.has_room(0.75)
+        return group if is_open else None
+
     def new_group(self, kind: tuple[Shape, int], reason: str) -> Group:
-        group = self.newest[kind] = Group(len(self.groups), kind, Space(kind[0]), reason)
+        group = Group(len(self.groups), kind, Space(kind[0]), reason)
+        if not self.is_sized:
+            self.newest[kind] = group
         self.groups.append(group)
         return group

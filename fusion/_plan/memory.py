@@ -4,6 +4,7 @@ temporaries."""
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from fusion._plan.group import Group
@@ -14,6 +15,7 @@ from fusion.core.dtypes import DType, Shape
 from fusion.core.kernel import Launch
 from fusion.core.layout import Layout, are_disjoint, contiguous
 from fusion.core.operations import Op
+from fusion.core.sizes import spelling
 
 FAULTS = -2  # stands for the buffer of faults until the buffers are counted
 
@@ -125,14 +127,14 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
     for buffer in results:
         if buffer not in numbers:
             numbers[buffer] = buffers.allocate(*wanted[buffer - buffers.inputs])
-    free: defaultdict[int, list[int]] = defaultdict(list)
-    in_use: dict[int, int] = {}
+    free: defaultdict[Hashable, list[int]] = defaultdict(list)
+    in_use: dict[int, Hashable] = {}
     for n, step in enumerate(steps):
         used = [buffer for buffer in buffers_of(step.launch) if buffer != FAULTS]
         for buffer in used:
             if buffer not in numbers:
                 shape, dtype = wanted[buffer - buffers.inputs]
-                size = in_use[buffer] = math.prod(shape) * dtype.itemsize
+                size = in_use[buffer] = spelling(math.prod(shape) * dtype.itemsize)
                 numbers[buffer] = free[size].pop() if free[size] else buffers.allocate(shape, dtype)
         for buffer in used:
             if last_use[buffer] == n and buffer in in_use:

@@ -6,7 +6,7 @@ Pieces of different shapes are otherwise a launch each, and on a GPU a launch co
 import functools
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fusion._plan.pieces import Box, box_of, is_blank
@@ -16,6 +16,7 @@ from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite
+from fusion.core.sizes import Keys, distinct, spelling
 
 # Every element tests for every piece, and reads every source. Nine pieces are an image and its margins.
 _MOST_PIECES = 9
@@ -64,14 +65,16 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
         joins = {node: join for node, join in joins.items() if node not in large}
     if not joins:
         return list(outputs)
-    positions = functools.cache(_Positions)
+    key, positions = Keys(), dict[Hashable, _Positions]()
 
     def pick(node: Node, copies: Copies) -> Node | None:
         if node not in joins:
             return None
         blank, pieces = joins[node]
         pieces = [piece._replace(source=copies[piece.source]) for piece in pieces]
-        return _picked(positions(node.shape), copies[blank], pieces)
+        if (shape := key(node.shape)) not in positions:
+            positions[shape] = _Positions(node.shape)
+        return _picked(positions[shape], copies[blank], pieces)
 
     return rewrite(outputs, pick)
 
@@ -99,8 +102,8 @@ def _pieces_of(updates: list[Node], lying: set[Node]) -> list[_Piece]:
 def _saves_launches(blank: Node, pieces: list[_Piece]) -> bool:
     if len({piece.source for piece in pieces if piece.source.size > 1}) > _MOST_SOURCES:
         return False
-    before = len({piece.box.extents for piece in pieces}) + (blank.op != Op.EMPTY)
-    return before > 1 + len({piece.box.extents for piece in pieces if not piece.is_view})
+    before = distinct([piece.box.extents for piece in pieces]) + (blank.op != Op.EMPTY)
+    return before > 1 + distinct([piece.box.extents for piece in pieces if not piece.is_view])
 
 
 def _is_one_read(pieces: list[_Piece]) -> bool:
@@ -119,8 +122,13 @@ class _Positions:
             for axis, extent in enumerate(shape)
             if extent > 1
         }
-        # Joins share these, of which a kernel may have only so many. Shared arithmetic would be stored.
-        self.number = functools.cache(lambda role, value: graph.scalar((value + 2**31) % 2**32 - 2**31, INT32))
+        self.numbers: dict[Hashable, Node] = {}
+
+    def number(self, role: Hashable, value: int) -> Node:
+        """Joins share these, of which a kernel may have only so many. Shared arithmetic would be stored."""
+        if (key := spelling((role, value))) not in self.numbers:
+            self.numbers[key] = graph.scalar((value + 2**31) % 2**32 - 2**31, INT32)
+        return self.numbers[key]
 
     def inside(self, box: Box) -> Node:
         edges = []  # a position, a bound, and whether the box lies below it

@@ -14,20 +14,27 @@ from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.program import Program
 from fusion._plan.splitting import can_split, split
 from fusion.core.backend import Backend
+from fusion.core.cases import Cases
 from fusion.core.dtypes import HostArray, Shape
+from fusion.core.ledger import ledger_of, variables_in
 from fusion.core.operations import Failure, Op
 from fusion.core.products import Packing
+from fusion.core.sizes import Unhashable, spelling
 
 # Stands for any shape. No single value has as many bytes, so none shares a temporary with such an array.
 _ANY_SHAPE = (1009,)
 
 
 class Plan:
-    """Launches over these buffers: the program's inputs, `allocations`, one for `faults` if there are any, and one for
-    each of `packings` (an input, and how to rearrange it).
+    """Launches over these buffers: the program's `inputs`, `allocations`, one for `faults` if there are any, and one
+    for each of `packings` (an input, and how to rearrange it).
 
     `results` are the buffers of the program's outputs, and `written` the inputs that it updates in place.
+
+    If sizes vary, this is the plan for today's, and `cases` gives that for any others.
     """
+
+    cases: "Cases[Program, Plan] | None" = None
 
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program = program
@@ -35,7 +42,7 @@ class Plan:
         buffers, lowered = self._lower(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
-        self.allocations = buffers.allocations
+        self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]
         self._exposure = _exposure(program, buffers.guards)
@@ -108,8 +115,23 @@ def _exposure(program: Program, guards: dict[int, int]) -> list[int]:
     return [beneath[output] for output in program.outputs]
 
 
-@functools.lru_cache(maxsize=512)
 def plan_for(program: Program, backend: Backend) -> Plan:
+    try:
+        return _plan_of_fixed_sizes(program, backend)
+    except Unhashable:
+        ledger = ledger_of(program)
+    assert ledger is not None
+    if (key := (spelling(program), backend)) not in ledger.kept:
+        variables = variables_in(program)
+        cases = Cases(functools.partial(Plan, backend=backend), program, tuple(variables))
+        plan = ledger.kept[key] = copy.copy(cases(*variables.values()))
+        allocations, steps = ledger.adopted((tuple(plan.allocations), tuple(plan.steps)))
+        plan.program, plan.allocations, plan.steps, plan.cases = program, list(allocations), list(steps), cases
+    return ledger.kept[key]  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=512)
+def _plan_of_fixed_sizes(program: Program, backend: Backend) -> Plan:
     """Plain arithmetic is grouped alike at every size, so a new size is spared that: 40% of the cost of a new shape."""
     if (shape := program.only_shape()) is None:
         return Plan(program, backend)

@@ -52,14 +52,17 @@ def execution(
     holders: Mapping[int, str | None],
     names: Mapping[int, str],
     counted: bool = True,
+    runner: str | None = None,
 ) -> Execution:
     """Compile the plan's kernels, and write its run.
 
     `scalars` and `inputs` are expressions. So are `holders`: for each input that is packed, its `Buffer`.
     `names` are variables for buffers that the plan makes, by number. Any other buffer is `t` and its number.
+    `runner` is an expression for the plan's `Runner`, if it is bound elsewhere.
+    `inputs` may go on into the allocations.
     """
     backend = space.name(plan.backend)
-    made = [f"{backend}.allocate({', '.join(space.names(*each))})" for each in plan.allocations]
+    made = [allocation(plan, space, buffer) for buffer in range(len(inputs), plan.fault_buffer)]
     if plan.faults:
         made.append(f"{backend}.upload({space.name(np.zeros(len(plan.faults), INT64))})")
     buffers = [text if text.isidentifier() else f"t{n}" for n, text in enumerate(inputs)]
@@ -68,11 +71,20 @@ def execution(
     ]
     buffers += [names.get(n, f"t{n}") for n, _ in enumerate(made, len(inputs))]
     prepare = [f"{name} = {text}" for name, text in zip(buffers, (*inputs, *made), strict=True) if name != text]
-    launch = [space.call(runner_of(plan), scalars, *buffers)] if plan.steps else []
+    launch = [f"{runner or space.name(runner_of(plan))}({', '.join([scalars, *buffers])})"] if plan.steps else []
     if counted:
-        launch.append(f"{space.name(counters)}.launches += {len(plan.steps)}")
+        launch.append(counting(space, len(plan.steps)))
     errors = space.call(_errors, space.name(plan), buffers[plan.fault_buffer]) if plan.faults else None
     return Execution(prepare, launch, errors, buffers)
+
+
+def allocation(plan: Plan, space: Namespace, buffer: int) -> str:
+    shape, dtype = space.names(*plan.allocations[buffer - plan.inputs])
+    return f"{space.name(plan.backend)}.allocate({shape}, {dtype})"
+
+
+def counting(space: Namespace, launches: int) -> str:
+    return f"{space.name(counters)}.launches += {launches}"
 
 
 def prepared(work: Work, counted: bool = True) -> Prepared:

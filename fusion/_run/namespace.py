@@ -5,6 +5,9 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from fusion.core.formulas import expression
+from fusion.core.sizes import varies
+
 
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str) -> CodeType:
@@ -18,7 +21,9 @@ class Namespace:
         self._names: dict[Any, str] = {}
 
     def name(self, value: Any) -> str:
-        """The name of a value that the function keeps."""
+        """The name of a value that the function keeps; or an expression for it, if it holds sizes that vary."""
+        if varies(value):
+            return expression(value, self.name)
         key = (type(value), repr(value)) if type(value) in (int, float, str) and value == value else id(value)
         if key not in self._names:
             self._names[key] = f"k{len(self._names)}"

@@ -25,6 +25,7 @@ from fusion.core.kernel import ACCESSES, MOVES, WRITES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
 from fusion.core.operations import Op
 from fusion.core.products import Packing
+from fusion.core.sizes import most, varies
 
 # For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
 _CHUNK_BYTES = 64 << 20
@@ -89,8 +90,10 @@ def _must_stream(work: Work, mapped: Callable[[Node], bool]) -> bool:
     if not sizes:
         return False
     device = cast(_Device, work.home)
-    too_large = max(sizes) > device.largest_buffer or (sum(sizes) > SMALL_BYTES and sum(sizes) > free_bytes(device))
-    from_file = any(node.nbytes > _CHUNK_BYTES and mapped(node) for node in work.inputs)
+    total = sum(sizes)
+    is_short = (varies(total) or total > SMALL_BYTES) and total > max(free_bytes(device), SMALL_BYTES)
+    too_large = most(*sizes) > device.largest_buffer or is_short
+    from_file = any(mapped(node) and node.nbytes > _CHUNK_BYTES for node in work.inputs)
     # Other work needs the file whole anyway, and streaming would only send its temporaries to the host and back.
     return too_large or (from_file and all(_is_elementwise(step.launch) for step in work.plan.steps))
 

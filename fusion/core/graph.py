@@ -22,7 +22,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from fusion.core.layout import Layout, covers
 from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
+from fusion.core.sizes import Size, pinned, varies
 
 # What lies beneath a node. Each flag is inherited from the operands.
 VARIABLE = 1  # data that may differ from call to call
@@ -63,6 +64,19 @@ class Buffer:
     shared: bool = False
     packed: dict[Any, Memory] | None = None
     fill: Callable[[], Memory] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SizeCell:
+    """The attribute of a scalar node that holds a size. `bytes(cell)` is that of an ordinary one, and pins it."""
+
+    serial: int
+    dtype: DType
+    number: Size = field(compare=False)
+
+    def __bytes__(self) -> bytes:
+        with np.errstate(over="ignore"):
+            return bytes(scalar(pinned(self.number), self.dtype).attribute)
 
 
 class Node:
@@ -170,6 +184,8 @@ def empty(shape: Shape, dtype: DType) -> Node:
 
 
 def scalar(value: Any, dtype: DType) -> Node:
+    if type(value) is Size:
+        return Node(Op.SCALAR, (), (), dtype, SizeCell(value.serial, dtype, value))
     return Node(Op.SCALAR, (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
 
 
@@ -264,6 +280,12 @@ def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Nod
 def is_known(node: Node) -> bool:
     """Whether it is made of constants alone. Its own flag cannot tell if one of them has since become a buffer."""
     return not node.flags & VARIABLE and not any(each.flags & VARIABLE for each in ancestors([node]))
+
+
+def is_sized(node: Node) -> bool:
+    """Whether a size that varies has a part in it."""
+    beneath = ancestors([node])
+    return any(type(each.attribute) is SizeCell or varies((each.shape, each.attribute)) for each in beneath)
 
 
 def ancestors(nodes: Iterable[Node], stop: Iterable[Node] = ()) -> list[Node]:

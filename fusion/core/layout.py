@@ -1,11 +1,11 @@
 """Strided views of flat memory, in elements. Every NumPy view is one of these."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusion.core.dtypes import Shape, Strides
+from fusion.core.sizes import cached, same
 
 
 class Layout(NamedTuple):
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(maxsize=4096)
 def contiguous(shape: Shape) -> Layout:
     """C order."""
     strides = []
@@ -58,7 +58,7 @@ def merge_axes(extents: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[
     return tuple(runs.values()), [tuple(row[axis] for axis in runs) for row in strides]
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(maxsize=4096)
 def merged(layout: Layout) -> Layout:
     """The same elements in the same order, on as few axes as possible."""
     runs = runs_of_axes(layout.shape, [layout.strides])
@@ -79,7 +79,7 @@ def is_contiguous(layout: Layout) -> bool:
 
 def covers(layout: Layout, size: int) -> bool:
     """Whether this is all of a memory of `size` elements, in order."""
-    return layout.offset == 0 and is_contiguous(layout) and layout.size == size
+    return is_contiguous(layout) and layout.size == size and layout.offset == 0
 
 
 def by_stride(layout: Layout) -> tuple[int, ...]:
@@ -111,7 +111,7 @@ def are_disjoint(first: Layout, second: Layout) -> bool:
         return True
     first, second = merged(first), merged(second)
     # Columns of one matrix interleave, so compare what is left of each modulo a row.
-    for period in {abs(stride) for stride in first.strides + second.strides if stride}:
+    for period in [abs(stride) for stride in first.strides + second.strides if stride]:
         (low, high), (other_low, other_high) = (
             Layout(each.shape, tuple(s if s % period else 0 for s in each.strides), each.offset).bounds()
             for each in (first, second)
@@ -124,7 +124,7 @@ def are_disjoint(first: Layout, second: Layout) -> bool:
 
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     """`layout` stretched to a shape that it is known to broadcast to."""
-    if layout.shape == shape:
+    if same(layout.shape, shape):
         return layout
     kept = tuple(stride if extent != 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True))
     return Layout(shape, (0,) * (len(shape) - len(kept)) + kept, layout.offset)
