@@ -274,11 +274,17 @@ def halving(x):
 
 def running_total(x):
     for n in range(1, 2000):
-        x[n] += x[n - 1]
+        x[n] += float(str(x[n - 1]))
+
+
+def halving_aloud(x):
+    while float(str(x.max())) > 1:
+        x = x / 2
+    return x
 
 
 @pytest.mark.real_costs
-@pytest.mark.parametrize(("function", "x"), [(halving, X), (running_total, LARGE.ravel())])
+@pytest.mark.parametrize(("function", "x"), [(halving_aloud, X), (running_total, LARGE.ravel())])
 def test_loops_that_need_python_and_gain_nothing_run_in_numpy(function, x):
     before = fx.stats().launches
     assert_alike(function, x)
@@ -287,13 +293,13 @@ def test_loops_that_need_python_and_gain_nothing_run_in_numpy(function, x):
 
 @pytest.mark.real_costs
 def test_a_loop_over_small_arrays_has_kernels_on_request():
-    assert "runs as written" in str(fx.jit(halving).explain(X))
+    assert "runs as written" in str(fx.jit(halving_aloud).explain(X))
     before = fx.stats().launches
-    assert_array_equal(fx.jit(halving, strict=True)(X), X / 4)
+    assert_array_equal(fx.jit(halving_aloud, strict=True)(X), X / 4)
     assert fx.stats().launches - before == 5  # three tests and two rounds
 
 
-def test_a_loop_over_single_elements_is_a_fallback():
+def test_a_loop_over_single_elements_that_needs_python_is_a_fallback():
     x = LARGE.ravel()
     explanation = fx.jit(running_total).explain(x)
     assert not explanation.kernels and "single elements" in explanation.fallbacks[0].reason

@@ -158,7 +158,7 @@ def test_tiny_work_on_views_with_gaps_runs_as_written():
 
 @pytest.mark.real_costs
 def test_decorating_a_driver_keeps_the_kernels_of_its_step():
-    step, x = fx.jit(lambda u: np.tanh(u) * 0.5 + u * u * 0.1), np.ones(4096)
+    step, x = fx.jit(lambda u: np.tanh(u) * 0.5 + u * u * 0.1), np.ones(16_384)
 
     def drive(u, log):
         for n in range(50):

@@ -95,7 +95,7 @@ def through_foreign_views(x):
 def element_loop(x):
     out = np.zeros(600)
     for n in range(1, 600):
-        out[n] = out[n - 1] * 0.5 + x[n % 3, 0]
+        out[n] = float(str(out[n - 1])) * 0.5 + x[n % 3, 0]
     return out * 2
 
 
@@ -177,7 +177,7 @@ def test_a_loop_that_tests_its_data_does_not_compile_each_round():
     before = fx.stats()
     assert_array_equal(fx.jit(relax)(X), relax(X))
     after = fx.stats()
-    assert after.launches - before.launches > 300
+    assert after.launches - before.launches == 1
     assert after.compiles + after.cache_loads - before.compiles - before.cache_loads <= 6
 
 

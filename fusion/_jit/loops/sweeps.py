@@ -127,7 +127,9 @@ class Sweeps(Indexing):
         size = self.builder.size
         with self.builder.sweeping(shape[lane_axis]):
             body([index.get(axis) or Value(Origin.LANE, INT64) for axis in range(len(shape))])
-        self.cost += self.most(shape[lane_axis]) * max(1, (self.builder.size - size) // 8)
+        cost = self.most(shape[lane_axis]) * max(1, (self.builder.size - size) // 8)
+        self.cost += cost
+        self.sizes += [cost] if self.prover.is_given(self.integers.polynomial(shape[lane_axis])) else []
         return None
 
     def _note(self, array: ArrayValue) -> None:
