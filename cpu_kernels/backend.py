@@ -17,7 +17,7 @@ from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
-from fusion.cpu_kernels.nests.statements import NestModule
+from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.short_rows import join_rows
@@ -84,7 +84,7 @@ class CpuBackend:
         return True
 
     def nest_source(self, nest: Nest, /) -> str:
-        return str(NestModule(nest, host_target()).module)
+        return str(build_nest(nest, host_target()))
 
     def bind_nest(self, nest: Nest, /) -> NestRunner:
         return CpuNest(nest)

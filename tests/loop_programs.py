@@ -65,8 +65,8 @@ CHOICES = {
     "|($J & $J)|(($J << 40) % 2**64)|(($P * 6364136223846793005 + 1) % 2**64)|abs($J)|min($J, $J)|max($J, $J)|(-$J)"
     "|int($E)|(~$J)|len($V)|ids[$I].item()|($P * 2**31)|round($E / 2)|math.floor($E * 0.5)|divmod($J, $K)[$L % 2]",
     "N": "$S|$S|$E|$E|$E|$J|$C|($N + $N)|($N + $N)|($N - $N)|($N * $C)|($E * $N)|($N / $N)|($N // $N)|($N % $N)|(-$N)"
-    "|abs($N)|min($N, $N)|max($N, $N, $C)|float($N)|($N if $T else $N)|clamp($N)|math.sqrt($N)|math.sin($N)|($T)"
-    "|np.float32($N)|np.maximum($N, $N)|($E ** 2)|($N or $N)|($E & $K)|($E >> 1)|np.uint8($J & 255)|$R|math.log($E)",
+    "|abs($N)|min($N, $N)|max($N, $N, $C)|float($N)|($N if $T else $N)|clamp($N)|math.sqrt($N)|(math.sin($N) > 0.3)|($T)"
+    "|np.float32($N)|np.maximum($N, $N)|($E ** 2)|($N or $N)|($E & $K)|($E >> 1)|np.uint8($J & 255)|$R|(math.log($E) > 1)",
     "R": "$V.max()|$V.min()|$W.sum()|($W @ $W)|$V.argmax()|np.count_nonzero($V > 2)|($V < 3).any()|sum($V)|max($V)"
     "|np.searchsorted(np.sort($A), $E)|np.ptp($V)|np.median($V)|$M.argmin()|any(m > 3 for m in $V)|np.trace($M[:2])"
     "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])",
@@ -86,12 +86,20 @@ CHOICES = {
     "|z = None|log.append($N)|log.append(($L, $N))|model.step($E)|table[$I] = float($N)|e = $N|$S = e|r = $V"
     "|r = $F * 2|$A[$L] = halves($A)[1][0]|$M[...] = $M.T|$S = sum([$E, $E, 1])|$A[$A > 3] = $K|assert $T|$S = z"
     "|$A[[$I, $I]] = $A[[$I, $I]]|$A[ids[:$L]] += 1|z = 'long' if $T else 'x'|$P += z == 'x'",
-    "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|g[$L, i] = $E|c[n - 1 - i] = $E|g[i, :$L] $O= $E"
-    "|c[$I] = $E",
+    "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|c[i] = $S|g[i, $L] = $S|g[i, :$L] $O= $E|c[$I] = $E",
     "H": "range(n)|range(n)|range(1, n - 1)|range(n - 1, -1, -1)|range(0, n, 2)|reversed(range(n))|range(k)"
     "|range($L)|range($L, n)|range($K, n, $K)|range(ids[$L], n)|ids|reversed(ids)|(0, 2)",
 }
 CHOICES = {letter: text.split("|") for letter, text in CHOICES.items()}
+# In a loop that is meant to have independent rounds: mostly single numbers, from arrays that it does not write to.
+IN_MAP = CHOICES | {
+    "A": ["a", "b", "u"],
+    "M": ["h"],
+    "R": ["$E", "$E", "$V.max()"],
+    "X": CHOICES["X"][:8] * 2 + CHOICES["D"],
+}
+IN_MAP["E"], IN_MAP["I"] = CHOICES["E"][:5], [*CHOICES["I"][:-1], *["$L", "i"] * 9]
+IN_MAP["J"] = [each for each in CHOICES["J"] if "2**" not in each and "len" not in each]
 
 
 class Writer:
@@ -103,7 +111,7 @@ class Writer:
         def fill(match):
             if match[1] == "L":
                 return self.rng.choice(self.counters or ["1"])
-            choices = CHOICES[match[1]]
+            choices = (IN_MAP if self.is_map else CHOICES)[match[1]]
             simple = choices[:4] if match[1] in "NJTF" else choices
             choice = self.rng.choice(simple if depth > 2 or self.rng.random() < 0.25 else choices)
             return self.filled(choice, depth + 1)
@@ -116,24 +124,24 @@ class Writer:
     def block(self, indent):
         for _ in range(self.rng.randint(1, 3)):
             chance = self.rng.random()
-            if chance < 0.15 and len(self.counters) < 3:
+            if chance < 0.15 * (1 + self.is_map) and len(self.counters) < 3:
                 self.loop(indent)
             elif chance < 0.35 and indent < 5:
                 for clause in self.rng.choice([["if $T:"], ["if $T:", "else:"], ["if $T:", "elif $T:", "else:"]]):
                     self.add(indent, clause)
                     self.block(indent + 1)
-                    if self.rng.random() < 0.3 and not self.is_map:
+                    if self.rng.random() < 0.3 and (not self.is_map or len(self.counters) > 1):
                         jumps = ["break", "continue"] * 3 + ["return $N", "return $V, $N", "raise KeyError($N)"]
-                        self.add(indent + 1, self.rng.choice(jumps))
+                        self.add(indent + 1, self.rng.choice(jumps[: 2 if self.is_map else None]))
             else:
-                self.add(indent, "$D" if self.is_map else "$X")
+                self.add(indent, "$X")
 
     def loop(self, indent):
         name = "ijl"[len(self.counters)]
         heads = ["for # in $H:"] * 5 + ["for #, $S in enumerate($V):", "for #, ($S, $S) in enumerate(zip($A, $V)):"]
         head = (
             "for # in range(n):"
-            if self.is_map
+            if self.is_map and not self.counters
             else self.rng.choice([*heads, "while # < n - 1:", "while # < 4 and $T:"])
         )
         if head.startswith("while"):
@@ -142,7 +150,11 @@ class Writer:
         if head.startswith("while"):
             self.add(indent + 1, f"{name} += 1")
         self.counters.append(name)
+        if self.is_map and name == "i":
+            self.add(indent + 1, "s, t, x, y, p, q = a[i], 0, 1.5, b[i], i, k")
         self.block(indent + 1)
+        if self.is_map and name == "i":
+            self.add(indent + 1, "c[i], g[i, 0] = $S, $P + $S")
         self.counters.pop()
         if self.rng.random() < 0.1 and not self.is_map:
             self.add(indent, "else:")
@@ -151,7 +163,7 @@ class Writer:
 
 def program(seed):
     writer = Writer(random.Random(seed))
-    writer.is_map, is_caught = seed % 4 == 0, seed % 5 == 1
+    writer.is_map, is_caught = seed % 3 == 0, seed % 5 == 1 and seed % 3 != 0
     writer.add(1, "s, t, x, y, p, q, z, r = $C, 0, 1.5, a[0], $K, k, None, None")
     writer.add(1, "if k < 0: e = 0")
     writer.add(1, "try:" if is_caught else "pass")
@@ -166,15 +178,15 @@ def program(seed):
 
 def world(seed, call, namespace):
     """The dtypes and aliases depend on the seed and, in some programs, on the call."""
-    choices, rng = random.Random(seed * 3 + call * (seed % 3 == 0)), np.random.default_rng([seed, call])
-    n, made = choices.choice([3, 6, 6, 11, 19]) + call, []
+    choices, rng = random.Random(seed * 3 + call * (seed % 4 == 0)), np.random.default_rng([seed, call])
+    n, made = choices.choice([3, 6, 6, 11, 19, 35]) + call, []
     dtypes = choices.choices(DTYPES, k=choices.choice([1, 1, 2, 5]))
 
     def array(*shape, dtype=None):
         data = rng.integers(-3 * (seed % 2), 9, size=shape).astype(dtype or choices.choice(dtypes))
         if data.dtype.kind == "f":
             data += rng.integers(4, size=shape) / 4
-            data[rng.random(shape) < 0.03 * (seed % 3 == 1)] = np.nan
+            data[rng.random(shape) < 0.03 * (seed % 7 < 2)] = np.nan
         made.append(data)
         return data
 
@@ -215,6 +227,9 @@ EAGER = {
     "_jit.loops.thresholds.LEAST_SHARED": 0,
     "_jit.loops.thresholds.LEAST_ON_DEVICE": 0,
     "_jit.loops.thresholds.LEAST_ITEMS": 0,
+    "_jit.loops.thresholds.LEAST_IN_LANES": 0,
+    "core.nest_lanes._CYCLES_PER_GATHER": 0,
+    "core.nest_lanes._CYCLES_PER_SCATTER": 0,
     "cpu_kernels.nests.statements.CYCLES_PER_THREAD": 1,
     "cpu_kernels.nests.statements._CHUNK_CYCLES": 1,
 }

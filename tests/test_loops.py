@@ -63,7 +63,7 @@ def test_styles(name, runs):
 
 @pytest.mark.parametrize("share", range(4))
 def test_random_nests(device, share):
-    seeds = range(share * 14, share * 14 + 14) if device == "cpu" else range(share * 12, share * 12 + 12, 4)
+    seeds = range(share * 14, share * 14 + 14) if device == "cpu" else range(share * 12, share * 12 + 12, 3)
     assert sum(loop_programs.check(seed, None if device == "cpu" else device) for seed in seeds)
 
 

@@ -15,7 +15,13 @@ INTERRUPTED = -3  # a fault
 # takes it back for a moment, which may mean waiting 5 ms for another thread.
 FIRST_FUEL, CHUNK_FUEL, FUEL = 200_000, 1 << 20, 1 << 24
 
+POLL, GROW = "poll_signals", "grow_buffer"
 PYTHON_FUNCTIONS = ("PyErr_CheckSignals", "PyThread_get_thread_ident", "PyTuple_GetItem", "PyByteArray_AsString")
+
+
+def define_helpers(module: ir.Module) -> None:
+    _define_poll(module)
+    _define_grow(module)
 
 
 def _helper(module: ir.Module, name: str, arguments: int) -> Code:
@@ -31,9 +37,9 @@ def thread(code: Code) -> ir.Value:
     return identity if UNSIGNED_LONG == WORD else code.word(code.builder.zext(identity, WORD))
 
 
-def define_poll(module: ir.Module) -> ir.Function:
+def _define_poll(module: ir.Module) -> None:
     """`poll(context)` gives the fault that any thread has met. In the caller's thread it handles signals."""
-    code = _helper(module, "poll_signals", 1)
+    code = _helper(module, POLL, 1)
     (context,) = code.arguments
     fault, state = code.cell(context, FAULT), code.cell(context, THREAD_STATE)
     with code.when(fault.get("monotonic").equals(0)), code.when(code.cell(context, CALLER).get().equals(thread(code))):
@@ -43,12 +49,11 @@ def define_poll(module: ir.Module) -> ir.Function:
                 fault.set(INTERRUPTED, "monotonic")
         state.set(code.call("PyEval_SaveThread", WORD))
     code.finish(fault.get("monotonic"))
-    return code.function
 
 
-def define_grow(module: ir.Module) -> ir.Function:
+def _define_grow(module: ir.Module) -> None:
     """`grow(buffer, size)` gives the first cache line of its new block, or 0. It has at least twice the old size."""
-    code = _helper(module, "grow", 2)
+    code = _helper(module, GROW, 2)
     buffer, wanted = code.arguments
     block, size = code.cell(buffer, 0), code.cell(buffer, 1)
     larger = code.select(wanted > size.get() * 2, wanted, size.get() * 2)
@@ -61,4 +66,3 @@ def define_grow(module: ir.Module) -> ir.Function:
     block.set(new)
     size.set(larger)
     code.finish(new + CACHE_LINE & -CACHE_LINE)
-    return code.function

@@ -44,12 +44,12 @@ class Numbers:
             return Vector(self.emitter, scalar_type(WIDE)(int(value.known)), WIDE)
         return self.emitter.constant(value.known, value.dtype, lanes)
 
-    def compute(self, value: Value, args: Sequence[Vector]) -> Vector:
+    def compute(self, value: Value, args: Sequence[Vector], is_sure: bool) -> Vector:
         op, dtype = value.op, value.dtype
         assert isinstance(op, Op)
         if WIDE in (dtype, args[-1].dtype):
             return Vector(self.emitter, self._wide(value, args), dtype)
-        if value.attribute == EXACT:
+        if value.attribute == EXACT and is_sure:
             return args[0].binary(_INSTRUCTIONS[op], args[1], ["nsw" if dtype == INT64 else "nuw"])
         if dtype == BOOL and op in (Op.BITWISE_AND, Op.BITWISE_OR):  # the second may be poison where the first decides
             return args[0].select(args[1], 0) if op is Op.BITWISE_AND else args[0].select(1, args[1])

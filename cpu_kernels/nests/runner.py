@@ -14,7 +14,7 @@ from fusion.core.nest_passes import buffers_in
 from fusion.cpu_kernels import compiler, pool, runtime
 from fusion.cpu_kernels.code import CACHE_LINE, WORD_BYTES
 from fusion.cpu_kernels.nests import context
-from fusion.cpu_kernels.nests.statements import NestModule
+from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.target import host_target
 
 # The lock is held at the start, and an error that a signal's handler has set is raised at the end.
@@ -32,7 +32,7 @@ class CpuNest:
     """Implements `NestRunner`."""
 
     def __init__(self, nest: Nest) -> None:
-        self._header, module = _header(), NestModule(nest, host_target()).module
+        self._header, module = _header(), build_nest(nest, host_target())
         key = f"nest {hashlib.sha256(str(module).encode()).hexdigest()}"
         function, release = compiler.load(key, lambda: module, ["nest", "release"], is_scalar=True)
         self._function, self._release = _NEST(function), _RELEASE(release)

@@ -134,13 +134,15 @@ class Repeat:
     """Runs `count` times, or until it is left.
 
     If it has a `cost`, the cycles of one round, and that is not 0, its rounds may run in any order. They then assign no
-    slot that is read outside them, and have the buffers that they reserve to themselves.
+    slot that is read outside them, and have the buffers that they reserve to themselves. The same holds, whatever
+    the cost, of one that `has_lanes`.
     """
 
     count: Value | None
     counter: Value
     body: list["Statement"] = field(default_factory=list)
     cost: Value | None = None
+    has_lanes: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -8,6 +8,7 @@ from fusion.core.nest import (
     Block,
     Branch,
     Fold,
+    Leave,
     Nest,
     Origin,
     Repeat,
@@ -87,3 +88,18 @@ def buffers_in(body: list[Statement]) -> dict[Hashable, int | None]:
             size, earlier = each.args[0].known, sizes.get(each.attribute, 0)
             sizes[each.attribute] = None if size is None or earlier is None else max(size, earlier)
     return sizes
+
+
+def is_left(body: list[Statement]) -> bool:
+    """Whether it may leave a block that is around it."""
+    everything = list(statements_in(body))
+    own = {each for each in everything if isinstance(each, Block)}
+    return any(isinstance(each, Leave) and each.block not in own for each in everything)
+
+
+def values_from_outside(body: list[Statement]) -> list[Value]:
+    """Those that it uses and does not make, but for constants."""
+    everything = list(statements_in(body))
+    own = {x.counter if isinstance(x, Repeat) else x for x in everything if isinstance(x, Repeat | Value)}
+    used = dict.fromkeys(value for each in everything for value in operands_of(each))
+    return [value for value in used if value not in own and value.op not in (Origin.CONSTANT, Origin.LANE)]

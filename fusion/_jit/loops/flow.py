@@ -320,7 +320,7 @@ class Flow(Interpreter):
         if not is_ordered:
             analysis = Independence(sweeps, since, distinct)
             own = sweeps.accesses[accesses:], set(sweeps.roots[roots:])
-            tracer.share(loop, costs[0], functools.partial(analysis.condition, *own))
+            tracer.share(loop, costs[0], functools.partial(analysis.condition, *own), is_users=True)
         if loop.cost is not None:
             tracer.independent[loop] = self.filename, node.lineno
         tracer.last_loop = loop

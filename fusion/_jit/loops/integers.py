@@ -163,6 +163,10 @@ class Integers:
     def offset(self, start: Value, index: Value, stride: Value) -> Value:
         """`start + index * stride` within an array, which cannot overflow."""
         half = UNREACHED // 2
+        if stride.known == 1 and index.dtype == INT64:
+            return self._exact(
+                Op.ADD, start, index, Facts(-half, half, self.polynomial(start) + self.polynomial(index))
+            )
         step = self._exact(
             Op.MULTIPLY, index, stride, Facts(-half, half, self.polynomial(index) * self.polynomial(stride))
         )

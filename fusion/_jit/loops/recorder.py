@@ -186,11 +186,17 @@ class LoopRecorder(Tracer):
         views = [view for each in arrays if type(each) in (View, Formula) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
 
-    def share(self, loop: Repeat, cost: Polynomial, condition: Callable[[], Value | None]) -> None:
+    def share(
+        self, loop: Repeat, cost: Polynomial, condition: Callable[[], Value | None], is_users: bool = False
+    ) -> None:
         rounds = self.sweeps.most(loop.counter) + 1
-        if self.placement.home is not None or self.prover.exceeds(rounds * cost, thresholds.LEAST_SHARED):
+        is_large = self.placement.home is not None or self.prover.exceeds(rounds * cost, thresholds.LEAST_SHARED)
+        is_long = is_users and self.prover.exceeds(rounds, thresholds.LEAST_IN_LANES)
+        if is_large or is_long:
             self.builder.block.pop()
-            if (holds := condition()) is not None:
+            holds = condition()
+            loop.has_lanes = is_long and holds is not None and bool(holds.known)
+            if is_large and holds is not None:
                 loop.cost = self.builder.choose(holds, self.inputs.computed(cost), self.sweeps.zero)
                 self.shared[loop] = Sharing(rounds, cost)
             self.builder.emit(loop)

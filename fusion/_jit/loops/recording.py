@@ -27,6 +27,7 @@ from fusion._run.devices import cpu
 from fusion.core.backend import Backend
 from fusion.core.dtypes import INT64
 from fusion.core.nest import Check, Nest, Repeat, statements_in
+from fusion.core.nest_lanes import choose_lanes
 from fusion.core.nest_passes import pruned, spread_loops
 
 _HOMES = "outputs"  # the place of their lessons
@@ -169,7 +170,10 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     checks = [each for each in statements_in(nest.body) if isinstance(each, Check)]
     if kernel is not None:
         return RecordedLoop(tracer, kernel, device, {}, written, bool(checks))
-    shared = [each.body for each in statements_in(nest.body) if isinstance(each, Repeat) and each.cost is not None]
+    choose_lanes(nest.body)
+    shared = [
+        each.body for each in statements_in(nest.body) if isinstance(each, Repeat) and (each.cost or each.has_lanes)
+    ]
     may_restart = any(builder.faults[each.fault - 1].function is None for each in checks)
     may_restart |= any(isinstance(each, Check) for body in shared for each in statements_in(body))
     copied = [_size(tracer, each) for each in written if may_restart and each.source is None]

@@ -15,6 +15,7 @@ LARGE_ON_DEVICE = 1 << 12
 MOST_IN_PRODUCT = 1 << 15  # multiplications in a product of two matrices, beyond which the tiled kernel wins
 # Threads began to win at about 3 µs of work. The bound on a cost is often a few times too high.
 LEAST_SHARED = 40_000
+LEAST_IN_LANES = 11  # rounds
 LEAST_ON_DEVICE = 400_000
 UNKNOWN_ROUNDS = 16  # taken for a loop whose count depends on the data
 LEAST_ITEMS = 512  # of a kernel
