@@ -142,7 +142,7 @@ class Writer:
         head = (
             "for # in range(n):"
             if self.is_map and not self.counters
-            else self.rng.choice([*heads, "while # < n - 1:", "while # < 4 and $T:"])
+            else self.rng.choice([*heads, "while # < n - 1:", "while # < 4 and ($T):"])
         )
         if head.startswith("while"):
             self.add(indent, f"{name} = -1")
