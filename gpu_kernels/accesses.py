@@ -26,12 +26,12 @@ class Addresses:
         self.access = launch.accesses[number]
         self.dtype = dtype
         # Strides that are written into the code: 1, and the length of a short axis that is dense, as in a pixel.
-        self.known = {1} | {
+        self.known = [1] + [
             tile.vector
             for loop, tiles in enumerate(layout.tiles)
             for tile in tiles
             if tile.whole and self.access.strides[loop][tile.axis] == 1
-        }
+        ]
         terms = [source.size(f"offset{number}", self.access.offset)]
         for (loop, axis), start in scope.starts.items():
             if self.access.strides[loop][axis]:
@@ -132,7 +132,7 @@ class Addresses:
         for direction, steps in sorted(lane):
             loop, axis = direction.loop, direction.axis
             if self._is_known(direction):
-                within += steps * self.access.strides[loop][axis]
+                within += steps * int(self.access.strides[loop][axis])
             elif self.access.strides[loop][axis]:
                 spacing = f" * {self.scope.spacings[loop, axis]}" if direction.spaced else ""
                 terms.append(f"{steps}{spacing} * {self._stride(loop, axis)}")

@@ -12,6 +12,7 @@ from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.products import Packing
+from fusion.core.sizes import later, most, varies
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
@@ -19,8 +20,9 @@ from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import DeviceMemory, Pool, rounded_size
 from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
+from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
-from fusion.gpu_kernels.programs import has_tensor_cores
+from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
 from fusion.gpu_kernels.runner import BoundCall, QueueRunner
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.source import Call
@@ -96,15 +98,17 @@ class OpenCLBackend:
     def bind(self, launches: Sequence[Launch], /) -> Callable[..., None]:
         cut = [cut_depth(launch) for launch in launches]
         runner = self.bind_skeletons([self._skeleton(launch) for parts in cut for launch in parts.launches])
-        workspace_bytes = max((parts.workspace_bytes for parts in cut), default=0)
-        if not workspace_bytes:
-            return runner
+        workspace_bytes = most(0, *(parts.workspace_bytes for parts in cut))
+        return later(self._with_workspace, runner, workspace_bytes) if workspace_bytes else runner
+
+    def _with_workspace(self, runner: QueueRunner, workspace_bytes: int) -> Callable[..., None]:
         return lambda scalars, *buffers: runner(scalars, *buffers, self.allocate((workspace_bytes,), UINT8))
 
     def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> QueueRunner:
         with self._guard.lock:
             session = self._open()
-            return QueueRunner(self._guard, session, [self._step(session, skeleton) for skeleton in skeletons])
+            steps = tuple(later(self._step, session, skeleton) for skeleton in skeletons)
+            return later(QueueRunner, self._guard, session, steps)
 
     def synchronize(self) -> None:
         if self._session is not None:
@@ -115,18 +119,24 @@ class OpenCLBackend:
     def _skeleton(self, launch: Launch) -> Skeleton:
         if launch.product is None:
             return partial(generate, launch, is_cpu=self.limits.is_cpu, growth=self.growth)
+        if varies(launch) and not is_skinny(launch.product):  # tiles are fitted to the divisors of each size
+            return later(self._skeleton, launch)
         return partial(generate_product, launch, self.limits)
 
     def _step(self, session: Session, skeleton: Skeleton) -> BoundCall:
         group_size = self.group_size
         while True:
             call = skeleton(group_size)
-            program = session.attempt("build a kernel", partial(session.programs.get, call.source))
+            with self._guard.lock:
+                program = session.attempt("build a kernel", partial(session.programs.get, call.source))
             # A kernel that needs many registers may allow fewer items than the device does.
             if call.group_size <= program.largest_group or group_size == 1:
-                spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
-                return BoundCall(session, call, program, spilled)
+                return later(self._with_sizes, session, call, program)
             group_size //= 2
+
+    def _with_sizes(self, session: Session, call: Call, program: BuiltKernel) -> BoundCall:
+        spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
+        return BoundCall(session, call, program, spilled)
 
     def _new_buffer(self, size: int) -> tuple[Any, list[Any]]:
         with self._guard.lock:

@@ -8,6 +8,7 @@ from fusion.core.kernel import MOVES, WRITES, Launch
 from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
+from fusion.core.sizes import most, pinned
 from fusion.gpu_kernels.lanes import Scope, lanes_of
 from fusion.gpu_kernels.layouts.base import GroupLayout
 from fusion.gpu_kernels.layouts.choice import choose_layout
@@ -30,7 +31,8 @@ def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int 
         dense = {i.attribute for i in launch.kernel.instructions if i.op in MOVES}
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
-    return _Generator(launch, choose_layout(launch, group_size, is_cpu, growth)).call()
+    layout = choose_layout(launch, group_size, is_cpu, growth)
+    return _Generator(launch, replace(layout, tiles=pinned(layout.tiles))).call()
 
 
 def needs_wide_offsets(launch: Launch, *others: int) -> bool:
@@ -38,13 +40,13 @@ def needs_wide_offsets(launch: Launch, *others: int) -> bool:
     extents = sum(launch.extents, ())
     reaches = [
         abs(access.offset)
-        + sum(max(0, stride) * (extent - 1) for stride, extent in zip(sum(access.strides, ()), extents, strict=True))
+        + sum(most(0, stride) * (extent - 1) for stride, extent in zip(sum(access.strides, ()), extents, strict=True))
         for access in launch.accesses
     ]
     strides = [abs(stride) for access in launch.accesses for stride in sum(access.strides, ())]
     # Rounding each axis up to whole tiles never gives more tiles than elements.
     counts = [math.prod(own) for own in launch.extents]
-    return max(*counts, *reaches, *strides, *others) > _NARROW_LIMIT
+    return bool(most(*counts, *reaches, *strides, *others) > _NARROW_LIMIT)
 
 
 class _Generator(Renderer):

@@ -154,10 +154,10 @@ class Loops:
         is_row = loop == 0 and axis > 0 and axis == self.layout.order[-1] and tile.repeat == 1
         if not (is_row or self.is_shared(loop)) or any(other.whole for other in self.layout.tiles[loop]):
             return True
-        extents = {self.launch.extents[loop][axis]}
+        extents = [self.launch.extents[loop][axis]]
         if (loop, axis) == (1, 0) and self.launch.last_extent is not None:
-            extents.add(self.launch.last_extent)
-        return extents != {self._cells(loop, axis) * lanes}
+            extents.append(self.launch.last_extent)
+        return any(extent != self._cells(loop, axis) * lanes for extent in extents)
 
     def _in_last_part(self, scope: Scope, value: str, otherwise: str) -> str:
         last = self.source.size("last_part", self.launch.extents[0][0] - 1)

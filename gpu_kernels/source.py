@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from fusion.core.sizes import packed_words
 
 KERNEL_NAME = "fused"
 CELL_BYTES = 8
@@ -142,8 +141,9 @@ class Source:
 
     def finish(self, scalars: Sequence[int], groups: int, group_size: int) -> Call:
         """The body reads the n-th of the cells `scalars` as `scalars.cell[n]`, a `ulong`."""
-        sizes = np.array(list(self._sizes.values()), self.offset_dtype).tobytes()
-        spilled = len(self._buffers) * _POINTER_BYTES + len(scalars) * CELL_BYTES + len(sizes) > _ARGUMENT_BYTES
+        sizes = packed_words("q" if self.offset_dtype == INT64 else "i", list(self._sizes.values()))
+        size_bytes = len(self._sizes) * self.offset_dtype.itemsize
+        spilled = len(self._buffers) * _POINTER_BYTES + len(scalars) * CELL_BYTES + size_bytes > _ARGUMENT_BYTES
         # No `restrict`: an update in place may pass one buffer twice.
         parameters = [f"__global uchar *{name}" for name in self._buffers.values()]
         parameters.append("__constant Sizes *spilled" if spilled else "const Sizes sizes")

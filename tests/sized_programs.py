@@ -77,6 +77,8 @@ def source(seed, length):
         if all(np.size(each) for each in values.values()):
             lines.append(line)
             names += [f"v{len(names)}"] * (not writes)
+    if seed % 5 == 2:
+        lines.insert(len(lines) // 2, "print(end='')")  # which splits the function
     results = ", ".join(dict.fromkeys([*names[-2:], rng.choice(names)]))
     return "\n    ".join(["def program(v0, v1, v2, i, j):", *lines, f"return {results}, {names[-1]}.shape"])
 

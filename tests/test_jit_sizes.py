@@ -70,6 +70,12 @@ def test_any_layout_may_change_its_size(look, device, recordings):
     assert_settles(recordings, function, calls)
 
 
+def test_a_moving_slice_of_a_large_array_needs_no_new_record(device, recordings):
+    data = rows(4000)
+    calls = [lambda n=n: (data, 100 + 7 * n, 200 + 11 * n) for n in range(8)]
+    assert_settles(recordings, lambda x, start, stop: x[start:stop].sum(0), calls)
+
+
 def test_an_array_on_a_device_may_change_its_size(device, recordings):
     jitted = fx.jit(lambda x, i: (x[i:] * 2).sum(0))
     for n in range(70, 80):

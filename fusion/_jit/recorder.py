@@ -36,6 +36,7 @@ _FILLING, _FILL_VALUE = ("full", "full_like"), (1, "fill_value")
 _GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
 _BASIC_INDICES = int | np.integer | slice | types.EllipsisType | None
 _MOST_WORK = 20_000
+_MOST_COPIED = 1 << 16  # elements of an array that is sent or packed whole, though only a slice of it is used
 
 
 class ArrayRecorder(Reader):
@@ -242,10 +243,16 @@ class ArrayRecorder(Reader):
                 self.require(f"{label}.base is None")
             self.element_accesses += 1
             return self.read(f"{label}[{self.text(index)}]", given[actual(index)])
-        is_in_place = self.placement.home is None and self.tape.inputs[array._storage].form != "packed"
-        if is_in_place and self.sizing.is_on and not any(type(item) is Ref for item in items):
+        if not self.varies(index):
             return None
-        if not self.varies(index) or self.variety(index) == 1:
+        is_copied = self.placement.home is not None or self.tape.inputs[array._storage].form == "packed"
+        if (
+            not (is_copied and array.size > _MOST_COPIED)
+            and self.sizing.is_on
+            and not any(type(item) is Ref for item in items)
+        ):
+            return None
+        if self.variety(index) == 1:
             return None
         whole = items if any(item is ... for item in items) else (*items, ...)
         view = self.read(f"{label}[{self.text(whole)}]", given[actual(whole)])

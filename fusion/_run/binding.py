@@ -5,20 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusion._plan.plan import Plan
-from fusion._run.devices import cpu
 from fusion._run.executor import Errors, Execution, allocation, counting, execution
 from fusion._run.namespace import Namespace
-from fusion.core.backend import Backend, Runner
+from fusion.core.backend import Runner
 from fusion.core.cases import Cases
 from fusion.core.kernel import Launch
-from fusion.core.sizes import later
 
 # Bound runs are kept for this many values, but with no more launches than this in all: each takes some 400 bytes.
 _MOST_VALUES, _MOST_LAUNCHES = 1024, 16_384
 _MOST_PLANS = 64
 
 Run = Callable[..., Errors | None]
-Prepared = tuple[Run | None, Cases[tuple[Launch, ...], Runner]]
+Prepared = tuple[Run | None, Cases[Sequence[Launch], Runner]]
 
 
 class Binder:
@@ -83,11 +81,6 @@ class Binder:
             around = space.define(parameters, [*prepare, *launch, counting(space, more), f"return {errors}"])
         if len(self._prepared) >= _MOST_PLANS:
             self._prepared.clear()
-        launches = tuple(step.launch for step in plan.steps)
-        prepared = self._prepared[plan] = around, Cases(functools.partial(_runner, plan.backend), launches, variables)
+        launches: Sequence[Launch] = tuple(step.launch for step in plan.steps)
+        prepared = self._prepared[plan] = around, Cases(plan.backend.bind, launches, variables)
         return prepared
-
-
-def _runner(backend: Backend, launches: Sequence[Launch]) -> Runner:
-    """Only the CPU binds sizes that vary. A device is given each new value."""
-    return backend.bind(launches) if backend is cpu() else later(backend.bind, launches)

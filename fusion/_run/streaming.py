@@ -25,7 +25,7 @@ from fusion.core.kernel import ACCESSES, MOVES, WRITES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
 from fusion.core.operations import Op
 from fusion.core.products import Packing
-from fusion.core.sizes import most, varies
+from fusion.core.sizes import later, most, varies
 
 # For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
 _CHUNK_BYTES = 64 << 20
@@ -128,6 +128,8 @@ class Streamed:
         return self.device.source(launch)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
+        if varies(launches):
+            return later(self.bind, launches)
         streams = [_Stream(self.device, launch) for launch in launches]
 
         def run(scalars: bytes, /, *buffers: Memory) -> None:

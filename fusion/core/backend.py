@@ -73,7 +73,10 @@ class Backend(Protocol):
         """The generated code, for people to read. Compiles nothing."""
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        """Choose each launch's variant, compile those that are new, and pack their sizes."""
+        """Choose each launch's variant, compile those that are new, and pack their sizes.
+
+        The launches may hold sizes that vary, and the runner is then one that is made `later`.
+        """
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
