@@ -290,13 +290,13 @@ def updating_lazily(x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("prepare", [tracing, running_split, updating_lazily])
 def test_an_interrupt_at_every_moment(device, interruptible, prepare):
-    x = np.arange(64, dtype=np.float32)
+    x, settings = np.arange(64, dtype=np.float32), np.geterr()
     for action in prepare(x)[:2] * 2:
         action()
     for moment in itertools.count(step=1 if device == "cpu" or prepare is updating_lazily else 3):
         action, result, expected = prepare(x)
         was_cut_short = interrupted(moment, action)
-        assert active.get() is None, moment
+        assert active.get() is None and np.geterr() == settings, moment
         value = result()
         assert type(value) is np.ndarray and np.array_equal(value, expected), moment
         if not was_cut_short:

@@ -1,6 +1,7 @@
 """Decides what each call means while a region is recorded: array work, a guard, Python to look into, or an obstacle."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
@@ -74,8 +75,9 @@ class Tracer(Inspector):
     def attempt(self, action: Callable[[], Result]) -> Result | None:
         """What `action` gives while this records. If None, `obstacle` says why."""
         try:
-            with np.errstate(all="ignore"):
-                outcome = run_under(self, action)
+            context = contextvars.copy_context()  # Ctrl-C amid `np.errstate` would leave the caller's warnings off
+            context.run(np.seterr, all="ignore")
+            outcome = context.run(run_under, self, action)
         except (UnsupportedError, DeviceError):
             raise  # NumPy would do the work where the user did not ask for it
         except NotRecordable:
