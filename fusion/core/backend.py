@@ -74,7 +74,10 @@ class Backend(Protocol):
         """The generated code, for people to read. Compiles nothing."""
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        """Choose each launch's variant, compile those that are new, and pack their sizes."""
+        """Choose each launch's variant, compile those that are new, and pack their sizes.
+
+        The launches may hold sizes that vary, and the runner is then one that is made `later`.
+        """
 
     def takes_nest(self, nest: Nest, /) -> bool:
         """Whether it can run this one. A device other than the CPU is asked only of one that has a grid."""
