@@ -1,7 +1,7 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 LOG2 ?= 10 20 24
-KINDS ?= effects loops
+KINDS ?= effects loops library
 ON ?= arm intel oldest newest
 VENV := .venv
 BIN := $(VENV)/bin

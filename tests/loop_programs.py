@@ -65,8 +65,9 @@ CHOICES = {
     "|($J & $J)|(($J << 40) % 2**64)|(($P * 6364136223846793005 + 1) % 2**64)|abs($J)|min($J, $J)|max($J, $J)|(-$J)"
     "|int($E)|(~$J)|len($V)|ids[$I].item()|($P * 2**31)|round($E / 2)|math.floor($E * 0.5)|divmod($J, $K)[$L % 2]",
     "N": "$S|$S|$E|$E|$E|$J|$C|($N + $N)|($N + $N)|($N - $N)|($N * $C)|($E * $N)|($N / $N)|($N // $N)|($N % $N)|(-$N)"
-    "|abs($N)|min($N, $N)|max($N, $N, $C)|float($N)|($N if $T else $N)|clamp($N)|math.sqrt($N)|(math.sin($N) > 0.3)|($T)"
-    "|np.float32($N)|np.maximum($N, $N)|($E ** 2)|($N or $N)|($E & $K)|($E >> 1)|np.uint8($J & 255)|$R|(math.log($E) > 1)",
+    "|abs($N)|min($N, $N)|max($N, $N, $C)|float($N)|($N if $T else $N)|clamp($N)|math.sqrt($N)|(math.sin($N) > 0.3)"
+    "|($T)|np.float32($N)|np.maximum($N, $N)|($E ** 2)|($N or $N)|($E & $K)|($E >> 1)|np.uint8($J & 255)|$R"
+    "|(math.log($E) > 1)",
     "R": "$V.max()|$V.min()|$W.sum()|($W @ $W)|$V.argmax()|np.count_nonzero($V > 2)|($V < 3).any()|sum($V)|max($V)"
     "|np.searchsorted(np.sort($A), $E)|np.ptp($V)|np.median($V)|$M.argmin()|any(m > 3 for m in $V)|np.trace($M[:2])"
     "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])",

@@ -19,7 +19,7 @@ def test_each_program_gets_arguments_that_fit_it(file):
     assert programs
     for function, make in programs.items():
         bound = inspect.signature(function).bind(*make(np.random.default_rng(0)))
-        assert any(isinstance(each, np.ndarray) for each in bound.args)
+        assert any(hasattr(each, "shape") for each in bound.args)
 
 
 def test_the_runner_checks_and_times_a_program(capsys):

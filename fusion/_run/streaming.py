@@ -23,6 +23,7 @@ from fusion.core.errors import DeviceError
 from fusion.core.graph import Node
 from fusion.core.kernel import ACCESSES, MOVES, WRITES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
+from fusion.core.nest import Nest, NestRunner
 from fusion.core.operations import Op
 from fusion.core.products import Packing
 from fusion.core.sizes import later, most, varies
@@ -126,6 +127,15 @@ class Streamed:
 
     def source(self, launch: Launch, /) -> str:
         return self.device.source(launch)
+
+    def takes_nest(self, nest: Nest, /) -> bool:
+        return self.device.takes_nest(nest)
+
+    def nest_source(self, nest: Nest, /) -> str:
+        return self.device.nest_source(nest)
+
+    def bind_nest(self, nest: Nest, /) -> NestRunner:
+        return self.device.bind_nest(nest)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         if varies(launches):

@@ -81,18 +81,21 @@ def _gains(loop: Repeat) -> bool:
     ):
         return False
     loops = [each for each in everything if isinstance(each, Repeat)]
-    calls = any(each.op in PRIMITIVES and PRIMITIVES[each.op].transcendental for each in values)  # type: ignore[index]
+    calls = any(each.op in PRIMITIVES and PRIMITIVES[each.op].transcendental for each in values)
     if not loops and not calls and not any(isinstance(each, Check) for each in everything):
         return False  # LLVM makes vectors of it
     variation = Variation(loop)
 
+    def is_spread(base: Value | Slot, offset: Value | Slot) -> bool:
+        return bool(variation.of(base)) or variation.of(offset) is Spread.ANY
+
     def gains(body: list[Statement]) -> bool:
         cost = 0
         for each in statements_in(body):
-            is_load = isinstance(each, Value) and each.op is Origin.LOAD
-            if is_load or isinstance(each, Store):
-                base, offset = map(variation.of, each.args if isinstance(each, Value) else each[:2])  # type: ignore[index]
-                cost += (base or offset is Spread.ANY) and (_CYCLES_PER_GATHER if is_load else _CYCLES_PER_SCATTER)
+            if isinstance(each, Store):
+                cost += _CYCLES_PER_SCATTER * is_spread(each.base, each.offset)
+            elif isinstance(each, Value) and each.op is Origin.LOAD:
+                cost += _CYCLES_PER_GATHER * is_spread(*each.args)
         return cost <= cycles_of(body)
 
     innermost = [each for each in (loop, *loops) if not any(isinstance(x, Repeat) for x in statements_in(each.body))]
