@@ -20,6 +20,7 @@ from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
+from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
@@ -67,9 +68,12 @@ class CpuBackend:
         return None if weights is None else Packing(weights, later(functools.partial, self._pack, weights))
 
     def source(self, launch: Launch, /) -> str:
-        if launch.product is None:
-            return str(build(ordinary_stage(launch, host_target()).variant, host_target()))
-        stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
+        if launch.scattering is not None:
+            stages = scatter_stages(launch, host_target(), _buffer_count([launch])).stages
+        elif launch.product is not None:
+            stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
+        else:
+            stages = [ordinary_stage(launch, host_target())]
         variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
@@ -116,6 +120,9 @@ def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
     if launch.product is not None:
         plan = ProductPlan(launch, host_target(), scratch)
         return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
+    if launch.scattering is not None:
+        stages, scratch_bytes = scatter_stages(launch, host_target(), scratch)
+        return [stage.task(_address) for stage in stages], scratch_bytes
     if joined := join_rows(launch, scratch):
         tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
         return tasks, joined.scratch_bytes

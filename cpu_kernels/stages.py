@@ -9,12 +9,12 @@ from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
 from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
-from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
+from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
 
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
+AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -50,10 +50,13 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
     # A process that finds its kernels in the cache does not pay for importing the generators.
     from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
     from fusion.cpu_kernels.products.frame import Frame
+    from fusion.cpu_kernels.scatter_skeleton import build_scatter
     from fusion.cpu_kernels.skeletons import build_kernel
 
     if isinstance(variant, Variant):
         return build_kernel(variant, target)
+    if isinstance(variant, ScatterVariant):
+        return build_scatter(variant, target)
     if isinstance(variant, EpilogueVariant):
         return epilogue.build_epilogue(variant, target)
     frame = Frame(target)

@@ -108,6 +108,11 @@ class Values:
             yield
         self.short_positions = outside
 
+    @property
+    def lanes_here(self) -> Span:
+        """The lanes of the present step."""
+        return self._span
+
     def span(self, n: int) -> Span:
         """The lanes that instruction `n` takes here."""
         return self._span if self._lane_axis in self.varies[n] else _SINGLE

@@ -95,6 +95,13 @@ class Variant(NamedTuple):
         return EXTENTS + self.axis_count + access * (2 + self.axis_count)
 
 
+class ScatterVariant(NamedTuple):
+    """That of a kernel that writes at indices."""
+
+    variant: Variant
+    combiner: Op | None
+
+
 class Specialised(NamedTuple):
     """A variant with the words and the number of items of one launch."""
 
@@ -127,7 +134,7 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     variant = Variant(
         launch.kernel,
         tuple(loops),
-        tuple(_stride_classes(loops, row, short_limit(launch)) for row in strides),
+        tuple(stride_classes(loops, row, short_limit(launch)) for row in strides),
         None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
         tile,
         staged,
@@ -177,7 +184,7 @@ def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[in
                     strides[step.attribute][loop.axes[-1]] = 1
 
 
-def _stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[int | None, ...]:
+def stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[int | None, ...]:
     """Only the strides that change the code are fixed: those of lanes, and those that let a value be hoisted."""
     classes: list[int | None] = []
     for loop in loops:

@@ -1,9 +1,10 @@
 """One OpenCL device as a `Backend`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
+from fusion.core.operations import Op
 from fusion.core.products import Packing
 from fusion.core.sizes import later, most, varies
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
@@ -25,12 +27,12 @@ from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
+from fusion.gpu_kernels.recipes import Recipe, Skeleton
 from fusion.gpu_kernels.runner import BoundCall, QueueRunner
+from fusion.gpu_kernels.scatters import scatter_recipe
 from fusion.gpu_kernels.session import Session
+from fusion.gpu_kernels.sorts import sort_recipe
 from fusion.gpu_kernels.source import Call
-
-# Given the most items that a group may have, a power of two, a skeleton gives its call.
-Skeleton: TypeAlias = Callable[[int], Call]
 
 # Groups of 128 are within 1% of this on an H200, and long rows need the larger.
 _GROUP_SIZE = 256
@@ -95,16 +97,16 @@ class OpenCLBackend:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        return "\n".join(self._skeleton(part)(self.group_size).source for part in cut_depth(launch).launches)
+        return "\n".join(dict.fromkeys(each(self.group_size).source for each in self._recipe(launch).skeletons))
 
     def bind(self, launches: Sequence[Launch], /) -> Callable[..., None]:
-        cut = [cut_depth(launch) for launch in launches]
-        runner = self.bind_skeletons([self._skeleton(launch) for parts in cut for launch in parts.launches])
-        workspace_bytes = most(0, *(parts.workspace_bytes for parts in cut))
-        return later(self._with_workspace, runner, workspace_bytes) if workspace_bytes else runner
+        recipes = [self._recipe(launch) for launch in launches]
+        runner = self.bind_skeletons([skeleton for recipe in recipes for skeleton in recipe.skeletons])
+        sizes = [most(*each) for each in itertools.zip_longest(*(each.workspaces for each in recipes), fillvalue=0)]
+        return later(self._with_workspaces, runner, *reversed(sizes)) if sizes else runner
 
-    def _with_workspace(self, runner: QueueRunner, workspace_bytes: int) -> Callable[..., None]:
-        return lambda scalars, *buffers: runner(scalars, *buffers, self.allocate((workspace_bytes,), UINT8))
+    def _with_workspaces(self, runner: QueueRunner, *sizes: int) -> Callable[..., None]:
+        return lambda scalars, *buffers: runner(scalars, *buffers, *[self.allocate((size,), UINT8) for size in sizes])
 
     def takes_nest(self, nest: Nest, /) -> bool:
         return is_possible(nest, self.info)
@@ -126,6 +128,14 @@ class OpenCLBackend:
             with self._guard.lock:
                 self._session.wait("finish its work", self._session.queue.finish)
                 self.pool.trim(self.pool.idle_limit)
+
+    def _recipe(self, launch: Launch) -> Recipe:
+        if launch.scattering is not None:
+            return scatter_recipe(launch, self.limits)
+        if launch.kernel.kind == Op.SORT:
+            return sort_recipe(launch, self.limits)
+        launches, workspace_bytes = cut_depth(launch)
+        return Recipe([self._skeleton(part) for part in launches], [workspace_bytes] if workspace_bytes else [])
 
     def _skeleton(self, launch: Launch) -> Skeleton:
         if launch.product is None:

@@ -18,7 +18,7 @@ from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Call, Source, c_type
 
 # What 32-bit offsets may reach, leaving room for tiles and groups that overhang the end.
-_NARROW_LIMIT = (1 << 31) - (1 << 20)
+NARROW_LIMIT = (1 << 31) - (1 << 20)
 _BYTE_TABLE_ENTRIES = 256
 # A quarter of the local memory that OpenCL promises; further tables are read from global memory.
 _LOCAL_TABLE_BYTES = 8192
@@ -46,7 +46,7 @@ def needs_wide_offsets(launch: Launch, *others: int) -> bool:
     strides = [abs(stride) for access in launch.accesses for stride in sum(access.strides, ())]
     # Rounding each axis up to whole tiles never gives more tiles than elements.
     counts = [math.prod(own) for own in launch.extents]
-    return bool(most(*counts, *reaches, *strides, *others) > _NARROW_LIMIT)
+    return bool(most(*counts, *reaches, *strides, *others) > NARROW_LIMIT)
 
 
 class _Generator(Renderer):

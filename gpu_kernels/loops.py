@@ -51,6 +51,13 @@ class Loops:
         return self._scope(outside, 0, self._split(0, "place", layout.order, self.grid))
 
     @contextlib.contextmanager
+    def in_turns(self) -> Iterator[Scope]:
+        """Loop 0 of a map, shared among however many groups there are."""
+        count = self.source.size("count0", math.prod(self.grid))
+        with self.source.block(f"for (offset place = get_global_id(0); place < {count}; place += get_global_size(0))"):
+            yield self._scope(Scope({}, {}, {}), 0, self._split(0, "place", self.layout.order, self.grid))
+
+    @contextlib.contextmanager
     def sweep(self, outer: Scope, loop: int) -> Iterator[Scope]:
         """This item's share of an inner loop."""
         source, extents = self.source, self.launch.extents[loop]

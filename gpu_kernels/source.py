@@ -16,7 +16,7 @@ CELL_BYTES = 8
 # The least that OpenCL promises for a kernel's arguments, less room for padding between them.
 _ARGUMENT_BYTES = 1024 - 16
 _POINTER_BYTES = 8
-_HELPER_FILES = ("helpers.cl", "limits.cl", "maths.cl", "polynomials.cl")
+_HELPER_FILES = ("helpers.cl", "limits.cl", "maths.cl", "polynomials.cl", "scatters.cl", "sorts.cl")
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 

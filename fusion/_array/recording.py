@@ -24,7 +24,7 @@ from fusion.core.graph import Buffer, Node
 from fusion.core.interpreter import interpret
 from fusion.core.interrupts import uninterrupted
 from fusion.core.layout import contiguous
-from fusion.core.operations import Op
+from fusion.core.operations import OVERWRITING, Op
 from fusion.core.sizes import most, today, varies
 
 # A loop's graph is cut at about this depth: deep enough for any formula, and a kernel that still compiles quickly.
@@ -78,12 +78,10 @@ class Recording:
             deep = [each for each in self._pending.deep.values() if each.node.depth > _DEPTH // 4]
             self.evaluate([storage, *_worth_storing([each for each in deep if each.thread == storage.thread])])
 
-    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node:
-        """The value in memory of its own; with `everything`, after all that this thread recorded before it."""
-        storage = Storage(graph.filled(value, value.shape), placement, self)
+    def settle(self, storages: Sequence[Storage], everything: bool) -> None:
+        """Evaluate them; with `everything`, after all that this thread recorded before them."""
         with self.lock:
-            self.evaluate([storage, *(self._of_this_thread() if everything else ())])
-        return storage.node
+            self.evaluate([*storages, *(self._of_this_thread() if everything else ())])
 
     def _of_this_thread(self) -> list[Storage]:
         thread = threading.get_ident()
@@ -118,7 +116,7 @@ class Recording:
         over and over."""
         while True:
             nodes = graph.ancestors(storage.node for storage in wanted)
-            overwritten = [n.args[0] for n in nodes if n.op == Op.UPDATE and n.args[0].op == Op.BUFFER]
+            overwritten = [n.args[0] for n in nodes if n.op in OVERWRITING and n.args[0].op == Op.BUFFER]
             more = set(self._pending.reading(overwritten))
             if any(node.computed for node in nodes):
                 more.update(_worth_storing(self._pending.owning(nodes)))
@@ -173,7 +171,7 @@ class Recording:
         for storage, value in zip(storages, values, strict=True):
             if storage.pinned:
                 base = storage.node
-                while base.op == Op.UPDATE:
+                while base.op in OVERWRITING:
                     base = base.args[0]
                 base.attribute.memory.reshape(-1)[:] = value.reshape(-1)
                 value = base.attribute.memory

@@ -1,5 +1,6 @@
 """The memory behind an array and its views, as a graph node that each write replaces."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,7 +21,7 @@ from fusion.core.layout import (
     merged,
     without_repeats,
 )
-from fusion.core.operations import Op
+from fusion.core.operations import Op, Scattering
 from fusion.core.sizes import same
 from fusion.gpu_kernels import sharing
 
@@ -33,7 +34,7 @@ class Keeper(Protocol):
 
     def track(self, storage: "Storage") -> None: ...
     def run_if_overgrown(self, storage: "Storage") -> None: ...
-    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node: ...
+    def settle(self, storages: Sequence["Storage"], everything: bool) -> None: ...
     def release(self, storage: "Storage") -> None: ...
     def evaluate(self, storages: Sequence["Storage"]) -> None: ...
     def host_memories(self, storages: list["Storage"]) -> dict["Storage", HostArray]: ...
@@ -109,14 +110,8 @@ class Storage:
 
     def write(self, layout: Layout, value: Node) -> None:
         """`value` holds the layout's elements in C order, or one element for all."""
-        if self.sealed:
-            leave_region("an array is written to while a copy stands for a view of it")
-        recording = self.recording
-        with recording.lock:
-            # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
-            must_stay = self.exposed and self.placement.home is not None
-            if self.entangled or must_stay or (value.flags & GUARDED and recording.writes_at_once):
-                value = recording.settle(value, self.placement, everything=self.pinned)
+        with self.recording.lock:
+            (value,) = self._before_write(value)
             node = self.node
             order = by_stride(layout)
             if not self.pinned and covers(layout.transposed(order), node.size):
@@ -126,12 +121,46 @@ class Storage:
                 self.node = graph.update(node.args[0], value, layout)
             else:
                 self.node = graph.update(node, value, layout)
-            self._reread = False
-            self.thread = threading.get_ident()
-            recording.track(self)
-            recording.run_if_overgrown(self)
-            if self.pinned and recording.writes_at_once:
-                recording.evaluate([self])
+            self._after_write()
+
+    def scatter(self, scattering: Scattering, value: Node, offsets: Node) -> None:
+        """Write at computed addresses."""
+        with self.recording.lock:
+            value, offsets = self._before_write(value, offsets)
+            self.node = graph.scatter(self.node, value, offsets, scattering)
+            self._after_write()
+
+    def _before_write(self, *operands: Node) -> list[Node]:
+        """The operands, computed now if they may fail or the write might change them unseen."""
+        if self.sealed:
+            leave_region("an array is written to while a copy stands for a view of it")
+        # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
+        must_stay = self.exposed and self.placement.home is not None
+        checks = self.recording.writes_at_once
+        due = [self.entangled or must_stay or (checks and bool(each.flags & GUARDED)) for each in operands]
+        if not any(due):
+            return list(operands)
+        # What is broadcast stays so. Each gets a storage, since the run may overwrite what the others read.
+        sources = [each.args[0] if _is_broadcast(each) else each for each in operands]
+        held = [Storage(graph.filled(each, each.shape), self.placement, self.recording) for each in sources]
+        self.recording.settle(list(itertools.compress(held, due)), everything=self.pinned)
+        return [
+            new.node if source is old else graph.view(new.node, old.attribute)
+            for old, source, new in zip(operands, sources, held, strict=True)
+        ]
+
+    def _after_write(self) -> None:
+        recording = self.recording
+        self._reread = False
+        self.thread = threading.get_ident()
+        recording.track(self)
+        recording.run_if_overgrown(self)
+        if self.pinned and recording.writes_at_once:
+            recording.evaluate([self])
+
+
+def _is_broadcast(node: Node) -> bool:
+    return node.op == Op.VIEW and node.args[0].size < node.size
 
 
 def _copied(node: Node, layout: Layout) -> Node:

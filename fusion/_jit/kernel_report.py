@@ -30,7 +30,7 @@ class KernelReport:
 
     @property
     def kind(self) -> str:
-        """One of "map", "table", "reduce", "matmul" and "conv"."""
+        """One of "map", "table", "reduce", "matmul", "conv", "scatter" and "sort"."""
         return self._step.launch.kernel.kind
 
     @property
@@ -64,12 +64,12 @@ class KernelReport:
     @property
     def bytes_written(self) -> int:
         """To memory."""
-        return _bytes(self._step.launch, (Op.STORE,))
+        return _bytes(self._step.launch, (Op.STORE, Op.SCATTER))
 
     @property
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
-        reduced = f", reducing {' and '.join(dict.fromkeys(inner))} for each" if inner else ""
+        reduced = f", reducing {' and '.join(dict.fromkeys(inner))} for each" if inner and self.kind != "sort" else ""
         return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
 
     @property
@@ -102,7 +102,7 @@ def _bytes(launch: Launch, ops: tuple[Op, ...]) -> int:
                     count *= extent if stride else 1
             if instruction.op == Op.LOOKUP:
                 count = 256 ** launch.kernel.instructions[instruction.args[0]].dtype.itemsize
-            elif instruction.op == Op.GATHER:
+            elif instruction.op in (Op.GATHER, Op.SCATTER):
                 count = launch.iterations(instruction.loop)
             total += count * instruction.dtype.itemsize
     return total

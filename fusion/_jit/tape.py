@@ -25,7 +25,7 @@ from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, in_order, is_contiguous, is_dense
-from fusion.core.operations import Op
+from fusion.core.operations import OVERWRITING, Op
 from fusion.core.sizes import varies
 from fusion.core.trees import Spec
 
@@ -159,7 +159,7 @@ class Tape(Recording):
                 stack += node.args
         for node in sorted(guards, key=lambda each: each.serial):
             self.guards[node] = Storage(graph.filled(node, node.shape), self.placement, self)
-        self.last_write = storage.node.attribute.size if storage.node.op == Op.UPDATE else storage.node.size
+        self.last_write = graph.elements_written(storage.node)
         if self.is_callers(storage):
             self.changed.append(storage)
         super().track(storage)
@@ -167,7 +167,7 @@ class Tape(Recording):
     def follows_write(self, nodes: Sequence[Node]) -> bool:
         """Whether these nodes can be computed only once the caller's memory has been changed."""
         callers = {each.slot for each in self.inputs.values() if not each.late}
-        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op == Op.UPDATE]
+        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op in OVERWRITING]
         return bool(self.written) or any(node.op == Op.BUFFER and node.attribute.slot in callers for node in bases)
 
     def _attempt(self, storages: Sequence[Storage]) -> None:
@@ -254,7 +254,7 @@ def _in_span(layout: Layout) -> tuple[Layout, Shape]:
 def _compact(array: Array) -> Array:
     """For a view of part of a value that nothing else needs: just that part."""
     storage, layout = array._storage, array._layout
-    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or layout.size >= storage.node.size:
+    if storage.pinned or storage.node.op in (Op.BUFFER, *OVERWRITING) or layout.size >= storage.node.size:
         return array
     if not is_dense(layout) or min(layout.strides, default=0) < 0:  # strides decide whether `ravel` gives a view
         return array

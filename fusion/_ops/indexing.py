@@ -23,7 +23,7 @@ from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign, destination
 from fusion._ops.creation import as_value, into
 from fusion._ops.masking import is_single, same_mask, select, unpicked
-from fusion._ops.ufuncs import maximum, minimum
+from fusion._ops.positions import Picks, common_shape, position_of, scatter
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
 from fusion.core.graph import Node
@@ -155,28 +155,19 @@ def _view_at_computed_position(array: Array, items: list[Any]) -> Array:
     return copy
 
 
-def _common_shape(*shapes: Shape) -> Shape:
-    try:
-        return broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " ".join(map(str, shapes))
-        raise IndexError(f"shape mismatch: indexing arrays could not be broadcast together: {listed}") from None
-
-
 @reading
 def _gather(
     array: Array, rest: Layout, arrays: list[tuple[Array, int, int, int]], place: int, mode: str, as_scalar: bool
 ) -> Array:
-    picked = _common_shape(*(indices.shape for indices, *_ in arrays))
-    shape = (*rest.shape[:place], *picked, *rest.shape[place:])
+    picks = Picks(array, rest, arrays, place)
+    picked, layout = picks.picked, picks.layout
+    shape = layout.shape
     sources = [array, *(indices for indices, *_ in arrays)]
     if array.size == 0 or (0 in shape and 0 not in picked):
         raise Unfused("an empty array is indexed by an array")
     if 0 in picked:
         return result(graph.empty(shape, array.dtype), contiguous(shape), sources)
     source = array._storage.whole()
-    before, after = (0,) * place, (0,) * (len(rest.shape) - place)
-    spread = Layout(shape, (*before, *contiguous(picked).strides, *after))
     first = read(arrays[0][0], picked)
     if (
         first.dtype.kind == "u"
@@ -186,35 +177,11 @@ def _gather(
         return result(graph.filled(graph.lookup(source, first), shape), contiguous(shape), sources, as_scalar)
     dtype = graph.index_dtype(source.size)
     terms = [
-        graph.cast(_position(read(indices, picked), axis, extent, mode), dtype) * graph.scalar(stride, dtype)
+        graph.cast(position_of(read(indices, picked), axis, extent, mode), dtype) * graph.scalar(stride, dtype)
         for indices, axis, extent, stride in arrays
     ]
-    layout = Layout(shape, (*rest.strides[:place], *(0,) * len(picked), *rest.strides[place:]), rest.offset)
-    node = graph.gather(source, graph.view(sum(terms[1:], terms[0]), spread), layout)
+    node = graph.gather(source, graph.view(sum(terms[1:], terms[0]), picks.spread), layout)
     return result(node, contiguous(shape), sources, as_scalar)
-
-
-def _position(index: Node, axis: int, extent: int, mode: str) -> Node:
-    """An index as a position that is in bounds whatever the index is."""
-    dtype = INT64 if index.dtype.itemsize + (index.dtype.kind == "u") > 4 else graph.index_dtype(extent)
-    safe = index.dtype != UINT64 and index.dtype.kind == "u" and extent >= 256**index.dtype.itemsize
-    index, count = graph.cast(index, dtype), graph.scalar(extent, dtype)
-    if safe:
-        return index
-    if mode == "wrap":
-        return graph.apply(Op.REMAINDER, index, count)
-    wrapped = index if mode == "clip" else graph.where(index < 0, index + count, index)
-    position: Node = minimum(maximum(wrapped, 0), count - 1)
-    if mode == "clip":
-        return position
-    fault = graph.where(graph.apply(Op.EQUAL, position, wrapped), 0, index)
-    checked = graph.guard(
-        position, fault, IndexError, f"index {{}} is out of bounds for axis {axis} with size {today(extent)}"
-    )
-    if not graph.is_known(checked) or graph.is_sized(checked):
-        return checked
-    interpret(checked)  # known indices are checked here and now
-    return position
 
 
 @implements(np.take)
@@ -235,7 +202,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     if axis is None or indices.ndim != array.ndim or indices.dtype.kind not in "iu":
         raise Unfused("numpy.take_along_axis has no kernel for these arguments")
     axis = normalize_axis_index(axis, array.ndim)
-    shape = _common_shape((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
+    shape = common_shape((*array.shape[:axis], 1, *array.shape[axis + 1 :]), indices.shape)
     if 0 in shape or array.size == 0:
         raise Unfused("an empty array is indexed by an array")
     return _gather_along(array, indices, axis, shape)
@@ -247,7 +214,7 @@ def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Arra
     strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
     source = array._storage.whole()
     dtype = graph.index_dtype(source.size)
-    position = graph.cast(_position(read(indices, shape), axis, own.shape[axis], "raise"), dtype)
+    position = graph.cast(position_of(read(indices, shape), axis, own.shape[axis], "raise"), dtype)
     node = graph.gather(source, position * graph.scalar(own.strides[axis], dtype), Layout(shape, strides, own.offset))
     return result(node, contiguous(shape), [array, indices])
 
@@ -261,11 +228,15 @@ def setitem(array: Array, index: Any, value: Any) -> None:
     advanced = [item for item in items if isinstance(item, Array) or (isinstance(item, int) and not is_single(value))]
     if len(masks) == len(advanced) == 1:
         return _assign_masked(array, items, masks[0], value)
-    if any(isinstance(item, Array) for item in items):
-        raise Unfused("writing at an array of indices has no kernel")
-    layout = _slice(array._layout, items)[0]
-    if as_scalar and not layout.shape and not is_single(value) and np.ndim(value):
+    if masks:
+        raise Unfused("the length of x[mask] depends on the data")
+    layout, arrays, place = _slice(array._layout, items)
+    are_integers = all(_is_integer(indices) for indices, *_ in arrays)
+    if as_scalar and are_integers and not layout.shape and not is_single(value) and np.ndim(value):
         raise Unfused("a sequence is assigned to one element")
+    if arrays:
+        picks = Picks(array, layout, arrays, place)
+        return scatter(picks, as_value(value, picks.stand_in, must_fit=are_integers))
     target = array._view(layout)
     return assign(target, as_value(value, target, must_fit=True))
 
@@ -283,6 +254,14 @@ def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> No
     if not is_single(value) and np.ndim(value) > len(trailing):
         raise Unfused("the length of x[mask] depends on the data")
     return assign(target, as_value(value, target), mask[(..., *(None,) * len(trailing))])
+
+
+def picks_of(array: Array, index: Any) -> Picks:
+    """The elements that an index of slices, integers and arrays of integers picks."""
+    items = _expand(array.shape, index)[0]
+    if any(map(_is_mask, items)):
+        raise Unfused("the length of x[mask] depends on the data")
+    return Picks(array, *_slice(array._layout, items))
 
 
 @implements(np.copyto)

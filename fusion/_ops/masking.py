@@ -12,7 +12,7 @@ from fusion._array.operands import copy_of, is_number
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride
-from fusion.core.operations import Op
+from fusion.core.operations import OVERWRITING, Op
 
 _MOST_COMPARED = 200
 
@@ -62,7 +62,7 @@ def same_mask(first: Array, second: Array) -> bool:
         a, b = map(_without_copies, pairs.pop())
         if a is not b:
             alike = (a.op, a.size, a.dtype, a.attribute) == (b.op, b.size, b.dtype, b.attribute)
-            if not alike or a.op in (Op.EMPTY, Op.UPDATE):
+            if not alike or a.op in (Op.EMPTY, *OVERWRITING):
                 return False
             pairs += zip(a.args, b.args, strict=True)
     return False

@@ -47,6 +47,8 @@ class Group:
     scalars: set[int] = field(default_factory=set)
     cost: int = 0
     product: int | None = None
+    sort: int | None = None
+    scatters: bool = False
     split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
     ordered: bool = False  # holds a reduction that takes its row in order, directly inside loop 0
 

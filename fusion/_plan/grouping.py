@@ -14,7 +14,7 @@ from fusion._plan.group import Group, Use, Value
 from fusion._plan.program import Program, ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
-from fusion.core.layout import Layout, are_disjoint
+from fusion.core.layout import Layout, are_disjoint, contiguous
 from fusion.core.operations import IN_MEMORY, NUMBERS, Op
 from fusion.core.reducers import ORDERED
 from fusion.core.sizes import Keys, least, most, same, varies
@@ -23,10 +23,13 @@ _FREE = (Op.SCALAR, Op.CONSTANT, Op.IOTA)
 # Operations whose first operands must lie in memory: how many, and the reason that `explain` gives for it.
 _NEEDS_MEMORY = {
     Op.UPDATE: (1, "part of the value is overwritten next"),
+    Op.SCATTER: (1, "the value is written to at indices next"),
+    Op.SORT: (1, "the value is sorted next"),
     Op.GATHER: (1, "the value is indexed by an array"),
     Op.LOOKUP: (1, "the value is a table"),
     Op.PRODUCT: (2, "the value is an operand of a matmul or a convolution"),
 }
+_APART = -1  # in place of a product, in the kind of a group that no unrelated value joins
 
 Place = tuple[Group, Map]
 Places = list[tuple[Place, list[Use]]]
@@ -71,6 +74,8 @@ class _Grouping:
     def visit(self, node: int) -> None:
         entry = self.entries[node]
         uses = self.uses.pop(node, [])
+        if entry.op in (Op.VIEW, Op.GATHER) and self.must_precede_scatter(entry, uses):
+            self.must_store.setdefault(node, "the array that the value is read from is written to at indices next")
         if entry.op == Op.VIEW and node not in self.must_store:
             uses = [use for use in uses if not self.pass_through(node, use)]
             if not uses:
@@ -78,6 +83,12 @@ class _Grouping:
         places = _places(uses)
         if entry.op == Op.UPDATE:
             self.store_update(node, uses)
+        elif entry.op == Op.SCATTER:
+            self.store_scatter(node)
+        elif entry.op == Op.SORT:
+            group = self.new_group(((), _APART), "the value is sorted")
+            group.sort = node
+            self.want(entry.args[0], Use(group, None))
         elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
                 self.store(node, reason, uses, places)
@@ -141,6 +152,8 @@ class _Grouping:
         if entry.op == Op.VIEW or (entry.op == Op.GATHER and space.through(entry.attribute, map) is None):
             return "strides cannot express a reshape of the value"
         map = space.current(map)
+        if group.scatters and (estimate.run or estimate.product):
+            return "the next kernel writes at indices"
         if estimate.run and group.product is not None:
             return "a reduction cannot be the epilogue of a matmul or a convolution"
         if estimate.product and not estimate.run and (reason := self.refusal_of_product(node, group, map)):
@@ -231,7 +244,7 @@ class _Grouping:
         if entry.size == 0:
             return
         barrier = self.overwritten[node][0].number if node in self.overwritten else -1
-        barrier = max([barrier, *(use.group.number for use in uses if use.map is None)])
+        barrier = max([barrier, self.scatter_over(entry), *(use.group.number for use in uses if use.map is None)])
         first = max((group.number for (group, _), _ in places), default=-1)
         there = [n for n, ((group, _), _) in enumerate(places) if group.number == first]
         if first > barrier and len(there) == 1 and self.can_store(node, *places[there[0]]):
@@ -275,6 +288,28 @@ class _Grouping:
             beside = written
         group.stores.append((node, self.want(entry.args[1], Use(group, group.space.identity)), address))
         self.overwritten[entry.args[0]] = (group, [*beside, layout])
+
+    def store_scatter(self, node: int) -> None:
+        entry = self.entries[node]
+        base, *operands = entry.args
+        layout: Layout = entry.attribute.layout
+        group = self.new_group((layout.shape, _APART), "the value is written at indices")
+        group.scatters = True
+        address = group.space.through(layout, group.space.identity)
+        assert address is not None
+        uses = [self.want(operand, Use(group, group.space.identity)) for operand in operands]
+        group.values.append(Value(node, group.space.identity, operands=uses, address=address))
+        self.overwritten[base] = (group, [contiguous((entry.size,))])
+
+    def scatter_over(self, entry: ProgramEntry) -> int:
+        """The number of the first group to run that scatters into an operand, or -1."""
+        groups = (self.overwritten[arg][0] for arg in entry.args if arg in self.overwritten)
+        return max((group.number for group in groups if group.scatters), default=-1)
+
+    def must_precede_scatter(self, entry: ProgramEntry, uses: list[Use]) -> bool:
+        """Whether to put a few elements aside. Otherwise their whole source is copied, if it is read too late."""
+        scatter = self.scatter_over(entry)
+        return any(use.group.number <= scatter for use in uses) and 2 * entry.size <= self.entries[entry.args[0]].size
 
     def open_group(self, kind: tuple[Shape, int], barrier: int) -> Group | None:
         """The group that an unrelated value may join: the newest of its kind, if that was made after `barrier`."""

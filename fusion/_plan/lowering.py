@@ -10,7 +10,7 @@ from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, merge_axes
-from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.operations import PRIMITIVES, Op, Scattering
 from fusion.core.products import Product
 
 
@@ -32,7 +32,22 @@ class UnfitEpilogue(Exception):
 
 
 def lower(group: Group, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
+    if group.sort is not None:
+        return _sorting(group.sort, entries, addressing)
     return _Lowering(group, entries, addressing).launch()
+
+
+def _sorting(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
+    entry = entries[node]
+    (source,), (length, gives_positions) = entry.args, entry.attribute
+    instructions = (
+        Instruction(Op.LOAD, entries[source].dtype, (), 0, 1),
+        Instruction(Op.SORT, entry.dtype, (0,), gives_positions, 1),
+        Instruction(Op.STORE, entry.dtype, (1,), 1, 1),
+    )
+    buffers = addressing.read(source, None), addressing.write(node, Map())[0]
+    accesses = tuple(Access(buffer, 0, ((length,), (1,))) for buffer in buffers)
+    return Launch(Kernel(instructions, (-1, 0)), ((entry.size // length,), (length,)), accesses)
 
 
 def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:
@@ -54,6 +69,7 @@ class _Lowering:
         self.accesses: list[tuple[int, Map]] = []
         self.scalars: list[int] = []
         self.product: tuple[Product, Map] | None = None
+        self.scattering: Scattering | None = None
         self.results: dict[Value | None, int] = {}
 
     def launch(self) -> Launch:
@@ -69,7 +85,8 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        return Launch(kernel, *_arrange(self.space, self.accesses, stored, kernel.ordered_loops), tuple(self.scalars))
+        arranged = _arrange(self.space, self.accesses, stored, {0} if self.scattering else kernel.ordered_loops)
+        return Launch(kernel, *arranged, tuple(self.scalars), scattering=self.scattering)
 
     def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
         map = self.space.current(map)
@@ -99,6 +116,9 @@ class _Lowering:
             case Op.GATHER | Op.LOOKUP:
                 source = self.addressing.read(entry.args[0], None)
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
+            case Op.SCATTER:
+                self.scattering = entry.attribute
+                return self.access(Op.SCATTER, entry.dtype, args, *self.addressing.write(value.node, value.address or Map()))
             case Op.PRODUCT:
                 left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute

@@ -14,7 +14,7 @@ from fusion._plan.space import Map
 from fusion.core.dtypes import DType, Shape
 from fusion.core.kernel import Launch
 from fusion.core.layout import Layout, are_disjoint, contiguous
-from fusion.core.operations import Op
+from fusion.core.operations import OVERWRITING, Op
 from fusion.core.sizes import spelling
 
 FAULTS = -2  # stands for the buffer of faults until the buffers are counted
@@ -37,7 +37,7 @@ class Buffers:
         self.guards: dict[int, int] = {}  # the position of each among the faults
         self.owner: list[int] = []  # the node whose memory each node lies in
         for node, entry in enumerate(self.entries):
-            self.owner.append(self.owner[entry.args[0]] if entry.op == Op.UPDATE else node)
+            self.owner.append(self.owner[entry.args[0]] if entry.op in OVERWRITING else node)
         self._homes: dict[int, int] = {
             node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == Op.BUFFER
         }
@@ -84,6 +84,9 @@ class _Addressing:
             for node, _, _ in group.stores
             if self.entries[node].op == Op.UPDATE
         }
+        # The value of a scatter is the first that its group was given.
+        self.scattered = {self.entries[group.values[0].node].args[0]: group for group in groups if group.scatters}
+        self.overwriter |= self.scattered
 
     def begin(self, group: Group) -> None:
         self.group = group
@@ -92,7 +95,7 @@ class _Addressing:
     def read(self, node: int, map: Map | None) -> int:
         home = self.buffers.home(node)
         overwriter = self.overwriter.get(node)
-        if overwriter is None or overwriter.number <= self.group.number:
+        if overwriter is None or overwriter.number + (node in self.scattered) <= self.group.number:
             self.reads[home].append(map and self.group.space.current(map))
             return home
         if node not in self.snapshots:

@@ -14,7 +14,7 @@ from fusion.core import graph
 from fusion.core.dtypes import INT32, Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
-from fusion.core.operations import PRIMITIVES, Op
+from fusion.core.operations import OVERWRITING, PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite
 from fusion.core.sizes import Keys, distinct, spelling
 
@@ -51,8 +51,8 @@ def by_position(outputs: Sequence[Node], small: int, limit: int) -> list[Node]:
             if is_blank(base) or (base in chains and uses[base] == 1):
                 chains[node] = chains.pop(base, [])
                 chains[node].append(node)
-    overwritten = {node.args[0] for node in nodes if node.op == Op.UPDATE}
-    lying = {node for node in nodes if node.op in (Op.BUFFER, Op.UPDATE) and node.size < limit} - overwritten
+    overwritten = {node.args[0] for node in nodes if node.op in OVERWRITING}
+    lying = {node for node in nodes if node.op in (Op.BUFFER, *OVERWRITING) and node.size < limit} - overwritten
     joins = {
         node: (chain[0].args[0], _pieces_of(chain, lying))
         for node, chain in chains.items()

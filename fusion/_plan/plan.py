@@ -17,7 +17,7 @@ from fusion.core.backend import Backend
 from fusion.core.cases import Cases
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.ledger import ledger_of, variables_in
-from fusion.core.operations import Failure, Op
+from fusion.core.operations import OVERWRITING, Failure, Op
 from fusion.core.products import Packing
 from fusion.core.sizes import Unhashable, spelling
 
@@ -49,7 +49,7 @@ class Plan:
         self.fault_buffer = buffers.inputs + len(self.allocations)
         self.packings: list[tuple[int, Packing]] = []
         updated = [
-            program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op == Op.UPDATE
+            program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op in OVERWRITING
         ]
         steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == Op.BUFFER)
         self.steps = [self._with_packing(step, steady) for step in steps]

@@ -13,6 +13,8 @@ view      source            Layout               those elements of the source
 update    base, value       Layout               the base with those elements replaced, in the base's own memory
 reduce    value[, position] Reduction            one result for each run of `shape` elements
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
+scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
+sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
 lookup    table, codes      -                    `table[codes]`
 product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
 guard     value, fault      Failure              the value; the run raises if any `fault` is not 0
@@ -30,7 +32,7 @@ import numpy as np
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
+from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scattering, Sorting
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -262,6 +264,17 @@ def gather(source: Node, offsets: Node, layout: Layout) -> Node:
     return Node(Op.GATHER, (source, offsets), layout.shape, source.dtype, layout)
 
 
+def scatter(base: Node, value: Node, offsets: Node, scattering: Scattering) -> Node:
+    """Overwrites `base`, as an update does."""
+    return Node(Op.SCATTER, (base, value, offsets), base.shape, base.dtype, scattering)
+
+
+def sort(source: Node, shape: Shape, gives_positions: bool) -> Node:
+    """Along the last axis of `shape`, which has the size of `source`."""
+    dtype = INT32 if gives_positions else source.dtype
+    return Node(Op.SORT, (source,), shape, dtype, Sorting(shape[-1], gives_positions))
+
+
 def lookup(table: Node, codes: Node) -> Node:
     return Node(Op.LOOKUP, (table, codes), codes.shape, table.dtype)
 
@@ -275,6 +288,12 @@ def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Nod
     node = Node(Op.GUARD, (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, Failure(error, message))
     node.flags |= GUARDED
     return node
+
+
+def elements_written(node: Node) -> int:
+    """How many elements a storage is given when this becomes its node."""
+    region = node.attribute if node.op == Op.UPDATE else node.attribute.layout if node.op == Op.SCATTER else node
+    return region.size
 
 
 def is_known(node: Node) -> bool:

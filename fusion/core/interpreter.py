@@ -9,7 +9,8 @@ import numpy as np
 from fusion.core.dtypes import HostArray, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
-from fusion.core.operations import Op
+from fusion.core.layout import Layout
+from fusion.core.operations import Op, Scattering
 from fusion.core.reducers import HEADROOM, ORDERED, Reducer
 from fusion.core.reference_products import sums
 
@@ -60,8 +61,12 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             result = getattr(np, Reducer.PROD if reducer in ORDERED else reducer.plain)(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
         case Op.GATHER:
-            addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
-            return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
+            return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
+        case Op.SCATTER:
+            return _scattered(_whole(args[0], node.size).copy(), args[1], args[2], node.attribute)
+        case Op.SORT:
+            runs = _whole(args[0], node.size).reshape(-1, node.attribute.length)
+            return (np.argsort if node.attribute.gives_positions else np.sort)(runs, kind="stable")
         case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
         case Op.PRODUCT:
@@ -83,6 +88,21 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return _special(name, args[0])
     # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.
     return getattr(np, node.op)(*(arg[0] if arg.size == 1 else arg for arg in args))
+
+
+def _addresses(layout: Layout) -> HostArray:
+    return np.tensordot(np.array(layout.strides, np.intp), np.indices(layout.shape), 1).reshape(-1) + layout.offset
+
+
+def _scattered(target: HostArray, values: HostArray, offsets: HostArray, scattering: Scattering) -> HostArray:
+    layout = scattering.layout
+    written = _whole(offsets, layout.size) >= 0
+    addresses, values = (_addresses(layout) + offsets)[written], _whole(values, layout.size)[written]
+    if scattering.combiner is None:
+        target[addresses] = values
+    else:
+        getattr(np, scattering.combiner).at(target, addresses, values)
+    return target
 
 
 def _special(name: Op, x: HostArray) -> Any:

@@ -13,6 +13,8 @@ lookup    code           n                entry `code` (uint8 or uint16) of the 
 reduce    value[, pos]   LoopReduction    the reduction of its arguments over that loop
 product   [zero points]  ProductKind      the sum of a matmul or a convolution here: see `products`
 store     value          n                writes access n; no two iterations write one element
+scatter   value, offset  n                writes access n plus `offset`, as the launch's `scattering` says
+sort      load           gives positions  loop 1 in order; beside its load and its store the kernel has nothing
 check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
 
 float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
@@ -22,6 +24,8 @@ The position of an argmin or an argmax, if it is an `index`, never falls along a
 
 A store may address the very elements that a load of the same launch addresses (an update in place), so an element
 is never computed twice, and a scope's stores come after its loads. Accesses overlap a store in no other way.
+
+A kernel with a scatter has no other, and no inner loop. Nothing else in it addresses the scatter's buffer.
 """
 
 import math
@@ -30,12 +34,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
-from fusion.core.operations import LoopReduction, Op
+from fusion.core.operations import LoopReduction, Op, Scattering
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
 
 READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
-WRITES = (Op.STORE, Op.CHECK)
+WRITES = (Op.STORE, Op.CHECK, Op.SCATTER)
 MOVES = (Op.LOAD, Op.STORE)
 ACCESSES = (*READS, *WRITES, Op.INDEX)
 
@@ -62,6 +66,8 @@ class Kernel(NamedTuple):
         for instruction in self.instructions:
             if instruction.op == Op.PRODUCT:
                 return "matmul" if instruction.attribute == ProductKind.MATMUL else "conv"
+            if instruction.op in (Op.SCATTER, Op.SORT):
+                return str(instruction.op)
         if len(self.parents) > 1:
             return "reduce"
         return "table" if any(instruction.op == Op.LOOKUP for instruction in self.instructions) else "map"
@@ -139,6 +145,7 @@ class Launch:
     scalars: tuple[int, ...] = ()
     last_extent: int | None = None
     product: Product | None = None
+    scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
 
     def iterations(self, loop: int) -> int:
         """How often the body of `loop` runs in the whole launch."""

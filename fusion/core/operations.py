@@ -54,6 +54,28 @@ class LoopReduction(NamedTuple):
     loop: int
 
 
+class Scattering(NamedTuple):
+    """Writes at the addresses of `layout` plus offsets, in C order. An offset is under `span`, or else -1, and then
+    nothing is written.
+
+    Two positions that differ along an axis with a stride never meet at one element. With a `combiner`, an element
+    becomes that primitive of itself and the value. If it `is_dense`, all that lies within reach belongs to the target.
+    """
+
+    layout: Layout
+    combiner: "Op | None"
+    span: int
+    is_dense: bool
+
+
+class Sorting(NamedTuple):
+    """Each run of `length` elements in rising order, or where in the run each of those was. NaN comes last, and equal
+    elements keep their order."""
+
+    length: int
+    gives_positions: bool
+
+
 class Failure(NamedTuple):
     """What a guard raises. `message` may hold `{}`, for the faulty value."""
 
@@ -149,6 +171,9 @@ class Op(StrEnum):
     )
     PRODUCT = "product", Structural(Signature((2, 4), Result.ANY, Product), Signature((0, 2), Result.ANY, ProductKind))
 
+    SCATTER = "scatter", Structural(Signature((3,), Result.FIRST, Scattering), Signature((2,), Result.FIRST, int))
+    SORT = "sort", Structural(Signature((1,), Result.ANY, Sorting), Signature((1,), Result.ANY, bool))
+
     LOAD = "load", Structural(instruction=_leaf(int))
     INDEX = "index", Structural(instruction=_leaf(int))
     STORE = "store", Structural(instruction=Signature((1,), Result.FIRST, int))
@@ -220,7 +245,8 @@ class Op(StrEnum):
 PRIMITIVES: dict[Op, Primitive] = {op: op.row for op in Op if isinstance(op.row, Primitive)}
 # Python 3.11 takes 0.1 µs to find a member of an enum, so groups that are tested often have names.
 NUMBERS = (Op.SCALAR, Op.CONSTANT)
-IN_MEMORY = (Op.BUFFER, Op.EMPTY, Op.UPDATE)
+OVERWRITING = (Op.UPDATE, Op.SCATTER)
+IN_MEMORY = (Op.BUFFER, Op.EMPTY, *OVERWRITING, Op.SORT)
 
 # The primitive by which each reducer combines two values. argmin and argmax have none.
 COMBINED_BY = {

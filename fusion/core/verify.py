@@ -8,9 +8,10 @@ from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DTy
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
-from fusion.core.operations import Op, Primitive, Result
+from fusion.core.operations import Op, Primitive, Result, Scattering
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
+from fusion.core.scatters import COMBINERS
 
 _OFFSETS, _CODES = (INT32, INT64), (UINT8, UINT16)
 _ON_FLOATS = (*ORDERED, Reducer.SCALED_SUM, Reducer.SPARE_SUM)
@@ -49,14 +50,14 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _size_faults("the layout", node.attribute.size, node.size)
             yield from _bounds_faults(node.attribute, node.args[0])
         case Op.UPDATE:
-            base, value = node.args
-            yield from _size_faults("the base", base.size, node.size)
-            yield from _dtype_faults("the value", value.dtype, [base.dtype])
-            yield from _operand_faults([value], node.attribute.size)
-            yield from _bounds_faults(node.attribute, base)
-            if base in overwritten:
-                yield "its base has another update"
-            overwritten.add(base)
+            yield from _update_faults(node, node.attribute, overwritten)
+        case Op.SCATTER:
+            yield from _scatter_faults(node, node.attribute, overwritten)
+        case Op.SORT:
+            (source,), (length, gives_positions) = node.args, node.attribute
+            yield from _size_faults("the source", source.size, node.size)
+            yield from _size_faults("the last run", node.size % length, 0)
+            yield from _dtype_faults("the result", node.dtype, [INT32 if gives_positions else source.dtype])
         case Op.REDUCE:
             yield from _operand_faults(node.args, node.size * math.prod(node.attribute.shape))
         case Op.GATHER:
@@ -70,6 +71,25 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _product_faults(node, node.attribute)
         case _:
             yield from _operand_faults(node.args, node.size)
+
+
+def _update_faults(node: Node, layout: Layout, overwritten: set[Node]) -> Iterator[str]:
+    base, value = node.args[:2]
+    yield from _size_faults("the base", base.size, node.size)
+    yield from _dtype_faults("the value", value.dtype, [base.dtype])
+    yield from _operand_faults(node.args[1:], layout.size)
+    yield from _bounds_faults(layout, base)
+    if base in overwritten:
+        yield "its base has another update"
+    overwritten.add(base)
+
+
+def _scatter_faults(node: Node, scattering: Scattering, overwritten: set[Node]) -> Iterator[str]:
+    layout, combiner, span, _ = scattering
+    yield from _update_faults(node, layout, overwritten)
+    yield from _bounds_faults(layout._replace(offset=layout.offset + span - 1), node)
+    if combiner is not None and node.dtype.kind not in COMBINERS.get(combiner, ""):
+        yield f"{combiner} does not combine {node.dtype}"
 
 
 def _product_faults(node: Node, product: Product) -> Iterator[str]:
@@ -118,8 +138,8 @@ def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in
         yield from _reducer_faults(attribute.reducer, operands)
     elif op == Op.CONSTANT and not 0 <= attribute < 256**dtype.itemsize:
         yield f"{attribute:#x} is no bit pattern of {dtype}"
-    elif op in (Op.GATHER, Op.LOOKUP):
-        yield from _dtype_faults("the position", operands[-1], _OFFSETS if op == Op.GATHER else _CODES)
+    elif op in (Op.GATHER, Op.SCATTER, Op.LOOKUP):
+        yield from _dtype_faults("the position", operands[-1], _CODES if op == Op.LOOKUP else _OFFSETS)
     elif op in (Op.IOTA, Op.INDEX):
         yield from _dtype_faults("the position", dtype, _OFFSETS)
     elif op in (Op.GUARD, Op.CHECK):
