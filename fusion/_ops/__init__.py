@@ -1,6 +1,7 @@
 """The operators: NumPy's functions and ours, written over the primitives. Importing this registers them."""
 
 from fusion._ops import (  # noqa: F401
+    correlating,
     creation,
     einsum,
     elementwise,
@@ -12,6 +13,7 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
+    searching,
     selecting,
     views,
 )
