@@ -221,5 +221,6 @@ class Array:
         __lshift__ = __rlshift__ = __ilshift__ = __rshift__ = __rrshift__ = __irshift__ = METHOD
         __matmul__ = __rmatmul__ = __imatmul__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = METHOD
         all = any = argmax = argmin = max = min = mean = std = var = prod = sum = dot = METHOD
+        searchsorted = METHOD
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD

@@ -11,11 +11,11 @@ from fusion._array.operands import as_array, copy_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._ops import reductions
+from fusion._ops.creation import full_like
 from fusion._ops.joining import concatenate, pad
 from fusion._ops.reductions import typed
-from fusion._ops.selecting import where
 from fusion._ops.views import sliding_windows
-from fusion.core.dtypes import FLOAT16, FLOAT32
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32
 
 # Up to this many taps the sum is written out, so that it fuses with the work after it.
 _MOST_WRITTEN_OUT = 12
@@ -31,9 +31,9 @@ def _inside(signal: Array, taps: Array) -> Any:
 
 def _overhanging(signal: Array, taps: Array, before: int, after: int) -> Any:
     """The sums at one end. A tap beyond the signal is left out: times zero, it could be NaN."""
-    values, present = (sliding_windows(pad(each, (before, after)), taps.size) for each in (signal, signal == signal))
-    terms = values * taps
-    return reductions.sum(where(present | (values != values), terms, terms.dtype.type(0)), -1, signal.dtype)
+    padded = (pad(each, (before, after)) for each in (signal, full_like(signal, True, BOOL)))
+    values, present = (sliding_windows(each, taps.size) for each in padded)
+    return reductions.sum(values * taps, -1, signal.dtype, where=present)
 
 
 def _correlation(first: Array, second: Array, mode: Any) -> Array:

@@ -268,4 +268,5 @@ class _Methods(Array):
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
     diagonal, trace = _method("diagonal"), _method("trace")
+    searchsorted = _method("searchsorted")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")

@@ -15,7 +15,7 @@ from fusion._ops.masking import is_single
 from fusion._ops.selecting import where
 from fusion._ops.ufuncs import compare, equal, isnan, maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT64, INT64, DType
+from fusion.core.dtypes import BOOL, FLOAT64, INT64
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
@@ -57,18 +57,24 @@ def _count(table: Array, holds: Callable[[Node], Node], start: Node) -> Node:
 
 
 def _searched(
-    definition: Callable[..., Node], table: Array, operands: list[Array], dtypes: list[DType], disorder: str = ""
+    definition: Callable[..., Node],
+    table: Array,
+    operands: list[Array],
+    falls: Callable[[Node, Node], Node] = _before,
+    disorder: str = "",
 ) -> Any:
-    """Apply `definition(start, *operands)`. A table that is out of order is an error if there is a `disorder` for it.
+    """Apply `definition(start, *operands)`, in the table's dtype.
 
-    Otherwise NumPy's answer for such a table depends on its own way of searching, so a replay leaves that to NumPy.
+    An entry that `falls` from the one before it is an error, if there is a `disorder` to say so. Otherwise NumPy's
+    answer depends on its own way of searching, so a replay leaves the work to NumPy.
     """
+    dtypes = [table.dtype] * len(operands)
     start = graph.constant(0, graph.index_dtype(2 * table.size))
     if table.size < 2 or not (disorder or active.get()):
         return elementwise(functools.partial(definition, start), operands, dtypes)
     if table._placement.backend.info.name == "cpu" and table.size > _CHECKED_PER_SEARCH * (operands[0].size + 100):
         raise Unfused("NumPy is quicker at finding a few values in a long table")
-    is_unsorted = elementwise(_before, [table[1:], table[:-1]], [table.dtype] * 2).any()
+    is_unsorted = elementwise(falls, [table[1:], table[:-1]], [table.dtype] * 2).any()
     if is_constant(is_unsorted) and not graph.is_sized(is_unsorted._node):
         if is_unsorted:
             raise Unfused("the table is not sorted")
@@ -101,14 +107,14 @@ def _positions(table: Array, values: Array, is_right: bool, disorder: str = "") 
             count = _count(table, lambda entry: _before(entry, value), start)
         return graph.cast(count, INT64)
 
-    return _searched(position, table, [_in_c_order(values)], [dtype], disorder)
+    return _searched(position, table, [_in_c_order(values)], disorder=disorder)
 
 
 def _in_c_order(values: Array) -> Array:
     return values if values._layout == contiguous(values.shape) else copy_of(values)
 
 
-@implements(np.searchsorted, np.ndarray.searchsorted)
+@implements(np.searchsorted)
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     table = _vector(a, "searchsorted")
     if side not in ("left", "right"):
@@ -135,10 +141,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     falls = elementwise(_before, [edges[-1], edges[0]], [edges.dtype] * 2)
     disorder = "bins must be monotonically increasing or decreasing"
     found = _positions(where(falls, edges[::-1], edges), values, not right, disorder)
-    return elementwise(lambda flip, n, total: graph.where(flip, total - n, n), [falls, found, edges.size], _FLIPPING)
-
-
-_FLIPPING = [BOOL, INT64, INT64]
+    operands = [falls, found, edges.size]
+    return elementwise(lambda flip, n, total: graph.where(flip, total - n, n), operands, [BOOL, INT64, INT64])
 
 
 @implements(np.interp)
@@ -164,4 +168,4 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         cases = [(equal(x, x0), y0), (equal(x, x1), y1), (x < x0, left), (x > x1, right), (isnan(x), x)]
         return functools.reduce(lambda other, case: graph.where(*case, other), cases, value)
 
-    return _searched(interpolate, knots, operands, [FLOAT64] * 3)
+    return _searched(interpolate, knots, operands, falls=lambda knot, last: ~(last <= knot))
