@@ -10,7 +10,7 @@ import pytest
 
 import fusion as fx
 from fusion._array.registry import IMPLEMENTATIONS, name_of
-from fusion._ops.ufuncs import FROM_SCIPY
+from fusion._ops.special import FROM_SCIPY
 from tests.snippets import arguments, assert_agrees, compiled
 
 DOCUMENT = (Path(__file__).parents[1] / "docs" / "coverage.md").read_text()
@@ -37,7 +37,7 @@ def test_the_functions_are_those_in_the_registry():
     syntax = {operator.getitem, operator.setitem, operator.pow, np._core.umath.clip}
     registered = {function for function in IMPLEMENTATIONS if function.__name__ not in FROM_SCIPY}
     assert sorted(map(name_of, documented ^ (registered - methods - syntax))) == []
-    assert listed_after("From `scipy.special`") == set(FROM_SCIPY)
+    assert listed_after("From `scipy.special`") == {*FROM_SCIPY, "digamma"}
 
 
 def test_the_methods_are_those_that_are_recorded():

@@ -57,10 +57,16 @@ FITS = [
     ("STIRLING", "x times the rest of Stirling's formula, in 1 / x**2", stirling, (0, 1 / 64), [(2, 0), (6, 0)]),
     ("SIN_PI", "sin(pi * r) / r, in r**2", lambda z: sinpi(sqrt(z)) / sqrt(z), (0, 0.25), [(4, 0), (8, 0)]),
     ("DIGAMMA", "digamma(1 + u) / (1 + u - ROOT)", lambda u: psi(0, 1 + u) / (1 + u - ROOT), (0, 1), [(3, 3), (6, 7)]),
-    ("DIGAMMA_TAIL", "x**2 * (log(x) - 0.5 / x - digamma(x)), in 1 / x**2", digamma_tail, (0, 1 / 64), [(2, 0), (6, 0)]),
-    ("ERFINV", "erfinv(y) / y, in w = -log(1 - y**2)", inverse_erf, (0, 4), [(3, 3), (8, 8)]),
-    ("ERFINV_TAIL", "the same, in sqrt(w) - 2", inverse_erf_from(2), (0, 3), [(4, 3), (9, 8)]),
-    ("ERFINV_FAR", "the same, in sqrt(w) - 5", inverse_erf_from(5), (0, 22.5), [(4, 3), (9, 8)]),
+    (
+        "DIGAMMA_TAIL",
+        "x**2 * (log(x) - 0.5 / x - digamma(x)), in 1 / x**2",
+        digamma_tail,
+        (0, 1 / 64),
+        [(2, 0), (6, 0)],
+    ),
+    ("ERFINV", "erfinv(y) / y, in w = -log(1 - y**2)", inverse_erf, (0, 2.25**2), [(4, 4), (10, 10)]),
+    ("ERFINV_TAIL", "the same, in sqrt(w) - 2.25", inverse_erf_from(2.25), (0, 2.25), [(4, 4), (10, 10)]),
+    ("ERFINV_FAR", "the same, in sqrt(w) - 4.5", inverse_erf_from(4.5), (0, 23), [(4, 4), (10, 10)]),
 ]
 
 
@@ -85,7 +91,10 @@ def ratio(function: Function, interval: tuple[float, float], degrees: tuple[int,
     """The numerator is fitted last, so that it makes up for the rounding of the denominator."""
     below = tuple(rounded(each, dtype) for each in denominator_of(function, interval, *degrees))
     above = fit(lambda x: function(x) * mpmath.polyval(below[::-1], x), interval, degrees[0], dtype)
-    lines = [textwrap.fill(f"{each},", 120, initial_indent=" " * 8, subsequent_indent=" " * 9) for each in (above.coefficients, below)]
+    lines = [
+        textwrap.fill(f"{each},", 120, initial_indent=" " * 8, subsequent_indent=" " * 9)
+        for each in (above.coefficients, below)
+    ]
     return "\n".join([f"    {dtype.itemsize}: (  # error {above.error:.2f}", *lines, "    ),"])
 
 

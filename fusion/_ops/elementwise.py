@@ -16,7 +16,8 @@ from fusion._array.trace import Unfused, active
 from fusion._array.varying import number_type, pin
 from fusion._array.writing import assign, destination
 from fusion._ops.masking import Selection, on_selections
-from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
+from fusion._ops.special import FROM_SCIPY
+from fusion._ops.ufuncs import UFUNCS, Definition, equal
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, DType
 from fusion.core.graph import Node
@@ -169,7 +170,7 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **kwargs: Any) -> Any:
 
 def is_fused(ufunc: np.ufunc) -> bool:
     name = ufunc.__name__
-    home = sys.modules.get("scipy.special") if name in FROM_SCIPY else np._core.umath  # type: ignore[attr-defined]
+    home = sys.modules.get("scipy.special._ufuncs") if name in FROM_SCIPY else np._core.umath  # type: ignore[attr-defined]
     return name in UFUNCS and getattr(home, name, None) is ufunc
 
 

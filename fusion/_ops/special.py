@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fusion._ops import special_fits as fits
-from fusion._ops.ufuncs import Definition, equal, isnan, maximum, minimum, signbit
+from fusion._ops.ufuncs import UFUNCS, Definition, equal, isnan, maximum, minimum, signbit
 from fusion.core.graph import Node, apply, constant, where
 from fusion.core.operations import Mark, Op
 
@@ -114,12 +114,12 @@ def digamma(x: Node) -> Node:
 def _inverse_erf(y: Node, closeness: Node) -> Node:
     """`erfinv(y)`, given `1 - y**2` without the error of rounding `y`."""
     w = -_log(closeness)
-    root, is_near, is_far = apply(Op.SQRT, maximum(w, 4)), w < 4, w > 25
-    t = where(is_near, w, where(is_far, root - 5, root - 2))
+    root, is_near, is_far = apply(Op.SQRT, w), w < 2.25**2, w > 4.5**2
+    t = where(is_near, w, where(is_far, root - 4.5, root - 2.25))
 
     def polynomial(part: int) -> Node:
         pieces = [each[y.dtype.itemsize][part] for each in (fits.ERFINV, fits.ERFINV_TAIL, fits.ERFINV_FAR)]
-        rows = zip((*pieces[0], 0), *pieces[1:], strict=False)
+        rows = zip(*pieces, strict=True)
         return _horner(t, [where(is_near, a, where(is_far, constant(c, y.dtype), b)) for a, b, c in rows])
 
     return y * where(equal(w, math.inf), w, polynomial(0) / polynomial(1))
@@ -127,9 +127,10 @@ def _inverse_erf(y: Node, closeness: Node) -> Node:
 
 def logit(x: Node) -> Node:
     nearer = minimum(x, -x + 1) + 0
-    is_tiny = nearer < 4 * float(np.finfo(x.dtype).smallest_normal)  # its reciprocal may overflow
+    is_tiny = abs(nearer) < 4 * float(np.finfo(x.dtype).smallest_normal)  # its reciprocal may overflow
     size = _log1p((nearer * -2 + 1) / where(is_tiny, nearer * 2.0**64, nearer))
-    return apply(Op.COPYSIGN, where(is_tiny, size + 64 * math.log(2), size), x - 0.5)
+    size = where(nearer < 0, math.nan, where(is_tiny, size + 64 * math.log(2), size))
+    return apply(Op.COPYSIGN, size, x - 0.5)
 
 
 def _times(logarithm: Callable[[Node], Node]) -> Definition:
@@ -143,17 +144,19 @@ def rel_entr(x: Node, y: Node) -> Node:
     return where(isnan(x) | isnan(y), math.nan, where((x > 0) & (y > 0), x * logarithm, outside))
 
 
-SPECIAL: dict[str, Definition] = {
+FROM_SCIPY: dict[str, Definition] = {
+    **{op: UFUNCS[op] for op in (Op.ERF, Op.ERFC, Op.EXPIT, Op.NDTR)},
     "gammaln": gammaln,
     "gamma": gamma,
     "psi": digamma,
     "erfinv": lambda y: _inverse_erf(y, (-y + 1) * (y + 1)),
-    "erfcinv": lambda q: _inverse_erf(-q + 1, q * (-q + 2)),
+    "erfcinv": lambda q: -_inverse_erf(q - 1, q * (-q + 2)),
     "ndtri": lambda p: _inverse_erf(p * 2 - 1, p * 4 * (-p + 1)) * math.sqrt(2),
     "logit": logit,
     "log_expit": lambda x: -(maximum(-x, 0) + _log1p(_exp(-abs(x)))),
     "xlogy": _times(_log),
-    "xlog1py": _times(_log1p),
+    "xlog1py": _times(lambda y: where(abs(y) < 2.0**-60, y, _log1p(y))),  # one unit is much of a subnormal
     "entr": lambda x: where(x < 0, -math.inf, where(equal(x, 0), 0, -x * _log(x))),
     "rel_entr": rel_entr,
 }
+UFUNCS.update(FROM_SCIPY)

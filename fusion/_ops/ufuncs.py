@@ -256,5 +256,3 @@ UFUNCS: dict[str, Definition] = {
     "nextafter": nextafter,
     "spacing": spacing,
 }
-
-FROM_SCIPY = ("erf", "erfc", "expit", "ndtr")
