@@ -166,6 +166,6 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         value = graph.where(isnan(value), slope * (x - x1) + y1, value)
         value = graph.where(isnan(value) & equal(y0, y1), y0, value)
         cases = [(equal(x, x0), y0), (equal(x, x1), y1), (x < x0, left), (x > x1, right), (isnan(x), x)]
-        return functools.reduce(lambda other, case: graph.where(*case, other), cases, value)
+        return functools.reduce(lambda other, case: graph.where(case[0], case[1], other), cases, value)
 
     return _searched(interpolate, knots, operands, falls=lambda knot, last: ~(last <= knot))

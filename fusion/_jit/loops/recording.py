@@ -170,6 +170,7 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     checks = [each for each in statements_in(nest.body) if isinstance(each, Check)]
     if kernel is not None:
         return RecordedLoop(tracer, kernel, device, {}, written, bool(checks))
+    nest = nest._replace(parameters=[*tracer.inputs.parameters.values()])  # with those of a kernel that was refused
     choose_lanes(nest.body)
     shared = [
         each.body for each in statements_in(nest.body) if isinstance(each, Repeat) and (each.cost or each.has_lanes)
