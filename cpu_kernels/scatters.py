@@ -51,7 +51,9 @@ def _in_tables(scatter: ScatterLaunch, parts: int, target: Target, scratch: int)
     length, *inner = scatter.extents
     step = -(-length // parts)
     parts, pitch = -(-length // step), _padded(size) + MOST_LANES  # the prefetcher reads past the end of a table
-    accesses = [access._replace(strides=((access.strides[0][0] * step, *access.strides[0]),)) for access in launch.accesses]
+    accesses = [
+        access._replace(strides=((access.strides[0][0] * step, *access.strides[0]),)) for access in launch.accesses
+    ]
     accesses[scatter.number] = Access(scratch, scatter.access.offset - lowest, ((pitch, *scatter.strides),))
     in_parts = dataclasses.replace(
         launch, extents=((parts, step, *inner),), accesses=tuple(accesses), last_extent=length - (parts - 1) * step

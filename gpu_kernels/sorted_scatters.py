@@ -27,7 +27,10 @@ def combination(source: Source, scatter: ScatterLaunch, old: str, new: str) -> s
     """An expression for what an element becomes."""
 
     def apply(op: Op, dtype: DType, *operands: tuple[str, DType]) -> tuple[str, DType]:
-        return f"(({c_type(dtype)})({spell(source, op, [text for text, _ in operands], operands[-1][1], dtype)}))", dtype
+        return (
+            f"(({c_type(dtype)})({spell(source, op, [text for text, _ in operands], operands[-1][1], dtype)}))",
+            dtype,
+        )
 
     if scatter.combiner is None:
         return new
@@ -44,7 +47,9 @@ class _SortedScatter:
         self.scatter, self.recipe = scatter, Recipe()
         ordered, moving = scatter.ordered_axes, scatter.axes_of(scatter.offset)
         free = [axis for axis in range(len(scatter.extents)) if axis not in ordered]
-        self.line_axes, self.width_axes = ([axis for axis in free if (axis in moving) == each] for each in (True, False))
+        self.line_axes, self.width_axes = (
+            [axis for axis in free if (axis in moving) == each] for each in (True, False)
+        )
         self.lines, self.length, self.width = (
             math.prod(scatter.extents[axis] for axis in axes) for axes in (self.line_axes, ordered, self.width_axes)
         )
@@ -99,7 +104,9 @@ class _SortedScatter:
         source, fields, groups = self._begin(self.length >> _BLOCK_BITS * level, group_size)
         start, below = (sum(self.length >> _BLOCK_BITS * n for n in range(1, each)) for each in (level, level - 1))
         sizes = {"level": level, "start": start, "start_below": below}
-        source.paste(sections("scatters.cl")["fold"], fields | {name: source.size(name, n) for name, n in sizes.items()})
+        source.paste(
+            sections("scatters.cl")["fold"], fields | {name: source.size(name, n) for name, n in sizes.items()}
+        )
         return source.finish((), groups, group_size)
 
     def _write(self, group_size: int) -> Call:

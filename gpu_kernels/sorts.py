@@ -120,7 +120,9 @@ def _network(job: SortJob, tile: int, group_size: int) -> Call:
     together = most(1, min(tile, 4 * group_size) >> bits)
     sizes = {"bits": bits, "rows": job.rows, "rows_together": together}
     fields = {name: source.size(name, value) for name, value in sizes.items()}
-    source.paste(sections("sorts.cl")["network"], {**fields, "source": source.buffer(job.source), **_results(source, job)})
+    source.paste(
+        sections("sorts.cl")["network"], {**fields, "source": source.buffer(job.source), **_results(source, job)}
+    )
     return source.finish((), -(-job.rows // together), group_size)
 
 
@@ -154,7 +156,9 @@ def _offsets(job: SortJob, radix: _Radix, group_size: int) -> Call:
     sharers = least(ceiling_power(-(-radix.parts // _COUNTS_PER_ITEM)), group_size)
     sizes = {"sharers": source.size("sharers", sharers), "parts": source.size("parts", radix.parts)}
     buffers = {"table": source.buffer(radix.table), "totals": source.buffer(radix.totals)}
-    source.paste(sections("sorts.cl")["offsets"], {**sizes, **buffers, "group": group_size, "scan": _scan(source, group_size)})
+    source.paste(
+        sections("sorts.cl")["offsets"], {**sizes, **buffers, "group": group_size, "scan": _scan(source, group_size)}
+    )
     return source.finish((), job.rows * _DIGITS * sharers // group_size, group_size)
 
 

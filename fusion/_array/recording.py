@@ -12,7 +12,6 @@ import numpy as np
 from fusion._array.pending import Pending
 from fusion._array.storage import Storage
 from fusion._array.trace import active, user_frame
-from fusion._run.devices import Placement
 from fusion._run.dispatch import dispatch
 from fusion._run.executor import Errors, Work, prepared
 from fusion._run.memory import memory_on

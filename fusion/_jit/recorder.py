@@ -30,7 +30,8 @@ from fusion.core.sizes import Size, today
 
 _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
 # For these an integer is data. For any other function it may be a size, an axis or an index, and is pinned.
-_TAKE_INTEGERS = ("where", "clip", "fill", "clamp")
+_WRITE_AT_INDICES = ("at", "put", "put_along_axis")
+_TAKE_INTEGERS = ("where", "clip", "fill", "clamp", "percentile", "partition", "argpartition", *_WRITE_AT_INDICES)
 _FILLING, _FILL_VALUE = ("full", "full_like"), (1, "fill_value")
 # Like arithmetic, these give a plain array in the machine's byte order whatever they are given.
 _GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
@@ -149,7 +150,7 @@ class ArrayRecorder(Reader):
     ) -> None:
         """`before` is what the estimate and its growth were before the operation made its arrays."""
         sizes = [each._layout.size for each in arrays if type(each) is Array]
-        if function is operator.setitem:
+        if function is operator.setitem or name_of(function).rpartition(".")[2] in _WRITE_AT_INDICES:
             sizes = [self.tape.last_write]
         if is_element or (self.numpy_time == before[0] and function is not operator.setitem and not self.tape.changed):
             self.work += 1 / 4

@@ -2,6 +2,7 @@
 
 from fusion._ops import (  # noqa: F401
     correlating,
+    counting,
     creation,
     einsum,
     elementwise,
@@ -13,7 +14,9 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
+    scattering,
     searching,
     selecting,
+    sorting,
     views,
 )

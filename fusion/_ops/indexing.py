@@ -25,12 +25,9 @@ from fusion._ops.creation import as_value, into
 from fusion._ops.masking import is_single, same_mask, select, unpicked
 from fusion._ops.positions import Picks, common_shape, position_of, scatter
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
-from fusion.core.graph import Node
-from fusion.core.interpreter import interpret
+from fusion.core.dtypes import BOOL, Shape
 from fusion.core.layout import Layout, contiguous
-from fusion.core.operations import Op
-from fusion.core.sizes import Size, as_index, today
+from fusion.core.sizes import Size, as_index
 
 
 def _item(item: Any) -> Any:

@@ -126,7 +126,7 @@ def _numpy_attribute(array: Array, name: str) -> Any:
 
 
 def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
-    return call_as(None, method, args, kwargs)
+    return call(method, *args, **kwargs)
 
 
 @extends

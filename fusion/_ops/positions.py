@@ -119,7 +119,15 @@ def scatter_along(array: Array, indices: Array, value: Array, axis: int, shape: 
     _write(array, Layout(shape, strides, own.offset), [(extent, stride)], value, _distance(position, extent, stride))
 
 
+def fits(array: Array, size: int) -> bool:
+    """Whether the array's device is sure to take this many bytes at once, for work that cannot be streamed."""
+    placement = placement_of([array])
+    return placement.home is None or size <= placement.backend.info.memory // 4
+
+
 def _is_idle(array: Array, shape: Shape, picked: Shape) -> bool:
+    if not fits(array, array._node.nbytes):
+        raise Unfused("the array that is written to at indices is too large for the device")
     if 0 not in picked and (array.size == 0 or 0 in shape):
         raise Unfused("an empty array is indexed by an array")
     return 0 in picked

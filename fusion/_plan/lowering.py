@@ -118,7 +118,9 @@ class _Lowering:
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
             case Op.SCATTER:
                 self.scattering = entry.attribute
-                return self.access(Op.SCATTER, entry.dtype, args, *self.addressing.write(value.node, value.address or Map()))
+                return self.access(
+                    Op.SCATTER, entry.dtype, args, *self.addressing.write(value.node, value.address or Map())
+                )
             case Op.PRODUCT:
                 left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute

@@ -1,0 +1,82 @@
+"""Sorting on an OpenCL device, against NumPy's stable sort."""
+
+import numpy as np
+import pytest
+
+import fusion as fx
+from tests.numerics import DTYPES, edge_values, ignore_warnings, random_values
+from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
+
+pytestmark = ignore_warnings
+
+FORMS = """
+np.sort(f * 2, 0), np.argsort(f), np.sort(holes, None), x.argsort(0, kind="stable")
+np.sort(cube, 1), np.sort(x[:, :1]), np.argsort(x[:, :1]), np.sort(np.broadcast_to(v[0], (3, 4)))
+x[::2].sort(0); z = v * 2; z.sort(); z[0] = 9; x, z
+v[np.argsort(-v)[:3]]
+np.partition(x, 2)[:, 2], np.argpartition(v, (3, -1))[3]
+np.median(holes, 1), np.median(n), np.median(cube, (0, 2), keepdims=True), np.median(half, 0)
+np.percentile(x, 95), np.percentile(n, [0, 12.5, 100], axis=1), np.quantile(holes, [0.3, 0.5], 0, keepdims=True)
+"""
+ERRORS = """
+np.sort(x, 2)
+np.sort(x, kind="bubble")
+np.argsort(x, kind="stable", stable=True)
+np.partition(v, 12)
+np.percentile(x, 101)
+np.broadcast_to(v, (2, 12)).sort()
+"""
+
+
+@pytest.fixture
+def opencl(device):
+    if device == "cpu":
+        pytest.skip("sorting is NumPy's on the CPU")
+    return device
+
+
+def test_forms(opencl):
+    for snippet in FORMS.strip().splitlines():
+        assert_all(assert_agrees, snippet, opencl, roundings=4)
+
+
+def test_errors(opencl):
+    for snippet in ERRORS.strip().splitlines():
+        assert_raises_as_numpy(snippet)
+
+
+def assert_sorts(x, positions=True):
+    values = np.asarray(np.sort(fx.asarray(x)))
+    order = np.argsort(x, kind="stable")
+    assert values.dtype == x.dtype and values.tobytes() == np.take_along_axis(x, order, -1).tobytes()
+    if positions:
+        np.testing.assert_array_equal(np.argsort(fx.asarray(x)), order, strict=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype(opencl, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.concatenate([np.resize(edge_values(dtype), 1001), random_values(dtype, 9009, rng)]))
+    is_gpu = fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
+    assert_sorts(x.reshape(-1, 77), is_gpu or dtype == np.float32)
+    if is_gpu or dtype in (bool, np.int16, np.float32, np.float64):  # PoCL takes seconds to compile each
+        assert_sorts(x, is_gpu or dtype == np.float32)
+
+
+@pytest.mark.parametrize("shape", [(2,), (1000, 3), (3, 1024), (4096,), (4097,), (5, 9000), (300_001,)], ids=str)
+def test_lengths(opencl, shape):
+    assert_sorts(np.random.default_rng(1).normal(size=shape).round(2).astype(np.float32))
+
+
+def test_a_row_of_many_tiles_for_each_group(opencl):
+    if not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu"):
+        pytest.skip("the lengths above have such rows on a small device")
+    assert_sorts(np.random.default_rng(1).integers(0, 1 << 16, 10_000_001, np.uint16))
+
+
+def test_lengths_that_vary_share_a_record(opencl, recordings):
+    jitted, rng = fx.jit(lambda x: np.sort(x * 2)[1:-1], strict=True), np.random.default_rng(2)
+    for length in (10, 20, 300, 5000, 20_001):
+        x = rng.random(length, np.float32)
+        np.testing.assert_array_equal(jitted(x), np.sort(x * 2)[1:-1], strict=True)
+    assert len(recordings) <= 2
