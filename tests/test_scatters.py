@@ -197,6 +197,8 @@ def test_values_on_and_beside_the_edges_of_bins(device, dtype):
     jitted = fx.jit(lambda x, low, high: np.histogram(x, 37, (low, high)), strict=True)
     for low, high in [(-0.3, 0.7), (1.1, 1000.3), (-111.0, 111.0)]:
         edges = np.linspace(low, high, 38).astype(dtype)
-        beside = (edges - 1, edges + 1) if dtype == "int64" else (np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf))
+        beside = (
+            (edges - 1, edges + 1) if dtype == "int64" else (np.nextafter(edges, -np.inf), np.nextafter(edges, np.inf))
+        )
         x = np.concatenate([edges, *beside, np.resize(edge_values(np.dtype(dtype)), 60)])
         assert_same(jitted(x, low, high), np.histogram(x, 37, (low, high)))

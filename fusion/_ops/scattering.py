@@ -59,11 +59,11 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     if b is None or not isinstance(a, Array) or not a._writeable or not a.shape:
         raise Unfused(f"numpy.{ufunc.__name__}.at has no kernel for these arguments")
     target, items = destination(a), indices if type(indices) is tuple else (indices,)
-    (*items, b), kept = unselected(*items, b) if len(items) == target.ndim else ([*items, b], None)
+    (*wholes, b), kept = unselected(*items, b) if len(items) == target.ndim else ([*items, b], None)
     values, combiner = as_array(b), (_ON_BOOL if target.dtype == BOOL else _ON_NUMBERS).get(ufunc)
     if combiner is None or not _may_cast_first(ufunc, target.dtype, values.dtype):
         raise Unfused(f"numpy.{ufunc.__name__}.at has no kernel for {values.dtype} into {target.dtype}")
-    picks = picks_of(target, tuple(items))
+    picks = picks_of(target, tuple(wholes))
     if broadcast_shapes(values.shape, picks.layout.shape) != picks.layout.shape:
         raise ValueError("array is not broadcastable to correct shape")
     values = values.astype(target.dtype, copy=False)
