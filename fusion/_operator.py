@@ -102,7 +102,7 @@ class Operator(Jitted[..., Any]):
             args, kwargs = map_leaves(_real_values, (tuple(args), kwargs))
             value = self._in_numpy(*args, **kwargs)
             return value if to is None else own_operator(quantize)(value, to, device=device)
-        if (library := library_of(args, kwargs)) is not None:
+        if (library := library_of(self, args, kwargs)) is not None:
             return library.call(self, args, kwargs, device)
         name = choose(device, []).backend.info.name
         lazy = map_tree(lambda x: asarray(x, device=name) if _can_be_array(x) else x, (tuple(args), kwargs))

@@ -17,11 +17,6 @@ LABELS = pd.Index(list("abcdef"), name="key")
 SCALE = 3.0
 
 
-@pytest.fixture(autouse=True)
-def fuse_at_any_size(monkeypatch):
-    monkeypatch.setattr("fusion._interop.calls.FEWEST_ELEMENTS", 0)
-
-
 def series(values=VALUES, name="x", index=LABELS, **options):
     made = pd.Series(values, index, name=name, **options)
     made.attrs["unit"] = "m"
@@ -98,7 +93,7 @@ def test_xarray_broadcasts_by_name():
         return (mean - x) * other, mean * 2
 
     assert fuses(anomaly, field(), field().isel(t=0, drop=True), field().T)
-    assert not fuses(lambda x, y: np.where(x > 0, x, y), field()[:, :2], field()[:, :2].T)
+    assert fuses(lambda x, y: np.where(x > 0, x, y), field()[:, :2], field()[:, :2].T)
     with xr.set_options(keep_attrs=False):
         assert fuses(anomaly, field(), field().isel(t=0, drop=True), field().T)
 
@@ -113,13 +108,11 @@ COUNTS = series([7, -7, 0, 3, 1, 2])
         (lambda x, y: x + y, (series(), series(index=LABELS.rename("other"))), "align"),
         (lambda x, y: x + y, (field(), field().assign_coords(t=[20, 30])), "align"),
         (lambda x, y: x + y, (field(), field().assign_coords(height=3.0)), "align"),
-        (lambda x, y: x - y, (frame(), frame().iloc[0]), "together"),
+        (lambda x, y: x - y, (frame(), frame().iloc[0][::-1]), "align"),
         (lambda x, y: (x // y, x % y), (COUNTS, series([1, 2, 0, 0, 1, 1])), "division by zero"),
-        (lambda x: x - x.mean(), (series(),), "'mean'"),
+        (lambda x: x - x.median(), (series(),), "'median'"),
         (lambda x: np.sum(x), (series(),), "numpy.sum"),
         (lambda x: x[1:] * 2, (series(),), "indexing"),
-        (lambda x: np.asarray(x) * 2, (series(),), "left to its own library"),
-        (lambda x: x * (2 if isinstance(x, pd.Series) else 3), (series(),), "type"),
         (lambda x: x * (2 if hasattr(x, "index") else 3), (series(),), "'index'"),
         (lambda x: np.clip(x, 1, -1), (series(),), "bounds"),
         (lambda x: np.clip(x, np.nan, 1), (series(),), "bounds"),
@@ -180,9 +173,11 @@ def test_results_are_independent_and_arguments_are_not_kept(monkeypatch):
     assert reference() is None
 
 
-def test_small_data_is_left_alone(monkeypatch):
-    monkeypatch.undo()
-    assert "quicker undecorated" in fx.jit(lambda x: x + 1).explain(series()).fallbacks[0]
+@pytest.mark.real_costs
+def test_small_work_is_left_alone():
+    function, before = fx.jit(lambda x: x + 1), fx.stats().launches
+    assert_same(function(series()), series() + 1)
+    assert "runs as written" in str(function.explain(series())) and fx.stats().launches == before
     assert fuses(lambda x: x * 2 + 1, pd.Series(np.arange(1e6)))
 
 
@@ -220,7 +215,7 @@ def test_our_operators_align():
 def test_our_operators_fuse_with_their_neighbours():
     assert fuses(lambda x: fx.relu(x * 2) + fx.clamp(x, max=1) + fx.abs(x), series())
     assert fuses(lambda x: fx.relu(x * 2) + 1, field())
-    assert not fuses(lambda x: fx.relu(x - x.mean()), COUNTS)
+    assert not fuses(lambda x: fx.relu(x - x.median()), COUNTS)
     weights = series()
     assert_same(fx.jit(lambda x: fx.relu(weights) * x)(VALUES), fx.relu(weights) * VALUES)
 

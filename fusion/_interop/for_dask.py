@@ -1,7 +1,6 @@
-"""Dask arrays: a formula becomes one task for each block."""
+"""Dask arrays: the elementwise work of a region becomes one task for each block."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,10 +8,67 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusion._interop.formula import Declined, Formula, JitOptions, check_dtypes, jitted
+from fusion._interop import meanings
+from fusion._interop.formula import Formula, JitOptions, jitted
+from fusion._interop.labelled import Held, Labelled, Sample, sample_for
 from fusion._run.devices import default_name
 from fusion.core.libraries import is_dask, module
 from fusion.core.trees import Spec
+
+NAME = "Dask"
+UNARY = BINARY = OPENING = COMPARING = LABELLING = 0  # a task pays by its operations alone
+VALUES, VALUES_METHOD, ALONG_AXES = (), None, ()
+METHODS = meanings.OF_ALL
+FUNCTIONS = {"where": meanings.choose, "clip": meanings.clip, "round": meanings.round}
+
+
+def dtype_of(value: Any) -> Any:
+    return value.dtype
+
+
+def dims_of(value: Any) -> tuple[int, ...]:
+    """Counted from the end, so that to match them is to broadcast as NumPy does."""
+    return tuple(range(-value.ndim, 0))
+
+
+def form_of(value: Any) -> tuple[Any, ...]:
+    return value.dtype, value.ndim
+
+
+def data_of(value: Any) -> Any:
+    return value
+
+
+def sample_of(value: Any, form: tuple[Any, ...]) -> Sample:
+    return sample_for(form, lambda: module("dask.array").ones((1,) * value.ndim, dtype=value.dtype))
+
+
+def copied(sample: Any) -> Any:
+    return sample
+
+
+def owners_of(held: Held) -> dict[Any, Held]:
+    return {}
+
+
+def keys_of(sample: Any) -> tuple[Any, ...]:
+    return ()
+
+
+def labelled(sample: Sample, data: Any) -> Any:
+    return data
+
+
+def placed(name: str, operands: list[Labelled], options: dict[str, Any]) -> list[Labelled]:
+    return operands
+
+
+def takes(name: str, ndim: int, dims: tuple[Any, ...]) -> bool:
+    return True
+
+
+def check(name: str, operands: list[Any], size: Any, holds: Callable[..., bool]) -> None:
+    """Its rules are NumPy's, but for dtypes that the samples show."""
 
 
 @dataclass(frozen=True)
@@ -33,29 +89,28 @@ class Mapping(NamedTuple):
     task: BlockTask
     arrays: list[Any]
     outputs: list[int]
-    templates: list[Any]  # what Dask itself makes of those outputs
+    chunks: tuple[tuple[int, ...], ...]
 
     def first_blocks(self) -> list[Spec]:
-        lengths = [chunks[0] for chunks in self.templates[0].chunks]
+        lengths = [chunks[0] for chunks in self.chunks]
         return [Spec(tuple(map(min, x.shape, lengths[len(lengths) - x.ndim :])), x.dtype) for x in self.arrays]
 
-    def build(self, name: str) -> list[Any]:
-        chunks = self.templates[0].chunks
-        axes = tuple(range(len(chunks)))
-        operands = [each for x in self.arrays for each in (_in_chunks(x, chunks), axes[len(axes) - x.ndim :])]
+    def build(self, dtypes: dict[int, Any]) -> list[Any]:
+        axes = tuple(range(len(self.chunks)))
+        operands = [each for x in self.arrays for each in (_in_chunks(x, self.chunks), axes[len(axes) - x.ndim :])]
         token = module("dask.base").tokenize(self.task, *operands)
-        together = _blockwise(self.task, axes, operands, self.templates[0], f"{name}-{token}")
+        together = _blockwise(self.task, axes, operands, dtypes[self.outputs[0]], f"fused-{token}")
         if len(self.outputs) == 1:
             return [together]
         return [
-            _blockwise(operator.getitem, axes, [together, axes, n, None], template, f"result-{n}-{token}")
-            for n, template in enumerate(self.templates)
+            _blockwise(operator.getitem, axes, [together, axes, n, None], dtypes[position], f"result-{n}-{token}")
+            for n, position in enumerate(self.outputs)
         ]
 
 
-def _blockwise(task: Any, axes: tuple[int, ...], operands: list[Any], template: Any, name: str) -> Any:
-    meta = np.empty((0,) * len(axes), template.dtype)
-    return module("dask.array").blockwise(task, axes, *operands, name=name, dtype=template.dtype, meta=meta)
+def _blockwise(task: Any, axes: tuple[int, ...], operands: list[Any], dtype: Any, name: str) -> Any:
+    meta = np.empty((0,) * len(axes), dtype)
+    return module("dask.array").blockwise(task, axes, *operands, name=name, dtype=dtype, meta=meta)
 
 
 def _in_chunks(array: Any, chunks: tuple[tuple[int, ...], ...]) -> Any:
@@ -69,27 +124,35 @@ def _for_workers(device: str | None) -> str | None:
     return device or (None if default_name() == "auto" else default_name())
 
 
-def mappings(
-    formula: Formula, arrays: Sequence[Any], options: JitOptions, imitation: Callable[[Any], Any]
-) -> tuple[list[Any], list[Mapping]]:
-    """Every value as Dask alone would have it, which computes nothing, and the mappings that replace the outputs."""
-    for array in filter(is_dask, arrays):
-        if type(array._meta) is not np.ndarray:
-            raise Declined(f"each block is a {type(array._meta).__name__}")
-        if any(map(math.isnan, array.shape)):
-            raise Declined("the sizes of the blocks are unknown")
-    values = formula.values(arrays)
-    check_dtypes(formula, [value.dtype for value in values], arrays, "Dask", imitation)
+def _chunks_together(arrays: list[Any]) -> tuple[tuple[int, ...], ...]:
+    """Those that Dask gives an elementwise function of these arrays."""
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    lazy = list(filter(is_dask, arrays))
+    if all(each.shape == shape and each.chunks == lazy[0].chunks for each in lazy):
+        return lazy[0].chunks  # type: ignore[no-any-return]
+    found = module("dask.array.core").unify_chunks(*(x for each in lazy for x in (each, dims_of(each))), warn=False)[0]
+    lengths = ((found.get(axis, ()), extent) for axis, extent in enumerate(shape, -len(shape)))
+    return tuple(chunks if chunks and sum(chunks) == extent else (extent,) for chunks, extent in lengths)
+
+
+def mappings(formula: Formula, arrays: Sequence[Any], options: JitOptions) -> list[Mapping]:
     by_chunks: dict[Any, list[int]] = {}
     for position in formula.outputs:
-        if is_dask(values[position]):
-            by_chunks.setdefault(values[position].chunks, []).append(position)
+        by_chunks.setdefault(_chunks_together([arrays[n] for n in formula.part([position])[1]]), []).append(position)
     found = []
-    for outputs in by_chunks.values():
+    for chunks, outputs in by_chunks.items():
         part, inputs = formula.part(outputs)
         task = BlockTask(part, options._replace(device=_for_workers(options.device)))
-        found.append(Mapping(task, [arrays[n] for n in inputs], outputs, [values[n] for n in outputs]))
-    return values, found
+        found.append(Mapping(task, [arrays[n] for n in inputs], outputs, chunks))
+    return found
+
+
+def mapped(formula: Formula, arrays: Sequence[Any], options: JitOptions, dtypes: Sequence[Any]) -> list[Any]:
+    """The outputs of a formula as Dask arrays, which have these dtypes. Nothing is computed."""
+    built: dict[int, Any] = {}
+    for each in mappings(formula, arrays, options):
+        built.update(zip(each.outputs, each.build(dict(zip(formula.outputs, dtypes, strict=True))), strict=True))
+    return [built[position] for position in formula.outputs]
 
 
 def _on_blocks(function: Any, names: tuple[str, ...], options: dict[str, Any], *blocks: Any) -> Any:

@@ -1,16 +1,22 @@
-"""Series and DataFrames. pandas itself works out the names, attributes and dtypes, on the first row."""
+"""Series and DataFrames: their labels, and where pandas's rules are NumPy's."""
 
-import functools
+import copy
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fusion._array.operands import is_foreign
-from fusion._interop.formula import Declined, Formula, FormulaStep, Unwrapped, check_dtypes
-from fusion.core.dtypes import SUPPORTED
+from fusion._interop import meanings
+from fusion._interop.labelled import Declined, Held, Labelled, Sample, frozen, sample_for
 from fusion.core.libraries import belongs_to, module
+
+NAME = "pandas"
+# In the nanoseconds of `_jit/costs.py`: an operation with one and with two labelled operands, and our own work.
+UNARY, BINARY, OPENING, COMPARING, LABELLING = 15_000, 18_000, 7000, 1000, 11_000
+VALUES, VALUES_METHOD = ("values",), "to_numpy"
+_AXES = ("index", "columns")
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"} | {
     each.__name__ for each in (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -18,85 +24,179 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"} | {
 _BITWISE = {"and", "or", "xor", "bitwise_and", "bitwise_or", "bitwise_xor"}
 _POWERS = {"pow", "power"}
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "truediv", "divide"} | _POWERS
+_FILLING = ("where", "mask", "fillna")
 
 
-def _dtype(value: Any) -> Any:
-    dtypes = set(value.dtypes) if isinstance(value, module("pandas").DataFrame) else {value.dtype}
-    if len(dtypes) != 1:
+def _flexible(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(x: Any, other: Any, *, axis: Any = None) -> Any:
+        return function(x, other)
+
+    method.__name__ = function.__name__
+    return method
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    **meanings.OF_ALL,
+    **{name: getattr(meanings, name) for name in (*_FILLING, "between", "isnull", "notnull")},
+    **{"abs": abs, "clip": meanings.clip_between, "isna": meanings.isnull, "notna": meanings.notnull},
+    **{name: _flexible(getattr(operator, name)) for name in "add sub mul truediv pow eq ne lt le gt ge".split()},  # noqa: SIM905
+    **{"subtract": _flexible(operator.sub), "multiply": _flexible(operator.mul)},
+    **dict.fromkeys(("div", "divide"), _flexible(operator.truediv)),
+}
+ALONG_AXES = (*meanings.REDUCTIONS, "shift", "diff", "pct_change")
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def dtype_of(value: Any) -> Any:
+    if value.ndim == 1:
+        return value.dtype
+    if len(dtypes := set(value.dtypes.to_numpy())) != 1:
         raise Declined("its columns differ in dtype")
-    (dtype,) = dtypes
-    if not isinstance(dtype, np.dtype) or dtype not in SUPPORTED:
-        raise Declined(f"there are no kernels for {dtype} data")
-    return dtype
+    return dtypes.pop()
 
 
-def _uses_numexpr(size: int) -> bool:
+def dims_of(value: Any) -> tuple[str, ...]:
+    return _AXES[: value.ndim]
+
+
+def form_of(value: Any) -> tuple[Any, ...]:
+    """What the dtypes of results depend on. The first is its own."""
+    return dtype_of(value), _least_for_numexpr()
+
+
+def _least_for_numexpr() -> float:
     expressions = sys.modules.get("pandas.core.computation.expressions")
-    return bool(getattr(expressions, "USE_NUMEXPR", False)) and size > getattr(expressions, "_MIN_ELEMENTS", 0)
+    return getattr(expressions, "_MIN_ELEMENTS", 0) if getattr(expressions, "USE_NUMEXPR", False) else np.inf
 
 
-def _check_rules(step: FormulaStep, operands: list[Any], size: int) -> None:
-    """Refuse the steps whose values, or whose dtype for some values, pandas defines in its own way."""
-    dtypes = [_dtype(each) for each in operands if hasattr(each, "shape")]
+def data_of(value: Any) -> Any:
+    return value.to_numpy()
+
+
+def sample_of(value: Any, form: tuple[Any, ...]) -> Sample:
+    def make() -> Any:
+        return type(value)(np.ones((1,) * value.ndim, form[0])).__finalize__(value)
+
+    name = frozen(value.name) if value.ndim == 1 else Sample
+    return sample_for((form, name, frozen(value.attrs or None), value.flags.allows_duplicate_labels), make)
+
+
+def copied(sample: Any) -> Any:
+    return copy.copy(sample)
+
+
+def owners_of(held: Held) -> dict[Any, Held]:
+    return {axis: Held(f"{held.text}.{axis}", getattr(held.today, axis)) for axis in dims_of(held.today)}
+
+
+def agree(axis: str, one: Any, other: Any) -> bool:
+    return bool(one is other or (one.is_(other) and one.names == other.names) or one.identical(other))
+
+
+def keys_of(sample: Any) -> tuple[str, ...]:
+    """Those of a result's owners."""
+    return dims_of(sample)
+
+
+def labelled(sample: Sample, data: Any, *axes: Any) -> Any:
+    return _like(sample.value, list(axes), data)
+
+
+def placed(name: str, operands: list[Labelled], options: dict[str, Any]) -> list[Labelled]:
+    """The operands of an elementwise operation. Beside a DataFrame, the index of a Series stands for the columns."""
+    if len({each.dims for each in operands}) == 1:
+        return operands
+    if name not in _ARITHMETIC | _COMPARISONS:
+        raise Declined("pandas has its own rules for a Series beside a DataFrame")
+    axis = "index" if options.get("axis") in (0, "index") else "columns"
+    if options.get("axis") not in (None, 0, 1, *_AXES):
+        raise Declined("the axis is not known")
+    return [
+        x if x.dims == _AXES else Labelled(x.library, x.data, (axis,), x.shape, x.sample, {axis: x.owners["index"]})
+        for x in operands
+    ]
+
+
+def takes(name: str, ndim: int, dims: tuple[Any, ...]) -> bool:
+    """Whether a plain array of this many axes is matched with the last ones."""
+    return ndim == len(dims) or name in _ARITHMETIC | _COMPARISONS
+
+
+def check(name: str, operands: list[Any], size: Any, holds: Callable[..., bool]) -> None:
+    """Refuse the steps whose values, or whose dtype for some values, pandas defines in its own way.
+
+    `operands` are the data and the numbers. `holds` asks a question about numbers, which a replay asks again.
+    """
+    shaped = [each for each in operands if hasattr(each, "shape") and not isinstance(each, type | np.dtype)]
+    dtypes = [each.dtype for each in shaped]
     kinds = {dtype.kind for dtype in dtypes}
-    name = step.name
     if name in ("floordiv", "floor_divide") or (name in ("mod", "remainder") and kinds != {"f"}):
         raise Declined("pandas has its own rule for division by zero")
     if name == "power" and np.float16 in dtypes:
         raise Declined("pandas takes numpy.power for **, which differs for float16")
     if name in _BITWISE and (kinds != {"b"} or len(dtypes) < 2):
         raise Declined("pandas has its own rules for &, | and ^ on numbers")
-    if name in _COMPARISONS and len(set(dtypes)) > 1 and any(getattr(each, "shape", None) == () for each in operands):
+    has_scalar = len(set(dtypes)) > 1 and any(each.shape == () for each in shaped)
+    if name in (*_COMPARISONS, "between") and has_scalar and not (dtypes[0] == np.float64 and shaped[0].shape):
         raise Declined("pandas has its own rule for comparing with a NumPy scalar")
-    if name == "clip" and not (kinds == {"f"} and _are_plain_bounds(operands[1:], dtypes[0])):
+    if name == "clip_between" and not (dtypes[0].kind == "f" and holds(_are_plain_bounds, dtypes[0], *operands[1:])):
         raise Declined("pandas has its own rules for clipping to these bounds")
-    if name in _ARITHMETIC | _COMPARISONS and _uses_numexpr(size):
+    if name in _FILLING:
+        conditions, others = operands[1 : 1 + (name != "fillna")], operands[1 + (name != "fillna") :]
+        is_plain = all(getattr(x, "ndim", 0) and x.dtype == bool for x in conditions) and all(map(_is_number, others))
+        if dtypes[0] != np.float64 or not is_plain:
+            raise Declined(f"the dtype that {name} gives may depend on the values")
+    if name in (*_ARITHMETIC, *_COMPARISONS, "between") and (least := _least_for_numexpr()) < np.inf and size > least:
         narrow = any(dtype in (np.float32, np.int32) for dtype in dtypes)
         mixed = len(dtypes) < 2 or len(set(dtypes)) > 1 or (kinds == {"i"} and name in ("truediv", "divide"))
         if (narrow and mixed) or "b" in kinds or (name in _POWERS and kinds != {"f"}):
             raise Declined("at this size pandas hands the work to numexpr, which promotes in its own way")
 
 
-def _are_plain_bounds(given: list[Any], dtype: Any) -> bool:
+def _is_number(value: Any) -> bool:
+    """Whether float64 holds it exactly, whatever its value."""
+    if type(value) is int:
+        return abs(value) < 2**53
+    return isinstance(value, float) or getattr(value, "dtype", None) == np.float64
+
+
+def _are_plain_bounds(dtype: Any, *given: Any) -> bool:
     bounds = [each for each in given if each is not None]
-    exact = all(np.isscalar(each) and type(each) is not bool and float(dtype.type(each)) == each for each in bounds)
+    with np.errstate(over="ignore"):
+        exact = all(np.isscalar(x) and type(x) is not bool and float(dtype.type(x)) == x for x in bounds)
     return exact and bounds == sorted(bounds)
 
 
-def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], Any]) -> Unwrapped:
-    pandas = module("pandas")
-    labelled = [each for each in inputs if is_foreign(each)]
-    first = labelled[0]
-    if any(type(each) is not type(first) for each in labelled) or type(first) not in (pandas.Series, pandas.DataFrame):
-        raise Declined("only Series together, or DataFrames together, are fused")
-    for other in labelled[1:]:
-        if not all(_are_identical(*pair) for pair in zip(first.axes, other.axes, strict=True)):
-            raise Declined("the labels differ, so pandas must align them")
-    if any(each.shape not in ((), first.shape, first.shape[1:]) for each in inputs):
-        raise Declined("pandas has its own rules for broadcasting")
-    samples = [
-        each.iloc[:1] if is_foreign(each) else each[:1] if each.shape == first.shape else each for each in inputs
-    ]
-    values = formula.values(samples, substitute)
-    dtypes = [_dtype(each) for each in values]
-    for step in formula.steps:
-        if any(belongs_to("pandas", each) for each in step.given(values)):
-            _check_rules(step, step.given(values), first.size)
-    arrays = [np.asarray(each) for each in inputs]
-    check_dtypes(formula, dtypes, arrays, "pandas", substitute)
-    return Unwrapped(arrays, [functools.partial(_like, values[n], first.axes) for n in formula.outputs])
+def along_axes(name: str, x: Labelled, *args: Any, **kwargs: Any) -> tuple[Any, dict[Any, Held]]:
+    """The data that a method gives which is not elementwise, and the owners of its labels."""
+    if name not in meanings.REDUCTIONS:
+        return _stepped(name, x.data, *args, **kwargs), x.owners
+    is_exact = x.data.dtype == bool or (x.data.dtype in (np.float64, np.int64) and name not in ("any", "all"))
+    if not is_exact or (args and name in ("any", "all")):
+        raise Declined(f"pandas has its own rule for the {name} of {x.data.dtype} data")
+    return _reduced(name, x, *args, **({"ddof": 1} | kwargs if name in ("std", "var") else kwargs))
 
 
-def _are_identical(one: Any, other: Any) -> bool:
-    return bool((one.is_(other) and one.names == other.names) or one.identical(other))
+def _reduced(name: str, x: Labelled, /, axis: Any = 0, *, skipna: Any = True, **options: Any) -> tuple[Any, Any]:
+    if axis not in (0, 1, *_AXES) or options.keys() - {"ddof"}:
+        raise Declined(f"pandas has its own rules for these arguments of {name}")
+    position = _AXES.index(axis) if axis in _AXES else axis
+    owners = {"index": x.owners[_AXES[1 - position]]} if len(x.dims) > 1 else {}
+    return meanings.reduced(name, x.data, (position,), skipna, **options), owners
+
+
+def _stepped(name: str, data: Any, periods: int = 1) -> Any:
+    earlier = meanings.shifted(data, periods, 0)
+    if name == "shift":
+        return earlier
+    if data.dtype.kind != "f" or (name == "pct_change" and int(module("pandas").__version__.split(".")[0]) < 3):
+        raise Declined(f"pandas has its own rule for the {name} of {data.dtype} data")
+    return data - earlier if name == "diff" else data / earlier - 1
 
 
 def _like(template: Any, axes: list[Any], values: Any) -> Any:
     """The values with these labels, and the name, attributes and flags of `template`."""
-    if type(template) is np.ndarray:
-        return values
-    labels = dict(zip(("index", "columns"), axes, strict=False))
-    return template._constructor(values, **labels, copy=False).__finalize__(template)
+    return template._constructor(values, *axes, copy=False).__finalize__(template)
 
 
 def apply_operator(function: Callable[..., Any], operands: dict[str, Any], elementwise: bool) -> Any:

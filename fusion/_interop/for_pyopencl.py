@@ -24,7 +24,7 @@ def opencl_queue(device: str | DeviceInfo = "opencl") -> Any:
 class PyOpenClArrays:
     """Implements `Library`. A call with PyOpenCL arrays gives PyOpenCL arrays."""
 
-    def owns(self, value: Any) -> bool:
+    def serves(self, function: Any, value: Any) -> bool:
         return belongs_to("pyopencl.array", value)
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:

@@ -1,58 +1,86 @@
-"""DataArrays. xarray itself works out the dimensions, names and attributes, on one element."""
+"""DataArrays: their dimensions and coordinates, and where xarray's rules are NumPy's."""
 
 import copy
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fusion._array.operands import is_foreign
-from fusion._interop.formula import Declined, Formula, Unwrapped, check_dtypes
+from fusion._interop import meanings
+from fusion._interop.labelled import Declined, Held, Labelled, Sample, frozen, sample_for
 from fusion.core.libraries import is_dask, module
 
-
-def unwrap(formula: Formula, inputs: Sequence[Any], substitute: Callable[[Any], Any]) -> Unwrapped:
-    xarray = module("xarray")
-    labelled = [each for each in inputs if is_foreign(each)]
-    if any(type(each) is not xarray.DataArray for each in labelled):
-        raise Declined("only DataArrays together are fused")
-    sizes = _common_sizes(labelled)
-    owners = _owners_of_coordinates(labelled)
-    arrays = [_along(each, list(sizes)) if is_foreign(each) else each for each in inputs]
-    if other := [each for each in arrays if is_foreign(each) and not is_dask(each)]:
-        raise Declined(f"its data is a {type(other[0]).__name__}")
-    values = formula.values([_sample(each) for each in inputs], substitute)
-    # NumPy's own arrays broadcast by position, which is the same only if all have the same dimensions in order.
-    if plain := [each for each in values if type(each) is not xarray.DataArray and each.shape]:
-        alike = all(each.dims == labelled[0].dims for each in labelled) and all(x.ndim <= len(sizes) for x in plain)
-        shape = labelled[0].shape
-        if not alike or np.broadcast_shapes(*(each.shape for each in inputs)) != shape:
-            raise Declined("it is broadcast both by name and by position")
-    if any(map(is_dask, arrays)) and any(type(each) is not xarray.DataArray for each in values[formula.inputs :]):
-        raise Declined("xarray computes its Dask array for one of the steps")
-    check_dtypes(formula, [each.dtype for each in values], arrays, "xarray", substitute)
-    return Unwrapped(arrays, [functools.partial(_like, values[n], list(sizes), owners) for n in formula.outputs])
+NAME = "xarray"
+# In the nanoseconds of `_jit/costs.py`: an operation with one and with two labelled operands, and our own work.
+UNARY, BINARY, OPENING, COMPARING, LABELLING = 18_000, 100_000, 20_000, 8000, 90_000
+VALUES, VALUES_METHOD = ("values", "data"), "to_numpy"
+METHODS: dict[str, Callable[..., Any]] = {
+    **meanings.OF_ALL,
+    **{name: getattr(meanings, name) for name in ("where", "fillna", "isnull", "notnull")},
+}
+ALONG_AXES = (*meanings.REDUCTIONS, "shift")
+FUNCTIONS = {"where": meanings.choose}
+_OPTIONS = ("keep_attrs", "arithmetic_broadcast", "arithmetic_join", "arithmetic_compat")
+_PLAIN_INDEXES = ("PandasIndex", "PandasMultiIndex")
 
 
-def _common_sizes(arrays: Sequence[Any]) -> dict[Any, int]:
-    sizes: dict[Any, int] = {}
-    for array in sorted(arrays, key=lambda each: -each.ndim):
-        for dimension, size in array.sizes.items():
-            if sizes.setdefault(dimension, size) != size:
-                raise Declined("the labels differ, so xarray must align them")
-    return sizes
+def dtype_of(value: Any) -> Any:
+    return value.dtype
 
 
-def _owners_of_coordinates(arrays: Sequence[Any]) -> dict[Any, Any]:
-    """For each coordinate, the first array that has it."""
-    owners: dict[Any, Any] = {}
-    for array in arrays:
-        for name, theirs in array.coords.variables.items():
-            ours = owners.setdefault(name, array).coords.variables[name]
-            if ours is not theirs and not (ours.dtype == theirs.dtype and ours.equals(theirs, equiv=_are_equal)):
-                raise Declined("the labels differ, so xarray must align them")
-    return owners
+def dims_of(value: Any) -> tuple[Any, ...]:
+    return value.dims  # type: ignore[no-any-return]
+
+
+def form_of(value: Any) -> tuple[Any, ...]:
+    """What the dtypes, dimensions and coordinates of results depend on. The first is its own dtype."""
+    if type(value) is not module("xarray").DataArray:
+        raise Declined("only its DataArrays are fused")
+    indexes, options = value.xindexes, module("xarray").get_options()
+    kinds = {name: type(indexes[name]).__name__ for name in indexes}
+    if len(set(value.dims)) < value.ndim or not all(kind in _PLAIN_INDEXES for kind in kinds.values()):
+        raise Declined("it has an index of its own kind, or a dimension twice")
+    coordinates = [(name, each.dims, kinds.get(name)) for name, each in value.coords.variables.items()]
+    return value.dtype, value.dims, tuple(coordinates), tuple(map(options.get, _OPTIONS))
+
+
+def data_of(value: Any) -> Any:
+    return value.data
+
+
+def sample_of(value: Any, form: tuple[Any, ...]) -> Sample:
+    variables = value.coords.variables
+
+    def make() -> Any:
+        xarray = module("xarray")
+        coordinates = {name: (x.dims, np.zeros((1,) * x.ndim), copy.deepcopy(x.attrs)) for name, x in variables.items()}
+        indexed = {name: coordinates[name] for name, dims, kind in form[2] if kind and dims == (name,)}
+        made = xarray.Coordinates(coordinates, dict(xarray.Coordinates(indexed).xindexes))
+        sample = xarray.DataArray(np.ones((1,) * value.ndim, value.dtype), made, value.dims)
+        sample.name, sample.attrs = value.name, copy.deepcopy(value.attrs)
+        return sample
+
+    attributes = [frozen(each.attrs or None) for each in (value, *variables.values())]
+    return sample_for((form, frozen(value.name), *attributes), make)
+
+
+def copied(sample: Any) -> Any:
+    return sample.copy()
+
+
+def owners_of(held: Held) -> dict[Any, Held]:
+    return dict.fromkeys(held.today.coords, held)
+
+
+def agree(name: Any, one: Any, other: Any) -> bool:
+    """Whether two arrays have the same coordinate of this name."""
+    ours, theirs = one.coords.variables[name], other.coords.variables[name]
+    indexes = [each.xindexes.get(name) for each in (one, other)]
+    if type(indexes[0]) is not type(indexes[1]) or ours.dtype != theirs.dtype:
+        return False
+    if indexes[0] is not None:
+        return ours.dims == theirs.dims and bool(indexes[0] is indexes[1] or indexes[0].equals(indexes[1]))
+    return ours is theirs or bool(ours.equals(theirs, equiv=_are_equal))
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -61,31 +89,54 @@ def _are_equal(one: Any, other: Any) -> bool:
     return one is other or np.array_equal(one, other)
 
 
-def _along(array: Any, dimensions: list[Any]) -> Any:
-    """The data, with an axis for each of these dimensions."""
-    data = array.data.transpose([array.dims.index(each) for each in dimensions if each in array.dims])
-    return data[(*(slice(None) if each in array.dims else None for each in dimensions), ...)]
+def keys_of(sample: Any) -> tuple[Any, ...]:
+    """Those of a result's owners."""
+    return tuple(sample.coords)
 
 
-def _sample(value: Any) -> Any:
-    ones = np.ones((1,) * value.ndim, value.dtype)
-    return ones if not is_foreign(value) else value.isel(dict.fromkeys(value.dims, slice(1))).copy(False, ones)
-
-
-def _like(template: Any, dimensions: list[Any], owners: dict[Any, Any], data: Any) -> Any:
-    xarray = module("xarray")
-    if type(template) is not xarray.DataArray:
-        return data
-    present = [each for each in dimensions if each in template.dims]
-    data = data[(*(slice(None) if each in present else 0 for each in dimensions), ...)]
-    data = data.transpose([present.index(each) for each in template.dims])
-    variables = {name: owners[name].coords.variables[name].copy(deep=False) for name in template.coords}
-    for name, variable in variables.items():
-        variable.attrs = template.coords.variables[name].attrs
-    coordinates = xarray.Coordinates(variables, {name: owners[name].xindexes[name] for name in template.xindexes})
-    result = xarray.DataArray(data, coordinates, template.dims, attrs=template.attrs)
-    result.name, result.encoding = template.name, copy.copy(template.encoding)
+def labelled(sample: Sample, data: Any, *owners: Any) -> Any:
+    xarray, template = module("xarray"), sample.value
+    variables, indexes = {}, {}
+    for (name, model), owner in zip(template.coords.variables.items(), owners, strict=True):
+        variables[name] = owner.coords.variables[name].copy(deep=False)
+        variables[name].attrs = copy.deepcopy(model.attrs) if model.attrs else {}
+        if (index := owner.xindexes.get(name)) is not None:
+            indexes[name] = index
+    result = xarray.DataArray(data, xarray.Coordinates(variables, indexes), template.dims)
+    result.name, result.attrs = template.name, copy.deepcopy(template.attrs) if template.attrs else {}
     return result
+
+
+def placed(name: str, operands: list[Labelled], options: dict[str, Any]) -> list[Labelled]:
+    return operands
+
+
+def takes(name: str, ndim: int, dims: tuple[Any, ...]) -> bool:
+    """Whether a plain array of this many axes is matched with the last ones."""
+    return True
+
+
+def check(name: str, operands: list[Any], size: Any, holds: Callable[..., bool]) -> None:
+    """Its rules are NumPy's, but for dtypes that the samples show."""
+
+
+def along_axes(name: str, x: Labelled, *args: Any, **kwargs: Any) -> tuple[Any, dict[Any, Held]]:
+    """The data that a method gives which is not elementwise, and the owners of its labels."""
+    if name != "shift":
+        return _reduced(name, x, *args, **kwargs), x.owners
+    if args or len(kwargs) != 1 or not kwargs.keys() <= set(x.dims):
+        raise Declined("xarray has its own rules for these arguments of shift")
+    ((dimension, count),) = kwargs.items()
+    return meanings.shifted(x.data, count, x.dims.index(dimension)), x.owners
+
+
+def _reduced(
+    name: str, x: Labelled, dim: Any = None, *, skipna: Any = None, keep_attrs: Any = None, **rest: Any
+) -> Any:
+    if rest.keys() - {"ddof"} or x.data.dtype == np.float16:
+        raise Declined(f"xarray has its own rules for this {name}")
+    dims = x.dims if dim is None or dim is ... else [dim] if isinstance(dim, str) else dim
+    return meanings.reduced(name, x.data, tuple(map(x.dims.index, dims)), skipna is None or skipna, **rest)
 
 
 def apply_operator(function: Callable[..., Any], operands: dict[str, Any]) -> Any:

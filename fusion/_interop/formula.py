@@ -1,18 +1,13 @@
-"""What an elementwise function does to its arrays, as a value that can be compared, pickled, and applied to any."""
+"""What a task does to its blocks, as a value that can be compared, pickled and sent to a worker."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from fusion._interop.labelled import split_keywords
 from fusion._jit.function import Jitted
 from fusion.core.trees import key_of
-
-
-class Declined(Exception):
-    """Raised, with the reason, for a call that must run undecorated."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,17 +30,10 @@ class FormulaStep(NamedTuple):
     operands: tuple[int | Constant, ...]
     keywords: tuple[str, ...] = ()
 
-    @property
-    def name(self) -> str:
-        return str(self.function.__name__).strip("_")
-
-    def given(self, values: Sequence[Any] | dict[int, Any]) -> list[Any]:
-        return [each.value if isinstance(each, Constant) else values[each] for each in self.operands]
-
-    def apply(self, values: Sequence[Any] | dict[int, Any], function: Any = None) -> Any:
-        given = self.given(values)
-        count = len(given) - len(self.keywords)
-        return (function or self.function)(*given[:count], **dict(zip(self.keywords, given[count:], strict=True)))
+    def apply(self, values: Sequence[Any]) -> Any:
+        given = [each.value if isinstance(each, Constant) else values[each] for each in self.operands]
+        args, kwargs = split_keywords(given, self.keywords)
+        return self.function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -56,14 +44,10 @@ class Formula:
     steps: tuple[FormulaStep, ...]
     outputs: tuple[int, ...]
 
-    def values(self, arrays: Sequence[Any], substitute: Callable[[Any], Any] = lambda function: function) -> list[Any]:
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         values = list(arrays)
         for step in self.steps:
-            values.append(step.apply(values, substitute(step.function)))
-        return values
-
-    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
-        values = self.values(arrays)
+            values.append(step.apply(values))
         return tuple(values[position] for position in self.outputs)
 
     def part(self, outputs: Sequence[int]) -> tuple["Formula", list[int]]:
@@ -80,13 +64,6 @@ class Formula:
             if position in needed
         )
         return Formula(len(inputs), steps, tuple(renumbered[each] for each in outputs)), inputs
-
-
-class Unwrapped(NamedTuple):
-    """The data of a formula's inputs, and how to make each output what it would be undecorated."""
-
-    arrays: list[Any]
-    wrappers: list[Callable[[Any], Any]]
 
 
 class JitOptions(NamedTuple):
@@ -108,14 +85,3 @@ class _JittedFormula(Jitted[..., tuple[Any, ...]]):
 @functools.lru_cache(maxsize=256)
 def jitted(formula: Formula, options: JitOptions) -> Jitted[..., tuple[Any, ...]]:
     return _JittedFormula(formula, *options)
-
-
-def check_dtypes(
-    formula: Formula, theirs: Sequence[Any], plain: Sequence[Any], library: str, imitation: Callable[[Any], Any]
-) -> None:
-    """Every step must have NumPy's dtype. `theirs` are the dtypes of the values in that library."""
-    samples = [np.ones((1,) * each.ndim, each.dtype) for each in plain]
-    ours = formula.values(samples, imitation)[formula.inputs :]
-    for step, value, dtype in zip(formula.steps, ours, theirs[formula.inputs :], strict=True):
-        if value.dtype != dtype:
-            raise Declined(f"{step.name} gives {dtype} in {library}, and {value.dtype} in NumPy")

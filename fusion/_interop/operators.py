@@ -11,7 +11,7 @@ from fusion._array.fallback import fall_back, map_leaves
 from fusion._array.operands import is_foreign
 from fusion._array.qarray import QArray
 from fusion._interop import for_dask, for_pandas, for_xarray
-from fusion._interop.probe import ELEMENTWISE
+from fusion._interop.meanings import ELEMENTWISE
 from fusion._jit.explanation import Explanation
 from fusion.core.errors import UnsupportedError
 from fusion.core.libraries import belongs_to, is_dask, may_be_masked

@@ -86,12 +86,18 @@ class Report:
         self.python: dict[Hashable, Fallback] = {}
         self.loops: dict[Hashable, LoopReport] = {}
         self.too_small: list[tuple[str, int]] = []
+        self.notes: list[str] = []
         self._regions = 0
         self._launches: dict[Hashable, list[Hashable]] = {}
 
     def add(self, region: Region, pays: bool, site: Hashable = None) -> None:
         """A site in a loop may be recorded again, as for another branch. Its kernels are shown once."""
         self._regions += 1
+        if pays and region.tracer.translator is not None and site not in self._launches:
+            for part in region.tracer.translator.explanations():
+                self.kernels += part.kernels
+                self.fallbacks.update(dict.fromkeys(part.fallbacks))
+                self.notes += part.notes
         known = self._launches.setdefault(site, [])
         earlier = len(known)
         for n, step in enumerate(region.tracer.tape.steps):
@@ -116,6 +122,6 @@ class Report:
             [*self.kernels, *self.loops.values()],
             [*self.fallbacks],
             not_replayed,
-            notes,
+            (*notes, *self.notes),
             tuple(self.python.values()),
         )

@@ -44,7 +44,7 @@ _DECLINED = Verdict("the call runs as written, on its device")
 class Library(Protocol):
     """Serves the calls that are given another library's arrays."""
 
-    def owns(self, value: Any) -> bool: ...
+    def serves(self, function: "Jitted[..., Any]", value: Any) -> bool: ...
 
     def call(self, function: "Jitted[..., Any]", args: Any, kwargs: dict[str, Any], device: Any) -> Any: ...
 
@@ -87,7 +87,7 @@ class Jitted(Wrapper, Generic[P, R]):
             key, size = _shapes(args, kwargs)
             outcome = self._site.find(verdict, key, args, kwargs, device)
             if is_miss(outcome):
-                if (library := library_of(args, kwargs)) is not None:
+                if (library := library_of(self, args, kwargs)) is not None:
                     return library.call(self, args, kwargs, device)
                 outcome = self._record(key, size, args, kwargs, device)
         if type(outcome) is not Verdict:
@@ -103,21 +103,6 @@ class Jitted(Wrapper, Generic[P, R]):
             self._site.keep(_shapes(args, kwargs)[0], variant)
         return result
 
-    def _call_around(self, reason: Fallback, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
-        """A call in which another library keeps its arrays. The work on any others still has regions."""
-        if self._strict:
-            raise refusal(reason)
-        run = Run(self._drivers_for(self._options(args, kwargs, device)))
-        if self._is_operator or (driver := run.entered(self._function)) is None:
-            return self._as_written(args, kwargs, device)
-        with use_device(device) if device else contextlib.nullcontext():
-            return run.call(driver, args, kwargs)
-
-    def _examine_around(self, reason: Fallback, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
-        options = self._options(args, kwargs, device)
-        explanation, outcome = self._rehearse(options, Obstacle(reason, Cause.PYTHON), args, kwargs, device)
-        return dataclasses.replace(explanation, fallbacks=[reason], not_replayed=None), outcome
-
     def _as_written(self, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
         with use_device(device) if device else contextlib.nullcontext():
             return self._function(*args, **kwargs)
@@ -126,7 +111,7 @@ class Jitted(Wrapper, Generic[P, R]):
         homes = placements_among(leaves_of((args, kwargs)))
         placement = choose(device, homes)
         insists = self._strict or self._is_operator or placement.home is not None
-        return RecordingOptions(placement, self._fastmath, insists)
+        return RecordingOptions(placement, self._fastmath, insists, None if device is None else checked_name(device))
 
     def _attempt(self, options: RecordingOptions, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
         def record(sizes_vary: bool) -> Region:
@@ -168,7 +153,7 @@ class Jitted(Wrapper, Generic[P, R]):
 
     def _pays(self, region: Region) -> bool:
         options = region.tracer.options
-        if options.insists or options.placement.named or region.has_own_arrays:
+        if options.insists or options.placement.named or region.has_own_arrays or region.has_tasks:
             return True
         return region.has_kernels and region.gain(with_guards=False) > 0
 
@@ -180,6 +165,8 @@ class Jitted(Wrapper, Generic[P, R]):
             lines = [*Writer(tracer, region.arrays, _DECLINED, None).lines, f"return {region.text}"]
             gain, constant_bytes = region.gain(with_guards=False), tracer.host.constant_bytes
             return Variant(self._replay(script, device, lines), _DECLINED, region.cost, gain, constant_bytes)
+        if not tracer.options.insists:
+            script.abridge()
         if tracer.obstacle is None:
             verdict = AS_WRITTEN
         elif self._is_operator:
@@ -240,7 +227,7 @@ class Jitted(Wrapper, Generic[P, R]):
 
     def _examine(self, args: Any, kwargs: dict[str, Any], device: Any) -> tuple[Explanation, Any]:
         """The explanation, and the result with a `Spec` for each array."""
-        if (library := library_of(args, kwargs)) is not None:
+        if (library := library_of(self, args, kwargs)) is not None:
             return library.examine(self, args, kwargs, device)  # type: ignore[no-any-return]
         options = self._options(args, kwargs, device)
         experience = Experience(barred=set(self._site.experience.barred))
@@ -249,7 +236,7 @@ class Jitted(Wrapper, Generic[P, R]):
             report = Report()
             report.add(region, self._pays(region))
             report.fallbacks.update(dict.fromkeys(region.fallbacks))
-            return report.explanation(self._name, None), rehearsal.specs_of(region.value)
+            return report.explanation(self._name, None), rehearsal.specs_of(region.value, region.tracer)
         if obstacle.error is not None and self._is_operator:
             raise obstacle.error
         return self._rehearse(options, obstacle, args, kwargs, device)
@@ -276,9 +263,9 @@ class Jitted(Wrapper, Generic[P, R]):
         return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
 
 
-def library_of(args: Any, kwargs: dict[str, Any]) -> Library | None:
+def library_of(function: Jitted[..., Any], args: Any, kwargs: dict[str, Any]) -> Library | None:
     leaves = [leaf for leaf in leaves_of((args, kwargs)) if type(leaf) not in PLAIN_ARRAYS]
-    return next((library for library in LIBRARIES if any(map(library.owns, leaves))), None)
+    return next((each for each in LIBRARIES if any(each.serves(function, leaf) for leaf in leaves)), None)
 
 
 def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Hashable, int]:

@@ -25,11 +25,13 @@ from fusion._jit.obstacles import Cause, Experience, NotRecordable, Obstacle
 from fusion._jit.script import Script
 from fusion._jit.sizing import Sizing
 from fusion._jit.tape import Tape
+from fusion._jit.translation import TRANSLATORS, Translator
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion._run.devices import Placement
 from fusion.core import host
 from fusion.core.dtypes import SUPPORTED, Shape
 from fusion.core.layout import Layout
+from fusion.core.libraries import labelling_library
 from fusion.core.operations import Op
 from fusion.core.sizes import Size
 from fusion.core.trees import NUMBERS, Spec, is_named_tuple, key_of
@@ -46,11 +48,12 @@ _INFIX = {getattr(operator, name): sign for name, sign in zip(_SIGNS.split()[::2
 
 
 class RecordingOptions(NamedTuple):
-    """With `insists`, array work becomes kernels whether that pays or not."""
+    """With `insists`, array work becomes kernels whether that pays or not. `device` is as `jit` was given it."""
 
     placement: Placement
     relaxed: bool
     insists: bool
+    device: str | None = None
 
 
 def form_of_array(array: Array) -> tuple[Any, ...]:
@@ -84,6 +87,7 @@ class Reader:
         self.given: dict[Storage, Any] = {}  # the caller's arrays
         self.odd: set[int] = set()  # the ids of stand-ins that may differ from their arrays in type or byte order
         self.late: set[str] = set()  # variables that are set only once steps have run
+        self.translator: Translator | None = None  # once it has met a labelled array
         self._read: dict[str, Any] = {}
         self._admitted: dict[int, tuple[Any, str, Any]] = {}  # by id: the object, its variable and its stand-in
         self._kept: list[Any] = []
@@ -186,6 +190,9 @@ class Reader:
         elif kind in PLAIN_ARRAYS:
             layout = self.sizing.of_ndarray(label, value)
             self.require_form(label, value, layout)
+        elif labelling_library(kind) is not None:
+            self.translator = self.translator or TRANSLATORS[0](self)
+            return Ref(self, Sort.LABELLED, label, value)
         elif kind is not Spec:
             return Ref(self, Sort.OBJECT, label, value)
         if value.dtype.newbyteorder("=") not in SUPPORTED:
@@ -340,7 +347,7 @@ class Reader:
         if kind is Ref:
             if value.sort_ is Sort.OBJECT and (copy := self.opened(value)) is not value:
                 return self.lower(copy)
-            if value.sort_ in (Sort.OBJECT, Sort.MADE):
+            if value.sort_ in (Sort.OBJECT, Sort.MADE, Sort.LABELLED):
                 self.give_up(f"a {type(value.target_).__name__} is given to NumPy")
             return value.target_ if value.sort_ is Sort.FIXED else self.pin(value)
         if kind is dict:

@@ -21,7 +21,7 @@ from fusion._jit.splitting import Piece, SplitFunction
 from fusion._jit.statements import Interpreter
 from fusion._jit.tape import HostCall, Launches, Returned
 from fusion._jit.tracer import Tracer
-from fusion._jit.values import MISSING
+from fusion._jit.values import MISSING, Sort, is_ref
 
 GONE: Any = type("Gone", (), {})()  # the value of a variable that a region has set, and that nothing will read
 VARIABLES, RESIDENCE = "variables", "residence"  # the parameters of a piece's replay
@@ -51,6 +51,11 @@ class Region(NamedTuple):
     def has_own_arrays(self) -> bool:
         """Whether it is given `Array`s or `QArray`s, which NumPy cannot work on."""
         return any(each.holder is not None for each in self.tracer.tape.inputs.values())
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether it hands fused work to a library that runs it later."""
+        return self.tracer.translator is not None and self.tracer.translator.has_tasks
 
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
@@ -120,7 +125,7 @@ class _Variables(StackFrame):
         if name in self.values or name not in self.variables:
             return super().local(name)
         value = self.tracer.read(f"{VARIABLES}[{name!r}]", self.variables[name])
-        if type(value) is Array and name not in self.arrays:
+        if (type(value) is Array or is_ref(value, Sort.LABELLED)) and name not in self.arrays:
             self.arrays.append(name)
         return value
 

@@ -10,6 +10,7 @@ from fusion._array.array import Array
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign
 from fusion._array.recording import process_wide, whole_value
 from fusion._array.storage import Storage
+from fusion._jit.reader import Reader
 from fusion._jit.results import attributes_of
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion.core import graph
@@ -74,13 +75,15 @@ def _is_foreign_array(value: Any) -> bool:
     return is_foreign(value) and hasattr(type(value), "dtype")
 
 
-def specs_of(recorded: Any) -> Any:
+def specs_of(recorded: Any, reader: Reader) -> Any:
     """The result of a region, with a `Spec` for each array."""
 
     def described(value: Any) -> Any:
         if is_ref(value, Sort.MADE):
             attributes = attributes_of(value.target_)
-            return instance(type(value.target_), attributes, [*map(specs_of, attributes.values())])
+            return instance(type(value.target_), attributes, [specs_of(each, reader) for each in attributes.values()])
+        if is_ref(value, Sort.LABELLED) and reader.translator is not None:
+            return reader.translator.spec_of(value)
         if type(value) is Ref:
             return map_tree(spec_of, actual(value))
         return spec_of(actual(value))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusion._jit.script import OF_CALL, Replay, Script
+from fusion.core.libraries import labelling_library, rough_size
 
 _FIRST_CALLS, _MOST_CALLS = 8, 4096  # each rest is twice as long as the last
 _MOST_KEYS = 4096
@@ -45,7 +46,9 @@ def _no_larger(script: Script, label: str, value: Any) -> list[str]:
     if isinstance(value, np.ndarray):
         return [f"{label}.size <= {script.name(2 * value.size)}"]
     conditions = [f"type({label}) is {script.name(type(value))}"]
-    arrays = [(text, part) for text, part in _parts(label, value) if isinstance(part, np.ndarray)]
+    if labelling_library(type(value)) is not None:
+        return [*conditions, f"{script.call(rough_size, label)} <= {script.name(2 * rough_size(value))}"]
+    arrays = [(text, x) for text, x in _parts(label, value) if isinstance(x, np.ndarray) or labelling_library(type(x))]
     for text, part in arrays[:_MOST_SIZES]:
         conditions += _no_larger(script, text, part)
     return conditions

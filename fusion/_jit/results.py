@@ -16,6 +16,8 @@ from fusion._jit.values import Method, Ref, Sort, Truth
 from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
 
+_BUILT = (Sort.MADE, Sort.LABELLED)
+
 
 class Describer:
     """Each array is named by a variable, which the replay sets before it evaluates the expressions."""
@@ -31,7 +33,7 @@ class Describer:
         kind = type(value)
         if kind is Size:  # from a function without source
             return self.script.name(value)
-        if id(value) in self.reader.labels or kind is Varying or (kind is Ref and value.sort_ is not Sort.MADE):
+        if id(value) in self.reader.labels or kind is Varying or (kind is Ref and value.sort_ not in _BUILT):
             return self.reader.text(value)
         if kind is not Ref and not issubclass(kind, Array) and purity.is_constant(value):
             return self.script.name(value)
@@ -67,6 +69,10 @@ class Describer:
 
     def _built(self, value: Any) -> str:
         kind, call, name = type(value), self.script.call, self.script.name
+        if kind is Ref and value.sort_ is Sort.LABELLED:
+            assert self.reader.translator is not None
+            self.nests_arrays = True
+            return self.reader.translator.describe(value, self.describe)
         if kind is Ref:
             made = value.target_
             attributes = attributes_of(made)
@@ -96,6 +102,8 @@ class Describer:
         return call(function, self._items(operands))
 
     def computed(self, with_writes: bool) -> dict[str, Returned]:
+        if with_writes and self.reader.translator is not None:
+            self.reader.translator.finish()
         return dict(zip(self.arrays, self.reader.tape.computed([*self.arrays.values()], with_writes), strict=True))
 
 

@@ -323,16 +323,19 @@ class Visitor:
     def _variant(self, region: Region, number: int, pieces: list[Piece]) -> Variant:
         run, tracer, script = self.run, region.tracer, region.tracer.script
         stop = pieces[-1].end if pieces else number + 1
+        gain = region.gain(with_guards=True) - costs.VISIT if pieces else 0
+        is_array_work = bool(pieces) and region.has_kernels and tracer.largest > 1
+        insists = run.drivers.options.insists and is_array_work
+        is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
+        pays = is_needed or (is_array_work and gain > costs.LEAST_GAIN)
+        if not pays and not run.drivers.options.insists:
+            script.abridge()
         loss = -costs.VISIT - costs.GUARD * len(script.lines) - costs.PIECE * (stop - number)
         otherwise = Outcome(number, stop, _NOTHING, loss, tracer.obstacle and tracer.obstacle.lasting)
         if not pieces:
             return Variant(script.function([f"return {script.name(otherwise)}"]), otherwise, region.cost, 0)
         for fallback in region.fallbacks:
             run.fall_back(fallback)
-        gain = region.gain(with_guards=True) - costs.VISIT
-        is_array_work = region.has_kernels and tracer.largest > 1
-        insists = run.drivers.options.insists and is_array_work
-        pays = insists or region.has_own_arrays or (is_array_work and gain > costs.LEAST_GAIN)
         if run.report is not None:
             run.gain += _NEWS if is_array_work else 0
             if is_array_work or pays:
@@ -347,6 +350,6 @@ class Visitor:
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
         if region.exposes_arrays and run.residence is not None:
             lines.append(f"{RESIDENCE}.share()")
-        credit = max(today(gain), _INSISTED_GAIN) if insists else gain
+        credit = max(today(gain), _INSISTED_GAIN) if insists or region.has_tasks else gain
         lines.append(f"return {stop}, {stop}, {region.text}, {script.name(credit)}, None, 0, False")
         return Variant(script.function(lines), otherwise, region.cost, gain, tracer.host.constant_bytes)

@@ -4,6 +4,7 @@ Every value, the user's included, is passed in the namespace. The text holds onl
 those of attributes and variables.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from fusion.core.ledger import SizeLedger
 
 Replay = Callable[..., Any]
 OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
+_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 class Verdict(NamedTuple):
@@ -36,6 +38,8 @@ class Script(Namespace):
         self.lines: list[str] = []
         self.on_failure = MISS  # of the conditions that are added next
         self.ledger = SizeLedger()  # its variables are set by `lines`, and its conditions are checked after them
+        self.dear: set[str] = set()  # variables that take microseconds to set
+        self.hints: list[str] = []  # cheap conditions that roughly do the work of the guards on those
         self._variables = 0
 
     def variable(self) -> str:
@@ -52,6 +56,18 @@ class Script(Namespace):
 
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(self.on_failure)}")
+
+    def abridge(self) -> None:
+        """Drop the dear guards, for a replay that only says to run as written. That is right whatever they found."""
+        if not self.dear:
+            return
+        self.require(*self.hints or ["True"])
+        lines, self.lines, self.ledger = self.lines, [], SizeLedger()
+        for line in lines:
+            if self.dear.isdisjoint(_VARIABLE.findall(line)):
+                self.lines.append(line)
+            elif assigned := _VARIABLE.match(line):
+                self.dear.add(assigned[0])
 
     def guarded(self, lines: list[str], verdict: Any) -> list[str]:
         """Those lines, with `verdict` in the place of any error. The user's own code then raises it where it should."""

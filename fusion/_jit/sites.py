@@ -8,6 +8,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._jit.obstacles import Experience
 from fusion._jit.script import MISS, UNSTEADY, Replay, Verdict
+from fusion.core.libraries import labelling_library, rough_size
 from fusion.core.sizes import today
 
 _MOST_KEYS = 256
@@ -108,6 +109,8 @@ def is_miss(outcome: Any) -> bool:
 
 def shapes_of(values: Any) -> tuple[Hashable, int]:
     """A key for these values, and the size of the arrays among them."""
+    values = list(values)
     arrays = [each if type(each) in (np.ndarray, Array) else None for each in values]
     key = tuple([None if each is None else (each.shape, each.dtype) for each in arrays])
-    return key, sum(each.size for each in arrays if each is not None)
+    labelled = [rough_size(each) for each in values if labelling_library(type(each))]
+    return key, sum(each.size for each in arrays if each is not None) + sum(labelled)

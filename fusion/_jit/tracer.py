@@ -33,6 +33,7 @@ from fusion._jit.values import (
     ARITHMETIC,
     COMPARISONS,
     IN_PLACE,
+    MISSING,
     PROTOCOLS,
     Method,
     Ref,
@@ -93,6 +94,8 @@ class Tracer(Inspector):
         kind = type(function)
         if self.sizing.is_used:  # a function without source sees sizes as they are
             args = tuple(map(self.shown, args))
+        if self.translator is not None and (outcome := self.translator.call(function, args, kwargs)) is not MISSING:
+            return outcome
         if kind is Method:
             return self._method(function.owner, function.name, args, kwargs)
         if kind is types.MethodType:

@@ -46,6 +46,7 @@ class Sort(enum.Enum):
     PLAIN = "an immutable value such as a string: its value is checked only if the work depends on it"
     DATA = "an array or a scalar of a dtype that has no kernels"
     OBJECT = "anything else that existed before: its type is checked, and whatever is read from it"
+    LABELLED = "another library's array that has one of NumPy's inside, whose translator decides what it means"
     MADE = "an instance that the region made, whose attributes are stand-ins"
 
 

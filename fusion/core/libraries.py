@@ -1,5 +1,6 @@
 """Tells whose array a value is, without importing anybody."""
 
+import math
 import sys
 from typing import Any
 
@@ -10,6 +11,13 @@ _TYPES = {
     "numpy.ma": ("MaskedArray",),
     "pyopencl.array": ("Array",),
 }
+_LABELLED = {
+    "Series": "pandas",
+    "DataFrame": "pandas",
+    "DataArray": "xarray",
+    "Dataset": "xarray",
+    "Array": "dask.array",
+}
 
 
 def module(name: str) -> Any:
@@ -19,6 +27,21 @@ def module(name: str) -> Any:
 def belongs_to(name: str, value: Any) -> bool:
     loaded = sys.modules.get(name)
     return loaded is not None and any(isinstance(value, getattr(loaded, kind, ())) for kind in _TYPES[name])
+
+
+def labelling_library(kind: type) -> str | None:
+    """For the classes whose operations regions can follow. A subclass may have other rules."""
+    name = _LABELLED.get(kind.__name__)
+    return name if name is not None and getattr(sys.modules.get(name), kind.__name__, None) is kind else None
+
+
+def rough_size(value: Any) -> int:
+    """Of an instance of such a class: a number that grows with it, and is quick to get."""
+    kind = type(value).__name__
+    if _LABELLED[kind] == "pandas":
+        return len(value) * (len(value.columns) if kind == "DataFrame" else 1)
+    size = math.prod(value.sizes.values() if kind == "Dataset" else value.shape)
+    return size if type(size) is int else 0
 
 
 def is_dask(value: Any) -> bool:
