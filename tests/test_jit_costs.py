@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
-from bench.programs import effects
+from bench.programs import effects, loops
 from fusion.gpu_kernels.backend import OpenCLBackend
 
 X = np.linspace(0, 1, 1000, dtype=np.float32)
@@ -196,6 +196,12 @@ def test_one_record_serves_every_call(name, recordings):
     for k in (0.5, 1.5, 2.5):
         assert_allclose(function(X, k), REPLAYED[name](X, k), rtol=1e-6)
     assert len(recordings) == 1 and function.explain(X, 0.5).not_replayed is None
+
+
+def test_a_write_in_place_stores_no_temporary_that_is_dead():
+    u = np.random.default_rng(0).random((400, 400))
+    kernels = fx.jit(loops.relax).explain(u, 0.4).kernels
+    assert kernels and sum(each.bytes_written for each in kernels) < 2.1 * u.nbytes
 
 
 @pytest.fixture

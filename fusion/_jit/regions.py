@@ -164,6 +164,10 @@ def record_pieces(
         tracer.release()
 
 
+def _is_needed(name: str, after: Piece, keeps_all: bool) -> bool:
+    return name in after.live or (keeps_all and name[0] != HIDDEN)
+
+
 def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: bool) -> Region:
     """On an obstacle, `frame.position` is that of the piece before which the region must end."""
     interpreter, last = Interpreter(tracer, frame), pieces[-1]
@@ -171,10 +175,11 @@ def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: b
         frame.stored = piece.stored
         if interpreter.run([piece.node]) is not None:
             tracer.give_up("a block is left early")
+        # An array that is still held would be computed and stored along with a write to anything that it reads.
+        frame.values |= {name: MISSING for name in frame.values if not _is_needed(name, piece, keeps_all)}
     describer, items, exposes = Describer(tracer), [], False
     for name, value in frame.values.items():
-        is_needed = name in last.live or (keeps_all and name[0] != HIDDEN)
-        if is_needed and value is not MISSING:
+        if value is not MISSING:
             interpreter.at(pieces[frame.setters[name]].node)
             frame.position = frame.setters[name] or min(1, len(pieces) - 1)  # later pieces may be to blame
             items.append(f"{last.key(name)!r}: {describer.describe(value)}")
