@@ -9,6 +9,9 @@ if not _os.path.isdir(_os.path.join(__path__[0], "cpu_kernels")):
     __path__.append(_os.path.dirname(__path__[0]))
 
 from fusion import _ops, _quantized_methods  # noqa: F401  (they give Array and QArray their methods)
+from fusion import fft as fft
+from fusion import linalg as linalg
+from fusion import special as special
 from fusion._array.array import Array as Array
 from fusion._array.transfer import array as array
 from fusion._array.transfer import asarray as asarray
@@ -21,6 +24,8 @@ from fusion._inquiry import validate as validate
 from fusion._interop import registration as _registration  # noqa: F401
 from fusion._interop.for_pyopencl import opencl_queue as opencl_queue
 from fusion._jit.function import jit as jit
+from fusion._namespace import API_VERSIONS as _API_VERSIONS
+from fusion._namespace import NamespaceInfo as _NamespaceInfo
 from fusion._networks import *  # noqa: F403
 from fusion._quantization import *  # noqa: F403
 from fusion._run.devices import devices as devices
@@ -35,6 +40,8 @@ from fusion.core.trees import Spec as Spec
 from fusion.core.version import VERSION as _VERSION
 
 __version__ = _VERSION
+__array_api_version__ = _API_VERSIONS[-1]
+__array_namespace_info__ = _NamespaceInfo
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the imports above, and cannot compute this
     __all__ = [name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _types.ModuleType)]

@@ -1,5 +1,6 @@
 """The NumPy-like calls. Each is a jitted function of one operation, or records it if an operand is an `Array`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from fusion._array.adoption import adopted, with_scalars_adopted
 from fusion._array.array import Array
 from fusion._array.calls import call_as
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign, placements_among
 from fusion._array.qarray import QArray
-from fusion._array.registry import IMPLEMENTATIONS
+from fusion._array.registry import IMPLEMENTATIONS, TAKING_SIZES, takes_sizes
 from fusion._array.trace import Unfused, active
 from fusion._array.transfer import asarray
 from fusion._jit.function import Jitted, library_of
 from fusion._jit.script import Verdict
 from fusion._ops.quantized import quantize
-from fusion._run.devices import choose
+from fusion._run.devices import choose, use_device
 from fusion.core import float_errors
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import SUPPORTED
@@ -39,17 +41,26 @@ class Operator(Jitted[..., Any]):
 
     _is_operator = True
     _definition: Any = None  # of an operator that NumPy lacks
+    _help = _SHARED_HELP
 
     def __init__(self, name: str, implementation: Callable[..., Any] | None, in_numpy: Any) -> None:
+        """The name may begin with that of an extension, as in `linalg.solve`."""
+
         def record(*args: Any, to: Any = None, **kwargs: Any) -> Any:
-            value = call_as(implementation, in_numpy, args, kwargs)
+            value = self._apply(implementation, args, kwargs)
             return value if to is None else quantize(value, to)
 
-        record.__name__ = record.__qualname__ = name
-        record.__module__ = "fusion"
-        record.__doc__ = f"`numpy.{name}` with the same arguments and results, fused.\n\n{_SHARED_HELP}"
+        record.__module__, _, record.__name__ = f"fusion.{name}".rpartition(".")
+        record.__qualname__ = record.__name__
+        how = ", fused" if implementation else ". It has no kernel"
+        record.__doc__ = f"`numpy.{name}` with the same arguments and values{how}.\n\n{self._help}"
+        if implementation in TAKING_SIZES:
+            takes_sizes(record)
         self._in_numpy = in_numpy
         super().__init__(record, None, fastmath=False, strict=False)
+
+    def _apply(self, implementation: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        return call_as(implementation, self._in_numpy, args, kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -84,8 +95,8 @@ class Operator(Jitted[..., Any]):
         homes = placements_among(leaves)
         if not homes or (self._definition is not None and any(map(is_foreign, leaves))):
             return self._call(verdict, args, kwargs, device)
-        choose(device, homes)  # refuses an Array that lives elsewhere
-        return self._lazily(args, kwargs)
+        placement = choose(device, homes)  # refuses an Array that lives elsewhere
+        return with_scalars_adopted(self._lazily(args, kwargs), placement)
 
     def _lazily(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that NumPy lacks has no floating-point errors to report."""
@@ -113,6 +124,46 @@ class Operator(Jitted[..., Any]):
         return self._examine(args, kwargs, device)[0]
 
 
+class Relocator(Operator):
+    """Its `device=` is where the result is to be, wherever the `Array` that it is given lives."""
+
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        if device in (None, "auto") or active.get() is not None or not placements_among(leaves_of((args, kwargs))):
+            return super()._dispatch(verdict, args, kwargs, device)
+        return _moved(super()._dispatch(verdict, args, kwargs, None), device)
+
+
+class Creator(Operator):
+    """Makes an `Array` from numbers."""
+
+    _help = """\
+The result is an `Array`, on `device=` or else where `asarray` would put it. `to=params` quantizes it."""
+
+    def _apply(self, implementation: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        return adopted(super()._apply(implementation, args, kwargs))
+
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        if active.get() is not None:
+            return self._function(*args, **kwargs)
+        with use_device(device) if device else contextlib.nullcontext():
+            return _moved(self._function(*args, **kwargs), device)
+
+
+class Clipper(Operator):
+    """The array API standard lets `min` come by position without `max`, which NumPy refuses."""
+
+    def _apply(self, implementation: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        if len(args) == 2 and not kwargs.keys() & {"a_max", "min"}:
+            args, kwargs = args[:1], {"min": args[1], **kwargs}
+        return super()._apply(implementation, args, kwargs)
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if device in (None, "auto"):
+        return value
+    return map_tree(lambda each: each.to_device(device) if isinstance(each, Array) else each, value)
+
+
 def _can_be_array(value: Any) -> bool:
     return type(value) in PLAIN_ARRAYS and value.dtype.newbyteorder("=") in SUPPORTED
 
@@ -128,10 +179,17 @@ def _real_values(value: Any) -> Any:
     return np.broadcast_to(np.asarray(value), value.shape) if type(value) is QArray else value
 
 
-def numpy_operator(name: str, module: Any = np) -> Operator:
-    """Our form of one of NumPy's functions."""
-    function = getattr(module, name)
-    return Operator(name, IMPLEMENTATIONS[function], function)
+def numpy_operator(name: str, module: Any = np, kind: type[Operator] = Operator) -> Operator:
+    """Our form of one of NumPy's functions: its kernels if it has any, and else the fallback."""
+    function = functools.reduce(getattr, name.split("."), module)
+    return kind(name, IMPLEMENTATIONS.get(function), function)
+
+
+def respelled(name: str, spelling: Callable[..., Any], kind: type[Operator] = Operator) -> Operator:
+    """A function whose arguments in the array API standard are not NumPy's. `spelling` calls NumPy's."""
+    operator = kind(name, spelling, spelling)
+    operator.__doc__ = f"{inspect.getdoc(spelling)}\n\n{operator._help}"
+    return operator
 
 
 @functools.cache

@@ -40,11 +40,21 @@ def test_a_scalar_never_changes(make, device):
     for copied in (high[...], high[None], high.reshape(1), np.atleast_1d(high), fx.asarray(high), np.asarray(high)):
         copied += 5
     high.fill(9)
-    for write in (lambda: operator.setitem(high, ..., 0), lambda: np.add(1, 2, out=high), lambda: np.copyto(high, 1)):
+    for write in (lambda: np.add(1, 2, out=high), lambda: np.copyto(high, 1)):
         with pytest.raises(TypeError):
             write()
     assert (low, high) == (expected - 1, expected) and hash(high) == hash(expected)
     assert_array_equal(a, X + 10)
+
+
+def test_assignment_changes_only_that_scalar(device):
+    a = fx.asarray(X)
+    element = a[1, 2]
+    twin, later = element[()], element + 1
+    element[element > 0] = 7
+    assert (element, twin, later, a[1, 2]) == (7, 5, 6, 5)
+    with pytest.raises(TypeError):
+        fx.jit(lambda x: operator.setitem(x.sum(), ..., 0))(X)
 
 
 def test_jit_tells_a_scalar_from_an_array_without_axes(device):

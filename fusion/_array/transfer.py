@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 
 from fusion._array import dlpack
+from fusion._array.adoption import adopted
 from fusion._array.array import Array, Role
 from fusion._array.dlpack import CopyNeededError
-from fusion._array.fallback import read_value
+from fusion._array.fallback import map_leaves, read_value
 from fusion._array.lending import borrow
 from fusion._array.operands import as_array, copy_of, holds_array, over_host
 from fusion._array.recording import current_recording
 from fusion._array.storage import Storage
-from fusion._array.trace import leave_region
+from fusion._array.trace import Recorder, active, leave_region
+from fusion._array.varying import Varying, pin
 from fusion._run.devices import Placement, default_name, resolve
 from fusion._run.memory import move
 from fusion.core import graph, host
@@ -32,7 +34,8 @@ def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None
     An `Array` that already has the dtype and the device is returned as it is, unless `copy=True`.
     A `pyopencl.array.Array` is shared, read-only, unless `copy=True`.
     """
-    leave_region("an Array is made")
+    if (recorder := active.get()) is not None:
+        return _recorded(recorder, x, dtype, device, copy)
     if holds_array(x):
         x = as_array(x)
         if x._role is Role.ARRAY:
@@ -73,6 +76,22 @@ def from_dlpack(x: Any, /, *, device: str | DeviceInfo | None = None, copy: bool
     return asarray(x if isinstance(x, Array) else dlpack.imported(x, copy), device=device, copy=copy)
 
 
+def _recorded(recorder: Recorder, x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
+    """`asarray` in a region, which can make an `Array` only on its own device. One of numbers goes there unasked."""
+    source = as_array(x) if holds_array(x) else None
+    if source is not None and source._role is Role.ARRAY:
+        return _converted(source, dtype, device, copy)
+    goes_anywhere = source is None and device is None
+    wanted = recorder.placement if goes_anywhere else resolve(device or default_name(), prefer_gpu=True)
+    if copy is False or wanted.backend is not recorder.placement.backend or (source is not None and source is not x):
+        recorder.give_up("an Array is made")
+    if source is None and type(x) is Varying and (dtype is None or np.dtype(dtype).kind == "f"):
+        source = as_array(x)
+    values: Any = np.array(map_leaves(pin, x), dtype) if source is None else source
+    _for_dtype(recorder.placement, np.dtype(dtype or values.dtype))
+    return _converted(adopted(values), dtype, None, None)
+
+
 def _prefers_dlpack(x: Any) -> bool:
     """PyTorch's `__array__` cannot promise to make no copy."""
     if isinstance(x, np.ndarray) or not hasattr(type(x), "__dlpack__"):
@@ -102,7 +121,7 @@ def _holding(memory: HostArray, placement: Placement) -> Storage:
 
 
 def _converted(source: Array, dtype: Any, device: str | DeviceInfo | None, copy: bool | None) -> Array:
-    converted = source[...] if source._is_scalar else source  # a copy that can be written to
+    converted = source[...] if source._is_scalar and copy is not False else source  # a copy that can be written to
     if dtype is not None and np.dtype(dtype) != source.dtype:
         _for_dtype(resolve("auto"), np.dtype(dtype))
         converted = converted.astype(dtype)

@@ -103,6 +103,8 @@ def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
 
 def _of_array(tracer: ArrayRecorder, array: Any, name: str) -> Any:
     kind = array.__class__
+    if name == "__array_namespace__":
+        return Method(tracer, array, name)
     if name[0] == "_" or (id(array) in tracer.odd and not (name in _OF_ANY_ARRAY or callable(getattr(kind, name, 0)))):
         if name == "dtype" and id(array) in tracer.labels:
             return tracer.given[array._storage].dtype

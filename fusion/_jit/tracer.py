@@ -45,6 +45,7 @@ from fusion._jit.values import (
 from fusion._jit.wrappers import is_bound, is_function, is_jitted, is_operator
 from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
+from fusion._ops.standard import RECORDABLE
 from fusion._run.devices import checked_name
 from fusion.core.errors import DeviceError, UnsupportedError
 from fusion.core.trees import is_named_tuple
@@ -177,7 +178,8 @@ class Tracer(Inspector):
             self.give_up(f"{kind.__name__}.{name} has an effect")
         if issubclass(type(owner), Array | QArray):
             args, kwargs = self.lower((args, kwargs))
-            return getattr(owner, name)(*(self.pin(args) if kind is QArray else args), **kwargs)
+            outcome = getattr(owner, name)(*(self.pin(args) if kind is QArray else args), **kwargs)
+            return self.known(outcome) if type(outcome) is types.ModuleType else outcome
         if is_ref(owner, Sort.DATA):
             return self.operate(None, getattr(kind, name), (owner, *args), kwargs)
         if is_ref(owner, Sort.OBJECT, Sort.MADE):
@@ -203,6 +205,8 @@ class Tracer(Inspector):
             if (device := kwargs.pop("device", None)) is not None:
                 checked_name(self.lower(device))  # the region decides where it runs, but a misspelling is one still
             return self.operate(function._function, function._in_numpy, args, kwargs)
+        if any(function is each for each in RECORDABLE):
+            return self._native(function, args, kwargs, lambda value: value)
         if purity.is_array_function(function):
             return self._numpy(function, args, kwargs)
         if id(function) in purity.COMPUTING:

@@ -7,6 +7,7 @@ from fusion._ops import (  # noqa: F401
     formulas,
     indexing,
     joining,
+    linear_algebra,
     matmul,
     matrices,
     methods,

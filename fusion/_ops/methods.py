@@ -112,6 +112,16 @@ def _refuse_compiled_swap() -> None:
         )
 
 
+def _set_scalar(scalar: Array, index: Any, value: Any) -> None:
+    """NumPy's scalars refuse this. The array API standard has none, and its libraries assign to any result."""
+    if scalar._role is not Role.ARRAY:
+        raise TypeError(f"'numpy.{scalar.dtype}' object does not support item assignment")
+    leave_region("an element or a reduction of an Array is assigned to")
+    changed = scalar[...]  # a copy, so that nothing else that has this memory sees the change
+    changed[index] = value
+    scalar._storage, scalar._layout = changed._storage, changed._layout
+
+
 def _numpy_attribute(array: Array, name: str) -> Any:
     """An attribute of `ndarray` that `Array` does not define."""
     kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray
@@ -192,7 +202,7 @@ class _Methods(Array):
     @trimming
     def __setitem__(self, index: Any, value: Any) -> None:
         if self._is_scalar:
-            raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+            return _set_scalar(self, index, value)
         if type(index) is int and isinstance(value, Array) and value._is_view and value._storage is self._storage:
             _refuse_compiled_swap()
         call(operator.setitem, self, index, value)
