@@ -17,9 +17,11 @@ def __getattr__(name: str) -> _Operator:
         raise absent
     import scipy.special
 
-    ufunc = _inspect.unwrap(getattr(scipy.special, name, len))
-    if not isinstance(ufunc, _np.ufunc):
+    public = getattr(scipy.special, name, len)
+    function = _inspect.unwrap(public)  # SciPy wraps each function that it looks for here; a few are no ufuncs
+    is_ufunc = isinstance(function, _np.ufunc)
+    if function is public and not is_ufunc:
         raise absent
-    operator = _Operator(f"special.{name}", _implementation(ufunc, "__call__"), ufunc)
+    operator = _Operator(f"special.{name}", _implementation(function, "__call__") if is_ufunc else None, function)
     operator.__doc__ = str(operator.__doc__).replace("numpy.", "scipy.", 1)
     return globals().setdefault(name, operator)  # type: ignore[no-any-return]

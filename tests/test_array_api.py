@@ -151,7 +151,7 @@ def assert_conforms(snippet, jitted=False):
 @pytest.mark.parametrize("snippets", [MAKING, ARRANGING, METHODS, LINALG], ids=range(4))
 @pytest.mark.parametrize("jitted", [False, True], ids=["lazily", "jit"])
 def test_results_are_those_of_the_reference(snippets, jitted, device):
-    assert_all(assert_conforms, snippets, "cpu" if device == "cpu" or not jitted else device, jitted=jitted)
+    assert_all(assert_conforms, snippets, device, jitted=jitted)
 
 
 def test_every_name_of_the_standard_is_tested():

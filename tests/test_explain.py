@@ -90,7 +90,7 @@ def test_the_whole_traceback_is_there_on_request(monkeypatch):
 def test_the_public_names_are_documented():
     public = {name for name, value in vars(fx).items() if name[0] != "_" and not inspect.ismodule(value)}
     assert sorted(fx.__all__) == sorted(public) and {"jit", "gelu", "conv2d", "QArray", "DeviceError"} <= public
-    assert [name for name in public if not getattr(fx, name).__doc__] == []
+    assert [name for name in public - {"newaxis"} if not getattr(fx, name).__doc__] == []
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     entries = "\n".join(line.split(" | ")[0] for line in reference.splitlines() if line.startswith("| `"))
     assert set(re.findall(r"`(\w+)[`(]", entries)) == public

@@ -58,7 +58,7 @@ class Array:
 
     Make one with `asarray` or `array`. It has the attributes, operators and methods of `numpy.ndarray`, NumPy's
     functions take it, and `numpy.array` copies its values to the host. `numpy.asarray` gives a read-only copy, since a
-    write to it could not reach the device. An element or a reduction is an `Array` that is immutable.
+    write to it could not reach the device. An element or a reduction is an `Array` that `+=` does not change.
     """
 
     __slots__ = ("__weakref__", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
