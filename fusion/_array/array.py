@@ -58,7 +58,7 @@ class Array:
 
     Make one with `asarray` or `array`. It has the attributes, operators and methods of `numpy.ndarray`, NumPy's
     functions take it, and `numpy.array` copies its values to the host. `numpy.asarray` gives a read-only copy, since a
-    write to it could not reach the device. An element or a reduction is an `Array` that is immutable.
+    write to it could not reach the device. An element or a reduction is an `Array` that `+=` does not change.
     """
 
     __slots__ = ("__weakref__", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
@@ -191,6 +191,7 @@ class Array:
         @staticmethod
         def _stacked(pieces: "list[Array]") -> "Array": ...
         def to_device(self, device: str | DeviceInfo, /, *, stream: None = None) -> "Array": ...
+        def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
         def to_pyopencl(self) -> Any: ...
         def resize(self, *shape: Any, refcheck: bool = True) -> None: ...
         def __dlpack__(
@@ -221,5 +222,6 @@ class Array:
         __lshift__ = __rlshift__ = __ilshift__ = __rshift__ = __rrshift__ = __irshift__ = METHOD
         __matmul__ = __rmatmul__ = __imatmul__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = METHOD
         all = any = argmax = argmin = max = min = mean = std = var = prod = sum = dot = METHOD
+        searchsorted = METHOD
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD
