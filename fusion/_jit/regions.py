@@ -21,7 +21,7 @@ from fusion._jit.splitting import Piece, SplitFunction
 from fusion._jit.statements import Interpreter
 from fusion._jit.tape import HostCall, Launches, Returned
 from fusion._jit.tracer import Tracer
-from fusion._jit.values import MISSING
+from fusion._jit.values import MISSING, Sort, is_ref
 
 GONE: Any = type("Gone", (), {})()  # the value of a variable that a region has set, and that nothing will read
 VARIABLES, RESIDENCE = "variables", "residence"  # the parameters of a piece's replay
@@ -51,6 +51,11 @@ class Region(NamedTuple):
     def has_own_arrays(self) -> bool:
         """Whether it is given `Array`s or `QArray`s, which NumPy cannot work on."""
         return any(each.holder is not None for each in self.tracer.tape.inputs.values())
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether it hands fused work to a library that runs it later."""
+        return self.tracer.translator is not None and self.tracer.translator.has_tasks
 
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
@@ -120,7 +125,7 @@ class _Variables(StackFrame):
         if name in self.values or name not in self.variables:
             return super().local(name)
         value = self.tracer.read(f"{VARIABLES}[{name!r}]", self.variables[name])
-        if type(value) is Array and name not in self.arrays:
+        if (type(value) is Array or is_ref(value, Sort.LABELLED)) and name not in self.arrays:
             self.arrays.append(name)
         return value
 
@@ -164,6 +169,10 @@ def record_pieces(
         tracer.release()
 
 
+def _is_needed(name: str, after: Piece, keeps_all: bool) -> bool:
+    return name in after.live or (keeps_all and name[0] != HIDDEN)
+
+
 def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: bool) -> Region:
     """On an obstacle, `frame.position` is that of the piece before which the region must end."""
     interpreter, last = Interpreter(tracer, frame), pieces[-1]
@@ -171,10 +180,11 @@ def _record(tracer: Tracer, frame: _Variables, pieces: list[Piece], keeps_all: b
         frame.stored = piece.stored
         if interpreter.run([piece.node]) is not None:
             tracer.give_up("a block is left early")
+        # An array that is still held would be computed and stored along with a write to anything that it reads.
+        frame.values |= {name: MISSING for name in frame.values if not _is_needed(name, piece, keeps_all)}
     describer, items, exposes = Describer(tracer), [], False
     for name, value in frame.values.items():
-        is_needed = name in last.live or (keeps_all and name[0] != HIDDEN)
-        if is_needed and value is not MISSING:
+        if value is not MISSING:
             interpreter.at(pieces[frame.setters[name]].node)
             frame.position = frame.setters[name] or min(1, len(pieces) - 1)  # later pieces may be to blame
             items.append(f"{last.key(name)!r}: {describer.describe(value)}")
