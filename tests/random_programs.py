@@ -227,6 +227,8 @@ class _Writer:
                 f"np.{rng.choice(('argmin', 'argmax'))}({a}, {rng.choice((axis, None))}, {keep})",
                 f"np.sum({a}, {axes}, where={self.mask(shape)}, {keep}).copy()",
                 f"{a}[{self.mask(shape)}].sum()",
+                f"np.bincount({a}.astype('int32').ravel() % 6, {rng.choice((None, f'{a}.ravel()'))}, 6)",
+                f"np.histogram({a}, 4, (-3, 5))[0]",
             )
         )
 
@@ -235,8 +237,29 @@ class _Writer:
             (f"np.zeros_like({a})", f"np.full_like({a}, 3)", f"np.ones_like({a}, 'float32', order='F')")
         )
 
+    def scatter(self, a):
+        rng, shape, axis = self.rng, self.shape(a), self.axis(a)
+        numbers = f"{rng.choice(list(self.values))}.astype('int32').ravel()"
+        index = rng.choice(
+            (
+                f"{numbers} % {shape[0]}",
+                f"..., {numbers} % {shape[-1]} - {shape[-1]}",
+                f"{numbers} % {shape[0]}, ..., {numbers} // 2 % {shape[-1]}" if shape[1:] else "[0, -1, 0]",
+            )
+        )
+        value = self.operand(self.shape(f"{a}[{index}]"))
+        return rng.choice(
+            (
+                f"{a}[{index}] {rng.choice(('', '', '+'))}= {value}",
+                f"np.{rng.choice(('add', 'maximum'))}.at({a}, np.s_[{index}], np.array({value}, {a}.dtype))",
+                f"np.put_along_axis({a}, np.argmin({a}, {axis}, keepdims=True), {self.operand(())}, {axis})",
+            )
+        )
+
     def write(self, a):
         rng, whole = self.rng, self.shape(a)
+        if rng.random() < 0.2:
+            return self.scatter(a)
         target = f"{a}[{self.index(a)}, ...]" if rng.random() < 0.7 else a
         shape = self.shape(target)
         value, mask = self.operand(shape), self.mask(whole)

@@ -225,3 +225,4 @@ class Array:
         searchsorted = METHOD
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD
+        argpartition = argsort = put = sort = METHOD

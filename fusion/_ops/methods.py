@@ -136,7 +136,7 @@ def _numpy_attribute(array: Array, name: str) -> Any:
 
 
 def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
-    return call(method, *args, **kwargs)
+    return call_as(None, method, args, kwargs)
 
 
 @extends
@@ -278,5 +278,6 @@ class _Methods(Array):
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
     diagonal, trace = _method("diagonal"), _method("trace")
-    searchsorted = _method("searchsorted")
+    searchsorted, put = _method("searchsorted"), _method("put")
+    sort, argsort, argpartition = _method("sort"), _method("argsort"), _method("argpartition")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")

@@ -80,7 +80,7 @@ def _flat(array: Array, function: str) -> Array:
     return array._view(layout if layout.shape else contiguous((1,))._replace(offset=layout.offset))
 
 
-@implements(np.put, np.ndarray.put)
+@implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     target, indices = _flat(destination(a), "put"), ravel(ind)
     if (

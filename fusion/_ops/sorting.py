@@ -85,7 +85,7 @@ def _sort_in_place(a: Array, axis: Any = -1, kind: Any = None, order: Any = None
     assign(destination(array), _sorted(array, axis, False))
 
 
-@implements(np.argsort, np.ndarray.argsort)
+@implements(np.argsort)
 def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Array:
     array, axis = _along(a, axis, "argsort", _is_plain(kind, order, stable))
     return _in_order(_sorted(array, axis, True), tuple(range(array.ndim)))
@@ -107,7 +107,7 @@ def partition(a: Any, kth: Any, axis: Any = -1) -> Array:
     return sort(a, axis)
 
 
-@implements(np.argpartition, np.ndarray.argpartition)
+@implements(np.argpartition)
 def argpartition(a: Any, kth: Any, axis: Any = -1) -> Array:
     _check_ranks(a, kth, axis, "argpartition")
     return argsort(a, axis)
