@@ -8,7 +8,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import as_array
 from fusion._array.qarray import QArray
-from fusion.core.dtypes import FLOAT32, INT32, HostArray
+from fusion.core.dtypes import FLOAT32, INT32
 
 
 def is_quantized(value: Any) -> bool:
@@ -17,16 +17,24 @@ def is_quantized(value: Any) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Coded:
-    """`scale` (float32) and `zero` (int32) have no axis, or one that runs along the channels."""
+    """`scale` (float32) and `zero` (integers) have no axis, or one that runs along the channels.
+
+    Each is a host array, or an `Array` if it is known only at run time.
+    """
 
     codes: Array
-    scale: HostArray
-    zero: HostArray
+    scale: Any
+    zero: Any
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the zero point is known to be 0."""
+        return not isinstance(self.zero, Array) and not self.zero.any()
 
     def steps(self, codes: Any) -> Any:
         """Codes, with the channels last, as int32 multiples of the scale."""
         wide = codes.astype(INT32)
-        return wide - self.zero if self.zero.any() else wide
+        return wide if self.is_symmetric else wide - self.zero.astype(INT32)
 
     def real(self, steps: Any) -> Any:
         return steps.astype(FLOAT32, copy=False) * self.scale

@@ -18,11 +18,14 @@ from fusion._ops.elementwise import apply_ufunc
 from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, product
 from fusion._ops.reductions import reduce
 from fusion._ops.views import broadcast_to, moveaxis
-from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape
 from fusion.core.layout import reshaped
 from fusion.core.products import ProductKind
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
+
+# Plain integers with few columns, or few rows that are not wide, are summed by a reduction, which all threads share.
+_FEW, _WIDE = 4, 64
 
 
 def _operand(value: Any) -> Any:
@@ -60,12 +63,13 @@ def _sums(operands: Factors, batch: Shape) -> Any:
     if not operands.quantized or not operands.quantized[0].zero.ndim or not operands.left.size:
         return _stacked(operands, batch)
     first, second = operands.quantized
-    shared = first.zero[0, ...]
+    is_known = not isinstance(first.zero, Array)
+    shared = first.zero[0, ...] if is_known else np.zeros((), INT32)
     sums = _stacked(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
-    if (first.zero == shared).all():
+    if is_known and (first.zero == shared).all():
         return sums
     columns = reduce(Reducer.SUM, second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)
-    return sums - columns * for_each_row(first.zero - shared, sums.shape)
+    return sums - columns * for_each_row(first.zero.astype(INT32) - shared, sums.shape)
 
 
 def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
@@ -83,7 +87,9 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
         raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
     channel_axis = -1 if len(second) > 1 else None
     check_bias(bias, second[-1] if channel_axis else 1, call)
-    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None)
+    rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
+    tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
+    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None, tiles)
     left = operands.left[None] if len(first) == 1 else operands.left
     right = operands.right[:, None] if len(second) == 1 else operands.right
     sums = _sums(dataclasses.replace(operands, left=left, right=right), batch)
@@ -136,7 +142,7 @@ def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
     x1, x2 = (moveaxis(each, axis, -1) for each in (x1, x2))
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
-    operands = factors(x1, x2, None, x1.shape[-1])
+    operands = factors(x1, x2, None, x1.shape[-1], tiles=False)
     sums = _sum_of_products(operands.left, operands.right, axis=-1)
     return into(out, sums.astype(operands.dtype, copy=False), "same_kind")
 

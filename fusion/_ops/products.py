@@ -9,8 +9,9 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, read, reading, result
 from fusion._ops.coded import Coded, coded, is_quantized, shape_of
 from fusion._ops.elementwise import kind_of, operand
+from fusion._ops.widened import plain_codes
 from fusion.core import graph
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, HostArray, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape
 from fusion.core.graph import Node
 from fusion.core.layout import contiguous
 from fusion.core.products import Operand, Product, ProductKind, Window
@@ -20,11 +21,15 @@ _MOST_EXACT_TERMS = (2**31 - 1) // 255**2  # beyond this an int32 sum could wrap
 
 @dataclass(frozen=True, slots=True)
 class Factors:
-    """The operands of a product, of one dtype; or, with `quantized`, the 8-bit codes of two `QArray`s."""
+    """The operands of a product, of one dtype; or, with `quantized`, 8-bit codes.
+
+    Those are the codes of two `QArray`s, or the bytes from which plain `integers` of that dtype were made.
+    """
 
     left: Array
     right: Array
     quantized: tuple[Coded, Coded] | None = None
+    integers: DType | None = None
 
     @property
     def sum_dtype(self) -> DType:
@@ -33,34 +38,61 @@ class Factors:
     @property
     def dtype(self) -> DType:
         """That of the result."""
-        return FLOAT32 if self.quantized else self.left.dtype
+        return self.left.dtype if not self.quantized else FLOAT32 if self.integers is None else self.integers
 
     def scaled(self, sums: Array) -> Any:
         """The real values of sums whose last axis runs along the channels, and the one before it along the rows."""
         if self.quantized is None:
             return sums
+        if self.integers is not None:
+            return sums.astype(self.integers, copy=False)
         first, second = self.quantized
         if first.scale.ndim:
             return sums.astype(FLOAT32) * (for_each_row(first.scale, sums.shape) * second.scale)
         return sums.astype(FLOAT32) * (first.scale * second.scale)
 
 
-def for_each_row(values: HostArray, shape: Shape) -> Array:
+def for_each_row(values: Any, shape: Shape) -> Array:
     """Repeated for every matrix of a stack, since the product's kernel may see the stack as one tall matrix."""
     return as_array(np.broadcast_to(values[:, None], (*shape[:-1], 1)).copy())
 
 
-def factors(left: Any, right: Any, channel_axis: int | None, terms: int, row_axis: int | None = None) -> Factors:
-    """`row_axis` of `left` and `channel_axis` of `right` survive in the result; `terms` is the length of each sum."""
+def factors(
+    left: Any, right: Any, channel_axis: int | None, terms: int, row_axis: int | None = None, tiles: bool = True
+) -> Factors:
+    """`row_axis` of `left` and `channel_axis` of `right` survive in the result; `terms` is the length of each sum.
+
+    Plain integers are taken apart only if the product has the shape for `tiles`.
+    """
     first, second = coded(left, row_axis), coded(right, channel_axis)
     if first and second and first.codes.itemsize == second.codes.itemsize == 1 and terms <= _MOST_EXACT_TERMS:
         return Factors(first.codes, second.codes, (first, second))
     left, right = as_array(left), as_array(right)
     dtype = np.promote_types(left.dtype, right.dtype)
+    if tiles and (parts := _bytes_under(left, right, dtype, terms, (row_axis, channel_axis))):
+        return Factors(parts[0].codes, parts[1].codes, parts, dtype)
     return Factors(left.astype(dtype, copy=False), right.astype(dtype, copy=False))
 
 
-def _zero_point(values: HostArray, shape: Shape) -> Node:
+def _bytes_under(
+    left: Array, right: Array, dtype: DType, terms: int, axes: tuple[int | None, int | None]
+) -> tuple[Coded, Coded] | None:
+    """Sums that wrap in int32 have the low bits of any wider sum, and all of it if they do not wrap."""
+    if dtype.kind not in "iu" or left.size == 0 or right.size == 0:
+        return None
+    first, second = plain_codes(left, axes[0]), plain_codes(right, axes[1])
+    if first is None or second is None:
+        return None
+    for array, (parts, is_code) in ((left, first), (right, second)):
+        is_exact = parts.is_symmetric or (is_code and array.dtype.kind == "i")  # the difference cannot have wrapped
+        if not is_exact and (array.dtype.itemsize < dtype.itemsize or dtype.itemsize > INT32.itemsize):
+            return None
+    return (first[0], second[0]) if dtype.itemsize <= INT32.itemsize or terms <= _MOST_EXACT_TERMS else None
+
+
+def _zero_point(values: Any, shape: Shape) -> Node:
+    if isinstance(values, Array):
+        return graph.cast(read(values, shape), INT32)
     distinct = np.unique(values)
     if distinct.size == 1:
         return graph.scalar(distinct[0], INT32)
@@ -76,9 +108,9 @@ def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window =
         return result(node, contiguous(shape), [left, right])
     zero_points: tuple[Node, ...] = ()
     if operands.quantized:
-        left_zero, right_zero = (each.zero for each in operands.quantized)
-        of_weights = _zero_point(right_zero, shape) if right_zero.any() else graph.constant(0, INT32)
-        zero_points = _zero_point(left_zero, shape), of_weights
+        first, second = operands.quantized
+        of_weights = graph.constant(0, INT32) if second.is_symmetric else _zero_point(second.zero, shape)
+        zero_points = _zero_point(first.zero, shape), of_weights
     described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
     description = Product(kind, shape, next(described), next(described), window)
     node = graph.product(description, left._storage.whole(), right._storage.whole(), zero_points)
