@@ -1,6 +1,7 @@
 """Finds the narrow values under an array that was widened from them, so that a product can read those instead."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def _is_code(zero: Node, dtype: DType) -> bool:
     zero, limits = _uncopied(zero), np.iinfo(dtype)
     if zero.op == Op.SCALAR and type(zero.attribute) in (Cell, bytes):
         cell = zero.attribute
-        value = cell.number if type(cell) is Cell else np.frombuffer(cell, zero.dtype)[0]
+        value: Any = cell.number if type(cell) is Cell else np.frombuffer(cell, zero.dtype)[0]
         return bool(value >= limits.min) and bool(value <= limits.max)
     return _before_cast(zero, (dtype,)) is not None
 
