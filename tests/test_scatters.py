@@ -44,7 +44,7 @@ np.histogram2d(x.ravel(), y.ravel(), (3, 4), [(-1, 1), (0, 2)], weights=f.ravel(
 np.histogramdd(cube[0], [2, [-1, 0, 3], 2], density=True)
 """
 LEFT_TO_NUMPY = """
-np.bincount(ids % 5), np.bincount(ids % 5, minlength=2), np.bincount(ids[:0], minlength=3)
+np.bincount(ids[:0], minlength=3), np.bincount([1, 1, 3]) * v[:4]
 np.add.at(n, ids, 0.5); np.negative.at(v, ids); np.put(x, ids, [1, 2]); n, v, x
 np.histogram(x, "auto"), np.histogram(nothing)
 """
@@ -190,6 +190,20 @@ def test_sizes_that_vary_share_a_record(device, recordings):
         x = rng.random(size, np.float32)
         assert_same(jitted(x, cells), count(x, cells))
     assert len(recordings) <= 3
+
+
+@pytest.mark.parametrize("minlength", [0, 6])
+def test_a_length_that_depends_on_the_data_is_found_by_kernels(minlength):
+    def means(ids, x):
+        return np.bincount(ids, x * 2, minlength) / 4
+
+    rng, jitted = np.random.default_rng(5), fx.jit(means, strict=True)
+    for length in (5, 9, 40, 2, 77):
+        ids, x, before = rng.integers(0, length, 500), rng.random(500), fx.stats().launches
+        assert_same(jitted(ids, x), means(ids, x))
+        assert fx.stats().launches > before
+        with pytest.raises(ValueError, match="no negative elements"):
+            jitted(ids - 1, x)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64"])

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from fusion._run.devices import Placement
+from fusion.core.graph import Node
 
 Result = TypeVar("Result")
 
@@ -37,6 +38,10 @@ class Unfused(Exception):
     """Raised by an operator, with the reason, for arguments that only NumPy can handle."""
 
 
+class Misjudged(Exception):
+    """The error of a guard that checks a guess. The region is then recorded again, without that guess."""
+
+
 class Recorder(Protocol):
     """Under a recorder nothing runs: arrays are stand-ins, and their work is kept for a replay."""
 
@@ -60,6 +65,9 @@ class Recorder(Protocol):
 
     def count(self, size: int) -> None:
         """Take note of an array that NumPy would have made."""
+
+    def guess(self, guard: Node, reason: str) -> None:
+        """Take note of a guard that raises `Misjudged`. If it has done so here before, give up for this reason."""
 
     def give_up(self, reason: str, advice: str = "") -> NoReturn:
         """End the region before the statement that is being recorded."""

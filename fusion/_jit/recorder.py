@@ -75,6 +75,11 @@ class ArrayRecorder(Reader):
         self.numpy_growth += size - today(size)
         self.largest = max(self.largest, today(size))
 
+    def guess(self, guard: graph.Node, reason: str) -> None:
+        if self.position in self.experience.barred:
+            self.give_up(reason)
+        self.tape.guesses[guard] = self.position
+
     def lines_of(self, serials: list[int]) -> list[tuple[str, int]]:
         """The user's lines that made these nodes."""
         found = (self._lines[n - 1] for serial in serials if (n := bisect.bisect(self._serials, serial)))

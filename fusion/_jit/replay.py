@@ -8,9 +8,11 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._array.trace import Misjudged
 from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
+from fusion._jit.script import UNSTEADY, Verdict
 from fusion._jit.tape import HostCall, Input, Launches, Returned
 from fusion._plan.plan import Plan
 from fusion._run.binding import Binder
@@ -182,7 +184,11 @@ class Writer:
             prepare, launch, errors, buffers = execution(plan, self.script, scalars, inputs, holders, names)
         self.lines += [*prepare, *launch]
         if step.may_fail and errors:
-            self.lines.append(f"if any({errors}): return {self.name(self.declined)}")
+            verdict = self.name(self.declined)
+            if step.guessed:
+                unsteady = self.name(Verdict(UNSTEADY, step.guessed[0]))
+                verdict = f"{unsteady} if {self.name(Misjudged)} in map(type, {errors}) else {verdict}"
+            self.lines.append(f"if any({errors}): return {verdict}")
         for buffer in plan.written:
             self.write_back(slots[buffer], buffers[buffer], home)
         if step is not self.tape.steps[-1]:

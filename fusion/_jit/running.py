@@ -7,8 +7,10 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusion._array.trace import Fallback
-from fusion._jit import costs, effects, purity
+from fusion._jit import costs, effects, measured, purity
 from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
 from fusion._jit.loops.recording import record_loop
@@ -79,7 +81,7 @@ class Drivers:
 
     def is_users(self, function: types.FunctionType) -> bool:
         is_library = purity.is_installed(function) and purity.package_of(function) != self.package
-        return not is_library and not purity.is_closed(function)
+        return function is measured.bincount or (not is_library and not purity.is_closed(function))
 
     def _compile(self, function: types.FunctionType) -> Driver | None:
         code = function.__code__
@@ -203,7 +205,13 @@ class Visitor:
         return done, stop, results
 
     def callee(self, function: Any) -> Any:
-        return function if self.obstacle is None else self.run.entered(function) or function
+        return function if self.obstacle is None else self._entered(function) or function
+
+    def _entered(self, function: Any) -> Any:
+        if function is not np.bincount or self.function is measured.bincount:
+            return self.run.entered(function)
+        driver = self.run.entered(measured.bincount)
+        return driver if self.run.is_careful else driver and functools.partial(measured.if_large, driver)
 
     def enters(self, number: int, is_as_written: bool) -> bool:
         """At the start of a loop: whether it runs as written."""
@@ -248,7 +256,7 @@ class Visitor:
         run, obstacle = self.run, outcome.obstacle
         piece, *others = self.driver.split.pieces[outcome.done : outcome.stop]
         callee = effects.callee_of(piece, variables)
-        is_entered = obstacle is not None and callee is not None and run.entered(callee) is not None
+        is_entered = obstacle is not None and callee is not None and self._entered(callee) is not None
         if run.residence is not None:
             heads = [part for each in (piece, *others) for part in head_of(each.node)]
             run.residence.share(effects.operands_of(heads, variables))

@@ -5,7 +5,7 @@ nothing, and the statements can run as written, to raise it at their own line.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +67,7 @@ class Launches(NamedTuple):
     """`inputs` are slots, or buffer nodes that hold constants. `outputs` are the slots of the plan's results.
 
     `room` is the free memory that the device must have, if the step could be streamed through it instead.
-    `serials` are those of the nodes that it computes.
+    `serials` are those of the nodes that it computes, and `guessed` the positions of the guesses that it checks.
     """
 
     work: Work
@@ -76,6 +76,7 @@ class Launches(NamedTuple):
     room: int
     may_fail: bool
     serials: list[int]
+    guessed: list[Hashable]
 
 
 class HostCall(NamedTuple):
@@ -100,6 +101,7 @@ class Tape(Recording):
         self.copied: dict[int, set[int]] = {}  # inputs that are read from a copy: the written ones that each overlaps
         # Those that no step has checked. Each has a storage, so that it runs before what it reads is overwritten.
         self.guards: dict[Node, Storage] = {}
+        self.guesses: dict[Node, Hashable] = {}  # the guards that check one, and where it was made
         self.changed: list[Storage] = []  # inputs that were written to, since the recorder last looked
         self.last_write = 0  # the number of elements that a storage was last given
         self._searched: set[int] = set()  # the serials of the nodes that were searched for guards
@@ -207,7 +209,8 @@ class Tape(Recording):
             leave_region("an index that may be out of bounds cannot be checked before a write")
         room = room if varies(room) or room > SMALL_BYTES else 0
         serials = [node.serial for node in nodes]
-        self.steps.append(Launches(work._replace(inputs=[]), inputs, outputs, room, may_fail, serials))
+        guessed = [self.guesses.pop(node) for node in nodes if node in self.guesses]
+        self.steps.append(Launches(work._replace(inputs=[]), inputs, outputs, room, may_fail, serials, guessed))
 
     def host_memories(self, storages: list[Storage]) -> dict[Storage, HostArray]:
         if not all(graph.is_known(storage.node) for storage in storages):

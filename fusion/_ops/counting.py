@@ -11,7 +11,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import as_array, elementwise, from_host, is_constant, is_number, placement_of, result
 from fusion._array.registry import implements, takes_sizes
-from fusion._array.trace import Unfused, active
+from fusion._array.trace import Misjudged, Recorder, Unfused, active
 from fusion._array.varying import Varying, on_numbers, peek, pin
 from fusion._ops.creation import full
 from fusion._ops.indexing import picks_of
@@ -21,7 +21,7 @@ from fusion._ops.reductions import unless
 from fusion._ops.scattering import unselected
 from fusion._ops.searching import searchsorted
 from fusion._ops.selecting import where
-from fusion._ops.ufuncs import equal, maximum, minimum
+from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fusion.core.graph import Node
@@ -30,6 +30,7 @@ from fusion.core.operations import Op
 from fusion.core.sizes import as_index
 
 _NEGATIVE = "'list' argument must have no negative elements"
+_OF_DATA_LENGTH = "the length of numpy.bincount depends on the data"
 # With more bins than this, a bin that is estimated in float32 may be off by more than one.
 _MOST_BINS_IN_FLOAT32, _MOST_BINS = 1 << 20, 1 << 30
 
@@ -59,23 +60,28 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     length = as_index(minlength)
     bins = bins.astype(INT32) if bins.dtype == BOOL else bins
     bins = bins if kept is None else where(kept, bins, 0)
-    if active.get() is None:
+    if (recorder := active.get()) is None:
         highest = unless(bins.min() < 0, bins.max(), ValueError, _NEGATIVE)
         length = max(length, int(highest if kept is None else where(kept.any(), highest.astype(INT64), -1)) + 1)
-    elif length and not is_constant(bins):
-        bins = elementwise(functools.partial(_below, length), [bins], [bins.dtype])
+    elif is_constant(bins):
+        raise Unfused("numpy.bincount of constants is left to NumPy")
+    elif length:
+        bins = elementwise(functools.partial(_below, recorder, length), [bins], [bins.dtype])
     else:
-        raise Unfused("the length of numpy.bincount depends on the data")
+        recorder.give_up(_OF_DATA_LENGTH)
     if not length:
         raise Unfused("nothing is counted")
     return _totals(bins, length, None if weights is None else weights.astype(FLOAT64, copy=False), kept)
 
 
-def _below(length: int, bins: Node) -> Node:
-    """A region takes `minlength` for the length. Where that is too short, its replay leaves the work to NumPy."""
+def _below(recorder: Recorder, length: int, bins: Node) -> Node:
+    """A region guesses that `minlength` is the length."""
     bins = graph.cast(bins, INT32 if np.can_cast(bins.dtype, INT32) and length < 2**31 else INT64)
-    inside: Node = minimum(maximum(bins, 0), graph.scalar(length - 1, bins.dtype))
-    return graph.guard(inside, ~equal(inside, bins), ValueError, "a value is negative, or minlength is too short")
+    highest = graph.scalar(length - 1, bins.dtype)
+    inside = graph.guard(minimum(maximum(bins, 0), highest), bins < 0, ValueError, _NEGATIVE)
+    inside = graph.guard(inside, bins > highest, Misjudged, _OF_DATA_LENGTH)
+    recorder.guess(inside, _OF_DATA_LENGTH)
+    return inside
 
 
 def _extremes(values: Array, kept: Array | None, dtype: DType) -> tuple[Array, Array]:
