@@ -1,7 +1,7 @@
 """The stages of a launch that writes at indices.
 
-A thread takes its writes in order. Threads share the launch where its first axis keeps them apart, or else combine a
-part each into a table of its own, if the target is small.
+A thread takes its writes in order. Threads share the launch where its first axis keeps them apart. Otherwise each
+combines a part into a table of its own, if the target is small, or looks through all for those to its own range.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from fusion.core.operations import Op
 from fusion.core.scatters import ScatterLaunch, merged_map, neutral
 from fusion.core.sizes import least
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
+from fusion.cpu_kernels.pool import get_num_threads
 from fusion.cpu_kernels.stages import Stage, ordinary_stage
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import MOST_LANES, Loop, ScatterVariant, Variant, stride_classes, task_words
@@ -25,6 +26,8 @@ _MOST_PARTS, _LEAST_PART, _WRITES_PER_ENTRY = 64, 1 << 14, 8
 _CYCLES_PER_WRITE = 2
 # Work of this many cycles a write is done by all threads first, where a single one must then do the writes.
 _WORTH_STAGING, _LEAST_STAGED = 8, 1 << 14
+# Looking through all the offsets pays where a write misses the cache, or is of a whole row.
+_MOST_RANGES, _FAR_BYTES, _LEAST_RANGED_ROW = 8, 2 << 20, 16
 
 
 class Stages(NamedTuple):
@@ -41,9 +44,18 @@ def scatter_stages(launch: Launch, target: Target, scratch: int) -> Stages:
         part = _WRITES_PER_ENTRY * scatter.reach()[1] + _LEAST_PART
         if (parts := least(writes // part, scatter.extents[0], _MOST_PARTS)) > 1:
             return _in_tables(scatter, parts, target, scratch)
-    if _arithmetic_cycles(launch.kernel, target) >= _WORTH_STAGING and writes >= _LEAST_STAGED:
-        return _staged(scatter, target, scratch)
-    return Stages([_serial(launch, target)])
+    last = len(scatter.extents) - 1
+    if (
+        scatter.strides[last]
+        and scatter.extents[last] >= _LEAST_RANGED_ROW
+        and last not in scatter.axes_of(scatter.offset)
+    ):
+        return Stages([_in_order(launch, target, in_ranges=last > 0)])
+    is_large = writes >= _LEAST_STAGED and _is_far(scatter)
+    if writes >= _LEAST_STAGED and _arithmetic_cycles(launch.kernel, target) >= _WORTH_STAGING:
+        return _staged(scatter, is_large, target, scratch)
+    stores = any(step.op == Op.STORE for step in scatter.instructions)  # which only one thread may make
+    return Stages([_in_order(launch, target, is_large and not stores)])
 
 
 def _in_tables(scatter: ScatterLaunch, parts: int, target: Target, scratch: int) -> Stages:
@@ -65,26 +77,37 @@ def _in_tables(scatter: ScatterLaunch, parts: int, target: Target, scratch: int)
     )
     tables, whole = Access(scratch, 0, ((pitch, 1),)), Access(scatter.access.buffer, lowest, ((0, 1),))
     gathered = scatter.of_stored((parts, size), tables, None, whole)
-    stages = [ordinary_stage(clear, target), _stage(in_parts, target), _serial(gathered, target)]
+    stages = [ordinary_stage(clear, target), _stage(in_parts, target), _in_order(gathered, target)]
     return Stages(stages, parts * pitch * dtype.itemsize)
 
 
-def _staged(scatter: ScatterLaunch, target: Target, scratch: int) -> Stages:
+def _staged(scatter: ScatterLaunch, in_ranges: bool, target: Target, scratch: int) -> Stages:
     size, strides = _padded(math.prod(scatter.extents)), (contiguous(scatter.extents).strides,)
     width = scatter.instructions[scatter.offset].dtype.itemsize
     offsets, values = Access(scratch, 0, strides), Access(scratch, size * width // scatter.dtype.itemsize, strides)
     computed = scatter.staging([(scatter.offset, offsets), (scatter.value, values)])
     written = scatter.of_stored(scatter.extents, values, offsets, scatter.access)
-    return Stages([ordinary_stage(computed, target), _serial(written, target)], size * (width + scatter.dtype.itemsize))
+    return Stages(
+        [ordinary_stage(computed, target), _in_order(written, target, in_ranges)],
+        size * (width + scatter.dtype.itemsize),
+    )
+
+
+def _is_far(scatter: ScatterLaunch) -> bool:
+    """Whether writes are likely to miss a core's own caches."""
+    return scatter.span * scatter.dtype.itemsize >= _FAR_BYTES
 
 
 def _padded(size: int) -> int:
     return -(-size // MOST_LANES) * MOST_LANES
 
 
-def _serial(launch: Launch, target: Target) -> Stage:
+def _in_order(launch: Launch, target: Target, in_ranges: bool = False) -> Stage:
     accesses = tuple(access._replace(strides=((0, *access.strides[0]),)) for access in launch.accesses)
-    return _stage(dataclasses.replace(launch, extents=((1, *launch.extents[0]),), accesses=accesses), target)
+    stage = _stage(dataclasses.replace(launch, extents=((1, *launch.extents[0]),), accesses=accesses), target)
+    ranges = min(get_num_threads(), _MOST_RANGES) if in_ranges else 1  # on which no result depends
+    share = -(-ScatterLaunch(launch).span // ranges)
+    return stage._replace(parameters=(*stage.parameters[:-1], share), items=ranges)
 
 
 def _stage(launch: Launch, target: Target) -> Stage:
@@ -99,7 +122,8 @@ def _stage(launch: Launch, target: Target) -> Stage:
     variant = Variant(launch.kernel, (loop,), classes, (0, 1))
     launch = dataclasses.replace(launch, last_extent=launch.last_extent or extents[1])
     cycles = extents[0] * math.prod(extents[1:]) * (_CYCLES_PER_WRITE + _arithmetic_cycles(launch.kernel, target))
-    return Stage(ScatterVariant(variant, scatter.combiner), task_words(launch, extents, strides), extents[0], cycles)
+    words = task_words(launch, extents, strides, _is_far(scatter))
+    return Stage(ScatterVariant(variant, scatter.combiner, len(words)), (*words, 0), extents[0], cycles)
 
 
 def _arithmetic_cycles(kernel: Kernel, target: Target) -> float:

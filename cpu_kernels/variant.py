@@ -96,10 +96,12 @@ class Variant(NamedTuple):
 
 
 class ScatterVariant(NamedTuple):
-    """That of a kernel that writes at indices."""
+    """That of a kernel that writes at indices. Its last word, at `share_word`, is 0 if each item is a position of the
+    first axis. Otherwise that axis has one position, and each item is a range of so many offsets."""
 
     variant: Variant
     combiner: Op | None
+    share_word: int
 
 
 class Specialised(NamedTuple):

@@ -21,13 +21,17 @@ from fusion._run.executor import Work
 from fusion._run.streaming import SMALL_BYTES, mapping_of, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
-from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.dtypes import BOOL, DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, in_order, is_contiguous, is_dense
 from fusion.core.operations import OVERWRITING, Op
-from fusion.core.sizes import varies
+from fusion.core.reducers import Reducer
+from fusion.core.sizes import today, varies
 from fusion.core.trees import Spec
+
+# Storing the value of a guard takes the simplest kernel, but beyond this costs more than reducing its faults.
+_MOST_STORED_TO_CHECK = 1 << 14
 
 
 class Input(NamedTuple):
@@ -179,8 +183,19 @@ class Tape(Recording):
 
     def check_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
+        for node in [each for each in self.guards if today(each.size) > _MOST_STORED_TO_CHECK]:
+            self._summarise(node)
         if self.guards:
             super()._attempt([*self.guards.values()])
+
+    def _summarise(self, guard: Node) -> None:
+        """Check only whether there is any fault, which stores nothing. A replay never says which."""
+        faulty = graph.reduce(Reducer.MAX, (graph.cast(guard.args[1], BOOL),), (), guard.shape)
+        summary = graph.guard(faulty, faulty, *guard.attribute)
+        Storage(graph.filled(summary, ()), self.placement, self)  # which is tracked, as any guard is
+        del self.guards[guard]
+        if guard in self.guesses:
+            self.guesses[summary] = self.guesses.pop(guard)
 
     def _is_mapped(self, node: Node) -> bool:
         return node.attribute.slot in self._mapped

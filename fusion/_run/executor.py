@@ -109,6 +109,8 @@ def _preparer(plan: Plan, count: int, counted: bool) -> Callable[[list[Memory], 
 
 
 def _errors(plan: Plan, faults: Memory) -> Errors:
-    reported = np.empty(len(plan.faults), INT64)
-    plan.backend.download(faults, reported)
-    return plan.errors(reported)
+    reported = faults
+    if type(faults) is not np.ndarray:
+        reported = np.empty(len(plan.faults), INT64)
+        plan.backend.download(faults, reported)
+    return plan.errors(reported) if np.count_nonzero(reported) else [None] * len(plan.results)
