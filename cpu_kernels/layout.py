@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fusion.core.dtypes import part_of
 from fusion.core.kernel import ACCESSES, MOVES, Instruction, Kernel, Launch
 from fusion.core.operations import NUMBERS, PRIMITIVES, Op
 from fusion.core.sizes import most
@@ -54,7 +55,7 @@ class LaneLayout(NamedTuple):
 
 def register_lanes(kernel: Kernel, target: Target) -> int:
     """How many of the kernel's widest values fit a register."""
-    widths = [step.dtype.itemsize for step in kernel.instructions if step.op not in NUMBERS]
+    widths = [part_of(step.dtype).itemsize for step in kernel.instructions if step.op not in NUMBERS]
     return target.vector_bytes // max(widths, default=1)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType
+from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType, part_of
 from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD, Code, Operand, Value, Word, raw
 from fusion.cpu_kernels.vector import Emitter, Vector, element_type, vector_type
 
@@ -18,6 +18,11 @@ class Span:
 
     lanes: int
     count: Word | None = None
+
+    @property
+    def of_parts(self) -> "Span":
+        """The same span, in parts of complex numbers."""
+        return Span(2 * self.lanes, None if self.count is None else self.count * 2)
 
 
 def stored_as(dtype: DType) -> DType:
@@ -80,6 +85,8 @@ class VectorMemory:
 
     def load(self, pointer: Value, dtype: DType, stride: Operand, span: Span, phase: int | None = None) -> Vector:
         """Elements `stride` apart. With `phase`, each is that member of a group of `stride` which all exist."""
+        if dtype.kind == "c" and stride == 1:
+            return self.load(pointer, part_of(dtype), 1, span.of_parts).paired
         stored = stored_as(dtype)
         if span.count is None:
             return from_stored(self._load_whole(pointer, stored, stride, span.lanes, phase), dtype)
@@ -93,12 +100,14 @@ class VectorMemory:
             with whole:
                 self.write(buffer, self._load_whole(pointer, stored, stride, span.lanes, phase))
             with partial:
-                self.write(buffer, self.emitter.constant(0, stored, span.lanes))
+                self.builder.store(ir.Constant(vector_type(stored, span.lanes), None), buffer, align=1)
                 self.copy(buffer, 1, pointer, stride, stored, span.count)
         return self.read(buffer, dtype, span.lanes)
 
     def store(self, pointer: Value, vector: Vector, stride: Operand, span: Span, streams: Value = None) -> None:
         """Elements `stride` apart. Where the bit `streams` is set, whole aligned lines bypass the cache."""
+        if vector.dtype.kind == "c" and stride == 1:
+            vector, span = vector.parts, span.of_parts
         vector = to_stored(vector)
         if span.count is None:
             self._store_whole(pointer, vector, stride, streams)
@@ -203,6 +212,8 @@ class VectorMemory:
         return places
 
     def _collect(self, places: Sequence[Value], dtype: DType) -> Vector:
+        if dtype.kind == "c":
+            return pick([self.read(place, dtype, 1) for place in places], range(len(places)))
         value = ir.Constant(vector_type(dtype, len(places)), ir.Undefined)
         for lane, place in enumerate(places):
             element = self.builder.load(place, align=1, typ=element_type(dtype))
@@ -225,7 +236,10 @@ class VectorMemory:
             self.write(self.at(pointer, 1 - lanes, dtype), pick([vector], range(lanes)[::-1]))
         else:
             for lane, place in enumerate(self._places(pointer, stride, dtype, lanes)):
-                self.builder.store(self.builder.extract_element(vector.value, INT(lane)), place, align=1)
+                if dtype.kind == "c":
+                    self.write(place, pick([vector], [lane]))
+                else:
+                    self.builder.store(self.builder.extract_element(vector.value, INT(lane)), place, align=1)
 
 
 def _suffix(vector: Value) -> str:

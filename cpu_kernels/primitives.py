@@ -31,10 +31,20 @@ def _extreme(beats: Callable[[Vector, Vector], Vector], x: Vector, y: Vector) ->
     return x.is_nan().select(x, winner) if x.dtype.kind == "f" else winner
 
 
+def _complex(real: Vector, imag: Vector) -> Vector:
+    in_turn = [lane + start for lane in range(real.lanes) for start in (0, real.lanes)]
+    return real.emitter.shuffle(real, imag, in_turn).paired
+
+
+def _part(first: int, z: Vector) -> Vector:
+    return z.emitter.shuffle(z.parts, z.parts, range(first, 2 * z.lanes, 2))
+
+
 SPELLINGS: dict[Op, Callable[..., Vector]] = {
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
+    Op.MULTIPLY_ADD: Vector.multiply_add,
     Op.DIVIDE: operator.truediv,
     Op.NEGATIVE: operator.neg,
     Op.ABSOLUTE: operator.abs,
@@ -49,6 +59,9 @@ SPELLINGS: dict[Op, Callable[..., Vector]] = {
     Op.BITWISE_XOR: operator.xor,
     Op.INVERT: operator.invert,
     Op.WHERE: Vector.select,
+    Op.COMPLEX: _complex,
+    Op.REAL: partial(_part, 0),
+    Op.IMAG: partial(_part, 1),
     Op.BITWISE_COUNT: lambda x: x.call("ctpop"),
     Op.COPYSIGN: lambda x, sign: x.call(Op.COPYSIGN, sign),
     Op.SQRT: lambda x: x.call(Op.SQRT),

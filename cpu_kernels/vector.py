@@ -1,7 +1,8 @@
 """LLVM vectors that know their dtype, with Python's operators.
 
 The operators are LLVM's plain instructions: floats are never contracted, integers wrap, and a shift count must be
-less than the width. A Python number on either side becomes a constant of the vector's dtype.
+less than the width. A Python number on either side becomes a constant of the vector's dtype. A complex vector holds
+the two parts of each lane side by side, as memory does, and can only be shuffled.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, signed_like
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, DType, complex_of, part_of, signed_like
 from fusion.cpu_kernels.target import Target
 
 Operand: TypeAlias = "Vector | float"
@@ -24,6 +25,8 @@ _INDEX = ir.IntType(32)
 
 def element_type(dtype: DType) -> Any:
     """The LLVM type of one lane. bool is one bit, and float16 is held as its bits."""
+    if dtype.kind == "c":
+        return ir.ArrayType(element_type(part_of(dtype)), 2)
     if dtype == FLOAT32:
         return ir.FloatType()
     if dtype == FLOAT64:
@@ -33,6 +36,8 @@ def element_type(dtype: DType) -> Any:
 
 def vector_type(dtype: DType, lanes: int) -> Any:
     """The LLVM type of a `Vector`."""
+    if dtype.kind == "c":
+        return vector_type(part_of(dtype), 2 * lanes)
     return element_type(dtype) if lanes == SCALAR else ir.VectorType(element_type(dtype), lanes)
 
 
@@ -113,6 +118,8 @@ class Emitter:
 
     def shuffle(self, first: Vector, second: Vector, positions: Sequence[int]) -> Vector:
         """The lanes at `positions` of `first` followed by `second`."""
+        if first.dtype.kind == "c":
+            positions = [2 * lane + part for lane in positions for part in range(2)]
         indices = ir.Constant(ir.VectorType(_INDEX, len(positions)), list(positions))
         return Vector(self, self.builder.shuffle_vector(first.value, second.value, indices), first.dtype)
 
@@ -146,7 +153,17 @@ class Vector:
 
     @property
     def lanes(self) -> int:
-        return int(getattr(self.value.type, "count", SCALAR))
+        return int(getattr(self.value.type, "count", SCALAR)) >> (self.dtype.kind == "c")
+
+    @property
+    def parts(self) -> Vector:
+        """The real and the imaginary part of each lane in turn."""
+        return Vector(self.emitter, self.value, part_of(self.dtype))
+
+    @property
+    def paired(self) -> Vector:
+        """The complex vector whose `parts` these are."""
+        return Vector(self.emitter, self.value, complex_of(self.dtype))
 
     @property
     def bits(self) -> Vector:

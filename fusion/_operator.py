@@ -10,7 +10,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.calls import call_as
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import PLAIN_ARRAYS, is_foreign, placements_among
+from fusion._array.operands import PLAIN_ARRAYS, is_foreign, placements_among, refuse_complex
 from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import Unfused, active
@@ -136,16 +136,22 @@ def numpy_operator(name: str, module: Any = np) -> Operator:
 
 @functools.cache
 def own_operator(definition: Callable[..., Any]) -> Operator:
-    """An operator that NumPy lacks, from its definition on arrays."""
+    """An operator that NumPy lacks, from its definition on arrays of real numbers."""
+
+    @functools.wraps(definition)
+    def on_reals(*args: Any, **kwargs: Any) -> Any:
+        for leaf in leaves_of((args, kwargs)):
+            refuse_complex(leaf)
+        return definition(*args, **kwargs)
 
     @functools.wraps(definition)
     def in_numpy(*args: Any, **kwargs: Any) -> Any:
         try:
-            return definition(*args, **kwargs)
+            return on_reals(*args, **kwargs)
         except Unfused as unfused:
             raise UnsupportedError(f"{definition.__name__} cannot run: {unfused}") from None
 
-    operator = Operator(definition.__name__, definition, in_numpy)
+    operator = Operator(definition.__name__, on_reals, in_numpy)
     operator._definition = definition
     operator.__doc__ = f"{inspect.getdoc(definition)}\n\n{_SHARED_HELP}"
     return operator

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fusion.core.dtypes import BOOL, DType
+from fusion.core.dtypes import BOOL, DType, part_of
 from fusion.core.kernel import Launch
 from fusion.gpu_kernels.lanes import Direction, Lane, Scope, Values, either, lanes_of, when
 from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, GroupLayout
@@ -163,6 +163,8 @@ def wide_type(dtype: DType, width: int) -> str:
     """The type that moves `width` neighbours. Narrow ones go in words: drivers move their vectors piece by piece."""
     if width == 1:
         return c_type(dtype)
+    if dtype.kind == "c":
+        return wide_type(part_of(dtype), 2 * width)
     if dtype.itemsize >= _WORD_BYTES:
         return f"{c_type(dtype)}{width}"
     return {2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}[width * dtype.itemsize]
@@ -172,6 +174,8 @@ def extract(wide: str, n: int, dtype: DType, width: int) -> str:
     """Element n of a variable of `wide_type`."""
     if width == 1:
         return wide
+    if dtype.kind == "c":
+        return f"{wide}.s{2 * n}{2 * n + 1}"
     if dtype.itemsize >= _WORD_BYTES:
         return f"{wide}.s{n}"
     word, byte = divmod(n * dtype.itemsize, _WORD_BYTES)

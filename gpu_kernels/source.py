@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType, part_of
 from fusion.core.sizes import packed_words
 
 KERNEL_NAME = "fused"
@@ -43,6 +43,8 @@ def c_type(dtype: DType) -> str:
         return "uchar"
     if dtype == FLOAT16:
         return "ushort"
+    if dtype.kind == "c":
+        return f"{c_type(part_of(dtype))}2"
     if dtype.kind == "f":
         return "float" if dtype == FLOAT32 else "double"
     return ("u" if dtype.kind == "u" else "") + _INTEGERS[dtype.itemsize]

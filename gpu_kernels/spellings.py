@@ -24,7 +24,10 @@ _SPELLINGS: dict[Op, dict[str, str]] = {
     Op.ADD: {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
     Op.SUBTRACT: {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
     Op.MULTIPLY: {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
+    Op.MULTIPLY_ADD: {"f": "fma({0}, {1}, {2})"},
     Op.DIVIDE: {"f": "{0} / {1}"},
+    Op.REAL: {"c": "{0}.x"},
+    Op.IMAG: {"c": "{0}.y"},
     Op.MINIMUM: {"f": "@minimum({0}, {1})", "biu": "{0} < {1} ? {0} : {1}"},
     Op.MAXIMUM: {"f": "@maximum({0}, {1})", "biu": "{0} > {1} ? {0} : {1}"},
     Op.NEGATIVE: {"f": "-{0}", "iu": "0 - ({U}){0}"},
@@ -71,6 +74,8 @@ def spell(
         return _cast(source, operands[0], operand_dtype, dtype)
     if op == Op.BITCAST:
         return f"as_{c_type(dtype)}({operands[0]})"
+    if op == Op.COMPLEX:
+        return f"({c_type(dtype)})({', '.join(operands)})"
     template = next(text for kinds, text in _SPELLINGS[op].items() if operand_dtype.kind in kinds)
     if operand_dtype == FLOAT64:
         template = (_IN_FLOAT64_BY_SCALAR if by_scalar else _IN_FLOAT64).get(op, template)

@@ -15,7 +15,7 @@ from fusion.quant.tables import as_position, every_value, host_table
 
 # The least cost, in vector instructions, that a look-up replaces: by the width of the codes, then of the entries.
 # 256 KB of entries outgrow the nearest caches: on Zen 4 a chain of cost 31 took 155 µs computed and 310 looked up.
-_BREAK_EVEN = {1: {1: 6, 2: 10, 4: 12, 8: 12}, 2: {1: 20, 2: 20, 4: 50, 8: 50}}
+_BREAK_EVEN = {1: {1: 6, 2: 10, 4: 12, 8: 12, 16: 12}, 2: {1: 20, 2: 20, 4: 50, 8: 50, 16: 50}}
 # On a GPU a table of 65,536 entries is read from global memory. On an H200 that only ties with a direct float16 gelu,
 # which costs 44.
 _WIDE_BREAK_EVEN_ON_GPU = 50

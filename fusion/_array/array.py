@@ -16,7 +16,6 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout, is_contiguous
 
 HOST_DLPACK_DEVICE = (1, 0)
-_REAL_CHECKS_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # before, `x.real = s` casts whatever `s` holds
 _FLAG_LETTERS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned", "O": "owndata"}
 
 
@@ -61,17 +60,24 @@ class Array:
     write to it could not reach the device. An element or a reduction is an `Array` that is immutable.
     """
 
-    __slots__ = ("__weakref__", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
+    __slots__ = ("__weakref__", "_dtype", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
     __module__ = "fusion"
     __array_priority__ = 0.0
 
     def __init__(
-        self, storage: Storage, layout: Layout, role: Role, writeable: bool = True, scalar: bool = False
+        self,
+        storage: Storage,
+        layout: Layout,
+        role: Role,
+        writeable: bool = True,
+        scalar: bool = False,
+        dtype: DType | None = None,
     ) -> None:
         if type(storage) is not Storage:
             raise TypeError("make an Array with fusion.asarray() or fusion.array()")
         self._storage = storage
-        self._layout = layout
+        self._dtype = storage.node.dtype if dtype is None else dtype  # a view may have another than its memory
+        self._layout = layout  # in elements of that dtype
         self._role = role
         self._writeable = writeable
         self._is_scalar = scalar or role is Role.SCALAR  # NumPy would have a scalar in its place
@@ -112,7 +118,7 @@ class Array:
 
     @property
     def dtype(self) -> DType:
-        return self._storage.node.dtype
+        return self._dtype
 
     @property
     def ndim(self) -> int:
@@ -145,14 +151,6 @@ class Array:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOST_DLPACK_DEVICE  # where the export is
-
-    @property
-    def real(self) -> "Array":
-        return self
-
-    @real.setter
-    def real(self, values: Any) -> None:
-        self[...] = values[...] if isinstance(values, Array) and not _REAL_CHECKS_SCALARS else values
 
     def __len__(self) -> int:
         if not self.shape:
@@ -187,7 +185,7 @@ class Array:
 
     if TYPE_CHECKING:  # `_ops/methods.py` defines these
 
-        def _view(self, layout: Layout, writeable: bool = True) -> "Array": ...
+        def _view(self, layout: Layout, writeable: bool = True, dtype: DType | None = None) -> "Array": ...
         @staticmethod
         def _stacked(pieces: "list[Array]") -> "Array": ...
         def to_device(self, device: str | DeviceInfo, /, *, stream: None = None) -> "Array": ...
@@ -202,8 +200,6 @@ class Array:
         def mT(self) -> Any: ...
         @property
         def base(self) -> Any: ...
-        @property
-        def imag(self) -> Any: ...
         def __getitem__(self, index: Any) -> Any: ...
         def __setitem__(self, index: Any, value: Any) -> None: ...
         def __getattr__(self, name: str) -> Any: ...
@@ -212,6 +208,8 @@ class Array:
         def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
 
         flat: Any
+        real: Any
+        imag: Any
         __neg__ = __pos__ = __abs__ = __invert__ = __bool__ = __int__ = __float__ = __complex__ = METHOD
         __round__ = __trunc__ = __contains__ = item = tolist = METHOD
         __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __mul__ = __rmul__ = __imul__ = METHOD

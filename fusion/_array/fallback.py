@@ -11,7 +11,7 @@ from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, is_const
 from fusion._array.storage import Storage
 from fusion._array.trace import active, leave_region
 from fusion.core import host
-from fusion.core.dtypes import SUPPORTED, HostArray
+from fusion.core.dtypes import BOOL, SUPPORTED, HostArray
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
 
@@ -37,7 +37,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _host_view(array: Array, memory: HostArray, writeable: bool) -> Any:
-    view = host.strided(memory, array._layout)
+    view = host.strided(memory, array._layout, array.dtype)
     if array._is_scalar:
         return view[()]
     if not (writeable and array._writeable):
@@ -53,7 +53,7 @@ def _is_on_device(storage: Storage) -> bool:
 def _snapshot(array: Array) -> Any:
     """The values on the host, read-only and perhaps not a copy."""
     storage = array._storage
-    if _is_on_device(storage) and array.size < storage.node.size // 2:
+    if _is_on_device(storage) and array.nbytes < storage.node.nbytes // 2:
         array = copy_of(array, scalar=array._is_scalar)  # so that only this much leaves the device
     return _host_view(array, array._storage.recording.host_memories([array._storage])[array._storage], False)
 
@@ -71,7 +71,7 @@ def as_ndarray(array: Array, dtype: Any, copy: bool | None) -> HostArray:
         raise ValueError("an Array cannot become a NumPy array without a copy")
     leave_region("an array is converted by code that cannot be recorded")
     values = _snapshot(array)
-    if _is_on_device(array._storage) and array.shape and array.size == array._storage.node.size and values.flags.forc:
+    if _is_on_device(array._storage) and array.shape and _is_whole(array) and values.flags.forc:
         values.flags.writeable = True
         values = np.asarray(values, dtype)
     else:
@@ -96,7 +96,7 @@ def base_of(array: Array) -> Any:
 
 
 def _is_whole(array: Array) -> bool:
-    return array.size == array._storage.node.size and array._layout.offset == 0
+    return array.nbytes == array._storage.node.nbytes and array._layout.offset == 0
 
 
 def resized(array: Array, shape: tuple[Any, ...]) -> tuple[Storage, Layout]:
@@ -188,8 +188,8 @@ class _HostCall:
         fits = type(value) is np.ndarray and value.dtype in SUPPORTED and host.is_addressable(value)
         for storage, memory in self.memories.items():
             if np.may_share_memory(value, memory):
-                if fits and value.dtype == memory.dtype:
-                    return self.view_of(storage, value)
+                if fits and (view := self.view_of(storage, value)) is not None:
+                    return view
                 value, is_copied = value.copy(), True
         if is_copied and not fits and self.role is Role.ARRAY:
             return _unwritable(value)
@@ -200,8 +200,10 @@ class _HostCall:
             array._storage.recording.replace(array._storage, array._storage.node.attribute.memory)
         return read_only(array) if is_copied and self.role is Role.ARRAY else array  # a write to it would be lost
 
-    def view_of(self, storage: Storage, view: HostArray) -> Array:
+    def view_of(self, storage: Storage, view: HostArray) -> Array | None:
         start = view.__array_interface__["data"][0] - self.memories[storage].__array_interface__["data"][0]
+        if start % view.itemsize or storage.node.dtype == BOOL != view.dtype:
+            return None
         strides = tuple(stride // view.itemsize for stride in view.strides)
         source = next(array for array in self.arrays if array._storage is storage)
-        return source._view(Layout(view.shape, strides, start // view.itemsize))
+        return source._view(Layout(view.shape, strides, start // view.itemsize), dtype=view.dtype)

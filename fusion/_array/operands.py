@@ -1,6 +1,7 @@
 """Turns what the user passed into arrays, and nodes into results."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -13,7 +14,7 @@ from fusion._array.trace import Result, Unfused, active, leave_region
 from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
 from fusion._run.devices import Placement, default_name, resolve
 from fusion.core import graph, host
-from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, Shape
+from fusion.core.dtypes import COMPLEX128, FLOAT64, SUPPORTED, DType, HostArray, Shape, part_of
 from fusion.core.graph import Buffer, Node
 from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
 from fusion.core.operations import Op
@@ -21,8 +22,10 @@ from fusion.core.sizes import Size, cached, same
 
 Arguments = ParamSpec("Arguments")
 
-PYTHON_NUMBERS = (bool, int, float)
+PYTHON_NUMBERS = (bool, int, float, complex)
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
+_PARTS = operator.attrgetter("real"), operator.attrgetter("imag")
+_DISCARDS = "a cast discards imaginary parts, of which NumPy warns"
 
 # Types that stand for an array in any expression, such as `QArray`, and how to get that array.
 STANDS_FOR_ARRAY: dict[type, Callable[[Any], Array]] = {}
@@ -43,6 +46,13 @@ def supported(dtype: Any) -> DType:
     if result not in SUPPORTED:
         raise Unfused(f"there are no kernels for {result} data")
     return result
+
+
+def refuse_complex(value: Any) -> None:
+    """For an operand of an operator that has a meaning only for real numbers."""
+    dtype = COMPLEX128 if number_type(value) is complex else getattr(value, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind == "c":
+        raise Unfused(f"it takes real numbers, not {dtype}")
 
 
 def is_foreign(value: Any) -> bool:
@@ -112,7 +122,7 @@ def over_host(values: HostArray, placement: Placement, role: Role) -> Array:
 
 def read_only(array: Array) -> Array:
     """A view that refuses writes."""
-    return Array(array._storage, array._layout, array._role, writeable=False, scalar=array._is_scalar)
+    return Array(array._storage, array._layout, array._role, False, array._is_scalar, array.dtype)
 
 
 def placements_among(values: Sequence[Any]) -> list[Placement]:
@@ -138,7 +148,7 @@ def result(node: Node, layout: Layout, sources: Sequence[Any], scalar: bool = Fa
 
 def _new_storage(node: Node, layout: Layout, sources: Sequence[Any]) -> Storage:
     placement = placement_of(sources)
-    if placement.backend.info.lacks and node.dtype == FLOAT64:
+    if placement.backend.info.lacks and part_of(node.dtype) == FLOAT64:
         placement = placement.for_float64()
     if node.size == 0:
         node = graph.empty(layout.shape, node.dtype)
@@ -183,6 +193,10 @@ def _broadcast_shapes(shapes: tuple[Shape, ...]) -> Shape:
 
 def number(value: Any, dtype: DType) -> Node:
     """A number as a run-time scalar. As in NumPy, a Python integer must fit an integer type."""
+    if dtype.kind == "c":
+        return graph.pair(*(number(part, part_of(dtype)) for part in _parts_of_number(value)))
+    if number_type(value) is complex:
+        raise Unfused(_DISCARDS)
     if type(value) is Varying:
         if dtype.kind in "iu" and number_type(value) is int:
             on_numbers(dtype.type, value)  # which a replay repeats, even if no kernel comes to read the number
@@ -195,16 +209,29 @@ def number(value: Any, dtype: DType) -> Node:
     return graph.scalar(value, dtype)
 
 
-def reading(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _parts_of_number(value: Any) -> list[Any]:
+    if issubclass(number_type(value), complex | np.complexfloating):
+        return [on_numbers(part, value) for part in _PARTS]
+    return [value, 0.0]
+
+
+def converted(node: Node, dtype: DType) -> Node:
+    """A cast that the user asked for."""
+    if node.dtype.kind == "c" and dtype.kind not in "cb":
+        raise Unfused(_DISCARDS)
+    return graph.cast(node, dtype)
+
+
+def reading(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For a function that reads nodes and gives a storage what it makes of them. No other thread runs work meanwhile.
 
     Nor may the function itself once it has read, as making a view or asking for a value can.
     """
 
-    @functools.wraps(operator)
+    @functools.wraps(function)
     def locked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with current_recording().lock:
-            return operator(*args, **kwargs)
+            return function(*args, **kwargs)
 
     return locked
 
@@ -214,7 +241,7 @@ def read(array: Array, shape: Shape | None = None, order: Sequence[int] | None =
     layout = array._layout if shape is None else broadcast(array._layout, shape)
     if 0 in layout.shape:
         return graph.constant(0, array.dtype)
-    return array._storage.read(layout if order is None else layout.transposed(order))
+    return array._storage.read(layout if order is None else layout.transposed(order), array.dtype)
 
 
 @cached(maxsize=4096)
@@ -243,7 +270,7 @@ def elementwise(
         read(operand, shape, order) if isinstance(operand, Array) else number(operand, dtype)
         for operand, dtype in zip(operands, dtypes, strict=True)
     ]
-    nodes = definition(*[graph.cast(node, dtype) for node, dtype in zip(given, dtypes, strict=True)])
+    nodes = definition(*[converted(node, dtype) for node, dtype in zip(given, dtypes, strict=True)])
     if not isinstance(nodes, tuple):
         return result(owned(nodes, stored_shape, given), layout, operands, scalar)
     storages = [_new_storage(graph.filled(node, stored_shape), layout, operands) for node in nodes]
@@ -257,5 +284,5 @@ def copy_of(
     """A new array whose axes lie in memory in `order`, by default C order."""
     layout = contiguous(array.shape) if order is None else in_order(array.shape, order)
     shape = array.shape if order is None else tuple(array.shape[axis] for axis in order)
-    node = graph.cast(read(array, order=order), dtype or array.dtype)
+    node = converted(read(array, order=order), dtype or array.dtype)
     return result(graph.filled(node, shape), layout, [array], scalar)

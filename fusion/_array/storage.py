@@ -4,10 +4,11 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol
 
+from fusion._array.retyping import Retyped
 from fusion._array.trace import leave_region
 from fusion._run.devices import Placement
 from fusion.core import graph
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import BOOL, UINT8, DType, HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
 from fusion.core.layout import (
@@ -78,8 +79,13 @@ class Storage:
             self.thread = threading.get_ident()
             recording.track(self)
 
-    def read(self, layout: Layout) -> Node:
-        """Those elements, as they are now."""
+    def read(self, layout: Layout, dtype: DType) -> Node:
+        """Those elements of the memory seen as `dtype`, as they are now."""
+        if dtype == self.node.dtype:
+            return self._read(layout)
+        return Retyped(self.node, self._read).read(layout, dtype)
+
+    def _read(self, layout: Layout) -> Node:
         node = self.node
         if self.exposed:
             return _copied(node, layout)
@@ -92,27 +98,31 @@ class Storage:
             self._stencil = self._stencil or (not is_same and not are_disjoint(node.attribute, layout))
         return graph.view(node, layout)
 
-    def check_before_slicing(self, layout: Layout) -> None:
+    def check_before_slicing(self, layout: Layout, dtype: DType) -> None:
         """A kernel checks only the elements that it computes, but NumPy raises for those that are sliced away too."""
         if self.node.flags & GUARDED and not self.recording.writes_at_once:
             distinct = without_repeats(layout)[0]
-            if not is_injective(distinct) or distinct.size < self.node.size:
+            if not is_injective(distinct) or distinct.size * dtype.itemsize < self.node.nbytes:
                 self.recording.evaluate([self])
 
-    def whole(self) -> Node:
+    def whole(self, dtype: DType) -> Node:
         """All the elements, for reading at computed addresses."""
         node = self.node
+        if dtype != node.dtype:
+            return self.read(contiguous((node.nbytes // dtype.itemsize,)), dtype)
         if node.op == Op.COPY and node.args[0].op == Op.BUFFER and node.args[0].size == node.size:
             return node.args[0]
         self._reread = True
-        return self.read(contiguous((node.size,))) if self.exposed else node
+        return self._read(contiguous((node.size,))) if self.exposed else node
 
     def write(self, layout: Layout, value: Node) -> None:
-        """`value` holds the layout's elements in C order, or one element for all."""
+        """`value` holds the layout's elements in C order, or one element for all. The layout counts in its dtype."""
         if self.sealed:
             leave_region("an array is written to while a copy stands for a view of it")
         recording = self.recording
         with recording.lock:
+            if value.dtype != self.node.dtype:
+                layout, value = Retyped(self.node, self._read).stored(layout, value)
             # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
             must_stay = self.exposed and self.placement.home is not None
             if self.entangled or must_stay or (value.flags & GUARDED and recording.writes_at_once):
@@ -132,6 +142,14 @@ class Storage:
             recording.run_if_overgrown(self)
             if self.pinned and recording.writes_at_once:
                 recording.evaluate([self])
+
+    def hold_any_byte(self) -> None:
+        """Before bools are seen as another dtype, through which any byte may be written. It must not be pinned."""
+        with self.recording.lock:
+            if self.node.dtype == BOOL:
+                self.node = graph.filled(graph.cast(self.node, UINT8), self.node.shape)
+                self.thread = threading.get_ident()
+                self.recording.track(self)
 
 
 def _copied(node: Node, layout: Layout) -> Node:

@@ -17,7 +17,7 @@ from fusion._run.devices import Placement, default_name, resolve
 from fusion._run.memory import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray
+from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, part_of
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Buffer
 from fusion.core.layout import is_dense
@@ -92,8 +92,8 @@ def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bo
 
 def _for_dtype(placement: Placement, dtype: DType) -> Placement:
     if dtype.newbyteorder("=") not in SUPPORTED:
-        raise UnsupportedError(f"an Array holds bool, integers or float16, 32 or 64, not {dtype}: keep it in NumPy")
-    return placement.for_float64() if dtype.newbyteorder("=") == FLOAT64 else placement
+        raise UnsupportedError(f"an Array holds bool or numbers of the usual sizes, not {dtype}: keep it in NumPy")
+    return placement.for_float64() if part_of(dtype.newbyteorder("=")) == FLOAT64 else placement
 
 
 def _holding(memory: HostArray, placement: Placement) -> Storage:
@@ -121,7 +121,8 @@ def to_device(source: Array, device: str | DeviceInfo) -> Array:
     if placement.backend is source._storage.placement.backend:
         return source
     leave_region("an Array is moved to another device")
-    if source._storage.pinned or source.size != source._storage.node.size or not is_dense(source._layout):
+    is_all = (source.size, source.dtype) == (source._node.size, source._node.dtype) and is_dense(source._layout)
+    if source._storage.pinned or not is_all:
         source = copy_of(source, scalar=source._is_scalar)
     storage = source._storage
     memory = storage.recording.host_memories([storage])[storage]

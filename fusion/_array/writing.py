@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, placement_of, read, reading
+from fusion._array.operands import as_array, converted, placement_of, read, reading
 from fusion._array.trace import Unfused
 from fusion.core import graph
 from fusion.core.dtypes import BOOL
@@ -19,6 +19,10 @@ def destination(target: Any) -> Array:
     if not is_injective(target._layout):
         raise Unfused("the result is written into a view that overlaps itself")
     return as_array(target)
+
+
+def _in_bytes(array: Array) -> Layout:
+    return Layout(array.shape, array.strides, array._layout.offset * array.itemsize)
 
 
 def _depends_on_order(target: Layout, value: Layout) -> bool:
@@ -37,12 +41,12 @@ def assign(target: Array, value: Array, mask: Array | None = None) -> None:
     placement_of([target, value, mask])  # refuses operands on two devices
     if target.size == 0 and value._storage.node.flags & graph.GUARDED and storage.recording.writes_at_once:
         storage.recording.evaluate([value._storage])  # NumPy checks a value that it has no place for, too
-    if target.size == 0 or (value._storage is storage and value._layout == layout):
+    if target.size == 0 or (value._storage is storage and value._layout == layout and value.dtype == target.dtype):
         return
-    if value._storage is storage and _depends_on_order(layout, value._layout):
+    if value._storage is storage and _depends_on_order(_in_bytes(target), _in_bytes(value)):
         raise Unfused("a vector is assigned to one that it overlaps with another step")
     order = by_stride(layout)
-    node = graph.cast(read(value, target.shape, order), target.dtype)
+    node = converted(read(value, target.shape, order), target.dtype)
     if mask is not None:
         node = graph.where(graph.cast(read(mask, target.shape, order), BOOL), node, read(target, order=order))
     storage.write(layout.transposed(order), node)

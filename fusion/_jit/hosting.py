@@ -226,9 +226,9 @@ def _made_up(array: Array) -> Any:
     lowest, highest = layout.bounds() if layout.size else (0, 0)
     memory = np.zeros(highest + 1 - lowest, array.dtype)
     values = host.strided(memory, layout._replace(offset=layout.offset - lowest))
-    if array.dtype.kind == "f" and array.ndim > 1 and layout.shape[-1] == layout.shape[-2]:
+    if array.dtype.kind in "fc" and array.ndim > 1 and layout.shape[-1] == layout.shape[-2]:
         values[...] = np.eye(layout.shape[-1])
-    elif array.dtype.kind == "f":
+    elif array.dtype.kind in "fc":
         memory[:] = np.linspace(0.1, 1, len(memory))
     elif array.dtype.kind != "b":
         memory[1::2] = 1  # LAPACK prints complaints about what is made of zeros alone

@@ -225,7 +225,7 @@ def is_set_plainly(target: Any, name: str) -> bool:
 
 def set_attribute(tracer: ArrayRecorder, owner: Any, name: str, value: Any, hooks: bool = True) -> None:
     """Only an object that the region made can be changed. `self.u += step` stores what it read, which is no change."""
-    if type(owner) is Array and name == "real" and not owner._is_scalar:
+    if type(owner) is Array and name in ("real", "imag") and not owner._is_scalar:
         return setattr(owner, name, tracer.lower(value))
     if is_ref(owner, Sort.MADE, Sort.OBJECT):
         kind: Any = type(owner.target_)

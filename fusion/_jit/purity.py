@@ -86,7 +86,7 @@ _SETTINGS_IN_SCIPY = ("set_", "get_", "register", "_", "seterr")
 
 SINGLETONS = (bool, np.bool_, NoneType, EllipsisType, NotImplementedType)
 _CONSTANT_TYPES = (*SINGLETONS, int, float, complex, str, bytes, range, np.finfo, np.iinfo, GenericAlias, UnionType)
-_PLAIN_TYPES = (str, bytes, complex, range, np.str_, np.complex64, np.complex128, np.datetime64, np.timedelta64)
+_PLAIN_TYPES = (str, bytes, range, np.str_, np.datetime64, np.timedelta64)
 _BUILTIN_TYPES = _identities(bool, int, float, complex)
 NEVER_ENTERED = {"numpy", "fusion", *sys.stdlib_module_names} - {"__main__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})

@@ -60,7 +60,7 @@ def form_of_array(array: Array) -> tuple[Any, ...]:
         run_under(None, storage.recording.evaluate, [storage])
     node = storage.node
     where = storage.placement, node.attribute.backend
-    return array._layout, node.size, node.dtype, where, array._role, array._writeable, array._is_scalar
+    return array._layout, node.size, node.dtype, array.dtype, where, array._role, array._writeable, array._is_scalar
 
 
 class Reader:
@@ -288,7 +288,8 @@ class Reader:
         if kind is not Varying and not is_ref(value, Sort.PLAIN):
             return value
         label, today = self.text(value), actual(value)
-        is_exact = isinstance(today, int | np.integer | str | bytes) or (kind is Varying and 0 < abs(today) <= math.inf)
+        is_float = isinstance(today, float | np.floating)
+        is_exact = isinstance(today, int | np.integer | str | bytes) or (is_float and 0 < abs(today) <= math.inf)
         if is_exact:
             condition = f"{label} == {self.script.name(today)}"
         else:

@@ -57,7 +57,7 @@ def _made_up(spec: Spec) -> HostArray:
 
 def _twin(array: Array, held: Buffer) -> Array:
     storage = Storage(graph.buffer(held, array._node.shape, array.dtype), array._placement, process_wide)
-    return Array(storage, array._layout, array._role, array._writeable, array._is_scalar)
+    return Array(storage, array._layout, array._role, array._writeable, array._is_scalar, array.dtype)
 
 
 def spec_of(value: Any) -> Any:

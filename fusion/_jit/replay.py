@@ -229,8 +229,8 @@ class Writer:
         else:
             is_first = False
         text = self.wholes[slot]
-        if layout != contiguous(shape):
-            text = self.call(host.strided, text, self.name(layout))
+        if layout != contiguous(shape) or returned.dtype != dtype:
+            text = self.call(host.strided, text, *self.names(layout, returned.dtype))
         elif (returned.is_view or not is_first) and not returned.scalar:
             text += ".view()"  # another object, whose shape may be set on its own
         if returned.scalar:

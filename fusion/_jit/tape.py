@@ -60,6 +60,7 @@ class Returned(NamedTuple):
     role: Role
     writeable: bool
     scalar: bool
+    dtype: DType
     is_view: bool
 
 
@@ -120,9 +121,9 @@ class Tape(Recording):
         If sizes vary, `sized` is the array's layout, and `memory` the shape of an `Array`'s memory.
         """
         role, home, writeable, placement = Role.NDARRAY, None, True, self.placement
-        dtype = value.dtype.newbyteorder("=")
+        dtype = seen_as = value.dtype.newbyteorder("=")
         if isinstance(value, Array):
-            node, placement = value._node, value._placement
+            node, placement, dtype = value._node, value._placement, value._node.dtype
             form, layout, shape = "array", sized or value._layout, memory or node.shape
             holder = f"{label}._storage.node.attribute"
             role, home, writeable = Role.ARRAY, node.attribute.backend, value._writeable
@@ -139,7 +140,7 @@ class Tape(Recording):
         storage = Storage(graph.buffer(held, shape, dtype), placement, self)
         storage.pinned = True
         self.inputs[storage] = Input(label, len(self.slots) - 1, form, layout, holder, late)
-        return Array(storage, layout, role, writeable, isinstance(value, Array) and value._is_scalar)
+        return Array(storage, layout, role, writeable, isinstance(value, Array) and value._is_scalar, seen_as)
 
     def _new_slot(self, shape: Shape, dtype: DType, home: Backend | None, placement: Placement) -> Buffer:
         self.slots.append(Slot(shape, dtype, home, placement))
@@ -225,7 +226,8 @@ class Tape(Recording):
         if with_writes:
             self.check_guards()
         return [
-            Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x._is_view) for x in arrays
+            Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x.dtype, x._is_view)
+            for x in arrays
         ]
 
 
@@ -254,7 +256,7 @@ def _in_span(layout: Layout) -> tuple[Layout, Shape]:
 def _compact(array: Array) -> Array:
     """For a view of part of a value that nothing else needs: just that part."""
     storage, layout = array._storage, array._layout
-    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or layout.size >= storage.node.size:
+    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or array.nbytes >= storage.node.nbytes:
         return array
     if not is_dense(layout) or min(layout.strides, default=0) < 0:  # strides decide whether `ravel` gives a view
         return array

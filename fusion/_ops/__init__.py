@@ -12,6 +12,7 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
+    retyped_views,
     selecting,
     views,
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, is_number, supported
+from fusion._array.operands import as_array, elementwise, is_number, refuse_complex, supported
 from fusion._array.varying import on_numbers
 from fusion._ops import reductions, ufuncs
 from fusion._ops.elementwise import apply_ufunc, operand
@@ -190,6 +190,7 @@ def cast(x: Any, dtype: Any, saturate: bool = False) -> Any:
     if not saturate:
         return array.astype(dtype)
     target = supported(dtype)
+    refuse_complex(np.empty(0, target))
     return elementwise(lambda x: saturated(x, target), [array], [array.dtype])
 
 

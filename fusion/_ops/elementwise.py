@@ -13,8 +13,9 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, is_number, is_weak, supported
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._array.trace import Unfused, active
-from fusion._array.varying import number_type, pin
+from fusion._array.varying import number_type, on_numbers, pin
 from fusion._array.writing import assign, destination
+from fusion._ops.complex_ufuncs import COMPLEX_UFUNCS, MULTIPLIED_POWERS, on_parts, power_by_logarithm, whole_power
 from fusion._ops.masking import Selection, on_selections
 from fusion._ops.ufuncs import FROM_SCIPY, UFUNCS, Definition, equal
 from fusion.core import graph
@@ -84,6 +85,24 @@ def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
     return value
 
 
+def _on_complex(name: str, inputs: list[Any], dtype: DType) -> tuple[Definition, list[Any]]:
+    """A definition and its operands. A power leaves out the cases that an exponent which is a number rules out."""
+    if name not in COMPLEX_UFUNCS:
+        raise Unfused(f"{name} has no kernel for {dtype} data")
+    if name not in ("power", "float_power") or not is_weak(inputs[1]):
+        return COMPLEX_UFUNCS[name], inputs
+    if on_numbers(functools.partial(_is_multiplied, dtype), inputs[1]):
+        return on_parts(functools.partial(whole_power, exponent=round(pin(inputs[1]).real))), inputs[:1]
+    return on_parts(power_by_logarithm), inputs
+
+
+def _is_multiplied(dtype: DType, exponent: complex) -> bool:
+    if not abs(exponent) < MULTIPLIED_POWERS:
+        return False
+    rounded = dtype.type(exponent)
+    return bool(rounded == np.rint(rounded.real))
+
+
 def _beyond_range(inputs: list[Any], dtypes: tuple[DType, ...]) -> bool:
     return any(
         number_type(value) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
@@ -116,7 +135,9 @@ def apply_ufunc(
     dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
     name = ufunc.__name__
     definition = UFUNCS[name]
-    if name in ("power", "float_power") and is_number(args[1]):
+    if dtypes[0].kind == "c":
+        definition, inputs = _on_complex(name, inputs, dtypes[0])
+    elif name in ("power", "float_power") and is_number(args[1]):
         if special := _scalar_power(args[1], dtypes[0], like_c=name == "float_power"):
             definition, inputs = special, inputs[:1]
     elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
@@ -188,9 +209,11 @@ def _power_operator(base: Any, exponent: Any, out: Any = None) -> Any:
     if isinstance(base, Array) and not base._is_scalar:
         if number_type(exponent) is int and exponent == 2:
             return apply_ufunc(np.square, base, out=out)
-        if number_type(exponent) is float and exponent == 0.5 and base.dtype.kind == "f":
+        if number_type(exponent) is float and exponent == 0.5 and base.dtype.kind in "fc":
             return apply_ufunc(np.sqrt, base, out=out)
-    elif isinstance(base, Array) and is_weak(exponent) and base.dtype.kind == "f" and exponent == 0.5:
+        if base.dtype.kind == "c" and number_type(exponent) is int and exponent == -1:
+            return apply_ufunc(np.reciprocal, base, out=out)
+    elif isinstance(base, Array) and number_type(exponent) is float and base.dtype.kind == "f" and exponent == 0.5:
         return elementwise(_root_like_c, [base], [base.dtype])
     return apply_ufunc(np.power, base, exponent, out=out)
 

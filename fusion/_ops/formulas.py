@@ -18,10 +18,10 @@ from fusion._ops import reductions
 from fusion._ops.creation import full_like
 from fusion._ops.joining import diff, stack
 from fusion._ops.masking import is_single
-from fusion._ops.reductions import averaging_dtypes, axes_of, reduce, typed, unless
+from fusion._ops.reductions import averaging_dtypes, axes_of, reduce, squared_size, typed, unless
 from fusion._ops.selecting import isclose
 from fusion._ops.views import along, moveaxis, reshape, transpose
-from fusion.core.dtypes import FLOAT64
+from fusion.core.dtypes import FLOAT64, part_of
 from fusion.core.reducers import Reducer
 
 
@@ -40,7 +40,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
             raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
         in_order = transpose(weights, sorted(range(len(axes)), key=axes.__getitem__))
         weights = reshape(in_order, [extent if n in axes else 1 for n, extent in enumerate(array.shape)])
-    dtype = supported(np.result_type(array.dtype if array.dtype.kind == "f" else FLOAT64, weights.dtype))
+    dtype = supported(np.result_type(array.dtype if array.dtype.kind in "fc" else FLOAT64, weights.dtype))
     weights = typed(weights, dtype)
     scale = reductions.sum(weights, axes, keepdims=keepdims)
     scale = unless(scale == 0, scale, ZeroDivisionError, "Weights sum to zero, can't be normalized")
@@ -55,16 +55,16 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     working, final = averaging_dtypes(array, None)
     axes, array = axes_of(array, axis), typed(array, working)
     if ord is None or ord == 2:
-        value = call(np.sqrt, reduce(Reducer.SUM, array * array, axes, keepdims))
+        value = call(np.sqrt, reduce(Reducer.SUM, squared_size(array), axes, keepdims))
     elif ord == math.inf:
         value = reductions.amax(abs(array), axes, keepdims=keepdims, initial=0)
     elif ord == -math.inf:
         value = reductions.amin(abs(array), axes, keepdims=keepdims)
     elif ord in (0, 1):
-        value = reduce(Reducer.SUM, abs(array) if ord else typed(array != 0, working), axes, keepdims)
+        value = reduce(Reducer.SUM, abs(array) if ord else typed(array != 0, part_of(working)), axes, keepdims)
     else:
         value = reduce(Reducer.SUM, abs(array) ** float(ord), axes, keepdims) ** (1 / float(ord))
-    return typed(value, final)
+    return typed(value, part_of(final))
 
 
 @implements(np.linalg.norm)
@@ -101,13 +101,6 @@ for _original in TRUTHS:
     implements(_original)(functools.partial(_as_truth, _original))
 
 
-@implements(np.imag)
-def imag(val: Any) -> Array:
-    array = as_array(val)
-    zeros = full_like(array, 0, order="A")
-    return zeros[()] if array._is_scalar else zeros._view(zeros._layout, writeable=False)
-
-
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     array = as_array(f)
@@ -115,7 +108,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
     spacings = varargs * len(axes) if len(varargs) == 1 else varargs or (1.0,) * len(axes)
     if len(spacings) != len(axes) or not all(map(is_single, spacings)) or edge_order != 1 or array.dtype.kind == "b":
         raise Unfused("numpy.gradient has a kernel only for even spacing and edge_order=1")
-    array = array if array.dtype.kind == "f" else typed(array, FLOAT64)
+    array = array if array.dtype.kind in "fc" else typed(array, FLOAT64)
     slopes = tuple(_slope(array, each, spacing) for each, spacing in zip(axes, spacings, strict=True))
     return slopes[0] if len(slopes) == 1 else slopes
 

@@ -174,7 +174,7 @@ def _gather(
         raise Unfused("an empty array is indexed by an array")
     if 0 in picked:
         return result(graph.empty(shape, array.dtype), contiguous(shape), sources)
-    source = array._storage.whole()
+    source = array._storage.whole(array.dtype)
     before, after = (0,) * place, (0,) * (len(rest.shape) - place)
     spread = Layout(shape, (*before, *contiguous(picked).strides, *after))
     first = read(arrays[0][0], picked)
@@ -245,7 +245,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Array:
     own = array._layout
     strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
-    source = array._storage.whole()
+    source = array._storage.whole(array.dtype)
     dtype = graph.index_dtype(source.size)
     position = graph.cast(_position(read(indices, shape), axis, own.shape[axis], "raise"), dtype)
     node = graph.gather(source, position * graph.scalar(own.strides[axis], dtype), Layout(shape, strides, own.offset))

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.calls import call_as
-from fusion._array.operands import copy_of, is_number
+from fusion._array.operands import copy_of, is_number, read
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import by_stride
@@ -55,7 +55,7 @@ def unpicked(value: Any) -> tuple[Array, Array] | None:
 
 def same_mask(first: Array, second: Array) -> bool:
     """Whether two masks are computed alike from the same data, as in `x[x > 0] = 2 * x[x > 0]`."""
-    pairs = [(first._storage.read(first._layout), second._storage.read(second._layout))]
+    pairs = [(read(first), read(second))]
     for _ in range(_MOST_COMPARED):
         if not pairs:
             return first.shape == second.shape
@@ -83,7 +83,7 @@ def is_single(value: Any) -> bool:
 
 def _cannot_fail(base: Any, exponent: Any) -> bool:
     """Only integers to a negative integer power are an error."""
-    if any(np.result_type(each).kind == "f" for each in (base, exponent)):
+    if any(np.result_type(each).kind in "fc" for each in (base, exponent)):
         return True
     return not isinstance(exponent, Array) and exponent >= 0
 

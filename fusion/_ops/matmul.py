@@ -8,21 +8,26 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, broadcast_shapes, copy_of, supported
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, placement_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import destination
 from fusion._ops.coded import is_quantized, shape_of
-from fusion._ops.creation import into
+from fusion._ops.complex_ufuncs import Parts, on_parts
+from fusion._ops.creation import ascontiguousarray, into
 from fusion._ops.elementwise import apply_ufunc
+from fusion._ops.joining import stack
 from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, product
 from fusion._ops.reductions import reduce
+from fusion._ops.retyped_views import view
 from fusion._ops.views import broadcast_to, moveaxis
-from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, Shape, part_of
 from fusion.core.layout import reshaped
 from fusion.core.products import ProductKind
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
+
+_SHORT_COMPLEX_SUM = 8
 
 
 def _operand(value: Any) -> Any:
@@ -45,6 +50,8 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
     # packed weights and 1800 us without; the reduction took 150 to 320 us.
     has_vector = n == 1 or (rows if shares_right else m) == 1
+    if left.dtype.kind == "c" and not has_vector and k > _SHORT_COMPLEX_SUM and left.size and right.size:
+        return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or has_vector):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
         return sums if sums.flags.c_contiguous else copy_of(sums)
@@ -53,6 +60,16 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
         return product(ProductKind.MATMUL, tall, (rows, n)).reshape(*batch, m, n)
     left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, k, n))
     return product(ProductKind.MATMUL, dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
+
+
+def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
+    """One real product, in which each element on the right is the 2 x 2 matrix that multiplies by it."""
+    if placement_of([left, right]).home is None:
+        raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
+    (k, n), part = right.shape[-2:], part_of(left.dtype)
+    turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
+    blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
+    return view(_stacked(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
 
 
 def _sums(operands: Factors, batch: Shape) -> Any:
@@ -128,7 +145,7 @@ def inner(a: Any, b: Any, /) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Any:
-    return _multiplied(as_array(a).reshape(-1), as_array(b).reshape(-1), "vdot")
+    return _multiplied(as_array(a).conj().reshape(-1), as_array(b).reshape(-1), "vdot")
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -136,7 +153,7 @@ def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
     x1, x2 = (moveaxis(each, axis, -1) for each in (x1, x2))
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
-    operands = factors(x1, x2, None, x1.shape[-1])
+    operands = factors(x1.conj(), x2, None, x1.shape[-1])
     sums = _sum_of_products(operands.left, operands.right, axis=-1)
     return into(out, sums.astype(operands.dtype, copy=False), "same_kind")
 

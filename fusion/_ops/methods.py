@@ -21,9 +21,11 @@ from fusion._array.transfer import pickled, to_device
 from fusion._ops.elementwise import ufunc_implementation
 from fusion._ops.joining import stack
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import DType, HostArray
 from fusion.core.layout import Layout
 from fusion.core.tracebacks import trimming
+
+_PARTS_CHECK_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # before, `x.real = s` casts whatever `s` holds
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
@@ -40,7 +42,7 @@ def _defers_to(other: Any) -> bool:
 def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     @trimming
     def method(self: Array, other: Any) -> Any:
-        if not isinstance(other, Array | int | float | np.generic) and _defers_to(other):
+        if not isinstance(other, Array | int | float | complex | np.generic) and _defers_to(other):
             return NotImplemented
         if self._is_scalar and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
             return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items
@@ -129,13 +131,18 @@ def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
     return call_as(None, method, args, kwargs)
 
 
+def _set_part(part: Array, values: Any) -> None:
+    part[...] = values[...] if isinstance(values, Array) and not _PARTS_CHECK_SCALARS else values
+
+
 @extends
 class _Methods(Array):
-    def _view(self, layout: Layout, writeable: bool = True) -> Array:
+    def _view(self, layout: Layout, writeable: bool = True, dtype: DType | None = None) -> Array:
         if self._is_scalar:
-            return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
-        self._storage.check_before_slicing(layout)
-        view = Array(self._storage, layout, self._role, self._writeable and writeable)
+            return call(np.array, self)._view(layout, writeable, dtype)  # type: ignore[no-any-return]
+        dtype = self.dtype if dtype is None else dtype
+        self._storage.check_before_slicing(layout, dtype)
+        view = Array(self._storage, layout, self._role, self._writeable and writeable, dtype=dtype)
         view._is_view = True
         return view
 
@@ -182,8 +189,22 @@ class _Methods(Array):
             self._storage, self._layout = resized(self, shape)
 
     @property
+    def real(self) -> Any:
+        return call(np.real, self) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        _set_part(self.real, values)
+
+    @property
     def imag(self) -> Any:
         return call(np.imag, self)
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        _set_part(self.imag, values)
 
     @trimming
     def __getitem__(self, index: Any) -> Any:

@@ -81,7 +81,7 @@ def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window =
         zero_points = _zero_point(left_zero, shape), of_weights
     described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
     description = Product(kind, shape, next(described), next(described), window)
-    node = graph.product(description, left._storage.whole(), right._storage.whole(), zero_points)
+    node = graph.product(description, left._storage.whole(left.dtype), right._storage.whole(right.dtype), zero_points)
     return result(node, contiguous(shape), [left, right])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.calls import call_as
-from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_foreign, result
+from fusion._array.operands import STANDS_FOR_ARRAY, as_array, elementwise, is_foreign, refuse_complex, result
 from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS, TAKING_SIZES, takes_sizes
 from fusion._array.trace import Unfused
@@ -55,6 +55,7 @@ def quantize(x: Any, params: QParams) -> QArray:
         raise UnsupportedError(f"a QArray cannot keep the labels or mask of a {type(x).__name__}: pass a plain array")
     try:
         array = as_array(x)
+        refuse_complex(array)
     except Unfused as unfused:
         raise UnsupportedError(f"this cannot be quantized: {unfused}") from None
     definition = functools.partial(quantized, dtype=params.dtype, rounding=params.rounding)

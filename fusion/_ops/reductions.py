@@ -12,6 +12,7 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, elementwise, read, reading, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
+from fusion._ops import complex_reducers
 from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
 from fusion._ops.items import as_items
@@ -20,7 +21,7 @@ from fusion._ops.multiplying import float_product
 from fusion._ops.selecting import where as choose
 from fusion._ops.views import broadcast_to
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType, part_of
 from fusion.core.layout import in_order, memory_order
 from fusion.core.operations import COMBINED_BY
 from fusion.core.reducers import EXTREME_OF, Reducer, identity
@@ -55,7 +56,9 @@ def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, s
     node = read(array, order=kept + swept)
     if node.dtype == FLOAT16 or (positional and node.dtype == BOOL):
         node = graph.cast(node, FLOAT32 if node.dtype == FLOAT16 else UINT8)
-    if positional and length > 1 and rows:
+    if node.dtype.kind == "c" and length > 1 and rows:
+        node = complex_reducers.reduced(reducer, node, kept_shape, swept_shape)
+    elif positional and length > 1 and rows:
         counting = in_order((rows, length), (0, 1))._replace(strides=(0, 1))
         node = graph.reduce(reducer, (node, graph.view(graph.iota(length), counting)), kept_shape, swept_shape)
     elif positional:
@@ -70,6 +73,8 @@ def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, s
         node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)
     elif reducer == Reducer.SUM and node.dtype.kind == "f":
         node += 0  # as NumPy, which starts from +0.0
+    elif reducer == Reducer.SUM and node.dtype.kind == "c":
+        node = graph.pair(*(part + 0 for part in graph.parts(node)))
     remaining = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
     shape = tuple(1 if axis in axes else array.shape[axis] for axis in remaining)
     order = (
@@ -106,7 +111,7 @@ def typed(array: Array, dtype: Any) -> Array:
 
 
 def _without_nan(array: Array, mask: Array | None) -> Array | None:
-    if array.dtype.kind != "f":
+    if array.dtype.kind not in "fc":
         return mask
     return ~np.isnan(array) if mask is None else mask & ~np.isnan(array)  # type: ignore[return-value]
 
@@ -186,8 +191,8 @@ def _position(reducer: Reducer, skip_nan: bool = False) -> Callable[..., Any]:
 
 def averaging_dtypes(array: Array, dtype: Any) -> tuple[DType, DType]:
     """The dtype to compute a mean or a variance in, and that of the result."""
-    final = supported(dtype) if dtype is not None else array.dtype if array.dtype.kind == "f" else FLOAT64
-    if final.kind != "f":
+    final = supported(dtype) if dtype is not None else array.dtype if array.dtype.kind in "fc" else FLOAT64
+    if final.kind not in "fc":
         raise Unfused("a mean or variance in integers has no kernel")
     return FLOAT32 if final == FLOAT16 else final, final
 
@@ -196,7 +201,7 @@ def _average(array: Array, axes: Axes, mask: Array | None, keepdims: bool, less:
     total = _fold(Reducer.SUM, array, axes, mask, keepdims)
     if mask is None:
         return total / max(_count(array, axes) - float(less), 0)
-    count = typed(reduce(Reducer.SUM, typed(mask, INT64), axes, keepdims), array.dtype)
+    count = typed(reduce(Reducer.SUM, typed(mask, INT64), axes, keepdims), part_of(array.dtype))
     return total / (np.maximum(count - float(less), 0) if less else count)
 
 
@@ -210,6 +215,10 @@ def _mean(skip_nan: bool = False) -> Callable[..., Any]:
         return into(out, typed(_average(typed(array, working), axes, mask, keepdims), final))
 
     return mean
+
+
+def squared_size(array: Array) -> Any:
+    return array.real * array.real + array.imag * array.imag if array.dtype.kind == "c" else array * array
 
 
 def _variance(root: bool, skip_nan: bool = False) -> Callable[..., Any]:
@@ -230,16 +239,18 @@ def _variance(root: bool, skip_nan: bool = False) -> Callable[..., Any]:
         array, axes, mask = _source(a, axis, keepdims, where)
         counted = _without_nan(array, mask) if skip_nan else mask
         working, final = averaging_dtypes(array, dtype)
+        if dtype is not None and "c" in (array.dtype.kind, final.kind):
+            raise Unfused("a variance of complex numbers has no kernel for dtype=")
         if mean is not None and (as_array(mean).dtype != final or counted is not mask or array is not a):
             raise Unfused("a variance has no kernel for this mean=")
         array = typed(array, working)
         deviation = array - (_average(array, axes, counted, keepdims=True) if mean is None else mean)
         less = ddof if correction is None else correction
-        value = _average(deviation * deviation, axes, counted, keepdims, less)
+        value = _average(squared_size(deviation), axes, counted, keepdims, less)
         if counted is not None and counted is not mask and less:
             enough = reduce(Reducer.SUM, typed(counted, INT64), axes, keepdims) > math.floor(less)
-            value = elementwise(lambda ok, x: graph.where(ok, x, math.nan), [enough, value], [BOOL, working])
-        return into(out, typed(apply_ufunc(np.sqrt, value) if root else value, final))
+            value = elementwise(lambda ok, x: graph.where(ok, x, math.nan), [enough, value], [BOOL, value.dtype])
+        return into(out, typed(apply_ufunc(np.sqrt, value) if root else value, part_of(final)))
 
     return variance
 

@@ -13,10 +13,11 @@ from fusion._array.trace import Unfused
 from fusion._array.varying import number_type, on_numbers, peek, pin
 from fusion._array.writing import assign
 from fusion._ops import ufuncs
+from fusion._ops.creation import into
 from fusion._ops.elementwise import apply_ufunc, operand
 from fusion._ops.views import axis_order, ravel
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT64, DType
+from fusion.core.dtypes import BOOL, FLOAT64, DType, part_of
 from fusion.core.graph import Node
 
 _MISSING: Any = object()
@@ -77,6 +78,10 @@ def _clip_method(a: Array, min: Any = None, max: Any = None, out: Any = None, **
     return apply_ufunc(ufunc, a, *bounds, out=out, **kwargs)
 
 
+def _from_parts(real: Array, imag: Array) -> Any:
+    return elementwise(graph.pair, [real, imag], [real.dtype] * 2)
+
+
 @implements(np.round, np.around)
 def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
     array, decimals = as_array(a), operator.index(decimals)
@@ -84,6 +89,8 @@ def round(a: Any, decimals: int = 0, out: Any = None) -> Any:
         raise Unfused("numpy.round has no kernel for bool")
     if array.dtype.kind in "iu" and decimals >= 0:
         return apply_ufunc(np.positive, array, out=out)
+    if array.dtype.kind == "c" and decimals:
+        return into(out, _from_parts(round(array.real, decimals), round(array.imag, decimals)))
     if decimals == 0:
         return apply_ufunc(np.rint, array, out=out)
     scale = functools.reduce(operator.mul, [10.0] * min(abs(decimals), 400))  # as NumPy does: not always 10.0**n
@@ -122,7 +129,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     array = as_array(x)
     if not copy and not isinstance(x, Array):
         raise Unfused("the result is written into an array that is not traced")
-    if array.dtype.kind != "f":
+    if array.dtype.kind not in "fc":
         return copy_of(array, order=axis_order(array, "K"), scalar=True) if copy else array
     largest = float(np.finfo(array.dtype).max)
     fillings = map(operand, (nan, largest if posinf is None else posinf, -largest if neginf is None else neginf))
@@ -130,7 +137,11 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     def replace(x: Node, nan: Node, high: Node, low: Node) -> Node:
         return graph.where(ufuncs.isnan(x), nan, graph.where(ufuncs.isinf(x), graph.where(x > 0, high, low), x))
 
-    replaced = elementwise(replace, [array, *fillings], [array.dtype] * 4)
+    def in_parts(z: Node, *fillings: Node) -> Node:
+        return graph.pair(*(replace(part, *fillings) for part in graph.parts(z)))
+
+    dtypes = [array.dtype, *[part_of(array.dtype)] * 3]
+    replaced = elementwise(in_parts if array.dtype.kind == "c" else replace, [array, *fillings], dtypes)
     if copy or not array.shape:
         return replaced
     assign(array, replaced)
@@ -140,7 +151,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     x, y = as_array(a) if is_weak(b) else operand(a), operand(b)
-    y = y.astype(np.result_type(y.dtype, 1.0), copy=False) if isinstance(y, Array) else on_numbers(float, y)
+    if isinstance(y, Array):
+        y = y.astype(np.result_type(y.dtype, 1.0), copy=False)
+    elif number_type(y) is not complex:
+        y = on_numbers(float, y)
     close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
     return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
 
@@ -149,6 +163,8 @@ def _signed_infinity(function: Any, infinity: float) -> None:
     @implements(function)
     def implementation(x: Any, out: Any = None) -> Any:
         array = as_array(x)
+        if array.dtype.kind == "c":
+            raise Unfused("a complex infinity has no sign")
         return apply_ufunc(np.equal, array if array.dtype.kind == "f" else array.astype(FLOAT64), infinity, out=out)
 
 
@@ -161,7 +177,7 @@ def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: None = None
 ) -> Any:
     array, members = as_array(element), ravel(test_elements)
-    most = _MOST_FLOATS if "f" in (array.dtype.kind, members.dtype.kind) else _MOST_INTEGERS
+    most = _MOST_FLOATS if {array.dtype.kind, members.dtype.kind} & set("fc") else _MOST_INTEGERS
     if members.size > most or kind is not None:
         raise Unfused(f"numpy.isin has no kernel for more than {most} values, or with kind=")
     if 0 < members.size <= _COMPARED_ONE_BY_ONE:

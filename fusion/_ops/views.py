@@ -19,12 +19,12 @@ from fusion.core.sizes import as_index, holds, least, pinned, same, today, varie
 
 def outline(array: Array) -> HostArray:
     """An array of this shape that holds one element, from which NumPy works out shapes and raises its own errors."""
-    return np.ndarray(array.shape, array.dtype, bytes(8), 0, (0,) * array.ndim)
+    return np.ndarray(array.shape, array.dtype, bytes(array.itemsize), 0, (0,) * array.ndim)
 
 
 def todays_outline(array: Array) -> HostArray:
     """As `outline`, but pinning no size. The caller must compare whatever sizes NumPy's answer depends on."""
-    return np.ndarray(today(array.shape), array.dtype, bytes(8), 0, (0,) * array.ndim)
+    return np.ndarray(today(array.shape), array.dtype, bytes(array.itemsize), 0, (0,) * array.ndim)
 
 
 def _extents(shape: Any) -> Shape:
@@ -159,11 +159,6 @@ def _flatten(array: Array, order: str = "C") -> Array:
     return reshape(_in_reading_order(array, order), -1, copy=True)
 
 
-@implements(np.ndarray.view)
-def _view(array: Array) -> Array:
-    return _keeping_scalars(array, array._layout)
-
-
 def _by_shape(function: Callable[..., Any]) -> None:
     """Register a function that only adds or drops axes of extent 1."""
 
@@ -268,11 +263,6 @@ _splitter(np.dsplit, 2)
 @implements(np.unstack)
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(moveaxis(x, axis, 0))
-
-
-@implements(np.real, np.ndarray.conj, np.ndarray.conjugate)
-def _real(val: Any) -> Array:
-    return as_array(val)
 
 
 def _asking_about_form(function: Callable[..., Any]) -> None:

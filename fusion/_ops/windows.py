@@ -110,7 +110,7 @@ def pixels_at(images: Array, rows: HostArray, columns: HostArray) -> Array:
     shape = (images.shape[0], rows.shape[0], columns.shape[0], images.shape[3], rows.shape[1], columns.shape[1])
     if images.size == 0:
         return result(graph.empty(shape, images.dtype), contiguous(shape), [images])
-    source = images._storage.whole()
+    source = images._storage.whole(images.dtype)
     dtype = graph.index_dtype(source.size)
     down = graph.known((rows.clip(0, images.shape[1] - 1) * row).astype(dtype))
     across = graph.known((columns.clip(0, images.shape[2] - 1) * column).astype(dtype))

@@ -12,7 +12,7 @@ from fusion._run.devices import Placement, cpu
 from fusion._run.executor import Work, prepared
 from fusion.core import graph
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import FLOAT64
+from fusion.core.dtypes import FLOAT64, part_of
 from fusion.core.graph import Buffer, Node
 from fusion.quant.table_pass import use_tables
 from fusion.quant.tables import table_of
@@ -20,13 +20,17 @@ from fusion.quant.tables import table_of
 
 def dispatch(outputs: Sequence[Node], placement: Placement) -> list[Work]:
     """Equal ways to compute the outputs, of which the first streams best. Nothing is compiled or run yet."""
-    if placement.backend.info.lacks and any(node.dtype == FLOAT64 for node in graph.ancestors(outputs)):
+    if placement.backend.info.lacks and _needs_float64(outputs):
         # Tables are filled on the host, so they may take the float64 work away.
         tabled = _with_tables(outputs, cpu())
-        if any(node.dtype == FLOAT64 for node in graph.ancestors(tabled)):
+        if _needs_float64(tabled):
             placement = placement.for_float64()
     forms = _without_joins(_with_tables(outputs, placement.backend), placement)
     return [_work(form, placement) for form in forms]
+
+
+def _needs_float64(outputs: Sequence[Node]) -> bool:
+    return any(part_of(node.dtype) == FLOAT64 for node in graph.ancestors(outputs))
 
 
 def _work(outputs: Sequence[Node], placement: Placement) -> Work:
@@ -51,7 +55,7 @@ def _with_tables(outputs: Sequence[Node], backend: Backend) -> list[Node]:
 
 def _filled_by_kernel(entries: Node, backend: Backend) -> Buffer:
     """A table whose kernel runs when it is first needed."""
-    if "float64" in backend.info.lacks and any(node.dtype == FLOAT64 for node in graph.ancestors([entries])):
+    if "float64" in backend.info.lacks and _needs_float64([entries]):
         backend = cpu()
     work = _work([entries], Placement(backend, named=True))
     return Buffer(None, work.home, constant=True, fill=functools.partial(_fill, work))

@@ -21,9 +21,21 @@ UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
+COMPLEX64: DType = np.dtype("complex64")
+COMPLEX128: DType = np.dtype("complex128")
 
 DTYPES = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
-SUPPORTED = frozenset(DTYPES)
+COMPLEX_DTYPES = (COMPLEX64, COMPLEX128)
+SUPPORTED = frozenset(DTYPES + COMPLEX_DTYPES)
+
+
+def part_of(dtype: DType) -> DType:
+    """The type of each part of a complex number, and any other type itself."""
+    return dtype if dtype.kind != "c" else FLOAT32 if dtype.itemsize == 8 else FLOAT64
+
+
+def complex_of(part: DType) -> DType:
+    return COMPLEX64 if part == FLOAT32 else COMPLEX128
 
 
 def unsigned_like(dtype: DType) -> DType:

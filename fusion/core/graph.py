@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, to_bits
+from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
 from fusion.core.layout import Layout, covers
 from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
 from fusion.core.products import Product, sum_dtype
@@ -184,13 +184,22 @@ def empty(shape: Shape, dtype: DType) -> Node:
 
 
 def scalar(value: Any, dtype: DType) -> Node:
+    if dtype.kind == "c":
+        return _complex_number(scalar, value, dtype)
     if type(value) is Size:
         return Node(Op.SCALAR, (), (), dtype, SizeCell(value.serial, dtype, value))
     return Node(Op.SCALAR, (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
 
 
 def constant(value: Any, dtype: DType) -> Node:
+    if dtype.kind == "c":
+        return _complex_number(constant, value, dtype)
     return Node(Op.CONSTANT, (), (), dtype, to_bits(value, dtype))
+
+
+def _complex_number(make: Callable[[Any, DType], Node], value: Any, dtype: DType) -> Node:
+    real, imag = (value, 0) if type(value) is Size else (np.real(value), np.imag(value))
+    return pair(make(real, part_of(dtype)), make(imag, part_of(dtype)))
 
 
 def iota(size: int, dtype: DType | None = None) -> Node:
@@ -222,7 +231,20 @@ def apply(op: Op, *operands: Node | float) -> Node:
 def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
     dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
+    if dtype.kind == "c":
+        return pair(*(where(condition, *both) for both in zip(parts(args[1]), parts(args[2]), strict=True)))
     return Node(Op.WHERE, args, _widest(args), dtype)
+
+
+def pair(real: Node, imag: Node) -> Node:
+    """A complex number."""
+    return Node(Op.COMPLEX, (real, imag), _widest((real, imag)), complex_of(real.dtype))
+
+
+def parts(node: Node) -> tuple[Node, Node]:
+    """The real and the imaginary part of a complex number."""
+    dtype = part_of(node.dtype)
+    return Node(Op.REAL, (node,), node.shape, dtype), Node(Op.IMAG, (node,), node.shape, dtype)
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -230,6 +252,11 @@ def cast(node: Node, dtype: DType) -> Node:
         return node
     if node.op == Op.VIEW and node.args[0].size < node.size:
         return view(cast(node.args[0], dtype), node.attribute)
+    if node.dtype.kind == "c":
+        real, imag = (cast(each, part_of(dtype)) for each in parts(node))
+        return pair(real, imag) if dtype.kind == "c" else real | imag if dtype == BOOL else real
+    if dtype.kind == "c":
+        return pair(cast(node, part_of(dtype)), constant(0, part_of(dtype)))
     return Node(Op.CAST, (node,), node.shape, dtype)
 
 

@@ -3,18 +3,19 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import DType, HostArray
 from fusion.core.layout import Layout, contiguous
 
 
-def strided(memory: HostArray, layout: Layout) -> HostArray:
-    """The view of a C-contiguous array's elements that `layout` describes."""
-    if memory.shape == layout.shape and layout == contiguous(layout.shape):
+def strided(memory: HostArray, layout: Layout, dtype: DType | None = None) -> HostArray:
+    """The view of a C-contiguous array's memory that `layout` describes, in elements of `dtype` or of its own."""
+    dtype = memory.dtype if dtype is None else dtype
+    if memory.shape == layout.shape and layout == contiguous(layout.shape) and dtype == memory.dtype:
         return memory
-    width = memory.itemsize
+    width = dtype.itemsize
     if 0 in layout.shape:
-        return np.empty(layout.shape, memory.dtype)
-    return np.ndarray(layout.shape, memory.dtype, memory, layout.offset * width, [s * width for s in layout.strides])
+        return np.empty(layout.shape, dtype)
+    return np.ndarray(layout.shape, dtype, memory, layout.offset * width, [s * width for s in layout.strides])
 
 
 def is_addressable(array: HostArray) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion.core.dtypes import HostArray, from_bits
+from fusion.core.dtypes import HostArray, complex_of, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
 from fusion.core.operations import Op
@@ -77,12 +77,21 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return args[0].view(node.dtype)
         case Op.WHERE:
             return np.where(*args)
+        case Op.COMPLEX:
+            return _paired(*args)
+        case Op.MULTIPLY_ADD:  # NumPy has it only inside its complex product
+            x, y, addend = np.broadcast_arrays(*args)
+            return (_paired(x, addend) * _paired(y, np.array(-1, y.dtype))).real
         case Op.GELU:
             return np.maximum(args[0], np.finfo(node.dtype).min) * np.asarray(_special(Op.NDTR, args[0]), node.dtype)
         case name if name in _WITHOUT_SCIPY:
             return _special(name, args[0])
     # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.
     return getattr(np, node.op)(*(arg[0] if arg.size == 1 else arg for arg in args))
+
+
+def _paired(real: HostArray, imag: HostArray) -> HostArray:
+    return np.stack(np.broadcast_arrays(real, imag), -1).view(complex_of(real.dtype)).reshape(-1)
 
 
 def _special(name: Op, x: HostArray) -> Any:

@@ -11,6 +11,8 @@ for a negative exponent. The others are:
 where     (bool, T, T) -> T
 copy      T -> T; never reaches a kernel
 gelu      `x * ndtr(x)`, without underflow on the way; -0.0 at -inf
+multiply_add  `x * y + z`, rounded once wherever the hardware can
+complex   a complex number from its parts. It is only moved, or taken apart again by `real` and `imag`
 bitcast   the same bits in another dtype of that width; never to or from bool
 cast      `astype`. A float that is out of an integer type's range gives an unspecified value, never a trap or
           poison; 8- and 16-bit integers are reached through int32, so that -1.0 wraps to 255 as NumPy's does.
@@ -157,6 +159,7 @@ class Op(StrEnum):
     ADD = "add", Primitive(2, "iuf")
     SUBTRACT = "subtract", Primitive(2, "iuf")
     MULTIPLY = "multiply", Primitive(2, "iuf")
+    MULTIPLY_ADD = "multiply_add", Primitive(3, "f")
     MINIMUM = "minimum", Primitive(2, "iuf")
     MAXIMUM = "maximum", Primitive(2, "iuf")
     NEGATIVE = "negative", Primitive(1, "iuf")
@@ -184,7 +187,10 @@ class Op(StrEnum):
     FMOD = "fmod", Primitive(2, "f", cost=30)
     GCD = "gcd", Primitive(2, "u", cost=100)
     WHERE = "where", Primitive(3, "biuf")
-    COPY = "copy", Primitive(1, "biuf", cost=0)
+    COPY = "copy", Primitive(1, "biufc", cost=0)
+    COMPLEX = "complex", Primitive(2, "f", cost=0, result=Result.ANY)
+    REAL = "real", Primitive(1, "c", cost=0, result=Result.ANY)
+    IMAG = "imag", Primitive(1, "c", cost=0, result=Result.ANY)
     CAST = "cast", Primitive(1, "biuf", result=Result.ANY)
     BITCAST = "bitcast", Primitive(1, "iuf", cost=0, result=Result.ANY)
     EXP = "exp", Primitive(1, "f", cost=20, transcendental=True)

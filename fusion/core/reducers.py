@@ -53,4 +53,6 @@ def identity(reducer: Reducer, dtype: DType) -> Any:
     wants_lowest = extreme == Reducer.MIN
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min)
+    if dtype.kind == "c":
+        return dtype.type(complex(np.inf, np.inf) if wants_lowest else complex(-np.inf, -np.inf))
     return dtype.type(wants_lowest if dtype == BOOL else np.inf if wants_lowest else -np.inf)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion.core.dtypes import DType, Shape
 
-NUMBERS = frozenset({int, float, *(np.dtype(code).type for code in "bhilqBHILQefd")})
+NUMBERS = frozenset({int, float, complex, *(np.dtype(code).type for code in "bhilqBHILQefdFD")})
 _DEEPEST = 32  # containers inside containers
 
 
@@ -72,6 +72,8 @@ def container_of(kind: Any) -> Container | None:
 
 def number_key(value: Any) -> Hashable:
     """Equal for numbers of one type that act alike: 0.0 differs from -0.0, and NaN equals itself."""
+    if type(value) is complex:
+        return value.real.hex(), value.imag.hex()
     key: Hashable = value.hex() if type(value) is float else value.tobytes() if isinstance(value, np.generic) else value
     return key
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
+from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DType, part_of
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
-from fusion.core.operations import Op, Primitive, Result
+from fusion.core.operations import NUMBERS, Op, Primitive, Result
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
 
@@ -116,6 +116,8 @@ def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in
         yield from _primitive_faults(op, op.row, dtype, operands)
     elif op == Op.REDUCE:
         yield from _reducer_faults(attribute.reducer, operands)
+    elif op in NUMBERS and dtype.kind == "c":
+        yield "a complex number is given as its parts"
     elif op == Op.CONSTANT and not 0 <= attribute < 256**dtype.itemsize:
         yield f"{attribute:#x} is no bit pattern of {dtype}"
     elif op in (Op.GATHER, Op.LOOKUP):
@@ -136,6 +138,12 @@ def _primitive_faults(op: Op, primitive: Primitive, dtype: DType, operands: list
         yield f"it does not take {operands[0]}"
     if op == Op.BITCAST and (dtype.itemsize != operands[0].itemsize or dtype == BOOL):
         yield f"the bits of {operands[0]} make no {dtype}"
+    if op in (Op.COMPLEX, Op.REAL, Op.IMAG):
+        whole, part = (dtype, operands[0]) if op == Op.COMPLEX else (operands[0], dtype)
+        if whole.kind != "c" or part_of(whole) != part:
+            yield f"{part} is no part of {whole}"
+    elif dtype.kind == "c" and op != Op.COPY:
+        yield f"it does not give {dtype}"
 
 
 def _reducer_faults(reducer: Reducer, operands: list[DType]) -> Iterator[str]:
