@@ -48,8 +48,8 @@ def test_attributes_and_conversions(device):
     assert fx.asarray(a) is a and fx.asarray(a, np.int8).dtype == np.int8
     with pytest.raises(ValueError, match="ambiguous"):
         bool(a)
-    with pytest.raises(fx.UnsupportedError, match="complex"):
-        fx.asarray(X * 1j)
+    with pytest.raises(fx.UnsupportedError, match="timedelta"):
+        fx.asarray(X.astype("timedelta64[s]"))
     with pytest.raises(AttributeError, match="no attribute 'nonsense'"):
         _ = a.nonsense
 

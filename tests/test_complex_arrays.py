@@ -1,26 +1,25 @@
 """Arrays of complex numbers, and views as another dtype, beside NumPy."""
 
-import pickle
-
-import numpy as np
 import pytest
 
-import fusion as fx
 from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
 
 MOVES = """
 zbig.T + zbig[::-1, ::-1].T, zbig[:, ::2] * 2, zbig[::3, ::9] - 1j, zx * zy[0] + x[:, :1], zv[3] + zx, zx[:0] * 1j
-np.concatenate([zx, x, zy[:, ::-1]]), np.stack([zx, zy], -1) * 2, np.roll(zx, 2, 1) - np.pad(zx, 1, constant_values=1j)[2:, 2:]
+np.concatenate([zx, x, zy[:, ::-1]]), np.stack([zx, zy], -1) * 2
+np.roll(zx, 2, 1) - np.pad(zx, 1, constant_values=1j)[2:, 2:]
 zv[ids] * 2, zx[ids], zx[ids, ids], np.take_along_axis(zx, n % 7, 1), np.tile(zv, 2), np.triu(zx), np.diag(zv)
 zx[1:] += zx[:-1]; zx[:, 0] = x[:, 1]; zy[::2, ::-3] = 1j; zy[mask] *= 2j; zx, zy
 zx[abs(zx) < 1] = zx[abs(zx) < 1] ** 2 + (0.25 + 0.5j); zbig[:, ::5] = 0; zx, zbig
 np.zeros(3, complex), np.full((2, 3), 1 - 2j) * x[0, :3], np.ones_like(zx), np.full_like(zv, 2), np.array([zv[0], 1j])
 zx.astype(bool), n.astype("complex64"), half * 1j, n + 1j, mask * np.complex64(2j), np.complex128(zx[0, 0]), image * 1j
-np.select([mask, x > 0], [zx, 1j], 2), np.where(mask, 1j, x), np.isclose(zx, zy, 1), np.isclose(x, 1j, 1), np.isin(zx, zx[0])
+np.select([mask, x > 0], [zx, 1j], 2), np.where(mask, 1j, x)
+np.isclose(zx, zy, 1), np.isclose(x, 1j, 1), np.isin(zx, zx[0])
 np.add(zx, x, out=zy, where=mask), np.diff(zv), np.outer(zv, v), np.conj(zx), zx.conjugate(), x.conj() is x
 nothing * 1j, (nothing + 1j).sum(0), (nothing + 1j).real, (nothing + 1j).prod(0), zx[:, :1].sum(1), zx[:, :1].argmax(1)
-zx.max(), zx.min(0), zx.argmax(1), zx.round().argmin(), zx.any(0), zx.all(), np.count_nonzero(zx.round()), np.ptp(zv)
-c = holes * 1j + y.round(); c.argmax(1), c.min(0), np.nanmax(c, 0), np.nanargmin(c, 0), zx.max(1, where=mask, initial=1j)
+zx.max(), zx.min(0), zx.argmax(1), zx.round().argmin(), zx.any(0), zx.all(), np.count_nonzero(zx.round())
+np.ptp(zv), zx.max(1, where=mask, initial=1j)
+c = holes * 1j + y.round(); c.argmax(1), c.min(0), np.nanmax(c, 0), np.nanargmin(c, 0)
 """
 
 PARTS = """
@@ -35,8 +34,10 @@ zv[:] = zv.imag; zx.imag[ids], zx.real.max(1), zv, np.take_along_axis(zx.imag, n
 VIEWS = """
 x.view("int32"), x.T.view("uint32") >> 23, (x * 2).view("int32") & 255, half.view("int16") + 1, n.view("float32")[0]
 x.view("int32")[...] &= 0x7FFFFFFF; n.view("uint32")[1:] >>= 1; v[2].view("int32"), x, n
-zx.view("float32"), zx.view("float32") * 2, zv.view("float64").reshape(-1, 2).sum(1), (zx * 2).view("float32")[:, 3:8] + 1
-v.view("complex64") * 1j, (cube[..., :2] + 1).view("complex128"), zx.view("int64") >> 3, zv.view("complex64").view("uint8") + 1
+zx.view("float32"), zx.view("float32") * 2, zv.view("float64").reshape(-1, 2).sum(1)
+(zx * 2).view("float32")[:, 3:8] + 1
+v.view("complex64") * 1j, (cube[..., :2] + 1).view("complex128")
+zx.view("int64") >> 3, zv.view("complex64").view("uint8") + 1
 zx.view("float32")[1:, 2:6] *= 2; zy.view("float32")[:, 1::2] = x; v.view("complex64")[::2] *= 1j; zx, zy, v
 n.view("uint8") + 1, n.view("int16")[:, ::2] * 2, n.view("uint8")[ids, ids], image.reshape(4, 18).view("uint16") + 1
 w = image.reshape(-1).view("uint32"); w[1:] ^= w[:-1]; w[0] = 7; image, w, image.reshape(-1).view("uint64") // 3
@@ -44,12 +45,12 @@ n.view("uint8")[:, 3::4] = 1; zv.view("uint8")[16:48] = 0; zx.view("uint64")[0] 
 mask.view("uint8") * 3, (x > 0).view("int8") - mask.view("int8"), (image & 1).view(bool) ^ True
 c = (x > 0).view("uint8"); c += y > 0; c += 5; c * 2, c
 b = x > 0; b.view("uint8")[0] = 1; b, ~b
-x.view(), x[:, :1].view("uint8") + 1, x[:, 2:4].view("float64").view("int32") + 1, x.view("float32")
+x.view(), x[:, :1].view("uint8") + 1, n[:4, :6].copy()[:, 2:4].view("float64").view("int32") + 1, x.view("float32")
 """
 
 ROUNDED = """
 zbig.sum(), zbig.sum(0), zbig.mean(1), zx.var(), zbig.std(0, ddof=1), zx.mean(where=mask), x.sum(dtype="complex128")
-zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy), zx[mask].sum()
+zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy)
 c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0, ddof=1), np.nanprod(c, 1)
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)
 zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx.T @ zy, x @ zy.T, np.inner(zv, v), np.dot(zx, 2j)

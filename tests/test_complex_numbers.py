@@ -77,7 +77,7 @@ def test_arithmetic_and_comparisons_give_numpys_bits(device, dtype):
         np.concatenate([grid.ravel(), sweep(dtype, seed=n)])
         for n, grid in enumerate(np.meshgrid(*[specials(dtype)] * 2))
     )
-    cases = {name: lambda a, b, f=getattr(np, name): f(a) for name in EXACT.split()}
+    cases = {name: lambda a, b, name=name: getattr(np, name)(a) for name in EXACT.split()}
     cases |= {name: getattr(np, name) for name in EXACT_OF_TWO.split()}
     cases |= {
         "where": lambda a, b: np.where(a, a, b),

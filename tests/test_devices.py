@@ -124,7 +124,7 @@ def test_validate_and_is_supported_run_nothing(device):
     assert fx.validate(fx.jit(lambda x: (x.T, {"m": x.max()})), X) == (fx.Spec(6, "f"), {"m": fx.Spec((), "f")})
     assert fx.is_supported(fx.gelu, spec, approximate="tanh") and fx.is_supported(double, fx.asarray(X) + 1)
     assert not fx.is_supported(fx.gelu, fx.Spec(3, "f"), approximate="fast")
-    assert not fx.is_supported(fx.add, fx.Spec(3, "complex64"), 1)
+    assert not fx.is_supported(fx.add, fx.Spec(3, "timedelta64[s]"), 1)
     assert not fx.is_supported(fx.add, X, 1, device="opencl:99")
     with pytest.raises(ValueError, match=r"broadcast together with shapes \(2,\) \(3,\)"):
         fx.validate(fx.add, fx.Spec(2, "f"), fx.Spec(3, "f"))

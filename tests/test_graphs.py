@@ -51,7 +51,7 @@ MALFORMED = {
     "attribute must be Layout": lambda: node(Op.VIEW, data(), attribute=((6,), (1,), 0)),
     "attribute must be HoldsMemory": lambda: node(Op.BUFFER, attribute=np.ones(6)),
     "attribute must be .*Mark": lambda: node(Op.NEGATIVE, data(), attribute="relaxed"),
-    "kernels have no complex64": lambda: graph.empty((6,), np.dtype("complex64")),
+    "kernels have no datetime64": lambda: graph.empty((6,), np.dtype("datetime64")),
     "result must be bool, not float32": lambda: node(Op.LESS, data(), data()),
     "result must be float32, not float64": lambda: node(Op.EXP, data(), dtype=FLOAT64),
     "operands differ in dtype": lambda: node(Op.ADD, data(dtype=INT32), data()),
@@ -118,7 +118,9 @@ def test_the_suite_notices_a_faulty_pass(verified, monkeypatch):
 
 def test_opencl_spells_every_primitive():
     for op, primitive in PRIMITIVES.items():
-        for dtype in (np.dtype({"b": "?"}.get(kind, kind + "4")) for kind in primitive.kinds if op != Op.COPY):
+        for dtype in (
+            np.dtype({"b": "?", "c": "c8"}.get(kind, kind + "4")) for kind in primitive.kinds if op != Op.COPY
+        ):
             assert "first" in spell(Source(False), op, ["first", "second", "third"][: primitive.arity], dtype, dtype)
 
 

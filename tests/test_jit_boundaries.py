@@ -248,9 +248,9 @@ def test_a_jitted_method_is_like_any_other():
     assert len({model.curve, model.curve, Model().curve}) == 2
 
 
-def test_a_lazy_view_in_another_dtype_refuses_writes(device):
+def test_a_lazy_view_in_a_dtype_without_kernels_refuses_writes(device):
     with pytest.raises(ValueError, match="read-only"):
-        fx.asarray(np.zeros(2, np.float32)).view(np.int32)[:] = 1
+        fx.asarray(np.zeros(2, np.float32)).view("S4")[:] = b"1"
 
 
 def test_a_large_untraced_operand_is_read_before_it_changes(device):

@@ -160,9 +160,9 @@ def test_fallbacks_that_write_on_every_device(function, device):
     assert_agrees(function, X)
 
 
-def test_complex_arguments():
-    explanation = assert_agrees(lambda z, x: z * (x * 2 + 1), X * 1j, X)
-    assert "complex64" in explanation.fallbacks[0] and len(explanation.kernels) == 1
+def test_arguments_of_a_dtype_without_kernels():
+    explanation = assert_agrees(lambda t, x: t * (x * 2 + 1), np.full(X.shape, 60, "timedelta64[s]"), X)
+    assert "timedelta64" in explanation.fallbacks[0] and len(explanation.kernels) == 1
 
 
 def test_a_loop_that_tests_its_data_does_not_compile_each_round():

@@ -13,6 +13,7 @@ from tests.numerics import inaccuracy
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+TESTED_APART = ("where", "copy", "cast", "bitcast", "complex", "multiply_add")  # the last two with complex numbers
 COMPUTED = [dtype for dtype in DTYPES if dtype != np.float16]
 # The OpenCL specification's bounds in ULP, and ours for the functions that it lacks.
 ULP = {
@@ -58,7 +59,7 @@ def test_exact_primitives_and_casts(dtype):
     results = {}
     for name, primitive in PRIMITIVES.items():
         is_exact = not primitive.transcendental or (name == "power" and dtype.kind != "f")
-        if dtype.kind in primitive.kinds and is_exact and name not in ("where", "copy", "cast", "bitcast"):
+        if dtype.kind in primitive.kinds and is_exact and name not in TESTED_APART:
             results[name] = build.result(build.op(name, *(x, y)[: primitive.arity]))
     casts = [build.result(build.op("cast", x, dtype=target)) for target in held(COMPUTED)]
     chosen = build.result(build.op("where", build.op("cast", y, dtype=bool), x, y))

@@ -37,7 +37,7 @@ def _at(table: Array, position: Node | int) -> Node:
     if not isinstance(position, Node):
         position = graph.scalar(position, graph.index_dtype(table.size))
     shape = position.shape if position.size != 1 else ()
-    return graph.gather(table._storage.whole(), position, Layout(shape, (0,) * len(shape)))
+    return graph.gather(table._storage.whole(table.dtype), position, Layout(shape, (0,) * len(shape)))
 
 
 def _count(table: Array, holds: Callable[[Node], Node], start: Node) -> Node:
