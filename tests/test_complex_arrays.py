@@ -20,6 +20,8 @@ nothing * 1j, (nothing + 1j).sum(0), (nothing + 1j).real, (nothing + 1j).prod(0)
 zx.max(), zx.min(0), zx.argmax(1), zx.round().argmin(), zx.any(0), zx.all(), np.count_nonzero(zx.round())
 np.ptp(zv), zx.max(1, where=mask, initial=1j)
 c = holes * 1j + y.round(); c.argmax(1), c.min(0), np.nanmax(c, 0), np.nanargmin(c, 0)
+zv[ids] = zv[:6] * 2; zx[ids, 1:] += 1j; zy[ids, ids] = 2; np.put(zbig, ids * 7, zv[:6]); zv, zx, zy, zbig
+np.add.at(zv, ids, 1j * v[:6]); np.subtract.at(zx, ids, zy[0]); zy.imag[ids] = 3; zv, zx, zy
 """
 
 PARTS = """
@@ -44,6 +46,7 @@ w = image.reshape(-1).view("uint32"); w[1:] ^= w[:-1]; w[0] = 7; image, w, image
 n.view("uint8")[:, 3::4] = 1; zv.view("uint8")[16:48] = 0; zx.view("uint64")[0] = 0; n, zv, zx
 mask.view("uint8") * 3, (x > 0).view("int8") - mask.view("int8"), (image & 1).view(bool) ^ True
 c = (x > 0).view("uint8"); c += y > 0; c += 5; c * 2, c
+n.view("uint8")[ids, 1:] = 1; np.add.at(v.view("complex64"), ids, 1j); n, v
 b = x > 0; b.view("uint8")[0] = 1; b, ~b
 x.view(), x[:, :1].view("uint8") + 1, n[:4, :6].copy()[:, 2:4].view("float64").view("int32") + 1, x.view("float32")
 """
@@ -55,6 +58,7 @@ c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0,
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)
 zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx.T @ zy, x @ zy.T, np.inner(zv, v), np.dot(zx, 2j)
 np.einsum("ij,ij->i", zx, zy.conj()), np.einsum("ij,kj", zx, zy), np.tensordot(zx, zy), zx.real @ zy.imag.T
+np.convolve(zv, zv[:3]), np.correlate(zbig[0], zbig[1, :20], "same"), np.linalg.matrix_power(zx[:, :5] / 2, 3)
 np.gradient(zv), np.trapezoid(zx), np.polyval(zv[:4], v), np.cross(zx[:, :3], zy[:, :3]), np.sinc(zx / 4), np.angle(x)
 np.exp(1j * image / 40), abs(zx) / abs(zx).max(1, keepdims=True), zx / np.linalg.norm(zx, axis=1, keepdims=True), 2**zx
 """
@@ -62,6 +66,8 @@ np.exp(1j * image / 40), abs(zx) / abs(zx).max(1, keepdims=True), zx / np.linalg
 LEFT_TO_NUMPY = """
 np.clip(zx, -1, 1j), np.sort(zv) * 2, abs(np.fft.fft(zx * 2)), np.linalg.inv(zx[:, :5]) * 2, np.real_if_close(x + 0j)
 zbig @ zbig.T.conj() / 99, zbig[:4, :12] @ zbig[:24, :3].reshape(2, 12, 3) + 1, np.einsum("ij,kj", zbig, zbig) / 99
+np.multiply.at(zv, ids, 1j); np.maximum.at(zx, ids, 0); np.add.at(zbig, (3, ids), 1j); zv, zx, zbig
+np.median(zv), np.argsort(zv), np.partition(zv, 3)[3], np.searchsorted(np.sort(zv), 1j), np.interp(v, [0, 1], zv[:2])
 zx.view("float32")[:, 1:4] = 0; zx
 mask.view("uint8")[...] += 2; mask.view("uint8") + 1
 image.reshape(-1)[1:9].view("uint32") + 1, x.view("S4")[0, 0] == b"a"

@@ -57,7 +57,7 @@ class Array:
 
     Make one with `asarray` or `array`. It has the attributes, operators and methods of `numpy.ndarray`, NumPy's
     functions take it, and `numpy.array` copies its values to the host. `numpy.asarray` gives a read-only copy, since a
-    write to it could not reach the device. An element or a reduction is an `Array` that is immutable.
+    write to it could not reach the device. An element or a reduction is an `Array` that `+=` does not change.
     """
 
     __slots__ = ("__weakref__", "_dtype", "_is_scalar", "_is_view", "_layout", "_role", "_storage", "_writeable")
@@ -189,6 +189,7 @@ class Array:
         @staticmethod
         def _stacked(pieces: "list[Array]") -> "Array": ...
         def to_device(self, device: str | DeviceInfo, /, *, stream: None = None) -> "Array": ...
+        def __array_namespace__(self, /, *, api_version: str | None = None) -> Any: ...
         def to_pyopencl(self) -> Any: ...
         def resize(self, *shape: Any, refcheck: bool = True) -> None: ...
         def __dlpack__(
@@ -222,3 +223,4 @@ class Array:
         searchsorted = METHOD
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD
+        argpartition = argsort = put = sort = METHOD

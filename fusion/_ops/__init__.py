@@ -2,19 +2,23 @@
 
 from fusion._ops import (  # noqa: F401
     correlating,
+    counting,
     creation,
     einsum,
     elementwise,
     formulas,
     indexing,
     joining,
+    linear_algebra,
     matmul,
     matrices,
     methods,
     quantized,
     reductions,
     retyped_views,
+    scattering,
     searching,
     selecting,
+    sorting,
     views,
 )

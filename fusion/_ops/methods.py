@@ -114,6 +114,16 @@ def _refuse_compiled_swap() -> None:
         )
 
 
+def _set_scalar(scalar: Array, index: Any, value: Any) -> None:
+    """NumPy's scalars refuse this. The array API standard has none, and its libraries assign to any result."""
+    if scalar._role is not Role.ARRAY:
+        raise TypeError(f"'numpy.{scalar.dtype}' object does not support item assignment")
+    leave_region("an element or a reduction of an Array is assigned to")
+    changed = scalar[...]  # a copy, so that nothing else that has this memory sees the change
+    changed[index] = value
+    scalar._storage, scalar._layout = changed._storage, changed._layout
+
+
 def _numpy_attribute(array: Array, name: str) -> Any:
     """An attribute of `ndarray` that `Array` does not define."""
     kind = array.dtype.type if array._role is Role.SCALAR else np.ndarray
@@ -213,7 +223,7 @@ class _Methods(Array):
     @trimming
     def __setitem__(self, index: Any, value: Any) -> None:
         if self._is_scalar:
-            raise TypeError(f"'numpy.{self.dtype}' object does not support item assignment")
+            return _set_scalar(self, index, value)
         if type(index) is int and isinstance(value, Array) and value._is_view and value._storage is self._storage:
             _refuse_compiled_swap()
         call(operator.setitem, self, index, value)
@@ -289,5 +299,6 @@ class _Methods(Array):
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
     diagonal, trace = _method("diagonal"), _method("trace")
-    searchsorted = _method("searchsorted")
+    searchsorted, put = _method("searchsorted"), _method("put")
+    sort, argsort, argpartition = _method("sort"), _method("argsort"), _method("argpartition")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")
