@@ -50,7 +50,7 @@ def unselected(*operands: Any) -> tuple[list[Any], Array | None]:
 def _may_cast_first(ufunc: np.ufunc, target: DType, values: DType) -> bool:
     """NumPy computes in the common dtype, and casts each outcome. Whether it comes to the same to cast the values."""
     loop = ufunc.resolve_dtypes((target, values, None))[-1]
-    if loop == target or loop.kind == target.kind == "f":
+    if loop == target or loop.kind == target.kind in "fc":
         return loop == target or target.itemsize > 2
     return loop.kind in "iu" and target.kind in "iu" and ufunc not in (np.minimum, np.maximum)
 
