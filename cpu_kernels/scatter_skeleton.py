@@ -56,10 +56,11 @@ class _ScatterWriter:
         self.values, self.memory, self.code = values, values.memory, values.code
         self.position, self.combiner, self.lowest, self.count = position, combiner, lowest, count
         _, self.dtype, (self.value, self.offset), _, _ = values.instructions[position]
-        self.addresses, self.pending = (self.code.scratch((_QUEUE_LENGTH + MOST_LANES) * WORD_BYTES) for _ in range(2))
+        self.width = max(WORD_BYTES, self.dtype.itemsize)
+        self.addresses, self.pending = (self.code.scratch((_QUEUE_LENGTH + MOST_LANES) * self.width) for _ in range(2))
         self.queued = self.code.variable(0)
         # A lane that writes nothing is given a place of its own here, which is quicker than a branch.
-        self.bin = self.code.scratch(MOST_LANES * WORD_BYTES)
+        self.bin = self.code.scratch(MOST_LANES * self.width)
         self.memory.write(self.bin, values.emitter.constant(0, INT64, MOST_LANES))
 
     def owns_row(self) -> Value:
@@ -99,7 +100,7 @@ class _ScatterWriter:
         offsets = values.get(self.offset, span.lanes).convert("sext", INT64)
         lowest, count = (values.emitter.splat(each.value, UINT64, span.lanes) for each in (self.lowest, self.count))
         starts = memory.ramp(code.address(values.address(self.position)), stride * size, INT64, span.lanes)
-        spare = memory.ramp(code.address(self.bin), WORD_BYTES, INT64, span.lanes)
+        spare = memory.ramp(code.address(self.bin), self.width, INT64, span.lanes)
         is_own, queued = offsets.view(UINT64) - lowest < count, self.queued.get()
         memory.write(memory.at(self.addresses, queued, INT64), is_own.select(starts + offsets * size, spare))
         memory.write(memory.at(self.pending, queued, self.dtype), values.get(self.value, span.lanes))
@@ -121,10 +122,8 @@ class _ScatterWriter:
         memory = VectorMemory(code, Emitter(code.builder, self.values.emitter.target))
 
         def write(n: Word) -> None:
-            place, new = (
-                code.pointer(code.cell(addresses, n).get()),
-                memory.read(memory.at(pending, n, dtype), dtype, 1),
-            )
+            place = code.pointer(code.cell(addresses, n).get())
+            new = memory.read(memory.at(pending, n, dtype), dtype, 1)
             if self.combiner is not None:
                 new = combined(_apply, self.combiner, dtype, memory.read(place, dtype, 1), new)
             memory.write(place, new)

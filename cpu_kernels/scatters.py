@@ -26,8 +26,9 @@ _MOST_PARTS, _LEAST_PART, _WRITES_PER_ENTRY = 64, 1 << 14, 8
 _CYCLES_PER_WRITE = 2
 # Work of this many cycles a write is done by all threads first, where a single one must then do the writes.
 _WORTH_STAGING, _LEAST_STAGED = 8, 1 << 14
-# Looking through all the offsets pays where a write misses the cache, or is of a whole row.
-_MOST_RANGES, _FAR_BYTES, _LEAST_RANGED_ROW = 8, 2 << 20, 16
+# Looking through all the offsets pays where a write misses the caches, or is of a whole row. Prefetching took an
+# addition from 3.8 to 2.2 ns in a target of 16 MB, and gained nothing in one of 4 MB.
+_MOST_RANGES, _FAR_BYTES, _LEAST_RANGED_ROW = 8, 8 << 20, 16
 
 
 class Stages(NamedTuple):

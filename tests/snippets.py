@@ -31,6 +31,10 @@ def inputs():
         "mask": rng.random((5, 7)) < 0.5,
         "holes": holes,
         "nothing": np.zeros((0, 3), np.float32),
+        "zx": rng.standard_normal((5, 14), np.float32).view(np.complex64),
+        "zy": rng.standard_normal((5, 14), np.float32).view(np.complex64),
+        "zv": rng.standard_normal(24).view(np.complex128),
+        "zbig": rng.standard_normal((37, 150)).view(np.complex128),
     }
 
 
@@ -60,7 +64,7 @@ def quietly(function, values):
 def _assert_equal(actual, expected, roundings):
     for got, wanted in zip(actual, expected, strict=True):
         got, wanted = np.asarray(got), np.asarray(wanted)
-        if roundings and wanted.dtype.kind == "f":
+        if roundings and wanted.dtype.kind in "fc":
             tolerance = roundings * float(np.finfo(wanted.dtype).eps)
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
         else:

@@ -157,6 +157,8 @@ class ArrayRecorder(Reader):
         sizes = [each._layout.size for each in arrays if type(each) is Array]
         if function is operator.setitem or name_of(function).rpartition(".")[2] in _WRITE_AT_INDICES:
             sizes = [self.tape.last_write]
+        elif function is operator.getitem and sizes[1:]:
+            del sizes[0]  # only what the indices pick is read
         if is_element or (self.numpy_time == before[0] and function is not operator.setitem and not self.tape.changed):
             self.work += 1 / 4
             if steps == len(self.tape.steps):

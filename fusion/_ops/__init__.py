@@ -15,6 +15,7 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
+    retyped_views,
     scattering,
     searching,
     selecting,

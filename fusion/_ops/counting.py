@@ -145,7 +145,7 @@ def _even_bins(values: Array, edges: Array) -> Array:
     def corrected(x: Node, first: Node, last: Node) -> Node:
         def edge(position: Node) -> Node:
             shape = position.shape if position.size != 1 else ()
-            return graph.gather(table.whole(), position, Layout(shape, (0,) * len(shape)))
+            return graph.gather(table.whole(edges.dtype), position, Layout(shape, (0,) * len(shape)))
 
         wide, low, high = (graph.cast(each, dtype) for each in (x, first, last))
         share, highest = (wide - low) / (high - low) * graph.scalar(count, dtype), graph.scalar(count - 1, INT32)

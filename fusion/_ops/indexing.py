@@ -164,7 +164,7 @@ def _gather(
         raise Unfused("an empty array is indexed by an array")
     if 0 in picked:
         return result(graph.empty(shape, array.dtype), contiguous(shape), sources)
-    source = array._storage.whole()
+    source = array._storage.whole(array.dtype)
     first = read(arrays[0][0], picked)
     if (
         first.dtype.kind == "u"
@@ -209,7 +209,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Array:
     own = array._layout
     strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
-    source = array._storage.whole()
+    source = array._storage.whole(array.dtype)
     dtype = graph.index_dtype(source.size)
     position = graph.cast(position_of(read(indices, shape), axis, own.shape[axis], "raise"), dtype)
     node = graph.gather(source, position * graph.scalar(own.strides[axis], dtype), Layout(shape, strides, own.offset))

@@ -3,18 +3,19 @@
 from typing import NamedTuple
 
 from fusion._array.array import Array
-from fusion._array.operands import broadcast_shapes, placement_of, read, reading
+from fusion._array.operands import broadcast_shapes, converted, placement_of, read, reading
 from fusion._array.trace import Unfused, active
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import INT64, UINT64, Shape
+from fusion.core.dtypes import INT64, UINT64, DType, Shape
 from fusion.core.graph import Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous, is_dense
 from fusion.core.operations import Op, Scattering
 from fusion.core.sizes import today
 
-# NumPy takes as long to write an element at an index as to compute this many in a ufunc.
+# NumPy takes as long to write an element at an index as to compute this many in a ufunc, unless the target is a
+# vector. Then it assigns as quickly as a kernel, and combines at half the speed.
 _ELEMENTS_PER_WRITE = 6
 
 
@@ -48,7 +49,7 @@ class Picks(NamedTuple):
     @property
     def stand_in(self) -> Array:
         """An array with the shape and the dtype of the elements."""
-        return Array(self.array._storage, self.layout, self.array._role)
+        return Array(self.array._storage, self.layout, self.array._role, dtype=self.array.dtype)
 
 
 def common_shape(*shapes: Shape) -> Shape:
@@ -93,7 +94,7 @@ def scatter(
     picked = picks.picked
     if _is_idle(picks.array, picks.layout.shape, picked):
         return
-    dtype, mask = graph.index_dtype(picks.array._node.size), None if kept is None else read(kept, picked)
+    dtype, mask = _offset_dtype(picks.array), None if kept is None else read(kept, picked)
     terms = []
     for indices, axis, extent, stride in picks.arrays:
         index = read(indices, picked)
@@ -114,7 +115,7 @@ def scatter_along(array: Array, indices: Array, value: Array, axis: int, shape: 
     own = array._layout
     strides = tuple(0 if n == axis or own.shape[n] == 1 else stride for n, stride in enumerate(own.strides))
     extent, stride = own.shape[axis], own.strides[axis]
-    position = graph.cast(position_of(read(indices, shape), axis, extent, "raise"), graph.index_dtype(array._node.size))
+    position = graph.cast(position_of(read(indices, shape), axis, extent, "raise"), _offset_dtype(array))
     placement_of([array, indices, value])
     _write(array, Layout(shape, strides, own.offset), [(extent, stride)], value, _distance(position, extent, stride))
 
@@ -131,6 +132,10 @@ def _is_idle(array: Array, shape: Shape, picked: Shape) -> bool:
     if 0 not in picked and (array.size == 0 or 0 in shape):
         raise Unfused("an empty array is indexed by an array")
     return 0 in picked
+
+
+def _offset_dtype(array: Array) -> DType:
+    return graph.index_dtype(array._node.nbytes // array.itemsize)
 
 
 def _distance(position: Node, extent: int, stride: int) -> Node:
@@ -154,5 +159,26 @@ def _write(
         layout._replace(offset=layout.offset + lowest), combiner, highest + 1 - lowest, is_dense(target)
     )
     if (recorder := active.get()) is not None:
-        recorder.count(layout.size * _ELEMENTS_PER_WRITE)
-    array._storage.scatter(scattering, graph.cast(read(value, layout.shape), array.dtype), offsets)
+        recorder.count(layout.size * (_ELEMENTS_PER_WRITE if array.ndim > 1 else 1 if combiner is None else 2))
+    values = converted(read(value, layout.shape), array.dtype)
+    if array.dtype == array._node.dtype and (array.dtype.kind != "c" or combiner is None):
+        array._storage.scatter(scattering, values, offsets)
+    else:
+        _through_copies(array, scattering, values, offsets)
+
+
+def _through_copies(array: Array, scattering: Scattering, values: Node, offsets: Node) -> None:
+    """For a view as another dtype, and for sums of complex numbers, each of whose parts has a copy of its own."""
+    storage, is_complex = array._storage, array.dtype.kind == "c"
+    is_all = array.size == storage.node.size or array.nbytes == storage.node.nbytes
+    if not is_all or (is_complex and scattering.combiner not in (None, Op.ADD)):
+        raise Unfused(f"this write at indices has no kernel for {array.dtype} in memory of {storage.node.dtype}")
+    if placement_of([array]).home is None and array.size > scattering.layout.size * _ELEMENTS_PER_WRITE:
+        raise Unfused("a few writes at indices would copy the whole array")
+    old = storage.whole(array.dtype)
+    apart = zip(graph.parts(old), graph.parts(values), strict=True) if is_complex else [(old, values)]
+    new = [
+        graph.scatter(graph.filled(base, (array._node.nbytes // array.itemsize,)), part, offsets, scattering)
+        for base, part in apart
+    ]
+    storage.write(contiguous(new[0].shape), graph.pair(*new) if is_complex else new[0])
