@@ -20,6 +20,7 @@ from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
+from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
@@ -55,7 +56,7 @@ class CpuBackend:
 
     def reduction_parts(self, launch: Launch, /) -> int:
         iterations = most(*map(launch.iterations, range(len(launch.extents))))
-        if iterations < 2 * _LEAST_PART:
+        if iterations < 2 * _LEAST_PART or (launch.kernel.scans and not is_worth_cutting(launch)):
             return 1
         items = specialise(launch, choose_layout(launch, host_target()), host_target()).items
         per_result = iterations // launch.iterations(0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusion.core.kernel import ACCESSES, MOVES, Instruction, Kernel, Launch
 from fusion.core.operations import NUMBERS, PRIMITIVES, Op
+from fusion.core.reducers import Reducer, is_rounded
 from fusion.core.sizes import most
 from fusion.cpu_kernels.target import Target
 
@@ -23,6 +24,8 @@ _MOST_COPIES = 12
 # Costs are in vector instructions. Entering a row, and combining the lanes after a pass (thrice that with positions):
 _ROW_COST = 6
 _ACROSS_LANES_COST = 30
+# A lane of a scan that waits for the one before it.
+_ORDERED_LANE_COST = 4
 # One element moved by itself: from a line that its neighbours share, or from a line of its own.
 _NEAR_ELEMENT_COST = 1
 _FAR_ELEMENT_COST = 3
@@ -62,7 +65,7 @@ def operation_cost(op: Op, lanes: int) -> int:
     """The vector instructions of one use of anything but a load or a store."""
     if op in PRIMITIVES:
         return PRIMITIVES[op].cost
-    return {Op.CONSTANT: 0, Op.SCALAR: 0, Op.GATHER: lanes, Op.LOOKUP: min(lanes, 8)}.get(op, 1)
+    return {Op.CONSTANT: 0, Op.SCALAR: 0, Op.GATHER: lanes, Op.PLACE: lanes, Op.LOOKUP: min(lanes, 8)}.get(op, 1)
 
 
 def short_limit(launch: Launch) -> int:
@@ -98,7 +101,7 @@ class _Search:
         self.moves: list[list[Instruction]] = [[] for _ in parents]
         self.gathers: list[list[Instruction]] = [[] for _ in parents]
         for step in launch.kernel.instructions:
-            if step.op == Op.GATHER:
+            if step.op in (Op.GATHER, Op.PLACE):
                 self.gathers[step.loop].append(step)
             elif step.op in MOVES:
                 self.moves[step.loop].append(step)
@@ -133,6 +136,9 @@ class _Search:
         axes = range(len(extents))
         if (loop == 0 and self.children[0] and extents == (1,)) or loop in self.launch.kernel.ordered_loops:
             return
+        if loop and self.launch.kernel.scans:
+            yield Arrangement(tuple(axes), None, True)
+            return
         for lane_axis in reversed(axes):
             if loop == 0 and self.is_fixed(0, lane_axis):
                 continue
@@ -159,6 +165,7 @@ class _Search:
         extent = self.launch.extents[loop][axis]
         steps = math.ceil(extent / self.lanes) / extent
         cost = self.launch.iterations(loop) / extent * (_ROW_COST + self.across_lanes_cost(loop))
+        cost += self.launch.iterations(loop) * steps * self.scan_cost(loop)
         loops = {loop: arrangement}
         pending = [(loop, 1)]
         while pending:
@@ -177,6 +184,15 @@ class _Search:
         reductions = [step for step in self.launch.kernel.instructions if step.op == Op.REDUCE]
         has_positions = any(len(step.args) > 1 and step.attribute.loop == loop for step in reductions)
         return 0 if loop == 0 else _ACROSS_LANES_COST * (3 if has_positions else 1)
+
+    def scan_cost(self, loop: int) -> int:
+        """What the scans of a loop add to each step if it has the lanes itself."""
+        scans = [self.launch.kernel.instructions[n] for n in self.launch.kernel.scans if loop]
+        return sum(
+            _ORDERED_LANE_COST * self.lanes if is_rounded(reducer, step.dtype) else 3 * self.lanes.bit_length()
+            for step in scans
+            if (reducer := step.attribute.reducer) != Reducer.SPARE_SUM
+        )
 
     def around_lanes(self, loop: int) -> Arrangement:
         """A loop whose inner loops have the lanes. Its last axis is unrolled if that fills the gaps in their loads."""

@@ -16,9 +16,10 @@ from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span
 from fusion.cpu_kernels.reducers import Accumulator, VectorReducer, has_overflowed
+from fusion.cpu_kernels.scans import scans_in, start_scan
 from fusion.cpu_kernels.values import Values
 from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, MOST_LANES, STREAMS
-from fusion.cpu_kernels.vector import Vector
+from fusion.cpu_kernels.vector import Vector, vector_type
 
 # The terms that a float sum adds plainly before it compensates, as many as NumPy's pairwise sum does.
 _PLAIN_TERMS = 16
@@ -95,7 +96,11 @@ class Passes:
                 for n in (statement for statement in alike if isinstance(statement, int)):
                     values.compute(n)
         for n in writes:
-            values.write(n, short)
+            if values.instructions[n].op != Op.PLACE:
+                values.write(n, short)
+                continue
+            for _ in values.unrolled([short]):
+                values.place(n)
 
     @contextmanager
     def nest(self, axes: Sequence[int], body: Sequence[Statement]) -> Iterator[None]:
@@ -238,6 +243,7 @@ class Passes:
             for member in self._members(sweep)
             for n, reducer in reducers.items()
         }
+        self._start_scans(sweep)
         terms = _PLAIN_TERMS // loop.unroll if any(reducer.drifts for reducer in reducers.values()) else _UNBLOCKED
         terms = _SETTLING_TERMS if _settles(reducers.values()) else terms
         if not loop.axes:
@@ -254,6 +260,21 @@ class Passes:
                 else:
                     self.steps(axis, self.code.word(0), extent, lambda: self.iterate(sweep, {}), sweep.body)
         return {(n, member): total.result(values.span(n).lanes) for (n, member), total in totals.items()}
+
+    def _start_scans(self, sweep: Pass) -> None:
+        """Give each a running value in registers, for each position of the short axis of the loop around the pass."""
+        values, short = self.values, self.variant.loops[0].short
+
+        def own(places: list[Value]) -> Value:
+            return places[0 if short is None else values.short_positions[short]]
+
+        for n in scans_in(self.variant.kernel, sweep):
+            step = values.instructions[n]
+            lanes = 1 if self.variant.loops[sweep.loop].vector else values.span(n).lanes
+            places = [self.code.local(vector_type(step.dtype, lanes)) for _ in self._members(sweep)]
+            for place in places:
+                start_scan(values.memory, step, place, lanes)
+            values.carries[n] = functools.partial(own, places)
 
     def _reduce_row(self, sweep: Pass, axis: int, extent: Word, terms: int, totals: Accumulators) -> None:
         code, values = self.code, self.values

@@ -12,6 +12,7 @@ from fusion.cpu_kernels.code import VOID, Value, Word
 from fusion.cpu_kernels.layout import LONGEST_STAGED_ROW, ROW_BLOCK
 from fusion.cpu_kernels.passes import Accumulators, Band, Passes, flatten
 from fusion.cpu_kernels.reducers import Accumulator, VectorReducer, has_overflowed
+from fusion.cpu_kernels.scans import scans_in, start_scan
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.values import Values
@@ -210,6 +211,9 @@ class _ColumnTile:
             with code.loop(self.left, self.right, self.passes.narrow) as column:
                 self._total(n, column, self.passes.narrow).clear()
 
+        for n in scans_in(self.variant.kernel, sweep):
+            self._start_scan(n)
+
         def totals() -> Accumulators:
             column = self.values.positions[self.axis]
             return {(n, 0): self._total(n, column, self.values.span(n).lanes) for n in sweep.reductions}
@@ -228,6 +232,13 @@ class _ColumnTile:
             with code.loop(0, extent, rows) as start:
                 stop = (start + rows).at_most(extent)
                 self._across(wanted, lambda: fold(start, stop))
+
+    def _start_scan(self, n: int) -> None:
+        values, step, lanes = self.values, self.values.instructions[n], self.passes.narrow
+        array = self.code.scratch((self.variant.tile + MOST_LANES) * step.dtype.itemsize)
+        with self.code.loop(0, self.right - self.left, lanes) as column:
+            start_scan(values.memory, step, values.memory.at(array, column, step.dtype), lanes)
+        values.carries[n] = lambda: values.memory.at(array, values.positions[self.axis] - self.left, step.dtype)
 
     def _total(self, n: int, column: Word, lanes: int) -> Accumulator:
         (reducer, arrays), memory = self.totals[n], self.values.memory

@@ -13,10 +13,12 @@ from llvmlite import ir
 from fusion.core.dtypes import from_bits
 from fusion.core.kernel import ACCESSES, WRITES
 from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick
 from fusion.cpu_kernels.primitives import emit
+from fusion.cpu_kernels.scans import packs, put, scanned, spared_scan
 from fusion.cpu_kernels.tables import prepare_lookup
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STAGED_COLUMNS, STREAMS, Variant
@@ -56,6 +58,8 @@ class Values:
 
         self.positions: dict[int, Word] = {}
         self.short_positions: dict[int, int] = {}
+        # For each scan, what gives the place of its running value at this point. The pass that sweeps it sets that.
+        self.carries: dict[int, Callable[[], Value]] = {}
         self._tiles: dict[int, tuple[Value, int]] = {}
         self._lane_axis: int | None = None
         self._span = _SINGLE
@@ -130,7 +134,7 @@ class Values:
         """Compute those of the instructions, which are in order, that no loop inside this point would change."""
         for n in instructions:
             step = self.instructions[n]
-            if step.op in WRITES:
+            if step.op in WRITES or step.op == Op.SCAN:
                 continue
             for _ in self._settled(n):
                 if all(self.is_known(arg) for arg in step.args):
@@ -160,6 +164,18 @@ class Values:
         else:
             for place, value in zip(places, values, strict=True):
                 self.memory.store(place, value, stride, span, self.streams)
+
+    def place(self, n: int) -> None:
+        """Write a place, at one position of the short axes."""
+        (offset, keep, value), span = self.instructions[n].args, self.span(n)
+        if self.span(offset).lanes == self.span(keep).lanes == 1 and self._lane_stride(n) != 0:
+            with self.code.when(self.get(keep, 1).any()):
+                start = self._moved(n, self.get(offset, 1))
+                self.memory.store(start, self.get(value, span.lanes), self._lane_stride(n), span)
+            return
+        offsets, kept, values = (self.get(arg, span.lanes) for arg in (offset, keep, value))
+        is_packed = self.variant.loops[self.instructions[n].loop].vector and packs(self.variant.kernel, n)
+        put(self.memory, self.address(n), self._lane_stride(n), offsets, kept, values, span, is_packed)
 
     def prefetch(self, instructions: Iterable[int], rows: int, distance: int) -> None:
         """Ask for the lines `distance` bytes after the dense loads among the instructions that move along `rows`."""
@@ -196,6 +212,11 @@ class Values:
             axes = {axis for arg in step.args for axis in varies[arg]}
             if step.op in ACCESSES:
                 axes.update(axis for axis, stride in enumerate(variant.strides[step.attribute]) if stride != 0)
+            elif step.op == Op.SCAN:
+                inner = variant.loops[step.loop]
+                axes.update(inner.axes, [] if inner.short is None else [inner.short])
+                if variant.tile:
+                    axes.add(variant.loops[0].axes[-1])
             elif step.op == Op.PRODUCT:
                 axes.update(range(variant.axis_count))
             elif step.op == Op.REDUCE:
@@ -217,6 +238,11 @@ class Values:
             if position and self._strides[access][axis] != 0:
                 offset += self.code.word(position) * self._strides[access][axis]
         return offset
+
+    def _moved(self, n: int, offset: Vector) -> Value:
+        """The address of instruction `n` plus an offset that is the same in all lanes."""
+        word = self.code.builder.sext(self.code.builder.extract_element(offset.value, INT(0)), WORD)
+        return self.memory.at(self.address(n), word, self.instructions[n].dtype)
 
     def _lane_stride(self, n: int) -> Operand:
         return 0 if self._lane_axis is None else self.stride(n, self._lane_axis)
@@ -253,14 +279,18 @@ class Values:
             case Op.INDEX:
                 return memory.ramp(self._offset(step.attribute), self._lane_stride(n), step.dtype, span.lanes)
             case Op.GATHER if span.lanes > 1 and self.span(step.args[0]).lanes == 1:
-                offset = self.code.builder.extract_element(self.get(step.args[0], 1).value, INT(0))
-                place = memory.at(self.address(n), self.code.builder.sext(offset, WORD), step.dtype)
-                return memory.load(place, step.dtype, self._lane_stride(n), span)
+                return memory.load(self._moved(n, self.get(step.args[0], 1)), step.dtype, self._lane_stride(n), span)
             case Op.GATHER:
                 return memory.gather_along(self.address(n), step.dtype, self._lane_stride(n), args[0], span)
             case Op.DIVIDE if span.lanes > 1 and span.count is None and divides_integers(self.variant.kernel, n):
                 if reciprocal := self._known.get(self._key(step.args[1], _RECIPROCAL)):
                     return divide(args[0], args[1], reciprocal)
+            case Op.SCAN if step.attribute.reducer == Reducer.SPARE_SUM:
+                # The sum that it stands beside is taken in order, so that an overflow is NumPy's.
+                return self.get(spared_scan(self.variant.kernel, n), span.lanes)
+            case Op.SCAN:
+                along = span if self.variant.loops[step.loop].vector else None
+                return scanned(memory, step.attribute.reducer, args[0], self.carries[n](), along)
             case Op.LOOKUP:
                 return self._tables[n](args[0])
         return emit(step.op, step.dtype, args, step.attribute)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from fusion.core.dtypes import UINT8
 from fusion.core.kernel import MOVES, WRITES, Launch
@@ -9,12 +10,13 @@ from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.core.sizes import most, pinned
-from fusion.gpu_kernels.lanes import Scope, lanes_of
+from fusion.gpu_kernels.lanes import Scope, Values, lanes_of
 from fusion.gpu_kernels.layouts.base import GroupLayout
 from fusion.gpu_kernels.layouts.choice import choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import TeamReducer, share
 from fusion.gpu_kernels.render import Renderer
+from fusion.gpu_kernels.scans import Scanner
 from fusion.gpu_kernels.source import Call, Source, c_type
 
 # What 32-bit offsets may reach, leaving room for tiles and groups that overhang the end.
@@ -54,6 +56,7 @@ class _Generator(Renderer):
         super().__init__(launch, layout, Source(needs_wide_offsets(launch)))
         self.group_size = self.layout.group_size
         self.loops = Loops(self.source, launch, self.layout)
+        self.scanners: dict[int, Scanner] = {}
 
     def call(self) -> Call:
         self.source.line("const int item = get_local_id(0);")
@@ -80,7 +83,21 @@ class _Generator(Renderer):
         if self.local_tables:
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
+    def compute(self, scope: Scope, n: int) -> Values:
+        if n in self.scanners:
+            return self.scanners[n].step(scope, partial(self.value, self.instructions[n].args[0]))
+        return super().compute(scope, n)
+
     def sweep(self, outer: Scope, sweep: Pass) -> None:
+        for n in self.launch.kernel.scans:
+            if n in sweep.body:
+                self.scanners[n] = Scanner(self.source, self.layout, self.instructions[n], self.directions[n])
+        lasts = [n for n in sweep.reductions if self.instructions[n].attribute.reducer == Reducer.LAST]
+        self.reduce(outer, replace(sweep, reductions=tuple(n for n in sweep.reductions if n not in lasts)))
+        for n in lasts:
+            self.values[n] = self.scanners[self.instructions[n].args[0]].carries
+
+    def reduce(self, outer: Scope, sweep: Pass) -> None:
         reducers = {n: self.reducer(n) for n in sweep.reductions}
         results = [(n, lane) for n in sweep.reductions for lane in lanes_of(self.directions[n])]
         is_one_tree = self.loops.is_unrolled(sweep.loop) and sweep.loop not in self.launch.kernel.ordered_loops

@@ -60,6 +60,9 @@ class Loops:
             yield replace(scope, certain={**scope.certain, (loop, 0): self._certain_runs(loop)})
         elif self.is_unrolled(loop):
             yield self._scope(outer, loop, {0: "0"})
+        elif self.is_shared(loop) and self.launch.kernel.scans:
+            with self._rounds(outer, loop) as scope:
+                yield scope
         else:
             cells = [self._cells(loop, axis) for axis in axes]
             count = source.size(f"count{loop}", math.prod(cells))
@@ -72,6 +75,27 @@ class Loops:
             with source.block(f"for (offset {place} = {first}; {place} < {end}; {place} += {step})"):
                 inside = Scope(outer.starts, outer.spacings, outer.remaining)
                 yield self._scope(inside, loop, self._split(loop, place, axes, cells))
+
+    @contextlib.contextmanager
+    def _rounds(self, outer: Scope, loop: int) -> Iterator[Scope]:
+        """A team walks its loop in order, a tile for each member at a time. All items take all rounds."""
+        source, extents, (tile,) = self.source, self.launch.extents[loop], self.layout.tiles[loop]
+        axes = range(len(extents))
+        cells = [*extents[:-1], -(-extents[-1] // tile.vector)]
+        count = source.size(f"count{loop}", math.prod(cells))
+        with source.block(f"for (offset round = 0; round < {count}; round += team * {tile.repeat})"):
+            place = source.let("offset", "round + member", "place")
+            starts, remaining = {**outer.starts}, {**outer.remaining}
+            for axis, cell in self._split(loop, place, axes, cells).items():
+                start = source.let("offset", f"{cell} * {tile.vector}", "start") if axis == tile.axis else cell
+                extent = source.size(f"extent{loop}_{axis}", extents[axis])
+                if axis == 0 and self.launch.last_extent is not None:
+                    extent = self._in_last_part(outer, source.size("last_extent", self.launch.last_extent), extent)
+                starts[loop, axis] = start
+                if axis in (0, tile.axis):
+                    remaining[loop, axis] = source.let("offset", f"{extent} - {start}", "remaining")
+            spacings = {**outer.spacings, (loop, tile.axis): f"(team * {tile.vector})"}
+            yield Scope(starts, spacings, remaining, outer.live, {(loop, 0): 0})
 
     def is_shared(self, loop: int) -> bool:
         return self.layout.sharing is not None and self.launch.kernel.parents[loop] == 0

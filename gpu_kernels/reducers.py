@@ -93,12 +93,13 @@ def share(source: Source, results: Sequence[tuple[TeamReducer, Partial]], group_
     with source.block("for (int reach = gap; reach < gap * team && reach < EXCHANGE_REACH; reach *= 2)"):
         for reducer, result in results:
             fields = zip(result, reducer.dtypes, strict=True)
-            reducer.merge(result, [from_word(_exchanged(name, dtype), dtype) for name, dtype in fields])
+            reducer.merge(result, [exchanged(name, dtype) for name, dtype in fields])
     _share_in_memory(source, results, group_size)
 
 
-def _exchanged(name: str, dtype: DType) -> str:
-    return f"exchange_{wrapping_type(dtype)}({_as_word(name, dtype)}, reach)"
+def exchanged(name: str, dtype: DType) -> str:
+    """The variable of the item whose place differs by the bits of `reach`."""
+    return from_word(f"exchange_{wrapping_type(dtype)}({_as_word(name, dtype)}, reach)", dtype)
 
 
 def _as_word(name: str, dtype: DType) -> str:

@@ -45,6 +45,8 @@ class Renderer:
                 own |= {d for d in everything if d.loop in loops and strides[d.loop][d.axis]}
             elif instruction.op == Op.REDUCE:
                 own -= self.unrolled[instruction.attribute.loop]
+            elif instruction.op == Op.SCAN:
+                own |= self.unrolled[instruction.loop]
             elif instruction.op == Op.PRODUCT:
                 own = everything
             found.append(own)
@@ -137,6 +139,12 @@ class Renderer:
         addresses = self.addresses(scope, n)
         if instruction.op == Op.STORE:
             addresses.store(self.directions[n], lambda lane: self.operands(n, lane)[0])
+            return
+        if instruction.op == Op.PLACE:
+            for lane in lanes_of(self.directions[n]):
+                offset, keep, value = self.operands(n, lane)
+                condition = " && ".join(filter(None, (keep, scope.exists(lane))))
+                self.source.line(when(condition, f"*{addresses.pointer(f'{addresses.offset(lane)} + {offset}')} = {value};"))
             return
         report = self.source.helper("report", INT64)
         for lane in lanes_of(self.directions[n]):

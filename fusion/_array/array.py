@@ -223,4 +223,5 @@ class Array:
         all = any = argmax = argmin = max = min = mean = std = var = prod = sum = dot = METHOD
         searchsorted = METHOD
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
+        cumsum = cumprod = compress = nonzero = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD

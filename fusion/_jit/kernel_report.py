@@ -30,7 +30,7 @@ class KernelReport:
 
     @property
     def kind(self) -> str:
-        """One of "map", "table", "reduce", "matmul" and "conv"."""
+        """One of "map", "table", "reduce", "scan", "matmul" and "conv"."""
         return self._step.launch.kernel.kind
 
     @property
@@ -63,13 +63,14 @@ class KernelReport:
 
     @property
     def bytes_written(self) -> int:
-        """To memory."""
-        return _bytes(self._step.launch, (Op.STORE,))
+        """To memory. Of a selection, at most."""
+        return _bytes(self._step.launch, (Op.STORE, Op.PLACE))
 
     @property
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
-        reduced = f", reducing {' and '.join(dict.fromkeys(inner))} for each" if inner else ""
+        verb = "scanning" if self.kind == "scan" else "reducing"
+        reduced = f", {verb} {' and '.join(dict.fromkeys(inner))} for each" if inner else ""
         return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
 
     @property
@@ -88,6 +89,8 @@ class KernelReport:
 
 def name_of_instruction(instruction: Instruction) -> str:
     op, _, _, attribute, _ = instruction
+    if op == Op.SCAN:
+        return f"running {attribute.reducer}"
     return str(attribute[0] if op == Op.REDUCE else attribute if op == Op.PRODUCT else op)
 
 
@@ -102,7 +105,7 @@ def _bytes(launch: Launch, ops: tuple[Op, ...]) -> int:
                     count *= extent if stride else 1
             if instruction.op == Op.LOOKUP:
                 count = 256 ** launch.kernel.instructions[instruction.args[0]].dtype.itemsize
-            elif instruction.op == Op.GATHER:
+            elif instruction.op == Op.GATHER or instruction.op == Op.PLACE:
                 count = launch.iterations(instruction.loop)
             total += count * instruction.dtype.itemsize
     return total

@@ -14,6 +14,7 @@ from fusion._ops import (  # noqa: F401
     quantized,
     reductions,
     searching,
+    scans,
     selecting,
     views,
 )

@@ -25,6 +25,7 @@ from fusion.core.operations import PRIMITIVES, Mark, Op
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 REDUCE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
+ACCUMULATE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
 
 
 def operand(value: Any) -> Any:
@@ -180,7 +181,8 @@ def ufunc_implementation(ufunc: np.ufunc, method: str) -> Callable[..., Any] | N
         IMPLEMENTATIONS[ufunc] = functools.partial(apply_ufunc, ufunc)
     if method == "outer":
         return functools.partial(_outer, ufunc) if is_fused(ufunc) and ufunc.nin == 2 else None
-    return {"__call__": IMPLEMENTATIONS, "reduce": REDUCE_METHODS}.get(method, {}).get(ufunc)
+    methods = {"__call__": IMPLEMENTATIONS, "reduce": REDUCE_METHODS, "accumulate": ACCUMULATE_METHODS}
+    return methods.get(method, {}).get(ufunc)
 
 
 @implements(operator.pow)

@@ -262,6 +262,8 @@ class _Methods(Array):
     max, min = _method("max"), _method("min")
     mean, std, var = _method("mean"), _method("std"), _method("var")
     prod, sum, dot = _method("prod"), _method("sum"), _method("dot")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    compress, nonzero = _method("compress"), _method("nonzero")
     astype, copy, fill = _method("astype"), _method("copy"), _method("fill")
     clip, round = _method("clip"), _method("round")
     conj, conjugate = _method("conj"), _method("conjugate")

@@ -48,7 +48,7 @@ class Assembler:
             return self.cast(args[0], dtype)
         if op == Op.POWER and self.instructions[args[1]].op == Op.CONSTANT:
             return self.cast(self._small_power(*args), dtype)
-        kept = attribute if op in _MAY_RELAX else None
+        kept = attribute if op in _MAY_RELAX or attribute == Mark.SELDOM else None
         if self.instructions[args[0]].dtype != FLOAT16 or op in _MOVES_BITS:
             return self.add(op, dtype, args, kept)
         wide = self.add(op, BOOL if dtype == BOOL else FLOAT32, tuple(self.cast(arg, FLOAT32) for arg in args), kept)
@@ -69,6 +69,16 @@ class Assembler:
         )
         if reducer == Reducer.SCALED_SUM:
             return self.scaled_sum(plain, spare)
+        return self._where_finite(plain, plain, self._scaled(spare, HEADROOM))
+
+    def scan(self, reducer: Reducer, term: int, loop: int) -> int:
+        """A running sum of floats has a spare one, as a reduction has."""
+        dtype = self.instructions[term].dtype
+        plain = self.add(Op.SCAN, dtype, (term,), LoopReduction(reducer, loop), loop)
+        if reducer != Reducer.SUM or not self._may_overflow_and_cancel(term):
+            return plain
+        scaled = self._scaled(term, 1 / HEADROOM)
+        spare = self.add(Op.SCAN, dtype, (scaled,), LoopReduction(Reducer.SPARE_SUM, loop), loop)
         return self._where_finite(plain, plain, self._scaled(spare, HEADROOM))
 
     def scaled_sum(self, plain: int, spare: int) -> int:

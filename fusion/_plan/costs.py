@@ -26,6 +26,9 @@ _FREE_UNDER_BROADCAST = 4
 _STORING = 8
 _TO_SAVE_MEMORY = 200
 _HUGE = 1 << 22
+_SCAN = 12
+# More work than this on an element is better shared among threads than done beside a scan that one thread takes.
+MOST_BESIDE_SERIAL_SCAN = 100
 
 # `x.sum(0).max()` of 100,000 x 300 float32 took 41 ms nested and 4 ms with the sums stored (Zen 4). For 512 x 512 and
 # for 100 x 10,000 the further launch cost more than it saved.
@@ -49,7 +52,7 @@ class Estimate:
 
 
 def own_cost(entry: ProgramEntry) -> int:
-    return PRIMITIVES[entry.op].cost if entry.op in PRIMITIVES else 4
+    return PRIMITIVES[entry.op].cost if entry.op in PRIMITIVES else _SCAN if entry.op == Op.SCAN else 4
 
 
 def estimate(program: Program, stored: set[int]) -> list[Estimate]:
@@ -70,7 +73,7 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
 
 def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
     """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
-    reduced = {entry.args[0] for entry in entries if entry.op == Op.REDUCE}
+    reduced = {entry.args[0] for entry in entries if entry.op in (Op.REDUCE, Op.SCAN)}
     plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == Op.VIEW] if reduced else []
     before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == Op.REDUCE}
     for n in reversed(plain):
@@ -85,7 +88,7 @@ def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
 
 def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]) -> Estimate:
     entry = entries[node]
-    if entry.op in IN_MEMORY:
+    if entry.op in IN_MEMORY or entry.op == Op.PLACE:
         return Estimate(1, entry.size)
     if entry.op == Op.PRODUCT:
         return Estimate(_HUGE, entry.size, product=node)
@@ -132,6 +135,11 @@ def starves_device(rows: int, run: int, across: bool) -> bool:
     if across:
         return run > 1 << 12 and rows < 4096 and rows * run > 1 << 18
     return run > 1 << 18 and rows < 64
+
+
+def is_long_scan(lines: int, length: int, across: bool) -> bool:
+    """As `starves_device`. A team of work-items waits for itself at each step of a scan, so shorter lines count."""
+    return starves_device(lines, length, True) if across else length > 1 << 15 and lines < 64
 
 
 def picking_limit(memory: int) -> int:

@@ -22,7 +22,7 @@ class Use:
 class Value:
     """A node at one map: loaded from memory, or computed from `operands`.
 
-    `address` is where a gather reads, and `loop` what a reduction runs over.
+    `address` is where a gather reads or a place writes, and `loop` what a reduction or a scan runs over.
     """
 
     node: int
@@ -49,6 +49,10 @@ class Group:
     product: int | None = None
     split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
     ordered: bool = False  # holds a reduction that takes its row in order, directly inside loop 0
+    scans: bool = False  # holds a scan, and so has one loop inside loop 0
+    long_scan: bool = False  # holds one that the dispatcher must remain able to cut into parts
+    serial: bool = False  # holds one that may keep all the work on its few lines within as many threads
+    places: bool = False
 
     def has_room(self, share: float = 1) -> bool:
         return (

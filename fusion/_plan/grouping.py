@@ -16,7 +16,7 @@ from fusion._plan.space import Map, Space
 from fusion.core.dtypes import Shape
 from fusion.core.layout import Layout, are_disjoint
 from fusion.core.operations import IN_MEMORY, NUMBERS, Op
-from fusion.core.reducers import ORDERED
+from fusion.core.reducers import ORDERED, is_rounded
 from fusion.core.sizes import Keys, least, most, same, varies
 
 _FREE = (Op.SCALAR, Op.CONSTANT, Op.IOTA)
@@ -78,6 +78,8 @@ class _Grouping:
         places = _places(uses)
         if entry.op == Op.UPDATE:
             self.store_update(node, uses)
+        elif entry.op == Op.PLACE:
+            self.store_placed(node, uses)
         elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
                 self.store(node, reason, uses, places)
@@ -127,8 +129,8 @@ class _Grouping:
             times = least(times, -(-evaluations // entry.size))
         if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
             return "the value is costly and is needed in several places"
-        if entry.op == Op.REDUCE and len({group for (group, _), _ in places}) < len(places):
-            return "the reduction is needed at several positions"
+        if entry.op in (Op.REDUCE, Op.SCAN) and len({group for (group, _), _ in places}) < len(places):
+            return f"the {'scan' if entry.op == Op.SCAN else 'reduction'} is needed at several positions"
         return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places)), None)
 
     def refusal(self, node: int, place: Place, wanting: list[Use]) -> str | None:
@@ -141,6 +143,10 @@ class _Grouping:
         if entry.op == Op.VIEW or (entry.op == Op.GATHER and space.through(entry.attribute, map) is None):
             return "strides cannot express a reshape of the value"
         map = space.current(map)
+        if entry.op == Op.SCAN:
+            return self.refusal_to_scan(node, group, map, wanting)
+        if group.serial and estimate.cost > costs.MOST_BESIDE_SERIAL_SCAN and not self.estimates[node].run:
+            return "the value is costly, and the scan that follows cannot be shared among threads"
         if estimate.run and group.product is not None:
             return "a reduction cannot be the epilogue of a matmul or a convolution"
         if estimate.product and not estimate.run and (reason := self.refusal_of_product(node, group, map)):
@@ -163,6 +169,8 @@ class _Grouping:
             return self.alone[node]
         if group.product is not None or len(group.space.loops) > 1:
             return "the next kernel has a reduction, a matmul or a convolution of its own"
+        if group.places:
+            return "elements of the value are selected next"
         if not group.space.visits_once(map, self.entries[node].size):
             return "part of the value is used, or it is broadcast"
         return None
@@ -170,6 +178,8 @@ class _Grouping:
     def refusal_to_reduce(self, node: int, group: Group, map: Map, wanting: list[Use]) -> str | None:
         space, estimate = group.space, self.estimates[node]
         parent = space.loop_of(map)
+        if group.scans and (parent or group.long_scan or space.count(space.loops[1]) != estimate.run):
+            return "the next kernel has a scan"
         if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
             return "reductions are nested too deeply"
         if parent and costs.walks_long_columns(estimate, self.entries[node].size):
@@ -183,6 +193,28 @@ class _Grouping:
             if not alongside or any(use.reduced for use in wanting):
                 return "a long reduction is shared among all threads"
         return None
+
+    def refusal_to_scan(self, node: int, group: Group, map: Map, wanting: list[Use]) -> str | None:
+        entry, space = self.entries[node], group.space
+        axes = space.axes_along(entry.attribute.length, entry.attribute.step, entry.size, map)
+        map = space.current(map)
+        if axes is None or space.idle_axes(map) or space.evaluations(map) > entry.size:
+            return "the scan is not read whole and in its order"
+        if group.product is not None or space.loops[1:] not in ([], [axes]):
+            return "the next kernel has a reduction, a scan or a product of its own"
+        is_long, is_serial = self.scan_kind(entry, space.evaluations(map))
+        follows = len(space.loops) > 1 and (not group.long_scan or any(use.reduced for use in wanting))
+        if group.split or (is_long and follows):
+            return "a long scan is shared among all threads"
+        if is_serial and not group.serial and group.cost > costs.MOST_BESIDE_SERIAL_SCAN:
+            return "the scan cannot be shared among threads, and the work that follows is costly"
+        return None
+
+    def scan_kind(self, entry: ProgramEntry, elements: int) -> tuple[bool, bool]:
+        """Whether a scan is long, and whether it may be taken in order all the same."""
+        reducer, length, step = entry.attribute
+        is_long = costs.is_long_scan(elements // length, length, step > 1)
+        return is_long, is_long and is_rounded(reducer, entry.dtype)
 
     def needs_split(self, node: int, group: Group) -> bool:
         estimate = self.estimates[node]
@@ -206,9 +238,16 @@ class _Grouping:
             group.split |= space.parents[value.loop] == 0 and self.needs_split(node, group)
             group.ordered |= space.parents[value.loop] == 0 and entry.attribute.reducer in ORDERED
             map, reduced = space.within_runs(map, value.loop), True
+        elif entry.op == Op.SCAN:
+            if len(space.loops) == 1:
+                axes = space.axes_along(entry.attribute.length, entry.attribute.step, entry.size, map)
+                assert axes is not None
+                space.make_rows(axes)
+            group.long_scan, is_serial = self.scan_kind(entry, space.evaluations(space.current(map)))
+            group.scans, group.serial, value.loop, reduced = True, group.serial or is_serial, 1, True
         elif entry.op == Op.PRODUCT:
             group.product = node
-        elif entry.op in (Op.VIEW, Op.GATHER):
+        elif entry.op in (Op.VIEW, Op.GATHER, Op.PLACE):
             value.address = space.through(entry.attribute, map)
             assert value.address is not None
             map = value.address if entry.op == Op.VIEW else map
@@ -275,6 +314,18 @@ class _Grouping:
             beside = written
         group.stores.append((node, self.want(entry.args[1], Use(group, group.space.identity)), address))
         self.overwritten[entry.args[0]] = (group, [*beside, layout])
+
+    def store_placed(self, node: int, uses: list[Use]) -> None:
+        layout: Layout = self.entries[node].attribute
+        barrier = self.overwritten[node][0].number if node in self.overwritten else -1
+        kind = layout.shape, 0
+        group = self.open_group(kind, max([barrier, *(use.group.number for use in uses)]))
+        is_plain = group is not None and not group.serial and (group.scans or len(group.space.loops) == 1)
+        if group is None or not is_plain or group.space.through(layout, group.space.identity) is None:
+            group = self.new_group(kind, "the length of a selection depends on the data")
+        group.places = True
+        group.operands.add(node)
+        self.compute(node, (group, group.space.identity), [])
 
     def open_group(self, kind: tuple[Shape, int], barrier: int) -> Group | None:
         """The group that an unrelated value may join: the newest of its kind, if that was made after `barrier`."""

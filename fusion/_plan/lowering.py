@@ -69,7 +69,8 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        return Launch(kernel, *_arrange(self.space, self.accesses, stored, kernel.ordered_loops), tuple(self.scalars))
+        ordered = {1} if kernel.scans else kernel.ordered_loops
+        return Launch(kernel, *_arrange(self.space, self.accesses, stored, ordered), tuple(self.scalars))
 
     def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
         map = self.space.current(map)
@@ -108,6 +109,11 @@ class _Lowering:
             case Op.GUARD:
                 self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
+            case Op.SCAN:
+                return self.assembler.scan(entry.attribute.reducer, args[0], value.loop)
+            case Op.PLACE:
+                assert value.address is not None
+                return self.access(Op.PLACE, entry.dtype, args, *self.addressing.write(value.node, value.address))
             case Op.REDUCE:
                 parent = self.space.parents[value.loop]
                 return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)

@@ -12,6 +12,7 @@ from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.program import Program
+from fusion._plan.scan_parts import can_cut, cut_scans
 from fusion._plan.splitting import can_split, split
 from fusion.core.backend import Backend
 from fusion.core.cases import Cases
@@ -65,9 +66,12 @@ class Plan:
                 return buffers, steps
 
     def _in_parts(self, step: Step, buffers: Buffers) -> list[Step]:
-        parts = self.backend.reduction_parts(step.launch) if can_split(step.launch) else 1
+        parts = self.backend.reduction_parts(step.launch) if can_split(step.launch) or can_cut(step.launch) else 1
         if parts == 1 or step.launch.extents[1][0] == 1:
             return [step]
+        if step.launch.kernel.scans:
+            *before, last = cut_scans(step.launch, parts, buffers.allocate)
+            return [*(Step(each, "a long scan is shared among all threads") for each in before), Step(last, step.reason)]
         first, second = split(step.launch, parts, buffers.allocate)
         return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
 

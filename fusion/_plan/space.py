@@ -58,6 +58,18 @@ class Space:
         length = self.count(self.loops[loop])
         return _map(runs.offset * length, [*((a, s * length) for a, s in runs.terms), *self.counting(loop).terms])
 
+    def axes_along(self, length: int, step: int, size: int, map: Map) -> list[int] | None:
+        """The axes, outermost first, along which the map walks whole lines of `length` elements that are `step` apart,
+        from their starts. None if it does not."""
+        along = self.through(Layout((size // (length * step), length, step), (0, 1, 0)), map)
+        if along is None or along.offset:
+            return None
+        terms, own = sorted(along.terms, key=lambda term: -term[1]), dict(self.current(map).terms)
+        axes = [axis for axis, _ in terms]
+        units = contiguous(tuple(self.extents[axis] for axis in axes)).strides
+        is_even = all(n == unit and own[axis] == unit * step for (axis, n), unit in zip(terms, units, strict=True))
+        return axes if is_even and self.count(axes) == length else None
+
     def chain(self, loop: int) -> list[int]:
         """`loop` and those around it."""
         return [loop, *self.chain(self.parents[loop])] if loop >= 0 else []

@@ -1,6 +1,7 @@
 """Cuts a long reduction with few results into two launches: one over parts of it, and one over the parts' results."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -17,12 +18,13 @@ _WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the 
 def can_split(launch: Launch) -> bool:
     """Whether the kernel makes one pass over one loop in any order, and writes nothing but the results."""
     instructions = launch.kernel.instructions
-    if launch.kernel.parents.count(0) != 1 or 1 in launch.kernel.ordered_loops:
+    if launch.kernel.parents.count(0) != 1 or 1 in launch.kernel.ordered_loops or launch.kernel.scans:
         return False
     after: set[int] = set()
     for n, instruction in enumerate(instructions):
         late = bool(after.intersection(instruction.args))
-        if (instruction.loop and (late or instruction.op == Op.STORE)) or (instruction.op == Op.REDUCE and late):
+        is_result = instruction.op in (Op.STORE, Op.PLACE)
+        if (instruction.loop and (late or is_result)) or (instruction.op == Op.REDUCE and late):
             return False
         if late or _is_outer_reduction(instruction):
             after.add(n)
@@ -39,12 +41,8 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
     rank = 0 if outer == (1,) else len(outer)
     partial_strides = contiguous((parts, *outer[:rank])).strides
 
-    def in_parts(access: Access) -> Access:
-        own, swept, *deeper = access.strides
-        return access._replace(strides=((swept[0] * step, *own[:rank]), swept, *deeper))
-
-    first = _Half(launch, in_parts)
-    second = _Half(launch, lambda access: access._replace(strides=(access.strides[0], (0,))))
+    first = Excerpt(launch, functools.partial(in_parts, step, rank))
+    second = Excerpt(launch, lambda access: access._replace(strides=(access.strides[0], (0,))))
     spare_sums = launch.kernel.spare_sums
     partials: dict[int, int] = {}
     for n, instruction in enumerate(launch.kernel.instructions):
@@ -77,11 +75,17 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
     )
 
 
+def in_parts(step: int, rank: int, access: Access) -> Access:
+    """With a first axis of loop 0 that counts parts, each of `step` positions of axis 0 of loop 1."""
+    own, swept, *deeper = access.strides
+    return access._replace(strides=((swept[0] * step, *own[:rank]), swept, *deeper))
+
+
 def _is_outer_reduction(instruction: Instruction) -> bool:
     return instruction.op == Op.REDUCE and instruction.loop == 0
 
 
-class _Half:
+class Excerpt:
     """A kernel that is put together from instructions of the original and new ones."""
 
     def __init__(self, original: Launch, adapt: Callable[[Access], Access]) -> None:

@@ -12,6 +12,9 @@ iota      -                 -                    0, 1, 2, ...
 view      source            Layout               those elements of the source
 update    base, value       Layout               the base with those elements replaced, in the base's own memory
 reduce    value[, position] Reduction            one result for each run of `shape` elements
+scan      value             Scan                 each element combined with those before it in its line
+place     offsets, keep, value  Layout           memory that holds each value that is kept, at the layout's address plus
+                                                 its offset; no two share one, and the rest is unspecified
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
 lookup    table, codes      -                    `table[codes]`
 product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
@@ -30,7 +33,7 @@ import numpy as np
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
+from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -256,6 +259,19 @@ def update(base: Node, value: Node, layout: Layout) -> Node:
 
 def reduce(reducer: Reducer, operands: tuple[Node, ...], kept: Shape, reduced: Shape) -> Node:
     return Node(Op.REDUCE, operands, kept, operands[-1].dtype, Reduction(reducer, reduced))
+
+
+def scan(reducer: Reducer, value: Node, shape: Shape, axes: range) -> Node:
+    """Along these neighbouring axes of `shape`, in C order."""
+    length, step = math.prod(shape[axes.start : axes.stop]), math.prod(shape[axes.stop :])
+    if length <= 1 or 0 in shape:
+        return filled(value, shape)
+    return Node(Op.SCAN, (value,), shape, value.dtype, Scan(reducer, length, step))
+
+
+def place(offsets: Node, keep: Node, value: Node, layout: Layout, shape: Shape) -> Node:
+    """The operands have the layout's size, and the result has `shape`."""
+    return Node(Op.PLACE, (offsets, keep, value), shape, value.dtype, layout)
 
 
 def gather(source: Node, offsets: Node, layout: Layout) -> Node:

@@ -9,7 +9,8 @@ import numpy as np
 from fusion.core.dtypes import HostArray, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
-from fusion.core.operations import Op
+from fusion.core.layout import Layout
+from fusion.core.operations import COMBINED_BY, Op
 from fusion.core.reducers import HEADROOM, ORDERED, Reducer
 from fusion.core.reference_products import sums
 
@@ -33,6 +34,10 @@ def interpret(node: Node, given: Mapping[Node, HostArray] | None = None) -> Host
 
 def _whole(values: HostArray, size: int) -> HostArray:
     return values if values.size == size else np.repeat(values, size)
+
+
+def _addresses(layout: Layout) -> HostArray:
+    return np.tensordot(np.array(layout.strides, np.intp), np.indices(layout.shape), 1).reshape(-1) + layout.offset
 
 
 def _evaluate(node: Node, args: list[HostArray]) -> Any:
@@ -59,9 +64,17 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             terms = rows[0] / HEADROOM if reducer == Reducer.SCALED_SUM else rows[0]
             result = getattr(np, Reducer.PROD if reducer in ORDERED else reducer.plain)(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
+        case Op.SCAN:
+            reducer, length, step = node.attribute
+            lines = _whole(args[0], node.size).reshape(-1, length, step)
+            return getattr(np, COMBINED_BY[reducer]).accumulate(lines, 1, node.dtype)
+        case Op.PLACE:
+            offsets, keep, value = (_whole(arg, node.attribute.size) for arg in args)
+            result = np.zeros(node.size, node.dtype)
+            result[(_addresses(node.attribute) + offsets)[keep]] = value[keep]
+            return result
         case Op.GATHER:
-            addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
-            return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
+            return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
         case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
         case Op.PRODUCT:

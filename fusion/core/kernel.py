@@ -1,7 +1,7 @@
 """What a back end is asked to run: a size-free `Kernel`, and a `Launch` that gives it sizes and operands.
 
 A kernel is a list of instructions in SSA form over a tree of loops. Loop 0 is the parallel iteration space; every
-other loop is one that reductions run over. A loop may have several axes. Beside the primitives there are:
+other loop is one that reductions or scans run over. A loop may have several axes. Beside the primitives there are:
 
 op        args           attribute        meaning
 constant  -              bit pattern      a literal
@@ -11,12 +11,18 @@ index     -              n                the element offset of access n itself,
 gather    offset         n                the element at access n plus `offset` (int32 or int64; always in bounds)
 lookup    code           n                entry `code` (uint8 or uint16) of the full table at access n; strides are 0
 reduce    value[, pos]   LoopReduction    the reduction of its arguments over that loop
+scan      value          LoopReduction    the reduction of its argument over that loop's iterations so far
 product   [zero points]  ProductKind      the sum of a matmul or a convolution here: see `products`
 store     value          n                writes access n; no two iterations write one element
+place     offset, keep, value  n          as a store at access n plus `offset`, but only if `keep` holds
 check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
 
 float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
 cast to and from float32. bool is one byte in memory, 0 or 1 when stored and true if not 0 when loaded.
+
+A kernel with a scan has one loop inside loop 0, whose axes are in the scan's order. A scan takes no bool. It multiplies
+floats in order. It may add them in any order in which a term of 0 leaves the sum as it is, and no other term moves it
+against that term's sign.
 
 The position of an argmin or an argmax, if it is an `index`, never falls along an axis.
 
@@ -30,12 +36,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
-from fusion.core.operations import LoopReduction, Op
+from fusion.core.operations import Op
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
 
 READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
-WRITES = (Op.STORE, Op.CHECK)
+WRITES = (Op.STORE, Op.PLACE, Op.CHECK)
 MOVES = (Op.LOAD, Op.STORE)
 ACCESSES = (*READS, *WRITES, Op.INDEX)
 
@@ -63,13 +69,18 @@ class Kernel(NamedTuple):
             if instruction.op == Op.PRODUCT:
                 return "matmul" if instruction.attribute == ProductKind.MATMUL else "conv"
         if len(self.parents) > 1:
-            return "reduce"
+            return "scan" if self.scans else "reduce"
         return "table" if any(instruction.op == Op.LOOKUP for instruction in self.instructions) else "map"
 
     @property
+    def scans(self) -> list[int]:
+        """The position of each scan."""
+        return [n for n, step in enumerate(self.instructions) if step.op == Op.SCAN]
+
+    @property
     def ordered_loops(self) -> set[int]:
-        """The loops whose iterations must be taken one after another."""
-        reductions = [step.attribute for step in self.instructions if type(step.attribute) is LoopReduction]
+        """The loops whose iterations a reduction must take one after another."""
+        reductions = [step.attribute for step in self.instructions if step.op == Op.REDUCE]
         return {loop for reducer, loop in reductions if reducer in ORDERED}
 
     @property

@@ -38,6 +38,8 @@ class Mark(StrEnum):
     FROM_CODES = "from codes"
     TO_CODES = "to codes"
     PER_CHANNEL = "per channel"
+    # A `where` whose condition may seldom hold, so that it may pay to skip the work on the value that is then chosen.
+    SELDOM = "seldom"
 
 
 class Reduction(NamedTuple):
@@ -47,8 +49,16 @@ class Reduction(NamedTuple):
     shape: Shape
 
 
+class Scan(NamedTuple):
+    """In a graph: a running result along each line of `length` elements, which lie `step` apart."""
+
+    reducer: Reducer
+    length: int
+    step: int
+
+
 class LoopReduction(NamedTuple):
-    """In a kernel: one result for each sweep of `loop`."""
+    """In a kernel: one result for each sweep of `loop`, or for a scan, one for each of its iterations."""
 
     reducer: Reducer
     loop: int
@@ -147,6 +157,8 @@ class Op(StrEnum):
         "reduce",
         Structural(Signature((1, 2), Result.LAST, Reduction), Signature((1, 2), Result.LAST, LoopReduction)),
     )
+    SCAN = "scan", Structural(Signature((1,), Result.FIRST, Scan), Signature((1,), Result.FIRST, LoopReduction))
+    PLACE = "place", Structural(Signature((3,), Result.LAST, Layout), Signature((3,), Result.LAST, int))
     PRODUCT = "product", Structural(Signature((2, 4), Result.ANY, Product), Signature((0, 2), Result.ANY, ProductKind))
 
     LOAD = "load", Structural(instruction=_leaf(int))
@@ -230,4 +242,7 @@ COMBINED_BY = {
     Reducer.SETTLED_PROD: Op.MULTIPLY,
     Reducer.MIN: Op.MINIMUM,
     Reducer.MAX: Op.MAXIMUM,
+    Reducer.AND: Op.BITWISE_AND,
+    Reducer.OR: Op.BITWISE_OR,
+    Reducer.XOR: Op.BITWISE_XOR,
 }

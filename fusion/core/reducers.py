@@ -32,6 +32,12 @@ class Reducer(StrEnum):
     # Only in kernels. It stands beside a float sum, adds that sum's terms over `HEADROOM`, and is unspecified wherever
     # that sum is finite.
     SPARE_SUM = auto()
+    # On integers.
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    # Only in kernels. It takes a scan over its own loop, and gives the value that the scan ends with.
+    LAST = auto()
 
     @property
     def plain(self) -> "Reducer":
@@ -45,11 +51,23 @@ ORDERED = (Reducer.ORDERED_PROD, Reducer.SETTLED_PROD)
 EXTREME_OF = {Reducer.ARGMIN: Reducer.MIN, Reducer.ARGMAX: Reducer.MAX}
 
 
+def is_rounded(reducer: Reducer, dtype: DType) -> bool:
+    """Whether its result depends on the order."""
+    return dtype.kind == "f" and reducer not in (Reducer.MIN, Reducer.MAX)
+
+
+def scan_identity(reducer: Reducer, dtype: DType) -> Any:
+    """As `identity`, but a scan starts from its first value, which may be -0.0."""
+    return -dtype.type(0) if reducer in _SUMS and dtype.kind == "f" else identity(reducer, dtype)
+
+
 def identity(reducer: Reducer, dtype: DType) -> Any:
     """The value that changes no result of a reducer."""
     extreme = EXTREME_OF.get(reducer, reducer)
+    if reducer == Reducer.AND:
+        return ~dtype.type(0)
     if extreme not in (Reducer.MIN, Reducer.MAX):
-        return dtype.type(reducer not in _SUMS)
+        return dtype.type(reducer in (Reducer.PROD, *ORDERED))
     wants_lowest = extreme == Reducer.MIN
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if wants_lowest else np.iinfo(dtype).min)

@@ -9,6 +9,7 @@ from fusion.core.operations import PRIMITIVES, Op
 
 # Keeping a value costs a store and a load, so anything from a division up is cheaper kept than computed again.
 _WORTH_KEEPING = 6
+_COSTLY = (Op.REDUCE, Op.SCAN, Op.GATHER, Op.LOOKUP)
 
 Statement: TypeAlias = "int | Pass"
 
@@ -56,7 +57,7 @@ def worth_keeping(kernel: Kernel, loads: bool = False) -> tuple[int, ...]:
             if instruction.op in PRIMITIVES:
                 dear = PRIMITIVES[instruction.op].cost >= _WORTH_KEEPING
             else:
-                dear = instruction.op in (Op.REDUCE, Op.GATHER, Op.LOOKUP) or (loads and instruction.op == Op.LOAD)
+                dear = instruction.op in _COSTLY or (loads and instruction.op == Op.LOAD)
             if dear or costly.intersection(instruction.args):
                 costly.add(n)
         if not costly:

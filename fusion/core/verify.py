@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
+from fusion.core.dtypes import BOOL, FLOAT16, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
@@ -59,6 +59,12 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             overwritten.add(base)
         case Op.REDUCE:
             yield from _operand_faults(node.args, node.size * math.prod(node.attribute.shape))
+        case Op.SCAN:
+            yield from _operand_faults(node.args, node.size)
+            if node.size % (node.attribute.length * node.attribute.step):
+                yield "its elements make no whole number of lines"
+        case Op.PLACE:
+            yield from _operand_faults(node.args, node.attribute.size)
         case Op.GATHER:
             yield from _size_faults("the layout", node.attribute.size, node.size)
             yield from _operand_faults(node.args[1:], node.size)
@@ -94,6 +100,8 @@ def _instruction_faults(kernel: Kernel, n: int) -> Iterator[str]:
         yield f"there is no loop {loop}"
     if op == Op.REDUCE and kernel.parents[attribute.loop : attribute.loop + 1] != (loop,):
         yield f"loop {attribute.loop} is not directly inside loop {loop}"
+    if op == Op.SCAN and (kernel.parents, attribute.loop, loop) != ((-1, 0), 1, 1):
+        yield "a scan must be in the only loop inside loop 0"
 
 
 def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in_graph: bool) -> Iterator[str]:
@@ -116,6 +124,13 @@ def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in
         yield from _primitive_faults(op, op.row, dtype, operands)
     elif op == Op.REDUCE:
         yield from _reducer_faults(attribute.reducer, operands)
+    elif op == Op.SCAN:
+        yield from _reducer_faults(attribute.reducer, operands)
+        if dtype in (BOOL, FLOAT16):
+            yield f"a scan does not take {dtype}"
+    elif op == Op.PLACE:
+        yield from _dtype_faults("the position", operands[0], _OFFSETS)
+        yield from _dtype_faults("the condition", operands[1], [BOOL])
     elif op == Op.CONSTANT and not 0 <= attribute < 256**dtype.itemsize:
         yield f"{attribute:#x} is no bit pattern of {dtype}"
     elif op in (Op.GATHER, Op.LOOKUP):

@@ -17,6 +17,7 @@ from fusion.gpu_kernels.layouts.base import (
 )
 from fusion.gpu_kernels.layouts.maps import map_layout
 from fusion.gpu_kernels.layouts.rows import row_layout
+from fusion.gpu_kernels.layouts.scans import scan_layout, scan_parts
 from fusion.gpu_kernels.layouts.streams import Stream, streams_of, vector_width
 
 # Column sums: 70 us when an item takes 2 or 8 rows at a time, 68 with 4.
@@ -46,6 +47,8 @@ def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth:
     serial = GroupLayout(((), *(_fold_tiles(launch, loop, most) for loop in range(1, len(parents)))), order, group_size)
     if launch.kernel.ordered_loops.intersection(children(launch, 0)):
         return serial
+    if launch.kernel.scans:
+        return scan_layout(launch, group_size, most, is_cpu)
     streams = [s for s in streams_of(launch, range(len(parents))) if any(s.access.strides[main])]
     is_busy = launch.iterations(0) >= BUSY_ITEMS // 8
     if is_busy and not any(any(s.access.strides[0]) for s in streams):
@@ -62,6 +65,8 @@ def choose_layout(launch: Launch, group_size: int, is_cpu: bool = False, growth:
 def reduction_parts(launch: Launch, group_size: int) -> int:
     """Enough parts to fill a large GPU several times over, each still long enough to pay for combining its team."""
     layout = choose_layout(launch, group_size)
+    if launch.kernel.scans:
+        return scan_parts(launch, layout)
     outputs, team, wanted = launch.iterations(0), layout.team, _ROW_SPLIT_TOTALS
     if layout.sharing == "columns":
         # Once split there are enough groups for the wide strips, whose teams are smaller.
