@@ -196,6 +196,10 @@ def _define_calloc_and_realloc(module: ir.Module) -> None:
 
     code = Code(module, "block_realloc", WORD, [WORD, WORD, WORD])
     allocator, old, size = code.arguments
+    with code.when(old.differs(0)):  # a selection is cut down to its length, and is not copied if it fills a quarter
+        capacity = code.cell(old, _CAPACITY).get()
+        with code.when(size <= capacity), code.when(size >= capacity // 4):
+            code.finish(old)
     block = code.call("block_malloc", WORD, allocator, size)
     with code.when(code.builder.and_(block.differs(0), old.differs(0))):
         code.call("memcpy", WORD, block, old, code.cell(old, _CAPACITY).get().at_most(size))

@@ -6,7 +6,7 @@ the work around it still has all lanes, so one core comes near what its memory c
 
 from llvmlite import ir
 
-from fusion.core.dtypes import BOOL, INT64, signed_like
+from fusion.core.dtypes import INT64, signed_like
 from fusion.core.kernel import Instruction, Kernel, Launch
 from fusion.core.operations import COMBINED_BY, Op
 from fusion.core.reducers import Reducer, is_rounded, scan_identity
@@ -103,14 +103,12 @@ def put(
         return
     with code.when(kept.any()):
         # What is not kept goes to scratch space, since a branch for each lane could not be predicted.
-        places = (offsets if offsets.dtype == INT64 else offsets.convert("sext", INT64)) + memory.ramp(
-            0, stride, INT64, span.lanes
-        )
-        aside, base = (memory.emitter.splat(code.address(x).value, INT64, span.lanes) for x in (code.scratch(8), pointer))
+        places = offsets.convert("sext", INT64) + memory.ramp(0, stride, INT64, span.lanes)
+        base, aside = (memory.ramp(code.address(each), 0, INT64, span.lanes) for each in (pointer, code.scratch(size)))
         addresses = kept.select(base + places * size, aside)
         for lane in range(span.lanes):
-            address, value = (builder.extract_element(each.value, INT(lane)) for each in (addresses, values))
-            builder.store(value, code.pointer(code.word(address)), align=1)
+            address = code.word(builder.extract_element(addresses.value, INT(lane)))
+            memory.write(code.pointer(address), pick([values], [lane]))
 
 
 def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector) -> None:
@@ -126,6 +124,5 @@ def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector
         front = emitter.constants(range(width), values.dtype) < emitter.splat(
             builder.trunc(count, piece.type.element), values.dtype, width
         )
-        assert front.dtype == BOOL
         emitter.intrinsic(f"llvm.masked.store.{suffix}.p0", ir.VoidType(), [packed, pointer, INT(1), front.value])
         pointer = memory.at(pointer, count, values.dtype)

@@ -144,7 +144,9 @@ class Renderer:
             for lane in lanes_of(self.directions[n]):
                 offset, keep, value = self.operands(n, lane)
                 condition = " && ".join(filter(None, (keep, scope.exists(lane))))
-                self.source.line(when(condition, f"*{addresses.pointer(f'{addresses.offset(lane)} + {offset}')} = {value};"))
+                self.source.line(
+                    when(condition, f"*{addresses.pointer(f'{addresses.offset(lane)} + {offset}')} = {value};")
+                )
             return
         report = self.source.helper("report", INT64)
         for lane in lanes_of(self.directions[n]):

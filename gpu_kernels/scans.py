@@ -4,6 +4,7 @@ At each level the total of what comes before is combined with every element, and
 of those elements has. So a sum of floats never moves against the sign of a term, whatever is rounded.
 """
 
+import itertools
 from collections.abc import Callable
 
 from fusion.core.dtypes import UINT32, to_bits
@@ -22,7 +23,9 @@ _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 class Scanner:
     """One `scan` instruction during one sweep. `carries` hold its running value, for each lane of loop 0."""
 
-    def __init__(self, source: Source, layout: GroupLayout, scan: Instruction, directions: frozenset[Direction]) -> None:
+    def __init__(
+        self, source: Source, layout: GroupLayout, scan: Instruction, directions: frozenset[Direction]
+    ) -> None:
         self.source, self.layout, self.dtype, self.type = source, layout, scan.dtype, c_type(scan.dtype)
         self.reducer: Reducer = scan.attribute.reducer
         self.nothing = literal(to_bits(scan_identity(self.reducer, self.dtype), self.dtype), self.dtype)
@@ -46,12 +49,12 @@ class Scanner:
                     self._in_order(carry, run)
             else:
                 self._in_teams(carry, runs)
-            results.update(zip(sum(lanes, []), sum(runs, []), strict=True))  # noqa: RUF017
+            results.update(zip(itertools.chain(*lanes), itertools.chain(*runs), strict=True))
         return results
 
     def _in_teams(self, carry: str, runs: list[list[str]]) -> None:
         for run in runs:
-            for before, value in zip(run, run[1:], strict=False):
+            for before, value in itertools.pairwise(run):
                 self._take_in(before, [value])
         totals = [self._let(run[-1], "total") for run in runs]
         # Where nothing hangs on the rounding, what comes before a run is gathered first and taken in once.

@@ -26,6 +26,7 @@ from fusion._jit.running import Drivers, Run
 from fusion._jit.script import AS_WRITTEN, OF_CALL, Replay, Script, Verdict
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
+from fusion._jit.tape import Selected
 from fusion._jit.tracer import Tracer
 from fusion._jit.wrappers import Wrapper
 from fusion._run.devices import Placement, checked_name, choose, default_name, use_device
@@ -249,7 +250,10 @@ class Jitted(Wrapper, Generic[P, R]):
             report = Report()
             report.add(region, self._pays(region))
             report.fallbacks.update(dict.fromkeys(region.fallbacks))
-            return report.explanation(self._name, None), rehearsal.specs_of(region.value)
+            explanation = report.explanation(self._name, None)
+            if Selected in map(type, region.arrays.values()):  # whose length only a run can tell
+                return explanation, self._rehearsed(None, args, kwargs, device)
+            return explanation, rehearsal.specs_of(region.value)
         if obstacle.error is not None and self._is_operator:
             raise obstacle.error
         return self._rehearse(options, obstacle, args, kwargs, device)
@@ -262,6 +266,14 @@ class Jitted(Wrapper, Generic[P, R]):
         driver = None if self._is_operator or obstacle.cause is Cause.ERROR else run.entered(self._function)
         if driver is None:
             run.fall_back(obstacle.fallback if self._is_operator else _unsplit(obstacle))
+        specs = self._rehearsed(driver, args, kwargs, device)
+        for each in run.drivers.refusals.values():
+            why = dataclasses.replace(each, reason=f"a loop stays in Python, since {each.reason}")
+            report.python[each.filename, each.line_number] = why
+        return report.explanation(self._name, obstacle.fallback), specs
+
+    def _rehearsed(self, driver: Any, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
+        """The result of a run on copies of the arguments, with a `Spec` for each array."""
         args, kwargs = map_tree(rehearsal.expendable, (tuple(args), kwargs))
         context = contextvars.copy_context()
         context.run(rehearsed.set, True)
@@ -270,10 +282,7 @@ class Jitted(Wrapper, Generic[P, R]):
             outcome = context.run(self._as_written, args, kwargs, device)
         else:
             outcome = context.run(driver, *args, **kwargs)
-        for each in run.drivers.refusals.values():
-            why = dataclasses.replace(each, reason=f"a loop stays in Python, since {each.reason}")
-            report.python[each.filename, each.line_number] = why
-        return report.explanation(self._name, obstacle.fallback), map_tree(rehearsal.spec_of, outcome)
+        return map_tree(rehearsal.spec_of, outcome)
 
 
 def library_of(args: Any, kwargs: dict[str, Any]) -> Library | None:

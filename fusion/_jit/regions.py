@@ -19,7 +19,7 @@ from fusion._jit.scopes import parameters_of, scope_of
 from fusion._jit.script import Script
 from fusion._jit.splitting import Piece, SplitFunction
 from fusion._jit.statements import Interpreter
-from fusion._jit.tape import HostCall, Launches, Returned
+from fusion._jit.tape import HostCall, Launches, Returned, Selected
 from fusion._jit.tracer import Tracer
 from fusion._jit.values import MISSING
 
@@ -35,7 +35,7 @@ class Region(NamedTuple):
 
     tracer: Tracer
     text: str = ""
-    arrays: dict[str, Returned] = {}  # noqa: RUF012
+    arrays: dict[str, Returned | Selected] = {}  # noqa: RUF012
     value: Any = None
     exposes_arrays: bool = False  # whether other code than the function's own statements could reach one of them
 

@@ -8,10 +8,11 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._array.trimming import array_over, trimmed
 from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
-from fusion._jit.tape import HostCall, Input, Launches, Returned
+from fusion._jit.tape import HostCall, Input, Launches, Returned, Selected
 from fusion._plan.plan import Plan
 from fusion._run.binding import Binder
 from fusion._run.executor import execution
@@ -39,7 +40,7 @@ class Writer:
     """
 
     def __init__(
-        self, recorder: ArrayRecorder, results: dict[str, Returned], declined: Any, residence: str | None
+        self, recorder: ArrayRecorder, results: dict[str, Returned | Selected], declined: Any, residence: str | None
     ) -> None:
         self.tape, self.script, self.residence = recorder.tape, recorder.script, residence
         self.call, self.name, self.names = self.script.call, self.script.name, self.script.names
@@ -50,7 +51,7 @@ class Writer:
         self.blocks: dict[tuple[SupportsBytes, ...], str] = {}
         steps = self.tape.steps
         last_use = {slot: n for n, step in enumerate(steps) for slot in _slots_of(step)}
-        kept = {each.slot for each in results.values()}
+        kept = {each.slot for each in results.values()} | {x.count for x in results.values() if type(x) is Selected}
         self.used = kept.union(last_use)
         self.pack_numbers()
         self.check_room()
@@ -209,10 +210,25 @@ class Writer:
         self.lines += [f"del {name}" for name in step.operands]
         self.load(step.results)
 
-    def hand_over(self, arrays: dict[str, Returned], to_host_call: bool) -> None:
+    def hand_over(self, arrays: dict[str, Returned | Selected], to_host_call: bool) -> None:
         self.wholes.clear()
         for name, each in arrays.items():
-            self.assign(name, self.as_array(each) if each.role is Role.ARRAY else self.as_numpy(each, to_host_call))
+            if isinstance(each, Selected):
+                self.assign(name, self.as_selection(each))
+            else:
+                self.assign(name, self.as_array(each) if each.role is Role.ARRAY else self.as_numpy(each, to_host_call))
+
+    def as_selection(self, selected: Selected) -> str:
+        """Only its count is waited for."""
+        slot, (shape, dtype, home, placement) = f"s{selected.slot}", self.tape.slots[selected.slot]
+        self.assign(f"{slot}, shape", self.call(trimmed, slot, f"s{selected.count}", *self.names(home, shape, dtype)))
+        if selected.role is Role.ARRAY:
+            return self.call(array_over, slot, "shape", *self.names(dtype, home, placement, selected.axes))
+        if home is not None and self.residence is not None:
+            slot = f"{self.residence}.result({slot}, shape, {self.name(dtype)})"
+        elif home is not None:
+            slot = self.call(move, slot, self.name(home), "None", "shape", self.name(dtype))
+        return slot if list(selected.axes) == sorted(selected.axes) else f"{slot}.transpose({selected.axes})"
 
     def as_numpy(self, returned: Returned, is_read_now: bool) -> str:
         slot, layout = returned.slot, returned.layout

@@ -8,11 +8,13 @@ from typing import Any
 
 from fusion._array.array import Array
 from fusion._array.qarray import QArray, holding
+from fusion._array.trimming import axes_in_memory
 from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.reader import Reader
-from fusion._jit.tape import Returned
+from fusion._jit.tape import Returned, Selected
 from fusion._jit.values import Method, Ref, Sort, Truth
+from fusion._ops.masking import Selection, packed, whole_of
 from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
 
@@ -24,6 +26,7 @@ class Describer:
         self.reader = reader
         self.script = reader.script
         self.arrays: dict[str, Array] = {}
+        self.selections: dict[str, tuple[Array, Array, tuple[int, ...]]] = {}  # each one's room, count and axes
         self.nests_arrays = False  # whether one of them ends up inside another object
         self._names: dict[int, tuple[Any, str | None]] = {}  # by id; None while it is being described
 
@@ -38,7 +41,12 @@ class Describer:
         if id(value) in self._names:
             return self._names[id(value)][1] or self.reader.give_up("a container holds itself")
         name = self.script.variable()
-        if issubclass(kind, Array):
+        if whole_of(value) is not None and value.origin is None:
+            room, count = packed(value)
+            self._names[id(value)] = value, name
+            self.selections[name] = room, count, axes_in_memory(room, value.selected_axis)
+            return name
+        if issubclass(kind, Array) and whole_of(value) is None:
             self._check(value)
             self._names[id(value)], self.arrays[name] = (value, name), value
             return name
@@ -67,6 +75,8 @@ class Describer:
 
     def _built(self, value: Any) -> str:
         kind, call, name = type(value), self.script.call, self.script.name
+        if kind is Selection:
+            return call(value.origin.taking, self.describe(value.origin.base))
         if kind is Ref:
             made = value.target_
             attributes = attributes_of(made)
@@ -95,8 +105,13 @@ class Describer:
         function, *operands = parts[kind]()
         return call(function, self._items(operands))
 
-    def computed(self, with_writes: bool) -> dict[str, Returned]:
-        return dict(zip(self.arrays, self.reader.tape.computed([*self.arrays.values()], with_writes), strict=True))
+    def computed(self, with_writes: bool) -> dict[str, Returned | Selected]:
+        parts = [part for room, count, _ in self.selections.values() for part in (room, count)]
+        planned = iter(self.reader.tape.computed([*self.arrays.values(), *parts], with_writes))
+        found: dict[str, Returned | Selected] = {name: next(planned) for name in self.arrays}
+        for name, (room, _, axes) in self.selections.items():
+            found[name] = Selected(next(planned).slot, next(planned).slot, axes, room._role)
+        return found
 
 
 def attributes_of(made: Any) -> dict[str, Any]:

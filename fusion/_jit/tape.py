@@ -63,6 +63,15 @@ class Returned(NamedTuple):
     is_view: bool
 
 
+class Selected(NamedTuple):
+    """A selection that Python gets: the start of `slot`, whose first extent is in slot `count`, with these `axes`."""
+
+    slot: int
+    count: int  # type: ignore[assignment]
+    axes: tuple[int, ...]
+    role: Role
+
+
 class Launches(NamedTuple):
     """`inputs` are slots, or buffer nodes that hold constants. `outputs` are the slots of the plan's results.
 
@@ -81,7 +90,7 @@ class Launches(NamedTuple):
 class HostCall(NamedTuple):
     """A pure function that has no kernel. `lines` call it on the `operands`, and check the forms of its `results`."""
 
-    operands: dict[str, Returned]
+    operands: dict[str, Returned | Selected]
     lines: list[str]
     results: list[Input]
     fallback: Fallback | None  # None for work on numbers and constants alone

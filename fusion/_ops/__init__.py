@@ -13,8 +13,9 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
-    searching,
     scans,
+    searching,
     selecting,
+    selections,
     views,
 )

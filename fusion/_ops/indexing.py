@@ -1,6 +1,5 @@
-"""Reading and writing by index: slices, masks and arrays of integers."""
+"""Reading and writing by index: slices and arrays of integers."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,11 @@ from fusion._array.operands import (
     reading,
     result,
 )
-from fusion._array.registry import implements, takes_sizes
+from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign, destination
 from fusion._ops.creation import as_value, into
-from fusion._ops.masking import is_single, same_mask, select, unpicked
+from fusion._ops.masking import is_single, whole_of
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, INT64, UINT64, Shape
@@ -41,7 +40,7 @@ def _item(item: Any) -> Any:
         return int(item)
     if type(item) is bool or not isinstance(item, Array | np.ndarray | list | tuple | range):
         raise Unfused("this kind of index has no kernel")
-    array = as_array(item)
+    array = item if whole_of(item) is not None else as_array(item)
     if array.dtype.kind not in "biu":
         raise Unfused("this kind of index has no kernel")
     if _is_integer(array) and array.dtype != BOOL and is_constant(array):
@@ -49,7 +48,7 @@ def _item(item: Any) -> Any:
     return array
 
 
-def _expand(shape: Shape, index: Any) -> tuple[list[Any], bool]:
+def expanded(shape: Shape, index: Any) -> tuple[list[Any], bool]:
     """The items with trailing slices filled in, and whether they pick one element as a scalar."""
     items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     ellipses = [n for n, item in enumerate(items) if item is ...]
@@ -126,15 +125,10 @@ def _slice(layout: Layout, items: list[Any]) -> tuple[Layout, list[tuple[Array, 
     return Layout(tuple(shape), tuple(strides), offset), arrays, places[0][1] if adjacent else 0
 
 
-@implements(operator.getitem)
-@takes_sizes
 def getitem(array: Array, index: Any) -> Any:
+    """For an index without masks."""
     array = as_array(array)
-    items, as_scalar = _expand(array.shape, index)
-    if any(map(_is_mask, items)):
-        if len(items) > 1 or items[0].shape != array.shape or not array.shape:
-            raise Unfused("the length of x[mask] depends on the data")
-        return select(array, items[0])
+    items, as_scalar = expanded(array.shape, index)
     layout, arrays, place = _slice(array._layout, items)
     if arrays and (layout.shape or not as_scalar) and all(_is_integer(indices) for indices, *_ in arrays):
         return _view_at_computed_position(array, items)
@@ -252,15 +246,9 @@ def _gather_along(array: Array, indices: Array, axis: int, shape: Shape) -> Arra
     return result(node, contiguous(shape), [array, indices])
 
 
-@implements(operator.setitem)
-@takes_sizes
 def setitem(array: Array, index: Any, value: Any) -> None:
-    items, as_scalar = _expand(destination(array).shape, index)
-    masks = [n for n, item in enumerate(items) if _is_mask(item)]
-    # Beside a mask an integer counts as an index array, which moves axes; that cannot matter to a single value.
-    advanced = [item for item in items if isinstance(item, Array) or (isinstance(item, int) and not is_single(value))]
-    if len(masks) == len(advanced) == 1:
-        return _assign_masked(array, items, masks[0], value)
+    """For an index without masks."""
+    items, as_scalar = expanded(destination(array).shape, index)
     if any(isinstance(item, Array) for item in items):
         raise Unfused("writing at an array of indices has no kernel")
     layout = _slice(array._layout, items)[0]
@@ -268,21 +256,6 @@ def setitem(array: Array, index: Any, value: Any) -> None:
         raise Unfused("a sequence is assigned to one element")
     target = array._view(layout)
     return assign(target, as_value(value, target, must_fit=True))
-
-
-def _assign_masked(array: Array, items: list[Any], place: int, value: Any) -> None:
-    mask = items[place]
-    target = array._view(_slice(array._layout, [*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :]])[0])
-    first = sum(item is not ... and not isinstance(item, int) for item in items[:place])
-    trailing = target.shape[first + mask.ndim :]
-    if target.shape[first : first + mask.ndim] != mask.shape or not mask.shape:
-        raise Unfused("the mask does not fit the array")
-    selection = unpicked(value)
-    if selection is not None and len(items) == 1 and same_mask(selection[1], mask):
-        return assign(target, selection[0], mask)
-    if not is_single(value) and np.ndim(value) > len(trailing):
-        raise Unfused("the length of x[mask] depends on the data")
-    return assign(target, as_value(value, target), mask[(..., *(None,) * len(trailing))])
 
 
 @implements(np.copyto)

@@ -1,61 +1,148 @@
 """`x[mask]`, whose length depends on the data. While it only meets its like, the work is done on whole arrays."""
 
-import operator
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.calls import call_as
-from fusion._array.operands import copy_of, is_number
+from fusion._array.fallback import read_value
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_constant, is_number, read, reading, result
+from fusion._array.trace import active
+from fusion._array.trimming import trimmed_array
+from fusion.core import graph
 from fusion.core.dtypes import DType
 from fusion.core.graph import Node
-from fusion.core.layout import by_stride
+from fusion.core.layout import Layout, by_stride, contiguous, in_order
 from fusion.core.operations import Op
+from fusion.core.reducers import Reducer
 
 _MOST_COMPARED = 200
 
 
+class Origin(NamedTuple):
+    """A view of a selection is `taking(base)`."""
+
+    base: "Selection"
+    taking: Callable[[Any], Any]
+
+
 class Selection(Array):
-    """The elements of `whole` where `mask` holds. Both are private copies, and are None once NumPy has picked the
-    elements out, which it does when anything asks for the storage or the layout."""
+    """What `mask` selects of `whole`, along the axes that come before its last `trailing` ones.
 
-    __slots__ = ("mask", "whole")
+    Both are private copies. The elements are *picked* once anything asks for the storage or the layout, and `whole` is
+    None from then on. That takes their count, so a region ends before whatever asks.
+    """
 
-    def __init__(self, whole: Array, mask: Array) -> None:
-        self.whole: Array | None = whole
-        self.mask: Array | None = mask
+    __slots__ = ("_whole", "coordinate", "mask", "origin", "trailing")
+
+    def __init__(self, whole: Array, mask: Array, trailing: int = 0, origin: Origin | None = None) -> None:
+        self._whole: Array | None = whole
+        self.mask: Array = mask
+        self.trailing, self.origin = trailing, origin
+        self.coordinate: tuple[int, Node] | None = None  # the axis of the mask that it counts along, while in this node
         self._role = max(whole._role, mask._role)
-        self._writeable, self._is_view, self._is_scalar = True, False, False
+        self._writeable, self._is_view, self._is_scalar = True, origin is not None, False
+
+    @property
+    def whole(self) -> Array | None:
+        return None if self.origin is not None and self.origin.base.whole is None else self._whole
 
     @property
     def dtype(self) -> DType:
-        return (self._node if self.whole is None else self.whole).dtype
+        return self._node.dtype if self._whole is None else self._whole.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape) if self._whole is None else self._whole.ndim - self.mask.ndim + 1
+
+    @property
+    def selected_axis(self) -> int:
+        return self.ndim - self.trailing - 1
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_storage", "_layout"):
             return super().__getattr__(name)
-        picked = call_as(None, operator.getitem, (self.whole, self.mask), {})
-        self._storage, self._layout, self.whole, self.mask = picked._storage, picked._layout, None, None
+        if self.origin is None:
+            picked = _picked(self)
+        else:
+            self.origin.base._storage  # noqa: B018
+            picked = self.origin.taking(self.origin.base)
+        self._storage, self._layout, self._whole, self.origin = picked._storage, picked._layout, None, None
+        del self.mask
         return getattr(self, name)
 
 
-def select(array: Array, mask: Array) -> Selection:
+def select(array: Array, mask: Array, trailing: int = 0) -> Selection:
     order = by_stride(array._layout)
-    return Selection(copy_of(array, order=order), copy_of(mask))
+    return Selection(copy_of(array, order=order), copy_of(mask), trailing)
+
+
+def whole_of(value: Any) -> Array | None:
+    """That of any selection that is still unpicked."""
+    return value.whole if type(value) is Selection else None
 
 
 def unpicked(value: Any) -> tuple[Array, Array] | None:
-    """The whole array and the mask of a selection that is still unpicked."""
-    if type(value) is Selection and value.whole is not None and value.mask is not None:
-        return value.whole, value.mask
-    return None
+    """The whole array and the mask, of one shape, of a selection of single elements that is still unpicked."""
+    whole = whole_of(value)
+    return (whole, value.mask) if whole is not None and whole.ndim == value.mask.ndim else None
+
+
+def spread(mask: Array, trailing: int) -> Array:
+    """So that it broadcasts against the whole array."""
+    layout = mask._layout
+    return mask._view(layout._replace(shape=layout.shape + (1,) * trailing, strides=layout.strides + (0,) * trailing))
+
+
+def running_count(mask: Array) -> Node:
+    """For each element of the mask, how many hold up to there."""
+    terms = graph.cast(read(mask), graph.index_dtype(mask.size))
+    return graph.scan(Reducer.SUM, terms, mask.shape, range(mask.ndim))
+
+
+@reading
+def packed(selection: Selection) -> tuple[Array, Array]:
+    """An array with room for all that could be selected, whose memory begins with what is; and the count."""
+    whole, mask, axis = selection.whole, selection.mask, selection.selected_axis
+    assert whole is not None
+    selected = range(axis, axis + mask.ndim)
+    others = [each for each in by_stride(whole._layout) if each not in selected]
+    row = tuple(whole.shape[each] for each in others)
+    rank, keep = running_count(mask), read(mask)
+    is_last = graph.iota(mask.size) >= graph.scalar(mask.size - 1, rank.dtype)
+    nowhere = (0,) * mask.ndim
+    count = graph.place(graph.constant(0, rank.dtype), is_last, rank, Layout(mask.shape, nowhere), ())
+    width = math.prod(row)
+    if width != 1:
+        each_row = Layout((*mask.shape, *row), (*contiguous(mask.shape).strides, *(0,) * len(row)))
+        dtype = graph.index_dtype(whole.size + width)
+        rank, keep = graph.view(rank, each_row), graph.view(keep, each_row)
+        rank = graph.cast(rank, dtype) * graph.scalar(width, dtype)
+    places = Layout((*mask.shape, *row), (*nowhere, *contiguous(row).strides), -width)
+    room = graph.place(rank, keep, read(whole, order=[*selected, *others]), places, (mask.size, *row))
+    shape = (*whole.shape[:axis], mask.size, *whole.shape[selected.stop :])
+    order = [axis, *(each if each < axis else each - mask.ndim + 1 for each in others)]
+    sources = [whole, mask]
+    return result(room, in_order(shape, order), sources), result(count, contiguous(()), sources)
+
+
+def _picked(selection: Selection) -> Array:
+    recorder, axis = active.get(), selection.selected_axis
+    if recorder is not None and not is_constant(selection.mask):
+        recorder.give_up("the length of a selection is needed, and depends on the data")
+    room, count = packed(selection)
+    if recorder is None:
+        return trimmed_array(room, count, axis)
+    length = int(np.count_nonzero(read_value(selection.mask, "")))
+    front = room._view(room._layout._replace(shape=(*room.shape[:axis], length, *room.shape[axis + 1 :])))
+    return copy_of(front, order=by_stride(room._layout))
 
 
 def same_mask(first: Array, second: Array) -> bool:
     """Whether two masks are computed alike from the same data, as in `x[x > 0] = 2 * x[x > 0]`."""
-    pairs = [(first._storage.read(first._layout), second._storage.read(second._layout))]
+    pairs = [(read(first), read(second))]
     for _ in range(_MOST_COMPARED):
         if not pairs:
             return first.shape == second.shape
@@ -76,30 +163,65 @@ def _without_copies(node: Node) -> Node:
 
 def is_single(value: Any) -> bool:
     """Whether this is one number, without picking a selection to find out."""
-    if isinstance(value, Array):
-        return unpicked(value) is None and not value.shape
-    return is_number(value)
+    return not value.ndim if isinstance(value, Array) else is_number(value)
+
+
+def beside(value: Any, mask: Array, trailing: int) -> Any:
+    """What stands for an operand that meets a selection, in work on the whole array. None if nothing can."""
+    if (whole := whole_of(value)) is not None:
+        return whole if value.trailing == trailing and same_mask(value.mask, mask) else None
+    if is_single(value):
+        return value
+    array = as_array(value)
+    if array.ndim <= trailing:
+        return array
+    axis = array.ndim - trailing - 1
+    return array[(slice(None),) * axis + (None,) * (mask.ndim - 1)] if array.shape[axis] == 1 else None
+
+
+def on_wholes(function: Callable[..., Any], operands: Sequence[Any]) -> Selection | None:
+    """An elementwise function that cannot fail, on selections by one mask and on what broadcasts along them.
+
+    None for any other operands.
+    """
+    first = next((each for each in operands if whole_of(each) is not None), None)
+    if first is None:
+        return None
+    wholes = [each if each is None else beside(each, first.mask, first.trailing) for each in operands]
+    if any(whole is None and each is not None for whole, each in zip(wholes, operands, strict=True)):
+        return None
+    try:
+        broadcast_shapes(*(each.shape for each in wholes if isinstance(each, Array)))
+    except ValueError:
+        return None  # the message should name the selection's own shape
+    outcome = function(*wholes)
+    given = (each for each in operands if whole_of(each) is outcome)
+    return next(given, Selection(outcome, first.mask, first.trailing))
 
 
 def _cannot_fail(base: Any, exponent: Any) -> bool:
     """Only integers to a negative integer power are an error."""
-    if any(np.result_type(each).kind == "f" for each in (base, exponent)):
-        return True
-    return not isinstance(exponent, Array) and exponent >= 0
+    kinds = [np.result_type(each).kind for each in (base, exponent) if isinstance(each, Array) or is_number(each)]
+    return "f" in kinds or "c" in kinds or (is_number(exponent) and exponent >= 0)
 
 
 def on_selections(ufunc: np.ufunc, apply: Callable[..., Any], inputs: Sequence[Any], out: Any) -> Any:
-    """The ufunc on selections by one mask and on single numbers; None for any other operands."""
-    selections = [unpicked(value) for value in (*inputs, out) if value is not None and not is_single(value)]
-    masks = [each[1] for each in selections if each is not None]
-    if not masks or len(masks) < len(selections) or not all(same_mask(masks[0], mask) for mask in masks[1:]):
+    """The ufunc by `on_wholes`, or None."""
+    if (ufunc is np.power and not _cannot_fail(*inputs)) or (out is not None and whole_of(out) is None):
         return None
-    if ufunc is np.power and not _cannot_fail(*inputs):
-        return None  # an element that was not selected could raise an error
-    wholes = [value if is_single(value) else value.whole for value in inputs]
-    if out is None:
-        return Selection(apply(ufunc, *wholes), masks[0]) if not all(map(is_single, inputs)) else None
-    if is_single(out):
+    return on_wholes(lambda *wholes: apply(ufunc, *wholes[:-1], out=wholes[-1]), [*inputs, out])
+
+
+def reduced_whole(value: Any, axis: Any, keepdims: bool) -> tuple[Array, tuple[int, ...], Array] | None:
+    """For a reduction over the selected axis of an unpicked selection: the whole, its axes, and where they count."""
+    whole = whole_of(value)
+    if whole is None or (keepdims and value.mask.ndim > 1):
         return None
-    apply(ufunc, *wholes, out=out.whole)
-    return out
+    axes = range(value.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
+    if not all(type(each) is int and -value.ndim <= each < value.ndim for each in axes):
+        return None
+    own, selected, more = sorted(each % value.ndim for each in axes), value.selected_axis, value.mask.ndim - 1
+    if selected not in own or len(set(own)) < len(own):
+        return None
+    moved = [each + more * (each > selected) for each in own]
+    return whole, tuple(sorted({*moved, *range(selected, selected + more + 1)})), spread(value.mask, value.trailing)

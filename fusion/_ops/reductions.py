@@ -15,7 +15,7 @@ from fusion._array.trace import Unfused
 from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
 from fusion._ops.items import as_items
-from fusion._ops.masking import unpicked
+from fusion._ops.masking import reduced_whole
 from fusion._ops.multiplying import float_product
 from fusion._ops.selecting import where as choose
 from fusion._ops.views import broadcast_to
@@ -82,9 +82,9 @@ def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, s
 
 
 def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes, Array | None]:
-    """The array, the axes, and the mask of the elements that count. All of `x[mask]` is `x` where the mask holds."""
-    selection = unpicked(a) if axis is None and not keepdims and where is True else None
-    array, where = selection or (as_array(a), where)
+    """The array, the axes, and the mask of the elements that count. `x[mask]` is `x` where the mask holds."""
+    selection = reduced_whole(a, axis, keepdims) if where is True else None
+    array, axis, where = selection or (as_array(a), axis, where)
     return array, axes_of(array, axis), None if where is True else broadcast_to(as_mask(where), array.shape)
 
 

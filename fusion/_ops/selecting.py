@@ -36,10 +36,7 @@ def _wrapping(value: Any, dtype: DType) -> Any:
     return value
 
 
-@implements(np.where)
-def where(condition: Any, x: Any = _MISSING, y: Any = _MISSING, /) -> Any:
-    if x is _MISSING or y is _MISSING:
-        raise Unfused("the length of numpy.where(condition) depends on the data")
+def where(condition: Any, x: Any, y: Any, /) -> Any:
     x, y = operand(x), operand(y)
     dtype = common_dtype(x, y)
     operands = [as_array(condition), _wrapping(x, dtype), _wrapping(y, dtype)]

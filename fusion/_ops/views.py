@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of
 from fusion._array.registry import IMPLEMENTATIONS, implements, takes_sizes
-from fusion._ops.masking import unpicked
+from fusion._ops.masking import whole_of
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, memory_order, reshaped
 from fusion.core.sizes import as_index, holds, least, pinned, same, today, varies
@@ -281,8 +281,8 @@ def _asking_about_form(function: Callable[..., Any]) -> None:
     def formal(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [formal(item) for item in value]
-        if not is_about_sizes and unpicked(value):
-            return np.empty(0, value.dtype)
+        if not is_about_sizes and whole_of(value) is not None:
+            return np.empty((0,) * value.ndim, value.dtype)
         if not isinstance(value, Array):
             return value
         return outline(value) if is_about_sizes else todays_outline(value)

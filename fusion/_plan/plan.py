@@ -70,8 +70,8 @@ class Plan:
         if parts == 1 or step.launch.extents[1][0] == 1:
             return [step]
         if step.launch.kernel.scans:
-            *before, last = cut_scans(step.launch, parts, buffers.allocate)
-            return [*(Step(each, "a long scan is shared among all threads") for each in before), Step(last, step.reason)]
+            reasons = *["a long scan is shared among all threads"] * 2, step.reason
+            return [*map(Step, cut_scans(step.launch, parts, buffers.allocate), reasons)]
         first, second = split(step.launch, parts, buffers.allocate)
         return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
 

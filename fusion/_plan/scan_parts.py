@@ -57,14 +57,17 @@ def cut_scans(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int
         before, own = third.access(Op.LOAD, dtype, (), Access(running, 0, of_part)), third.copy(n)
         value = third.assembler.add(COMBINED_BY[reducer.plain], dtype, (before, own))
         if reducer == Reducer.SUM and is_rounded(reducer, dtype):
-            total, after = (third.access(Op.LOAD, dtype, (), Access(*at, of_part)) for at in ((totals, 0), (running, 1)))
+            total = third.access(Op.LOAD, dtype, (), Access(totals, 0, of_part))
+            after = third.access(Op.LOAD, dtype, (), Access(running, 1, of_part))
             value = _in_line_with(third, dtype, value, own, total, after)
         third.copies[n] = value
     for n, instruction in enumerate(launch.kernel.instructions):
         if instruction.op in WRITES:
             third.copy(n)
     extents, last_extent = ((parts, *outer[:rank]), (step, *inner)), length - (parts - 1) * step
-    start, end = (dataclasses.replace(each.launch((-1, 0), extents), last_extent=last_extent) for each in (first, third))
+    start, end = (
+        dataclasses.replace(each.launch((-1, 0), extents), last_extent=last_extent) for each in (first, third)
+    )
     return start, second.launch((-1, 0), (outer, (parts,))), end
 
 

@@ -103,8 +103,13 @@ def _is_elementwise(launch: Launch) -> bool:
     return launch.product is None and len(launch.extents) == 1
 
 
+def _stays_on_host(launch: Launch) -> bool:
+    """A scan or a selection cannot be cut into chunks, and takes the CPU less time than its transfer would."""
+    return any(step.op in (Op.SCAN, Op.PLACE) for step in launch.kernel.instructions)
+
+
 class Streamed:
-    """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and the others whole."""
+    """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and most others whole."""
 
     def __init__(self, device: _Device) -> None:
         self.device = device
@@ -120,13 +125,13 @@ class Streamed:
         cpu().download(memory, host)
 
     def reduction_parts(self, launch: Launch, /) -> int:
-        return self.device.reduction_parts(launch)
+        return 1 if _stays_on_host(launch) else self.device.reduction_parts(launch)
 
     def packing(self, launch: Launch, /) -> Packing | None:
         return None
 
     def source(self, launch: Launch, /) -> str:
-        return self.device.source(launch)
+        return (cpu() if _stays_on_host(launch) else self.device).source(launch)
 
     def takes_nest(self, nest: Nest, /) -> bool:
         return self.device.takes_nest(nest)
@@ -140,13 +145,16 @@ class Streamed:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         if varies(launches):
             return later(self.bind, launches)
-        streams = [_Stream(self.device, launch) for launch in launches]
+        streams = [None if _stays_on_host(launch) else _Stream(self.device, launch) for launch in launches]
+        runners = [
+            cpu().bind([launch]) if each is None else each.run for each, launch in zip(streams, launches, strict=True)
+        ]
 
         def run(scalars: bytes, /, *buffers: Memory) -> None:
-            for stream in streams:
+            for stream in filter(None, streams):
                 stream.check(buffers)  # before any array is changed
-            for stream in streams:
-                stream.run(scalars, buffers)
+            for runner in runners:
+                runner(scalars, *buffers)
 
         return run
 
@@ -189,7 +197,7 @@ class _Stream:
                 'Work on the array in pieces, or use device="cpu".'
             )
 
-    def run(self, scalars: bytes, buffers: Sequence[HostArray]) -> None:
+    def run(self, scalars: bytes, /, *buffers: HostArray) -> None:
         whole = [self.device.upload(buffers[buffer]) for buffer in self.whole]
         if self.is_elementwise:
             for start, shape in _boxes(self.launch.extents[0], self._chunk_elements()):

@@ -66,7 +66,9 @@ def _column_axis(launch: Launch) -> int | None:
     reads = (launch.accesses[step.attribute].strides for step in beneath if step.op in ACCESSES and step.op != Op.INDEX)
     axes = range(launch.last_extent is not None, len(launch.extents[0]))  # the first may count parts
     for outer, inner in reads:
-        moving = [(abs(outer[axis]), axis) for axis in axes if outer[axis] and launch.extents[0][axis] >= _LEAST_COLUMNS]
+        moving = [
+            (abs(outer[axis]), axis) for axis in axes if outer[axis] and launch.extents[0][axis] >= _LEAST_COLUMNS
+        ]
         if any(inner) and moving:
             step, axis = min(moving)
             return axis if step < min(abs(stride) for stride in inner if stride) else None
