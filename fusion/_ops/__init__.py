@@ -8,6 +8,7 @@ from fusion._ops import (  # noqa: F401
     formulas,
     indexing,
     joining,
+    linear_algebra,
     matmul,
     matrices,
     methods,
