@@ -116,7 +116,7 @@ class _Generator(Renderer):
                 unsettled = " || ".join(f"({total} != 0 && isfinite({total}))" for (total,) in totals.values())
                 self.source.line(f"if (!({unsettled})) break;")
         finished = {(n, lane): reducers[n].finish(totals[n, lane]) for n, lane in results}
-        if self.loops.is_shared(sweep.loop):
+        if finished and self.loops.is_shared(sweep.loop):
             share(self.source, [(reducers[n], result) for (n, _), result in finished.items()], self.group_size)
         for n in sweep.reductions:
             self.values[n] = {lane: finished[n, lane][-1] for lane in lanes_of(self.directions[n])}

@@ -81,7 +81,7 @@ class Scanner:
     def _through_memory(self, totals: list[str], targets: list[list[str]]) -> None:
         """The rest of the butterfly, four blocks at a step."""
         source, size = self.source, self.layout.group_size
-        shared = source.local_array(f"scanned_{self.type}", self.type, len(totals) * size)
+        shared = self._shared(len(totals))
         with source.block("for (int reach = EXCHANGE_REACH; reach < team; reach *= 4)"):
             for n, total in enumerate(totals):
                 source.line(f"{shared}[{n * size} + item] = {total};")
@@ -100,12 +100,12 @@ class Scanner:
     def _in_order(self, carry: str, run: list[str]) -> None:
         """The first member walks the whole team's terms. Only its `carry` is kept up."""
         source, count = self.source, len(run)
-        shared = source.local_array(f"scanned_{self.type}", self.type, count * self.layout.group_size)
+        shared = self._shared(count)
         places = [f"{shared}[item * {count} + {n}]" for n in range(count)]
         for place, value in zip(places, run, strict=True):
             source.line(f"{place} = {value};")
         source.line(_BARRIER)
-        with source.block(f"for (int at = 0; at < (member == 0 ? team * {count} : 0); at += {count})"):
+        with source.block("if (member == 0)"), source.block(f"for (int at = 0; at < team * {count}; at += {count})"):
             theirs = [f"{shared}[item * {count} + at + {n}]" for n in range(count)]
             for place, value in zip(theirs, [self._let(place) for place in theirs], strict=True):
                 self._take_in(value, [carry])
@@ -114,6 +114,10 @@ class Scanner:
         for place, value in zip(places, run, strict=True):
             source.line(f"{value} = {place};")
         source.line(_BARRIER)
+
+    def _shared(self, count: int) -> str:
+        """So many values for each item. Without `volatile`, PoCL 7 moves a load past a barrier to where it is used."""
+        return self.source.local_array(f"scanned_{self.type}", f"volatile {self.type}", count * self.layout.group_size)
 
     def _take_in(self, other: str, variables: list[str]) -> None:
         op = COMBINED_BY[self.reducer.plain]

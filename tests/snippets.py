@@ -101,11 +101,15 @@ def assert_raises_as_numpy(snippet):
         list(map(np.asarray, leaves(function(*map(fx.asarray, arguments(names))))))
 
 
+def is_slow(device):
+    """Whether it is an OpenCL device that is no GPU."""
+    return device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
+
+
 def assert_all(check, snippets, device, **options):
     """Checks each line. An OpenCL device that is no GPU compiles slowly, and so gets a sample."""
-    slow = device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
     failures = []
-    for snippet in snippets.strip().splitlines()[:: 12 if slow else 1]:
+    for snippet in snippets.strip().splitlines()[:: 12 if is_slow(device) else 1]:
         try:
             check(snippet.strip(), **options)
         except (Exception, pytest.fail.Exception) as error:

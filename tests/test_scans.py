@@ -5,7 +5,7 @@ import pytest
 
 import fusion as fx
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
-from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
+from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy, is_slow
 
 pytestmark = ignore_warnings
 
@@ -65,6 +65,9 @@ def test_errors():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_what_is_exact_in_any_order(device, dtype):
+    if is_slow(device) and dtype not in ("i1", "u8", "f2"):
+        pytest.skip("the device compiles slowly")
+
     def scans(x):
         exact = [np.maximum, np.fmin] if dtype.kind == "f" else [np.minimum, np.add, np.multiply, np.bitwise_xor]
         return [ufunc.accumulate(x, axis=1, dtype=dtype) for ufunc in exact]

@@ -123,7 +123,7 @@ class Tracer(Inspector):
             return self.inline(function, args, kwargs)
         if is_bound(target):
             return self.call(part("__func__"), part("__self__"), *args, **kwargs)
-        if kind is types.BuiltinMethodType and type(target.__self__) in objects.CONTAINERS:
+        if kind is types.BuiltinMethodType and type(target.__self__) in (*objects.CONTAINERS, np.ndarray):
             return self._method(part("__self__"), self.pin(part("__name__")), args, kwargs)
         if kind is functools.partial:
             return self.call(part("func"), *self.opened(part("args")), *args, **self.opened(part("keywords")) | kwargs)
