@@ -40,7 +40,7 @@ def _item(item: Any) -> Any:
         return int(item)
     if type(item) is bool or not isinstance(item, Array | np.ndarray | list | tuple | range):
         raise Unfused("this kind of index has no kernel")
-    array = item if whole_of(item) is not None else as_array(item)
+    array: Any = item if whole_of(item) is not None else as_array(item)
     if array.dtype.kind not in "biu":
         raise Unfused("this kind of index has no kernel")
     if _is_integer(array) and array.dtype != BOOL and is_constant(array):
