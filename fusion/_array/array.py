@@ -226,3 +226,4 @@ class Array:
         astype = copy = fill = clip = round = conj = conjugate = diagonal = trace = repeat = take = view = METHOD
         cumsum = cumprod = compress = nonzero = METHOD
         flatten = ravel = reshape = squeeze = swapaxes = transpose = METHOD
+        argpartition = argsort = put = sort = METHOD

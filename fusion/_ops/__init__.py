@@ -2,6 +2,7 @@
 
 from fusion._ops import (  # noqa: F401
     correlating,
+    counting,
     creation,
     einsum,
     elementwise,
@@ -15,8 +16,10 @@ from fusion._ops import (  # noqa: F401
     quantized,
     reductions,
     scans,
+    scattering,
     searching,
     selecting,
     selections,
+    sorting,
     views,
 )

@@ -280,5 +280,6 @@ class _Methods(Array):
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
     diagonal, trace = _method("diagonal"), _method("trace")
-    searchsorted = _method("searchsorted")
+    searchsorted, put = _method("searchsorted"), _method("put")
+    sort, argsort, argpartition = _method("sort"), _method("argsort"), _method("argpartition")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")
