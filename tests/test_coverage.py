@@ -64,10 +64,10 @@ def test_fallbacks_are_right_and_are_reported(example):
         fx.jit(function, strict=True)(*arguments(names))
 
 
-def test_a_selection_is_blamed_on_the_line_that_makes_it():
+def test_a_fallback_is_blamed_on_the_line_that_makes_it():
     def positive(x):
-        picked = x[x > 0]
+        picked = np.unique(x)
         return picked
 
     (fallback,) = fx.jit(positive).explain(np.arange(5.0)).fallbacks
-    assert "picked = x[x > 0]" in str(fallback)
+    assert "picked = np.unique(x)" in str(fallback)
