@@ -96,7 +96,7 @@ def put(
     values, size = to_stored(values), values.dtype.itemsize
     kept = keep & memory.active(span)
     compresses = target.has("avx512f" if size >= 4 else "avx512vbmi2") and values.lanes * size >= 16
-    if is_packed and stride == 0 and compresses and memory.emitter.has_avx512:
+    if is_packed and stride == 0 and compresses and memory.emitter.has_avx512 and values.dtype.kind != "c":
         first = pick([offsets], [0]) + (~pick([kept], [0])).convert("zext", offsets.dtype)
         start = builder.sext(builder.extract_element(first.value, INT(0)), WORD)
         _compress(memory, memory.at(pointer, start, values.dtype), kept, values)

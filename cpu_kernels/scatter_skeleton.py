@@ -44,7 +44,8 @@ class _ScatterWriter:
         self.position, self.combiner = position, combiner
         _, self.dtype, (self.value, self.offset), _, _ = values.instructions[position]
         # A lane that writes nothing is given a place of its own in the last of these, which is quicker than a branch.
-        self.addresses, self.pending, self.bin = (self.code.scratch(MOST_LANES * WORD_BYTES) for _ in range(3))
+        self.width = max(WORD_BYTES, self.dtype.itemsize)
+        self.addresses, self.pending, self.bin = (self.code.scratch(MOST_LANES * self.width) for _ in range(3))
         self.memory.write(self.bin, values.emitter.constant(0, INT64, MOST_LANES))
 
     def write(self, axis: int) -> None:
@@ -70,7 +71,7 @@ class _ScatterWriter:
         span = values.lanes_here
         offsets = values.get(self.offset, span.lanes).convert("sext", INT64)
         starts = memory.ramp(code.address(values.address(self.position)), stride * size, INT64, span.lanes)
-        spare = memory.ramp(code.address(self.bin), WORD_BYTES, INT64, span.lanes)
+        spare = memory.ramp(code.address(self.bin), self.width, INT64, span.lanes)
         memory.write(self.addresses, (offsets < 0).select(spare, starts + offsets * size))
         memory.write(self.pending, values.get(self.value, span.lanes))
         together = min(span.lanes, _UNROLLED_WRITES) if span.count is None else 1

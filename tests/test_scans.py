@@ -35,6 +35,7 @@ np.cumsum(n @ n.T, 1), np.cumsum(n, 0) @ n.T
 np.cumsum(n, 1).reshape(7, 5) + 1
 np.cumsum(n, 1)[:, :, None] * ids
 np.cumsum(x, 1).prod(1)
+np.cumsum(x + 1j * y, 1), np.nancumsum(holes * (1 - 2j))
 np.maximum.accumulate(holes, 1), np.minimum.accumulate(holes)
 np.fmax.accumulate(holes, 1), np.fmin.accumulate(holes[1:]), np.fmax.accumulate(n)
 np.maximum.accumulate(half, -1), np.minimum.accumulate(mask, 1)

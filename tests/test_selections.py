@@ -26,7 +26,8 @@ x[np.nonzero(mask)], x[np.where(v[:5] > 0)], x[:, np.flatnonzero(ids > 0)]
 v[n[mask]], v[(n * 2)[abs(n) < 6]], cube[:, n[abs(n) < 6]]
 i, j = np.nonzero(mask); x[j % 5, i]
 i = np.flatnonzero(ids > 0); i += 1; v[i]
-x[v[:5] > 0, ids[:1][0]].sum() if False else x[mask][x[mask] > 0]
+x[mask][x[mask] > 0]
+w = (x + 1j * y)[mask]; w, w.real, w.imag * np.angle(w), (cube * 1j)[v[:4] > 0]
 rows = x[v[:5] > 0]; rows[:, ::-1], rows[:, 0], rows, rows[:, None, 1] * rows
 rows = x[v[:5] > 0]; column = rows[:, 1]; rows += 1; column *= 2; rows, column
 x[v[:5] > 0] - v[:7], x[v[:5] > 0] * y[:1], cube[:, ids > 0] + v[:4, None, None]

@@ -9,7 +9,7 @@ from fusion._array.fallback import map_leaves
 from fusion._array.operands import copy_of, from_host
 from fusion._array.trace import active
 from fusion._run.devices import Placement, default_name, resolve
-from fusion.core.dtypes import FLOAT64, SUPPORTED
+from fusion.core.dtypes import FLOAT64, SUPPORTED, part_of
 from fusion.core.layout import memory_order
 
 
@@ -31,7 +31,7 @@ def adopted(value: Any, placement: Placement | None = None) -> Any:
     array._role = Role.ARRAY
     if active.get() is None:  # nothing has been computed yet, so it may still be put anywhere
         placement = placement or resolve(default_name(), prefer_gpu=True)
-        array._storage.placement = placement.for_float64() if array.dtype == FLOAT64 else placement
+        array._storage.placement = placement.for_float64() if part_of(array.dtype) == FLOAT64 else placement
     return array
 
 

@@ -12,7 +12,6 @@ from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_const
 from fusion._array.trace import active
 from fusion._array.trimming import trimmed_array
 from fusion.core import graph
-from fusion.core.dtypes import DType
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, by_stride, contiguous, in_order
 from fusion.core.operations import OVERWRITING, Op
@@ -42,16 +41,12 @@ class Selection(Array):
         self.mask: Array = mask
         self.trailing, self.origin = trailing, origin
         self.coordinate: tuple[int, Node] | None = None  # the axis of the mask that it counts along, while in this node
-        self._role = max(whole._role, mask._role)
+        self._role, self._dtype = max(whole._role, mask._role), whole.dtype
         self._writeable, self._is_view, self._is_scalar = True, origin is not None, False
 
     @property
     def whole(self) -> Array | None:
         return None if self.origin is not None and self.origin.base.whole is None else self._whole
-
-    @property
-    def dtype(self) -> DType:
-        return self._node.dtype if self._whole is None else self._whole.dtype
 
     @property
     def ndim(self) -> int:

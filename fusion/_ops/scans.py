@@ -54,7 +54,9 @@ def scan(reducer: Reducer, array: Array, axis: int, skip_nan: bool = False) -> A
 
     node = read(array, order=order)
     node = graph.cast(node, FLOAT32) if node.dtype == FLOAT16 else node
-    if skip_nan and node.dtype.kind == "f":
+    if node.dtype.kind == "c":
+        node = graph.pair(*(running(reducer, part) for part in graph.parts(node)))
+    elif skip_nan and node.dtype.kind == "f":
         has_begun = graph.cast(running(Reducer.OR, ~isnan(node)), BOOL)
         extreme = running(reducer, graph.where(isnan(node), identity(reducer, node.dtype), node))
         node = graph.where(has_begun, extreme, math.nan)
@@ -76,6 +78,7 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, o
     dtype = _dtype_of(ufunc, array.dtype, dtype)
     is_on_bits = reducer in (Reducer.AND, Reducer.OR, Reducer.XOR)
     is_refused = dtype != BOOL if ufunc in _LOGICAL else is_on_bits and dtype.kind == "f"
+    is_refused |= dtype.kind == "c" and ufunc is not np.add
     if is_refused or not array.shape or type(axis) is bool or not isinstance(axis, int | np.integer):
         raise Unfused(f"numpy.{ufunc.__name__}.accumulate has no kernel for these arguments")
     if dtype == FLOAT16 and is_rounded(reducer, dtype):
@@ -87,7 +90,7 @@ def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, o
 def _running(ufunc: np.ufunc, skip_nan: bool = False) -> Callable[..., Any]:
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         array = as_array(a)
-        if skip_nan and array.dtype.kind == "f":
+        if skip_nan and array.dtype.kind in "fc":
             array = where(np.isnan(array), ufunc.identity, array)
         if axis is None or not array.shape:
             array = ravel(array)

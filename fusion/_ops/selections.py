@@ -12,7 +12,7 @@ from fusion._array.operands import as_array, reading, result
 from fusion._array.registry import IMPLEMENTATIONS, attempt, implements, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._array.writing import assign, destination
-from fusion._ops import formulas, indexing, searching  # noqa: F401 (they register what is wrapped here)
+from fusion._ops import formulas, indexing, retyped_views, searching  # noqa: F401 (they register what is wrapped here)
 from fusion._ops.creation import as_value, ascontiguousarray, into
 from fusion._ops.items import as_items
 from fusion._ops.masking import (
@@ -323,13 +323,27 @@ def _norm_of_rows(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     return _along_rows(function, args, kwargs) if len(args) == 1 else None
 
 
+def _part(name: str) -> Lift:
+    """The real or the imaginary part of complex numbers is a view."""
+
+    def lift(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        base = args[0]
+        if len(args) > 1 or base.dtype.kind != "c":
+            return base if len(args) == 1 and name == "real" else None
+        return Selection(function(base.whole), base.mask, base.trailing, Origin(base, operator.attrgetter(name)))
+
+    return lift
+
+
 def _choice(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return on_wholes(function, args) if len(args) == 3 and not kwargs else None
 
 
+_without_picking(_part("real"), np.real)
+_without_picking(_part("imag"), np.imag)
 _without_picking(_choice, np.where, np.clip, np.ndarray.clip)
 _without_picking(_elementwise_in(0, 1, most=2), np.isclose)
-_without_picking(_elementwise_in(0, most=1), np.copy, np.ndarray.copy, np.nan_to_num, np.sinc)
+_without_picking(_elementwise_in(0, most=1), np.copy, np.ndarray.copy, np.nan_to_num, np.sinc, np.angle)
 _without_picking(
     _elementwise_in(0, most=2), np.ndarray.astype, np.astype, np.asarray, np.array, np.round, np.around, np.isin
 )

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, DType, Shape, part_of
 from fusion.core.kernel import ACCESSES, WRITES, Access, Instruction, Kernel, Launch, needed_for
 from fusion.core.layout import Layout, merge_axes
 from fusion.core.operations import Op, Scattering
@@ -79,7 +79,7 @@ class ScatterLaunch:
         """A map that stores these instructions in place of the scatter; with `axes`, along those alone, and without
         the kernel's other writes."""
         steps = [
-            Instruction(Op.CONSTANT, step.dtype, (), 0)
+            Instruction(Op.CONSTANT, part_of(step.dtype), (), 0)
             if step.op == Op.SCATTER or (axes is not None and step.op in WRITES)
             else step
             for step in self.instructions
