@@ -36,10 +36,6 @@ def _whole(values: HostArray, size: int) -> HostArray:
     return values if values.size == size else np.repeat(values, size)
 
 
-def _addresses(layout: Layout) -> HostArray:
-    return np.tensordot(np.array(layout.strides, np.intp), np.indices(layout.shape), 1).reshape(-1) + layout.offset
-
-
 def _evaluate(node: Node, args: list[HostArray]) -> Any:
     match node.op:
         case Op.BUFFER:
