@@ -85,7 +85,8 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        arranged = _arrange(self.space, self.accesses, stored, {0} if self.scattering else kernel.ordered_loops)
+        ordered = {0} if self.scattering else {1} if kernel.scans else kernel.ordered_loops
+        arranged = _arrange(self.space, self.accesses, stored, ordered)
         return Launch(kernel, *arranged, tuple(self.scalars), scattering=self.scattering)
 
     def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
@@ -130,6 +131,11 @@ class _Lowering:
             case Op.GUARD:
                 self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
+            case Op.SCAN:
+                return self.assembler.scan(entry.attribute.reducer, args[0], value.loop)
+            case Op.PLACE:
+                assert value.address is not None
+                return self.access(Op.PLACE, entry.dtype, args, *self.addressing.write(value.node, value.address))
             case Op.REDUCE:
                 parent = self.space.parents[value.loop]
                 return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)
