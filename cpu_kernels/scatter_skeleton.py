@@ -133,8 +133,8 @@ class _ScatterWriter:
 
         near = code.select(is_far.equals(0), count & -_UNROLLED_WRITES, 0)
         with code.loop(0, near, _UNROLLED_WRITES) as first:
-            for n in range(_UNROLLED_WRITES):
-                write(first + n)
+            for lane in range(_UNROLLED_WRITES):
+                write(first + lane)
         with code.loop(near, count.at_most(_PREFETCHED)) as n:
             prefetch(n)
         with code.loop(near, count) as n:
