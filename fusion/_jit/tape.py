@@ -175,6 +175,7 @@ class Tape(Recording):
                 stack += node.args
         for node in sorted(guards, key=lambda each: each.serial):
             self.guards[node] = Storage(graph.filled(node, node.shape), self.placement, self)
+            self._pending.deep.discard(id(self.guards[node]))  # what uses it checks it, without storing it
         self.last_write = graph.elements_written(storage.node)
         if self.is_callers(storage):
             self.changed.append(storage)

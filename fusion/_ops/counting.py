@@ -17,6 +17,7 @@ from fusion._ops.creation import full
 from fusion._ops.indexing import picks_of
 from fusion._ops.masking import is_single
 from fusion._ops.positions import scatter
+from fusion._ops.ranges import is_within
 from fusion._ops.reductions import unless
 from fusion._ops.scattering import unselected
 from fusion._ops.searching import searchsorted
@@ -76,6 +77,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
 
 def _below(recorder: Recorder, length: int, bins: Node) -> Node:
     """A region guesses that `minlength` is the length."""
+    if is_within(bins, length):
+        return bins
     bins = graph.cast(bins, INT32 if np.can_cast(bins.dtype, INT32) and length < 2**31 else INT64)
     highest = graph.scalar(length - 1, bins.dtype)
     inside = graph.guard(minimum(maximum(bins, 0), highest), bins < 0, ValueError, _NEGATIVE)

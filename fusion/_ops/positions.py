@@ -5,9 +5,10 @@ from typing import NamedTuple
 from fusion._array.array import Array
 from fusion._array.operands import broadcast_shapes, converted, placement_of, read, reading
 from fusion._array.trace import Unfused, active
+from fusion._ops.ranges import is_within
 from fusion._ops.ufuncs import maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import INT64, UINT64, DType, Shape
+from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.graph import Node
 from fusion.core.interpreter import interpret
 from fusion.core.layout import Layout, contiguous, is_dense
@@ -63,7 +64,7 @@ def common_shape(*shapes: Shape) -> Shape:
 def position_of(index: Node, axis: int, extent: int, mode: str) -> Node:
     """An index as a position that is in bounds whatever the index is."""
     dtype = INT64 if index.dtype.itemsize + (index.dtype.kind == "u") > 4 else graph.index_dtype(extent)
-    safe = index.dtype != UINT64 and index.dtype.kind == "u" and extent >= 256**index.dtype.itemsize
+    safe = is_within(index, extent)
     index, count = graph.cast(index, dtype), graph.scalar(extent, dtype)
     if safe:
         return index
