@@ -107,7 +107,7 @@ def make_task(launch: Launch) -> runtime.Task:
 def _buffer_count(launches: Sequence[Launch]) -> int:
     numbers = [access.buffer for launch in launches for access in launch.accesses]
     products = [launch.product for launch in launches if launch.product is not None]
-    numbers += [operand.buffer for product in products for operand in (product.left, product.right)]
+    numbers += [operand.buffer for product in products for operand in product.operands]
     return max(numbers, default=-1) + 1
 
 

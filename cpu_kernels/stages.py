@@ -48,7 +48,7 @@ def dense_stage(launch: Launch, target: Target) -> Stage:
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
-    from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
+    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, tiles
     from fusion.cpu_kernels.products.frame import Frame
     from fusion.cpu_kernels.skeletons import build_kernel
 
@@ -61,7 +61,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case PackVariant():
             return frame.over_items(panels.Packer(frame, variant).write)
         case TileVariant():
-            return frame.over_items(tiles.Tiles(frame, variant).write)
+            kind = tiles.Tiles if variant.panel.narrow is None else expanding.ExpandingTiles
+            return frame.over_items(kind(frame, variant).write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

@@ -33,6 +33,8 @@ from fusion._run.devices import set_device as set_device
 from fusion._run.devices import set_num_threads as set_num_threads
 from fusion._run.devices import synchronize as synchronize
 from fusion._run.devices import use_device as use_device
+from fusion._saving import load_safetensors as load_safetensors
+from fusion._saving import save_safetensors as save_safetensors
 from fusion.core.errors import DeviceError as DeviceError
 from fusion.core.errors import FusionError as FusionError
 from fusion.core.errors import UnsupportedError as UnsupportedError

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
-from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import as_array, is_foreign, read_only
 from fusion._array.qarray import QArray
@@ -15,13 +13,22 @@ from fusion._array.registry import IMPLEMENTATIONS
 from fusion._jit.function import jit
 from fusion._operator import Operator, own_operator
 from fusion._ops import quantized
+from fusion._ops.calibrating import Calibrator, choose_qparams
 from fusion._run.devices import use_device
 from fusion.core.trees import leaves_of
-from fusion.quant.calibration import covering
-from fusion.quant.parameters import QParams, checked, code_dtype
+from fusion.quant.parameters import QParams, checked
 from fusion.quant.report import QuantizationReport
 
-__all__ = ["QArray", "QParams", "QuantizationReport", "choose_qparams", "dequantize", "quantization_report", "quantize"]
+__all__ = [
+    "Calibrator",
+    "QArray",
+    "QParams",
+    "QuantizationReport",
+    "choose_qparams",
+    "dequantize",
+    "quantization_report",
+    "quantize",
+]
 
 # These move or pick the codes of a `QArray`, or accumulate those of two in int32, and so must see them.
 _TAKE_CODES = frozenset((*quantized.MOVES, *quantized.GATHERS, np.matmul, np.linalg.matmul, np.dot, np.inner))
@@ -49,22 +56,6 @@ def on_real_values(function: Callable[..., Any]) -> Operator:
         return function(*args, **kwargs)
 
     return Operator(function.__name__, definition, function)
-
-
-def choose_qparams(x: Any, dtype: Any = "int8", *, symmetric: bool = False, axis: int | None = None) -> QParams:
-    """Parameters that cover the data and hold 0 exactly; with `axis`, for each channel along it.
-
-    `symmetric` puts the zero point in the middle of the codes: 0 for a signed `dtype`, 128 or 32768 otherwise.
-    """
-    dtype = code_dtype(dtype)
-    values = x if isinstance(x, Array | QArray) else np.asanyarray(x)
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"only real numbers can be quantized, not {values.dtype}")
-    if values.size == 0:
-        raise ValueError("parameters cannot be chosen from an empty array")
-    channel = None if axis is None else normalize_axis_index(axis, values.ndim)
-    others = tuple(each for each in range(values.ndim) if each != channel)
-    return covering(values.min(others), values.max(others), dtype, symmetric, axis)
 
 
 def quantization_report(function: Callable[[Any], Any], params: QParams, to: QParams) -> QuantizationReport:

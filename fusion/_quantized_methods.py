@@ -67,6 +67,8 @@ class _Methods(QArray):
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
         place = None if self._params.axis is None else _place_of_axis(items, self._params.axis, self.ndim)
+        if self._params.block_size is not None:
+            return values_at(self, index, before_blocks=place is None)
         if place is not None and not _is_mask(items[place]) and np.ndim(items[place]) > 1:
             return values_at(self, index)  # no one axis of the result could hold the channels
 

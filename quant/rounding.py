@@ -5,6 +5,7 @@ import numpy as np
 from fusion.core.dtypes import FLOAT32, INT32, DType, HostArray
 from fusion.core.graph import Node, apply, bitcast, cast, known, where
 from fusion.core.operations import Mark, Op
+from fusion.quant.parameters import code_range
 
 # Adding 0.5 itself would carry this very number up to 1.
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
@@ -31,14 +32,14 @@ def dequantized(codes: Node, scale: Node, zero_point: Node) -> Node:
     return _as_deep_as(codes, real)
 
 
-def quantized(x: Node, scale: Node, zero_point: Node, dtype: DType, rounding: str) -> Node:
+def quantized(x: Node, scale: Node, zero_point: Node, dtype: DType, rounding: str, bits: int | None = None) -> Node:
     """`x` and `scale` are float32, and `zero_point` is int32."""
     steps = x / scale
     steps = where(steps > _BELOW_ALL_CODES, steps, _BELOW_ALL_CODES)  # which is where NaN goes
     if rounding == "half_away":
         steps = apply(Op.TRUNC, steps + apply(Op.COPYSIGN, _JUST_UNDER_HALF, steps))
-    limits = np.iinfo(dtype)
-    code = apply(Op.MINIMUM, apply(Op.MAXIMUM, nearest_plus(steps, zero_point), limits.min), limits.max)
+    lowest, highest = code_range(dtype, bits or 8 * dtype.itemsize)
+    code = apply(Op.MINIMUM, apply(Op.MAXIMUM, nearest_plus(steps, zero_point), lowest), highest)
     return _as_deep_as(x, Node(Op.CAST, (code,), code.shape, dtype, Mark.TO_CODES), more=1)
 
 

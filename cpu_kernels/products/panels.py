@@ -48,7 +48,7 @@ class Packer:
             memory.write(memory.at(code.advance(packed, filled.get()), n * panel.lanes, INT32), total.get())
 
     def _step(self, packed: Value, source: Value, term_stride: Operand, terms: Word, columns: Word) -> None:
-        code, memory, panel, total = self.code, self.memory, self.panel, self.arithmetic.total
+        code, memory, panel, total = self.code, self.memory, self.panel, self.panel.held
         depth, bits = self.arithmetic.depth, 8 * self.arithmetic.right.itemsize
         for vector in range(panel.registers):
             register = Sum(memory, total, panel.lanes)
@@ -67,7 +67,7 @@ class Packer:
         memory, lanes, dtype = self.memory, self.panel.lanes, self.variant.source
         stride: Operand = self.words.column_stride if self.variant.dense == "neither" else 1
         place = memory.at(row, self.code.word(stride) * (vector * lanes), dtype)
-        value = cast(memory.load(place, dtype, stride, Span(lanes, count)), self.arithmetic.total)
+        value = cast(memory.load(place, dtype, stride, Span(lanes, count)), self.panel.held)
         if self.sums:
             value += code_shift(dtype, self.arithmetic.right)
             self.sums[vector].set(self.sums[vector].get() + value)

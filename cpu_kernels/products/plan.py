@@ -10,7 +10,7 @@ from fusion.core.kernel import Launch
 from fusion.core.layout import contiguous, merge_axes
 from fusion.core.operations import Op
 from fusion.core.product_loops import as_reduction, window_shape
-from fusion.core.products import Operand, Product, ProductKind, sum_dtype
+from fusion.core.products import Blocks, Operand, Product, ProductKind, sum_dtype
 from fusion.core.sizes import least, most
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
@@ -85,6 +85,8 @@ class ProductPlan:
 
     def _zero_points(self, with_right: bool) -> tuple[int, int]:
         """The buffer and the offset of the left zero point, with the right one of each column after it."""
+        if self._product.blocks:
+            return _place(self._product.blocks.zeros)
         if self._product.left.dtype.kind == "f":
             return self._scratch, 0
         counts = (1, self._product.shape[-1]) if with_right else (1,)
@@ -115,7 +117,7 @@ class ProductPlan:
             groups = [stride * size for _, stride in weights.groups]
             last = weights.columns - panel.width
             return _Panels(
-                right.buffer, weights.offset * size, groups, panel.row_bytes, last, weights.term_stride * size
+                right.buffer, weights.offset * size, groups, panel.step_bytes, last, weights.term_stride * size
             )
         buffer, offset = right.buffer, 0
         if not self._product.packed:
@@ -127,7 +129,7 @@ class ProductPlan:
 
     def _reads_in_place(self, weights: Weights) -> bool:
         """Whether the rows of a matrix can serve as the steps of its panels, and are not read often enough to pack."""
-        if weights.dtype != weights.panel.arithmetic.total or self._product.kind != ProductKind.MATMUL:
+        if weights.dtype != weights.panel.held or self._product.kind != ProductKind.MATMUL or self._product.blocks:
             return False
         is_cheaper = self._rows_per_matrix(weights) <= _MOST_ROWS_IN_PLACE
         return weights.column_stride == 1 and weights.columns >= weights.panel.width and is_cheaper
@@ -139,8 +141,11 @@ class ProductPlan:
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
         height = tile_height(panel, self._target)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
-        segments, per_chunk = _segments(walk, weights)
-        left_bytes = rows * weights.run * left.dtype.itemsize
+        blocks = product.blocks
+        segments, per_chunk = (_blocks(walk, blocks), 1) if blocks else _segments(walk, weights)
+        per_step = blocks.per_byte if blocks else 1
+        scales = (*_place(blocks.scales), blocks.scales.layout.strides[-2]) if blocks else (0, 0, 0)
+        left_bytes = rows * weights.run * per_step * left.dtype.itemsize
         operands = (*_place(left), right.buffer, right.offset, *self._zero_points(panel.sums_rows))
         words = variants.TileWords(
             rows=rows,
@@ -158,6 +163,9 @@ class ProductPlan:
             group_axes=len(walk.left_groups),
             segments=len(segments),
             segments_per_chunk=per_chunk,
+            scales_buffer=scales[0],
+            scales_offset=scales[1],
+            scales_pitch=scales[2],
         )
         tables = (
             *axis_table(walk.rows),
@@ -168,8 +176,8 @@ class ProductPlan:
         left_shift = variants.code_shift(product.left.dtype, panel.arithmetic.left)
         right_shift = variants.code_shift(product.right.dtype, panel.arithmetic.right)
         items = groups * weights.panels * -(-rows // block_rows)
-        cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * panel.registers
-        variant = variants.TileVariant(panel, height, left_shift, right_shift)
+        cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * per_step * panel.registers
+        variant = variants.TileVariant(panel, height, left_shift, right_shift, blocks.per_byte if blocks else 0)
         self._finish(variant, (*operands, *words, *tables), items, cycles)
 
     def _depthwise(self) -> None:
@@ -284,6 +292,12 @@ def _segments(walk: _Walk, weights: Weights) -> tuple[Axes, int]:
         (run + start * walk.step, least(steps, weights.run_steps - start)) for run in walk.runs for start in starts
     ]
     return segments, _even_part(len(segments), room // segments[0][1], 1)
+
+
+def _blocks(walk: _Walk, blocks: Blocks) -> Axes:
+    """A segment for each block."""
+    count = blocks.scales.layout.shape[-2]
+    return [(n * blocks.size * walk.step, blocks.size // blocks.per_byte) for n in range(count)]
 
 
 def _even_part(total: int, room: int, unit: int) -> int:

@@ -5,6 +5,8 @@ segments at fixed offsets from there, so a convolution reads its image in place.
 at a time, which every tile of the block reads while it is in the cache.
 """
 
+from collections.abc import Iterator
+
 from fusion.core.dtypes import INT32
 from fusion.cpu_kernels.code import CACHE_LINE, INT, WORD_BYTES, Value, Word
 from fusion.cpu_kernels.memory import pick
@@ -51,11 +53,11 @@ class Tiles:
         right_offset = frame.offset(self.right_table, words.group_axes, group)
         left = frame.operand(LEFT, frame.offset(self.left_table, words.group_axes, group))
         overlap = number * panel.width - (number * panel.width).at_most(words.last_panel)
-        right_offset += number * words.panel_stride - overlap * self.total.itemsize
+        right_offset += number * words.panel_stride - overlap * panel.held.itemsize
         right = frame.operand(RIGHT, right_offset)
         self._locate_rows(row, rows)
         self._start_sums(right, column)
-        self._sum_block(left, right, rows)
+        self._sum_block(left, right, rows, column)
         block = self.memory.at(self.block, overlap, self.total)
         frame.finish_block(block, panel.width, group * words.rows_per_group + row, rows, column, columns)
 
@@ -89,7 +91,7 @@ class Tiles:
                 initial -= (self._broadcast(zeros) + self.variant.left_shift) * sums
             memory.write(memory.at(self.initial_row, start, self.total), initial)
 
-    def _sum_block(self, left: Value, right: Value, rows: Word) -> None:
+    def _sum_block(self, left: Value, right: Value, rows: Word, column: Word) -> None:
         code, words, height = self.code, self.words, self.variant.height
         chunk_start = code.variable(code.address(right))
         with code.loop(0, words.segments, words.segments_per_chunk) as first:
@@ -98,6 +100,7 @@ class Tiles:
             with code.loop(first, last) as segment:
                 steps = self.frame.pair(self.segment_table, segment)[1]
                 chunk_start.set(chunk_start.get() + steps * words.right_step)
+            self._start_chunk(first, column)
             top = code.variable(0)
             for size in (height, *(size for size in (4, 2, 1) if size < height)):
                 with code.loop(top.get(), rows - (size - 1), size) as row:
@@ -105,6 +108,25 @@ class Tiles:
                     ahead = chunk_start.get() - chunk + row // height * CACHE_LINE % self.panel.step_bytes
                     self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first)
                     top.set(row + size)
+
+    def _start_chunk(self, segment: Word, column: Word) -> None:
+        """Prepare what all tiles of a chunk share."""
+
+    def _weights(self, step: Value, ahead: Word) -> Iterator[list[Vector]]:
+        """The registers of each term of a step."""
+        memory, panel, dtype = self.memory, self.panel, self.panel.held
+        weights = [
+            memory.read(memory.at(step, n * panel.lanes, dtype), dtype, panel.lanes) for n in range(panel.registers)
+        ]
+        self._prefetch(step, ahead)
+        yield weights
+
+    def _prefetch(self, step: Value, ahead: Word) -> None:
+        self.memory.prefetch(self.code.advance(step, ahead), 1)
+
+    def _finished(self, sums: Vector, start: int) -> Vector:
+        """What the sums of a chunk add to the columns from `start` on."""
+        return sums
 
     def _sum_tile(
         self, left: Value, chunk: Word, top: Word, height: int, first: Word, last: Word, ahead: Word
@@ -117,17 +139,14 @@ class Tiles:
             offset, steps = self.frame.pair(self.segment_table, segment)
             along = code.variable(offset)
             with code.loop(0, steps):
-                position = along.get()
-                step = code.pointer(cursor.get())
-                places = [memory.at(step, n * panel.lanes, total) for n in range(panel.registers)]
-                weights = [memory.read(place, total, panel.lanes) for place in places]
-                memory.prefetch(code.advance(step, ahead), 1)
-                for start, row in zip(starts, sums, strict=True):
-                    term = self._broadcast(code.advance(start, position))
-                    for weight, each in zip(weights, row, strict=True):
-                        each.add_products(term, weight, panel.arithmetic.left)
+                for weights in self._weights(code.pointer(cursor.get()), ahead):
+                    position = along.get()
+                    for start, row in zip(starts, sums, strict=True):
+                        term = self._broadcast(code.advance(start, position))
+                        for weight, each in zip(weights, row, strict=True):
+                            each.add_products(term, weight, panel.arithmetic.left)
+                    along.set(position + self.words.left_step)
                 cursor.set(cursor.get() + self.words.right_step)
-                along.set(position + self.words.left_step)
         return sums
 
     def _store(self, sums: list[list[Sum]], top: Word, first_segment: Word) -> None:
@@ -138,7 +157,8 @@ class Tiles:
             earlier = code.builder.select(is_first, self.initial_row, place)
             for vector, each in enumerate(row[: panel.vectors]):
                 start = vector * panel.lanes
-                value = each.get() + memory.read(memory.at(earlier, start, total), total, panel.lanes)
+                value = self._finished(each.get(), start)
+                value += memory.read(memory.at(earlier, start, total), total, panel.lanes)
                 if panel.sums_rows:
                     value -= row[-1].get() * memory.read(memory.at(self.right_zeros, start, total), total, panel.lanes)
                 memory.write(memory.at(place, start, total), value)

@@ -56,12 +56,20 @@ class Panel(NamedTuple):
 
     Each step along the sum is `vectors` registers. If `sums_rows`, a register of ones follows, which yields the sum
     of the left operand's row for the right zero point to multiply. A panel of integers ends with its column sums.
+
+    Weights that the tile expands stay `narrow`: a step is one element of that type for each column.
     """
 
     arithmetic: Arithmetic
     lanes: int
     vectors: int
     sums_rows: bool
+    narrow: DType | None = None
+
+    @property
+    def held(self) -> DType:
+        """The type of one lane in memory."""
+        return self.arithmetic.total if self.narrow is None else self.narrow
 
     @property
     def width(self) -> int:
@@ -77,7 +85,7 @@ class Panel(NamedTuple):
 
     @property
     def step_bytes(self) -> int:
-        return self.registers * self.lanes * self.arithmetic.total.itemsize
+        return self.registers * self.lanes * self.held.itemsize
 
     def size(self, steps: int) -> int:
         return steps * self.step_bytes + (self.row_bytes if self.arithmetic.total == INT32 else 0)
@@ -117,12 +125,16 @@ class PackWords(NamedTuple, Generic[Number]):
 
 
 class TileVariant(NamedTuple):
-    """`height` rows of a panel are summed in registers. The shifts are those of `code_shift`."""
+    """`height` rows of a panel are summed in registers. The shifts are those of `code_shift`.
+
+    `per_byte` is that of the product's `Blocks`, or 0 if it has none. Each segment of the sum is then one block.
+    """
 
     panel: Panel
     height: int
     left_shift: int
     right_shift: int
+    per_byte: int = 0
 
 
 class TileWords(NamedTuple, Generic[Number]):
@@ -132,6 +144,7 @@ class TileWords(NamedTuple, Generic[Number]):
     operand's group axes; and (left offset, steps) of each segment of the sum. Axes are listed innermost first.
 
     A panel that would begin after column `last_panel` begins there, so that a matrix is not read beyond its edge.
+    The scales and the zero points of one block are `scales_pitch` elements before those of the next.
     """
 
     rows: Number
@@ -149,6 +162,9 @@ class TileWords(NamedTuple, Generic[Number]):
     group_axes: Number
     segments: Number
     segments_per_chunk: Number
+    scales_buffer: Number
+    scales_offset: Number
+    scales_pitch: Number
 
 
 class DepthwiseVariant(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fusion.core.dtypes import DType
+from fusion.core.dtypes import FLOAT32, DType
 from fusion.core.kernel import Launch
 from fusion.core.products import Product, ProductKind
 from fusion.cpu_kernels.products import launches, variants
@@ -93,14 +93,14 @@ def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> 
 
 
 def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
-    dtype = product_of(launch).right.dtype
-    arithmetic = variants.choose_arithmetic(dtype, target)
+    left, dtype = product_of(launch).left.dtype, product_of(launch).right.dtype
+    arithmetic = variants.choose_arithmetic(left, target)
     sums_rows = launch.kernel.has_right_zero or variants.code_shift(dtype, arithmetic.right) != 0
     lanes = target.vector_bytes // arithmetic.total.itemsize
     widest = (4 if _registers(target) == 32 else 2) // (1 + sums_rows)
     # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
     vectors = min(range(widest, 0, -1), key=lambda count: -(-columns // (count * lanes)) * (count + 1 / 3))
-    return Panel(arithmetic, lanes, vectors, sums_rows)
+    return Panel(arithmetic, lanes, vectors, sums_rows, dtype if left == FLOAT32 != dtype else None)
 
 
 def _registers(target: Target) -> int:

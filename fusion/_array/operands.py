@@ -75,7 +75,7 @@ def as_array(value: Any) -> Array:
     if type(value) is Varying:
         dtype = np.dtype(number_type(value))
         if np.asarray(peek(value)).dtype == dtype:  # as it is for all but huge integers, which no replay takes
-            return _unplaced(graph.filled(number(value, dtype), ()), contiguous(()))
+            return unplaced(graph.filled(number(value, dtype), ()), contiguous(()))
         value = pin(value)
     if type(value) in STANDS_FOR_ARRAY:
         return STANDS_FOR_ARRAY[type(value)](value)
@@ -92,10 +92,10 @@ def from_host(values: HostArray) -> Array:
     values = host.packed(values)
     node = graph.known(host.span(values)) if values.ndim else graph.scalar(values, values.dtype)
     node = graph.filled(node, node.shape) if values.size else graph.empty(values.shape, values.dtype)
-    return _unplaced(node, host.layout_of(values))
+    return unplaced(node, host.layout_of(values))
 
 
-def _unplaced(node: Node, layout: Layout) -> Array:
+def unplaced(node: Node, layout: Layout) -> Array:
     trace = active.get()
     placement = resolve("auto") if trace is None else trace.placement._replace(named=False)
     return Array(Storage(node, placement, current_recording()), layout, Role.NDARRAY)

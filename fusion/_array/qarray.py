@@ -10,20 +10,31 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.extending import METHOD
 from fusion._array.operands import as_array, holds_array
+from fusion._array.trace import active
 from fusion._array.transfer import asarray
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import FLOAT32, DType, HostArray, Shape
 from fusion.core.graph import Buffer
 from fusion.core.libraries import may_be_masked
 from fusion.core.trees import CONTAINERS, Container, Spec
-from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, checked, rearranged
+from fusion.quant.nibbles import paired, unpaired, with_extent
+from fusion.quant.parameters import (
+    ChannelsLostError,
+    QParams,
+    channel_shape,
+    check_fit,
+    checked,
+    code_range,
+    rearranged,
+)
 
 
 def _moving_method(name: str) -> Callable[..., "QArray"]:
     def method(self: "QArray", *args: Any, **kwargs: Any) -> "QArray":
         if name != "copy":
             self._check_order(name, *args, *kwargs.values())
-        return self._moved(operator.methodcaller(name, *args, **kwargs))
+        move = operator.methodcaller(name, *args, **kwargs)
+        return self._permuted(move) if name in ("transpose", "swapaxes", "copy") else self._moved(move)
 
     method.__name__, method.__doc__ = name, f"As `numpy.ndarray.{name}`. The result is a `QArray` of the same codes."
     return method
@@ -41,33 +52,45 @@ class QArray:
     argument for `explain`, `validate` and `is_supported`.
     """
 
-    __slots__ = ("_codes", "_held", "_params")
+    __slots__ = ("_codes", "_held", "_params", "_transposed")
     __module__ = "fusion"
-    _codes: Any
+    _codes: Any  # in pairs, if they have 4 bits
     _params: QParams
     _held: Buffer  # keeps what is prepared from codes on the host, such as packed weights
+    _transposed: "QArray | None"  # kept, so that `x @ q.T` prepares its weights once
 
     def __init__(self, codes: Any, params: QParams) -> None:
-        checked(params)
-        if type(codes) is QArray or may_be_masked(codes):
-            raise TypeError(f"codes must be a plain array of integers, not a {type(codes).__name__}")
-        own = _own_codes(codes, params.dtype)
-        if own.dtype != params.dtype:
-            raise ValueError(f"the codes have dtype {own.dtype}, but the parameters are for {params.dtype}")
-        channel_shape(params, own.shape)
-        self._codes, self._params, self._held = own, params, Buffer(None)
+        own = _own_codes(codes, checked(params).dtype)
+        _check_codes(own, own.shape, params)
+        if params.bits == 4:
+            own = _in_pairs(own, params)
+        self._codes, self._params, self._held, self._transposed = own, params, Buffer(None), None
+
+    @staticmethod
+    def from_packed(packed: Any, params: QParams) -> "QArray":
+        """From bytes that each hold two codes of 4 bits, neighbours along `params.axis`: first the low bits."""
+        if checked(params).bits != 4:
+            raise ValueError(f"only codes of 4 bits are packed, but the parameters are for {params.bits}")
+        own = _own_codes(packed, params.dtype)
+        if own.dtype.kind in "iu" and own.dtype.itemsize == 1:
+            own = Spec(own.shape, params.dtype) if type(own) is Spec else own.astype(params.dtype, copy=False)
+        array = holding(own, params)
+        _check_codes(own, array.shape, params)
+        return array
 
     @property
     def codes(self) -> Any:
         """The integers, read-only."""
-        codes = self._codes
-        if isinstance(codes, Array):
-            return codes._view(codes._layout, writeable=False)
-        if type(codes) is Spec:
-            return codes
-        view = codes.view()
-        view.flags.writeable = False
-        return view
+        if self._params.bits != 4 or self._params.axis is None:
+            return self.packed
+        if type(self._codes) is Spec:
+            return Spec(self.shape, self._params.dtype)
+        return _read_only(unpaired(self._codes, self._params.axis))
+
+    @property
+    def packed(self) -> Any:
+        """The codes as they are kept, read-only: those of 4 bits as `from_packed` takes them."""
+        return _read_only(self._codes)
 
     @property
     def params(self) -> QParams:
@@ -75,7 +98,10 @@ class QArray:
 
     @property
     def shape(self) -> Shape:
-        return self._codes.shape  # type: ignore[no-any-return]
+        shape: Shape = self._codes.shape
+        if self._params.bits != 4:
+            return shape
+        return tuple(2 * extent if axis == self._params.axis else extent for axis, extent in enumerate(shape))
 
     @property
     def ndim(self) -> int:
@@ -106,33 +132,50 @@ class QArray:
 
     def _moved(self, move: Callable[[Any], Any], follow: Callable[[Any], Any] | None = None) -> "QArray":
         """Rearrange the codes, and follow the channels by rearranging their numbers in the same way, or by `follow`."""
+        if self._params.block_size is not None:
+            raise ChannelsLostError("blocks can follow only a change in the order of axes: dequantize the array first")
         codes, params = _with_axes(move(self._codes)), self._params
         if params.axis is not None:
             numbers = np.arange(len(params.scale), dtype=np.int32).reshape(channel_shape(params, self.shape))
             params = rearranged(params, np.asarray((follow or move)(np.broadcast_to(numbers, self.shape))))
         return holding(codes, params)
 
+    def _permuted(self, move: Callable[[Any], Any]) -> "QArray":
+        """As `_moved`, for a move that changes the order of the axes at most."""
+        params = self._params
+        if params.block_size is None:
+            return self._moved(move)
+        order = move(np.empty(range(self.ndim))).shape
+        return holding(
+            move(self._codes), params._with(move(params.scale), move(params.zero_point), order.index(params.axis))
+        )
+
     def __len__(self) -> int:
-        return len(self._codes)
+        return self.shape[0] if self._params.bits == 4 else len(self._codes)
 
     def __iter__(self) -> Iterator["QArray"]:
         return (self[position] for position in range(len(self)))
 
     @property
     def T(self) -> "QArray":
-        return self.transpose()
+        if self._transposed is not None:
+            return self._transposed
+        transposed = self.transpose()
+        if active.get() is None:
+            self._transposed = transposed
+        return transposed
 
     @property
     def mT(self) -> "QArray":
         return self.swapaxes(-1, -2)
 
     def __reduce__(self) -> Any:
-        return QArray, (self._codes, self._params)
+        return QArray.from_packed if self._params.bits == 4 else QArray, (self._codes, self._params)
 
     def __repr__(self) -> str:
         if type(self._codes) is Spec:
-            return f"QArray({self._codes!r}, {self._params!r})"
-        codes = np.array2string(np.asarray(self._codes), separator=", ", prefix="QArray(")
+            return f"QArray({self.codes!r}, {self._params!r})"
+        codes = np.array2string(np.asarray(self.codes), separator=", ", prefix="QArray(")
         device = f", device={self.device!r}" if _is_resident(self._codes) else ""
         return f"QArray({codes}, {self._params!r}{device})"
 
@@ -170,8 +213,34 @@ class QArray:
 def holding(codes: Any, params: QParams) -> QArray:
     """A `QArray` over codes that fit the parameters, and that nobody will change."""
     array = object.__new__(QArray)
-    array._codes, array._params, array._held = codes, params, Buffer(None)
+    array._codes, array._params, array._held, array._transposed = codes, params, Buffer(None), None
     return array
+
+
+def _read_only(codes: Any) -> Any:
+    if isinstance(codes, Array):
+        return codes._view(codes._layout, writeable=False)
+    if type(codes) is Spec:
+        return codes
+    view = codes.view()
+    view.flags.writeable = False
+    return view
+
+
+def _check_codes(codes: Any, shape: Shape, params: QParams) -> None:
+    if codes.dtype != params.dtype:
+        raise ValueError(f"the codes have dtype {codes.dtype}, but the parameters are for {params.dtype}")
+    check_fit(params, shape)
+
+
+def _in_pairs(codes: Any, params: QParams) -> Any:
+    axis, (lowest, highest) = params.axis or 0, code_range(params.dtype, params.bits)
+    if type(codes) is Spec:
+        return Spec(with_extent(codes.shape, axis, codes.shape[axis] // 2), codes.dtype)
+    for code in (codes.min(), codes.max()) if codes.size else ():
+        if not lowest <= int(code) <= highest:
+            raise ValueError(f"the code {int(code)} is out of the range of 4 bits, {lowest} to {highest}")
+    return paired(codes, axis)
 
 
 def _is_resident(codes: Any) -> bool:
@@ -187,6 +256,8 @@ def _with_axes(codes: Any) -> Any:
 
 def _own_codes(codes: Any, dtype: DType) -> Any:
     """A copy. Python's integers have no dtype of their own, and take that of the parameters."""
+    if type(codes) is QArray or may_be_masked(codes):
+        raise TypeError(f"codes must be a plain array of integers, not a {type(codes).__name__}")
     if type(codes) is Spec:
         return codes
     if holds_array(codes):

@@ -50,7 +50,7 @@ def _graph(kernel: KernelReport) -> list[_Node]:
         if op in READS:
             sources.insert(0, read(launch.accesses[attribute].buffer, dtype))
         elif op == Op.PRODUCT and launch.product is not None:
-            sources += [read(each.buffer, each.dtype) for each in (launch.product.left, launch.product.right)]
+            sources += [read(each.buffer, each.dtype) for each in launch.product.operands]
         if op == Op.STORE:
             nodes[n] = _Node(f"write {dtype}", "write", sources, kernel._buffer(launch.accesses[attribute].buffer))
         elif op in (Op.LOAD, Op.BITCAST) and sources:

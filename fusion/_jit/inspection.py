@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.recorded_params import RecordedParams
 from fusion._array.varying import Varying
 from fusion._jit import objects, purity
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.statements import Closure, ErrorState
 from fusion._jit.values import MISSING, Method, Ref, Sort, Super, actual, is_ref
+from fusion.quant.parameters import QParams
 
 _ABOUT_CLASSES = ("abc", "builtins", "typing")  # whose checks of an instance look only at its class
 
@@ -26,6 +28,8 @@ class Inspector(ArrayRecorder):
             return type(self.given[value._storage])
         if kind in (Method, Super, ErrorState, types.GeneratorType):
             self.give_up("the type of a method or a generator is asked for")
+        if kind is RecordedParams:
+            return QParams
         if kind is Closure:
             return types.FunctionType
         return type(actual(value)) if kind in (Ref, Varying) else kind

@@ -58,7 +58,7 @@ class KernelReport:
     def bytes_read(self) -> int:
         """From memory. An element that is broadcast counts once."""
         product = self._step.launch.product
-        operands = () if product is None else (product.left, product.right)
+        operands = () if product is None else product.operands
         return _bytes(self._step.launch, READS) + sum(each.layout.size * each.dtype.itemsize for each in operands)
 
     @property

@@ -13,6 +13,7 @@ import numpy as np
 
 from fusion._array.array import Array, Flags
 from fusion._array.qarray import QArray
+from fusion._array.recorded_params import RecordedParams
 from fusion._array.varying import ABOUT_THE_TYPE, Varying
 from fusion._jit import purity
 from fusion._jit.reader import MAPPINGS, SEQUENCES, is_bare_tuple
@@ -79,6 +80,8 @@ def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
         return _of_array(tracer, owner, name)
     if kind is Varying or is_ref(owner, Sort.PLAIN, Sort.DATA):
         return _of_value(tracer, owner, name)
+    if kind is RecordedParams and owner.shows(name):
+        return getattr(owner, name)
     if kind is Super:
         return _of_super(tracer, owner, name)
     if is_ref(owner, Sort.FIXED):

@@ -8,6 +8,7 @@ from typing import Any
 
 from fusion._array.array import Array
 from fusion._array.qarray import QArray, holding
+from fusion._array.recorded_params import RecordedParams
 from fusion._array.varying import Varying
 from fusion._jit import purity
 from fusion._jit.reader import Reader
@@ -15,6 +16,7 @@ from fusion._jit.tape import Returned
 from fusion._jit.values import Method, Ref, Sort, Truth
 from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
+from fusion.quant.parameters import QParams
 
 _BUILT = (Sort.MADE, Sort.LABELLED)
 
@@ -91,6 +93,7 @@ class Describer:
             return call(kind, self._items([value.func, *value.args]) + f"**{self._pairs(value.keywords)}")
         parts: dict[type, Callable[[], tuple[Any, ...]]] = {
             QArray: lambda: (holding, value._codes, value._params),
+            RecordedParams: lambda: (QParams, *value.arguments()),
             Truth: lambda: (bool, value.array),
             slice: lambda: (slice, value.start, value.stop, value.step),
             Method: lambda: (getattr, value.owner, value.name),

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array
+from fusion._array.operands import as_array, unplaced
 from fusion._array.qarray import QArray
+from fusion.core import graph
 from fusion.core.dtypes import FLOAT32, INT32
+from fusion.core.layout import contiguous
+from fusion.quant.parameters import QParams
 
 
 def is_quantized(value: Any) -> bool:
@@ -45,9 +48,19 @@ def coded(value: Any, channel_axis: int | None) -> Coded | None:
     if not is_quantized(value):
         return None
     params, rank = value.params, len(value.shape)
+    if params.block_size is not None:
+        return None
     if params.axis is not None and (channel_axis is None or (params.axis - channel_axis) % rank):
         return None
-    return Coded(as_array(value.codes), np.asarray(params.scale, FLOAT32), np.asarray(params.zero_point, INT32))
+    parts = zip((params.scale, params.zero_point), (FLOAT32, INT32), strict=True)
+    scale, zero = (each if isinstance(each, Array) else np.asarray(each, dtype) for each, dtype in parts)
+    return Coded(as_array(value.codes), scale, zero)
+
+
+def block_arrays(params: QParams) -> list[Array]:
+    """The scales and the zero points of blocks, which are too many to copy."""
+    nodes = [graph.buffer(each, each.memory.shape, each.memory.dtype) for each in params._held or ()]
+    return [unplaced(graph.filled(node, node.shape), contiguous(node.shape)) for node in nodes]
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

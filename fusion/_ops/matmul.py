@@ -15,7 +15,8 @@ from fusion._array.writing import destination
 from fusion._ops.coded import is_quantized, shape_of
 from fusion._ops.creation import into
 from fusion._ops.elementwise import apply_ufunc
-from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, product
+from fusion._ops.narrow_weights import with_narrow_weights
+from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, of_codes, product
 from fusion._ops.reductions import reduce
 from fusion._ops.views import broadcast_to, moveaxis
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape
@@ -48,13 +49,13 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
     # packed weights and 1800 us without; the reduction took 150 to 320 us.
     has_vector = n == 1 or (rows if shares_right else m) == 1
-    if not operands.quantized and (left.dtype.kind != "f" or has_vector):
+    if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
         return sums if sums.flags.c_contiguous else copy_of(sums)
     if shares_right and left.size and (folded := reshaped(left._layout, (rows, k))) is not None:
-        tall = dataclasses.replace(operands, left=left._view(folded), right=right.reshape(k, n))
+        tall = dataclasses.replace(operands, left=left._view(folded), right=right.reshape(right.shape[-2:]))
         return product(ProductKind.MATMUL, tall, (rows, n)).reshape(*batch, m, n)
-    left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, k, n))
+    left, right = broadcast_to(left, (*batch, m, k)), broadcast_to(right, (*batch, *right.shape[-2:]))
     return product(ProductKind.MATMUL, dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
 
 
@@ -89,7 +90,12 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
     check_bias(bias, second[-1] if channel_axis else 1, call)
     rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
     tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
-    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None, tiles)
+    row_axis = -2 if len(first) > 1 else None
+    operands = (
+        of_codes(x1, x2, channel_axis, depth, row_axis)
+        or with_narrow_weights(x1, x2, has_vector=rows == 1 or columns == 1)
+        or factors(x1, x2, channel_axis, depth, row_axis, tiles)
+    )
     left = operands.left[None] if len(first) == 1 else operands.left
     right = operands.right[:, None] if len(second) == 1 else operands.right
     sums = _sums(dataclasses.replace(operands, left=left, right=right), batch)

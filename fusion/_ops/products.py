@@ -1,7 +1,7 @@
 """What matmul and the convolutions share: the product node, and the choice between integer and real sums."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,19 @@ from fusion._ops.widened import plain_codes
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape
 from fusion.core.graph import Node
-from fusion.core.layout import contiguous
-from fusion.core.products import Operand, Product, ProductKind, Window
+from fusion.core.layout import broadcast, contiguous
+from fusion.core.products import Blocks, Operand, Product, ProductKind, Window
 
 _MOST_EXACT_TERMS = (2**31 - 1) // 255**2  # beyond this an int32 sum could wrap
+
+
+class BlockArrays(NamedTuple):
+    """As the `Blocks` of a product, for a right operand of two axes."""
+
+    size: int
+    per_byte: int
+    scales: Array
+    zeros: Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +33,15 @@ class Factors:
     """The operands of a product, of one dtype; or, with `quantized`, 8-bit codes.
 
     Those are the codes of two `QArray`s, or the bytes from which plain `integers` of that dtype were made.
+    In a matmul, float32 may also meet narrow weights, with `blocks` or with a `scale` for all or for each column.
     """
 
     left: Array
     right: Array
     quantized: tuple[Coded, Coded] | None = None
     integers: DType | None = None
+    blocks: BlockArrays | None = None
+    scale: Any = None
 
     @property
     def sum_dtype(self) -> DType:
@@ -43,7 +55,7 @@ class Factors:
     def scaled(self, sums: Array) -> Any:
         """The real values of sums whose last axis runs along the channels, and the one before it along the rows."""
         if self.quantized is None:
-            return sums
+            return sums if self.scale is None else sums * self.scale
         if self.integers is not None:
             return sums.astype(self.integers, copy=False)
         first, second = self.quantized
@@ -64,14 +76,22 @@ def factors(
 
     Plain integers are taken apart only if the product has the shape for `tiles`.
     """
-    first, second = coded(left, row_axis), coded(right, channel_axis)
-    if first and second and first.codes.itemsize == second.codes.itemsize == 1 and terms <= _MOST_EXACT_TERMS:
-        return Factors(first.codes, second.codes, (first, second))
+    if operands := of_codes(left, right, channel_axis, terms, row_axis):
+        return operands
     left, right = as_array(left), as_array(right)
     dtype = np.promote_types(left.dtype, right.dtype)
     if tiles and (parts := _bytes_under(left, right, dtype, terms, (row_axis, channel_axis))):
         return Factors(parts[0].codes, parts[1].codes, parts, dtype)
     return Factors(left.astype(dtype, copy=False), right.astype(dtype, copy=False))
+
+
+def of_codes(left: Any, right: Any, channel_axis: int | None, terms: int, row_axis: int | None) -> Factors | None:
+    """As `factors`, for two `QArray`s whose codes can be summed exactly."""
+    first = coded(left, row_axis) if terms <= _MOST_EXACT_TERMS else None
+    second = first and coded(right, channel_axis)
+    if first and second and first.codes.itemsize == second.codes.itemsize == 1:
+        return Factors(first.codes, second.codes, (first, second))
+    return None
 
 
 def _bytes_under(
@@ -106,14 +126,19 @@ def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window =
     if left.size == 0 or right.size == 0:
         node = graph.filled(graph.constant(0, operands.sum_dtype), shape)
         return result(node, contiguous(shape), [left, right])
-    zero_points: tuple[Node, ...] = ()
+    more: tuple[Node, ...] = ()
+    blocks = None
     if operands.quantized:
         first, second = operands.quantized
         of_weights = graph.constant(0, INT32) if second.is_symmetric else _zero_point(second.zero, shape)
-        zero_points = _zero_point(first.zero, shape), of_weights
+        more = _zero_point(first.zero, shape), of_weights
+    if operands.blocks:
+        size, per_byte, arrays = operands.blocks.size, operands.blocks.per_byte, operands.blocks[2:]
+        scales, zeros = (Operand(-1, x.dtype, broadcast(x._layout, (*shape[:-2], *x.shape))) for x in arrays)
+        blocks, more = Blocks(size, per_byte, scales, zeros), tuple(each._storage.whole() for each in arrays)
     described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
-    description = Product(kind, shape, next(described), next(described), window)
-    node = graph.product(description, left._storage.whole(), right._storage.whole(), zero_points)
+    description = Product(kind, shape, next(described), next(described), window, blocks=blocks)
+    node = graph.product(description, left._storage.whole(), right._storage.whole(), more)
     return result(node, contiguous(shape), [left, right])
 
 
@@ -131,7 +156,7 @@ def finished(sums: Any, operands: Factors, bias: Any, x: Any, w: Any, channel_ax
         dtype = np.add.resolve_dtypes((operands.dtype, kind_of(bias), None))[2]
         return (operands.scaled(sums) + bias).astype(dtype, copy=False)
     if not operands.quantized:
-        return sums + bias.astype(FLOAT32) * _unit(x, w, channel_axis)
+        return operands.scaled(sums) + bias.astype(FLOAT32) * _unit(x, w, channel_axis)
     limits = np.iinfo(INT32)  # the bias of a channel with tiny weights is often at one of them
     return operands.scaled(sums.clip(limits.min - np.minimum(bias, 0), limits.max - np.maximum(bias, 0)) + bias)
 

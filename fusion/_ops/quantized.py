@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,18 @@ from fusion._array.qarray import QArray, holding
 from fusion._array.registry import IMPLEMENTATIONS, TAKING_SIZES, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._ops import indexing, joining, views  # noqa: F401  (registers the functions below)
+from fusion._ops.coded import block_arrays
 from fusion.core.dtypes import FLOAT32, INT32, DType
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Node
 from fusion.core.layout import contiguous
-from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, checked
+from fusion.quant.nibbles import paired, unpaired, with_extent
+from fusion.quant.parameters import ChannelsLostError, QParams, channel_shape, check_fit, checked
 from fusion.quant.rounding import dequantized, per_channel, quantized
 
 # These only rearrange one array, and so give a `QArray` for a `QArray`, as its own methods do.
-MOVES = (
-    *(np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis),
-    *(np.reshape, np.ravel, np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud),
-)
+_PERMUTATIONS = (np.transpose, np.matrix_transpose, np.linalg.matrix_transpose, np.swapaxes, np.moveaxis, np.rollaxis)
+MOVES = (*_PERMUTATIONS, np.reshape, np.ravel, np.squeeze, np.expand_dims, np.flip, np.fliplr, np.flipud)
 # These give real values, but only compute those that they pick.
 GATHERS = (np.take, np.take_along_axis)
 # These give real values too. They join the codes, if one scale and zero point serve all, so that a table can follow.
@@ -34,12 +34,35 @@ JOINS = (np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_st
 
 def _with_parameters(definition: Callable[..., Node], array: Array, params: QParams, dtype: DType) -> Array:
     """Apply a definition to the array in `dtype`, the scale and the zero point."""
+    if params.block_size is not None and params.axis is not None:
+        check_fit(params, array.shape)
+        return _by_blocks(definition, array, block_arrays(params), params.axis, params.block_size, dtype)
     if params.axis is None:
-        operands = [float(params.scale), params.zero_point]
+        operands = _numbers(params)
+    elif isinstance(params.scale, Array):
+        shape = channel_shape(params, array.shape)
+        operands = [as_array(each).reshape(shape) for each in (params.scale, params.zero_point)]
     else:
         layout = contiguous(channel_shape(params, array.shape))
         operands = [result(per_channel(values), layout, [array]) for values in (params.scale, params.zero_point)]
     value: Array = elementwise(definition, [array, *operands], [dtype, FLOAT32, INT32], scalar=False)
+    return value
+
+
+def _numbers(params: QParams) -> list[Any]:
+    return [params.scale if isinstance(params.scale, Array) else float(params.scale), params.zero_point]
+
+
+def _by_blocks(
+    definition: Callable[..., Node], array: Array, parameters: Sequence[Any], axis: int, size: int, dtype: DType
+) -> Array:
+    extent, shape = array.shape[axis], array.shape
+    if extent % size:
+        parameters = [np.take(each, np.arange(extent) // size, axis) for each in parameters]
+    else:
+        array = array.reshape(with_extent(shape, axis, extent // size, size))
+        parameters = [np.expand_dims(each, axis + 1) for each in parameters]
+    value: Array = elementwise(definition, [array, *parameters], [dtype, FLOAT32, INT32]).reshape(shape)
     return value
 
 
@@ -57,22 +80,35 @@ def quantize(x: Any, params: QParams) -> QArray:
         array = as_array(x)
     except Unfused as unfused:
         raise UnsupportedError(f"this cannot be quantized: {unfused}") from None
-    definition = functools.partial(quantized, dtype=params.dtype, rounding=params.rounding)
-    return holding(_with_parameters(definition, array, params, FLOAT32), params)
+    definition = functools.partial(quantized, dtype=params.dtype, rounding=params.rounding, bits=params.bits)
+    codes = _with_parameters(definition, array, params, FLOAT32)
+    return holding(paired(codes, params.axis or 0) if params.bits == 4 else codes, params)
 
 
 def dequantize(q: QArray) -> Array:
     """The real values of a `QArray`, in float32: `float32(code - zero_point) * float32(scale)`."""
     if type(q) is not QArray:
         raise TypeError(f"dequantize takes a QArray, not {q.__class__.__name__}")
-    return _with_parameters(dequantized, as_array(q._codes), q.params, q.params.dtype)
+    codes = as_array(q._codes)
+    codes = unpaired(codes, q.params.axis or 0) if q.params.bits == 4 else codes
+    return _with_parameters(dequantized, codes, q.params, q.params.dtype)
 
 
-def _picked(q: QArray, pick: Callable[[Array], Any]) -> Any:
-    """`pick(dequantize(q))`, by picking the codes and the parameters."""
+def _picked(q: QArray, pick: Callable[[Array], Any], before_blocks: bool) -> Any:
+    """`pick(dequantize(q))`, by picking the codes and the parameters.
+
+    Blocks can be picked only along the axes before theirs, which `before_blocks` promises.
+    """
     params = q.params
+    if params.block_size is not None and params.axis is not None:
+        if not before_blocks:
+            return pick(dequantize(q))
+        codes, *parameters = map(pick, (as_array(q._codes), *block_arrays(params)))
+        axis = params.axis + codes.ndim - q.ndim
+        codes = unpaired(codes, axis) if params.bits == 4 else codes
+        return _by_blocks(dequantized, codes, parameters, axis, params.block_size, params.dtype)
     if params.axis is None:
-        operands = [float(params.scale), params.zero_point]
+        operands = _numbers(params)
     else:
         shape = channel_shape(params, q.shape)
         operands = [
@@ -81,9 +117,9 @@ def _picked(q: QArray, pick: Callable[[Array], Any]) -> Any:
     return elementwise(dequantized, [pick(as_array(q._codes)), *operands], [params.dtype, FLOAT32, INT32])
 
 
-def values_at(q: QArray, index: Any) -> Any:
+def values_at(q: QArray, index: Any, before_blocks: bool = False) -> Any:
     """The real values of a `QArray` at an index."""
-    return _picked(q, lambda array: array[index])
+    return _picked(q, lambda array: array[index], before_blocks)
 
 
 def _gathering_codes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +128,9 @@ def _gathering_codes(function: Callable[..., Any]) -> Callable[..., Any]:
     def implementation(*args: Any, **kwargs: Any) -> Any:
         has_out = len(args) > 3 or "out" in kwargs
         if args and type(args[0]) is QArray and not has_out:
-            return _picked(args[0], lambda array: on_arrays(array, *args[1:], **kwargs))
+            q, axis = args[0], kwargs.get("axis", (*args[2:], None)[0])
+            before_blocks = function is np.take and type(axis) is int and axis % (q.ndim or 1) < (q.params.axis or 0)
+            return _picked(q, lambda array: on_arrays(array, *args[1:], **kwargs), before_blocks)
         return call_as(on_arrays, function, args, kwargs)
 
     return implementation
@@ -103,7 +141,11 @@ def _shared_params(pieces: Any) -> QParams | None:
     if type(pieces) not in (list, tuple) or not pieces or any(type(each) is not QArray for each in pieces):
         return None
     params: QParams = pieces[0].params
-    return params if params.axis is None and all(each.params == params for each in pieces) else None
+    return (
+        params
+        if params.axis is None and all(each.params is params or each.params == params for each in pieces)
+        else None
+    )
 
 
 def _joining_codes(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,7 +172,8 @@ def _moving_codes(function: Callable[..., Any]) -> Callable[..., Any]:
         if args and type(args[0]) is QArray:
             with contextlib.suppress(ChannelsLostError):
                 args[0]._check_order(function.__name__, *args[1:], *kwargs.values())
-                return args[0]._moved(lambda codes: function(codes, *args[1:], **kwargs))
+                moved = args[0]._permuted if function in _PERMUTATIONS else args[0]._moved
+                return moved(lambda codes: function(codes, *args[1:], **kwargs))
         return call_as(on_arrays, function, args, kwargs)
 
     return implementation

@@ -6,6 +6,7 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.transfer import array, asarray
+from fusion._ops.calibrating import choose_qparams
 from fusion.core.dtypes import DType
 
 
@@ -40,7 +41,7 @@ def iinfo(type: Any, /) -> "np.iinfo[Any]":
 
 
 # These are no operators, but a region may call them on its stand-ins.
-RECORDABLE = (array, asarray, finfo, iinfo)
+RECORDABLE = (array, asarray, choose_qparams, finfo, iinfo)
 
 
 def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True) -> Any:

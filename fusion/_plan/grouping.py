@@ -25,7 +25,6 @@ _NEEDS_MEMORY = {
     Op.UPDATE: (1, "part of the value is overwritten next"),
     Op.GATHER: (1, "the value is indexed by an array"),
     Op.LOOKUP: (1, "the value is a table"),
-    Op.PRODUCT: (2, "the value is an operand of a matmul or a convolution"),
 }
 
 Place = tuple[Group, Map]
@@ -38,6 +37,12 @@ def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
+
+
+def _needs_memory(entry: ProgramEntry) -> tuple[int, str]:
+    if entry.op == Op.PRODUCT:
+        return len(entry.attribute.operands), "the value is an operand of a matmul or a convolution"
+    return _NEEDS_MEMORY.get(entry.op, (0, ""))
 
 
 def _places(uses: list[Use]) -> Places:
@@ -56,7 +61,7 @@ class _Grouping:
         self.alone = alone
         self.must_store: dict[int, str] = {}
         for entry in self.entries:
-            count, reason = _NEEDS_MEMORY.get(entry.op, (0, ""))
+            count, reason = _needs_memory(entry)
             self.must_store.update(dict.fromkeys(entry.args[:count], reason))
         self.must_store |= dict.fromkeys(program.outputs, "the value is a result") | alone
         self.estimates = costs.estimate(program, set(self.must_store))
@@ -213,7 +218,7 @@ class _Grouping:
             assert value.address is not None
             map = value.address if entry.op == Op.VIEW else map
         for position, arg in enumerate(entry.args):
-            whole = position < _NEEDS_MEMORY.get(entry.op, (0, ""))[0]
+            whole = position < _needs_memory(entry)[0]
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
         self.add_value(group, value, wanting)
 

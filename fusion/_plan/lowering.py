@@ -100,10 +100,10 @@ class _Lowering:
                 source = self.addressing.read(entry.args[0], None)
                 return self.access(entry.op, entry.dtype, args, source, value.address or Map())
             case Op.PRODUCT:
-                left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute
-                operands = {"left": product.left._replace(buffer=left), "right": product.right._replace(buffer=right)}
-                self.product = product._replace(**operands), value.map  # type: ignore[arg-type]
+                memories = zip(product.operands, entry.args, strict=False)
+                operands = [each._replace(buffer=self.addressing.read(arg, None)) for each, arg in memories]
+                self.product = product.with_operands(operands), value.map
                 return self.assembler.add(Op.PRODUCT, entry.dtype, args, product.kind)
             case Op.GUARD:
                 self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))

@@ -12,9 +12,10 @@ from fusion._plan.lowering import UnfitEpilogue, copying, lower
 from fusion._plan.program import Program
 from fusion._plan.space import Map
 from fusion.core.dtypes import DType, Shape
-from fusion.core.kernel import Launch
+from fusion.core.kernel import Access, Launch
 from fusion.core.layout import Layout, are_disjoint, contiguous
 from fusion.core.operations import Op
+from fusion.core.products import Operand
 from fusion.core.sizes import spelling
 
 FAULTS = -2  # stands for the buffer of faults until the buffers are counted
@@ -146,13 +147,12 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
 
 def buffers_of(launch: Launch) -> list[int]:
     """That of each access, and then those of the product's operands."""
-    operands = () if launch.product is None else (launch.product.left, launch.product.right)
+    operands: tuple[Access | Operand, ...] = () if launch.product is None else launch.product.operands
     return [each.buffer for each in (*launch.accesses, *operands)]
 
 
 def renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
     accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
     if (product := launch.product) is not None:
-        left, right = (each._replace(buffer=numbers[each.buffer]) for each in (product.left, product.right))
-        product = product._replace(left=left, right=right)
+        product = product.with_operands([each._replace(buffer=numbers[each.buffer]) for each in product.operands])
     return dataclasses.replace(launch, accesses=accesses, product=product)

@@ -14,7 +14,7 @@ update    base, value       Layout               the base with those elements re
 reduce    value[, position] Reduction            one result for each run of `shape` elements
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
 lookup    table, codes      -                    `table[codes]`
-product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
+product   operands[, zeros] Product              a matmul or a convolution; the zero points have its size, or 1
 guard     value, fault      Failure              the value; the run raises if any `fault` is not 0
 """
 
@@ -266,9 +266,9 @@ def lookup(table: Node, codes: Node) -> Node:
     return Node(Op.LOOKUP, (table, codes), codes.shape, table.dtype)
 
 
-def product(description: Product, left: Node, right: Node, zero_points: tuple[Node, ...] = ()) -> Node:
-    """`left` and `right` are whole memories, into which the description's layouts point."""
-    return Node(Op.PRODUCT, (left, right, *zero_points), description.shape, sum_dtype(left.dtype), description)
+def product(description: Product, left: Node, right: Node, more: tuple[Node, ...] = ()) -> Node:
+    """The description's operands are whole memories, into which its layouts point. Zero points follow them."""
+    return Node(Op.PRODUCT, (left, right, *more), description.shape, sum_dtype(left.dtype), description)
 
 
 def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Node:

@@ -65,8 +65,8 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
         case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
         case Op.PRODUCT:
-            left, right = (_whole(args[n], node.args[n].size) for n in (0, 1))
-            return sums(node.attribute, left, right, args[2:])
+            count = len(node.attribute.operands)
+            return sums(node.attribute, [_whole(args[n], node.args[n].size) for n in range(count)], args[count:])
         case Op.GUARD:
             if args[1].any():
                 raise node.attribute.about(args[1][args[1] != 0][0])

@@ -1,14 +1,15 @@
 """A product as an ordinary reduction, for those that use each element too seldom for tiles to pay."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import DType, Shape, Strides
+from fusion.core.dtypes import FLOAT32, INT32, DType, Shape, Strides, to_bits
 from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import LoopReduction, Op
-from fusion.core.products import Operand, Product, ProductKind
+from fusion.core.products import Blocks, Operand, Product, ProductKind
 from fusion.core.reducers import Reducer
 
 
@@ -46,6 +47,8 @@ def window_shape(product: Product) -> tuple[int, int]:
 
 def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
     """The launch with a loop in place of its product. `left` needs no padding."""
+    if product.blocks:
+        return _over_blocks(launch, product, product.blocks)
     extents, *strides = _loops(product, left.layout)
     factors = [
         Factor(operand.dtype, Access(operand.buffer, operand.layout.offset, tuple(own)))
@@ -54,8 +57,47 @@ def as_reduction(launch: Launch, product: Product, left: Operand) -> Launch:
     return summing(launch, extents, factors)
 
 
-def summing(launch: Launch, extents: tuple[Shape, Shape], factors: Sequence[Factor]) -> Launch:
-    """The launch with a sum in place of its product. A term has one factor, or the product's two.
+def _over_blocks(launch: Launch, product: Product, blocks: Blocks) -> Launch:
+    """A round of the loop takes one byte of codes."""
+    left, per_byte = product.left, blocks.per_byte
+    *rows, step = left.layout.strides
+
+    def along_columns(operand: Operand, per_block: int, per_round: int) -> Factor:
+        *batch, down, across = operand.layout.strides
+        strides = (*batch, 0, across), (down * per_block, down * per_round)
+        return Factor(operand.dtype, Access(operand.buffer, operand.layout.offset, strides))
+
+    def term(writer: LaunchWriter, loads: Sequence[int]) -> int:
+        add = functools.partial(writer.add, loop=1)
+        byte, scale, zero, *lefts = loads
+        codes = [byte]
+        if per_byte == 2:
+            dtype = product.right.dtype
+            four = writer.add(Op.CONSTANT, dtype, attribute=to_bits(4, dtype))
+            halves = add(Op.LEFT_SHIFT, dtype, byte, four), byte
+            codes = [add(Op.RIGHT_SHIFT, dtype, half, four) for half in halves]
+        zero = writer.cast(zero, INT32)
+        steps = [writer.cast(add(Op.SUBTRACT, INT32, writer.cast(code, INT32), zero), FLOAT32) for code in codes]
+        terms = [add(Op.MULTIPLY, FLOAT32, *pair) for pair in zip(lefts, steps, strict=True)]
+        return add(Op.MULTIPLY, FLOAT32, add(Op.ADD, FLOAT32, *terms) if per_byte == 2 else terms[0], scale)
+
+    strides = (*rows, 0), (step * blocks.size, step * per_byte)
+    factors = [
+        along_columns(product.right, blocks.size // per_byte, 1),
+        *(along_columns(each, 1, 0) for each in (blocks.scales, blocks.zeros)),
+        *(Factor(left.dtype, Access(left.buffer, left.layout.offset + n * step, strides)) for n in range(per_byte)),
+    ]
+    terms = left.layout.shape[-1] // blocks.size, blocks.size // per_byte
+    return summing(launch, (product.shape, terms), factors, term)
+
+
+def summing(
+    launch: Launch,
+    extents: tuple[Shape, Shape],
+    factors: Sequence[Factor],
+    term_of: Callable[[LaunchWriter, Sequence[int]], int] | None = None,
+) -> Launch:
+    """The launch with a sum in place of its product. A term is one factor, the product's two, or `term_of` the loads.
 
     `extents` are those of the results, in which the launch's last axis may be cut into several, and of the terms.
     """
@@ -71,8 +113,11 @@ def summing(launch: Launch, extents: tuple[Shape, Shape], factors: Sequence[Fact
     for n, step in enumerate(launch.kernel.instructions):
         args, attribute = [copies[arg] for arg in step.args], step.attribute
         if step.op == Op.PRODUCT:
-            values = [read(factor, step.dtype, args[side : side + 1]) for side, factor in enumerate(factors)]
-            term = writer.add(Op.MULTIPLY, step.dtype, *values, loop=1) if len(values) == 2 else values[0]
+            if term_of is not None:
+                term = term_of(writer, [read(factor, factor.dtype, ()) for factor in factors])
+            else:
+                values = [read(factor, step.dtype, args[side : side + 1]) for side, factor in enumerate(factors)]
+                term = writer.add(Op.MULTIPLY, step.dtype, *values, loop=1) if len(values) == 2 else values[0]
             copies[n] = writer.add(Op.REDUCE, step.dtype, term, attribute=LoopReduction(Reducer.SUM, 1))
             continue
         if step.op in ACCESSES:

@@ -17,14 +17,19 @@ With 8-bit operands the sum is that of `(left - left_zero) * (right - right_zero
 The `product` instruction then has two arguments: the zero points, int32 values that are known at run time.
 `left_zero` is one number. `right_zero` varies along the last axis at most, and is the constant 0 for symmetric
 weights.
+
+The float32 left operand of a matmul may also meet float16, int8 or uint8 on the right. Those weights are expanded to
+float32 as they are read. Bytes may have `Blocks`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, Shape
 from fusion.core.layout import Layout
+
+EXPANDED = (FLOAT16, INT8, UINT8)
 
 
 class ProductKind(StrEnum):
@@ -55,6 +60,19 @@ class Operand(NamedTuple):
     layout: Layout
 
 
+class Blocks(NamedTuple):
+    """A weight is `(code - zero) * scale`, with the scale and zero of its column for each `size` terms of the sum.
+
+    `scales` (float32) and `zeros` (of the codes' dtype) have one layout, (*batch, k / size, n), whose last stride is 1.
+    If `per_byte` is 2 the right operand has k / 2 rows, and each byte holds two terms: first its low four bits.
+    """
+
+    size: int
+    per_byte: int
+    scales: Operand
+    zeros: Operand
+
+
 class Product(NamedTuple):
     """With `packed`, the buffer of `right` holds what the back end's `Packing` made of the one that it describes."""
 
@@ -64,6 +82,17 @@ class Product(NamedTuple):
     right: Operand
     window: Window = Window()
     packed: bool = False
+    blocks: Blocks | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """All that is read from memory, in the order of the node's arguments."""
+        return (self.left, self.right, *((self.blocks.scales, self.blocks.zeros) if self.blocks else ()))
+
+    def with_operands(self, operands: Sequence[Operand]) -> "Product":
+        left, right, *rest = operands
+        blocks = self.blocks._replace(scales=rest[0], zeros=rest[1]) if self.blocks else None
+        return self._replace(left=left, right=right, blocks=blocks)
 
 
 class Packing(NamedTuple):

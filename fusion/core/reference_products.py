@@ -7,10 +7,16 @@ from fusion.core.host import strided
 from fusion.core.products import Product, ProductKind
 
 
-def sums(product: Product, left: HostArray, right: HostArray, zero_points: list[HostArray]) -> HostArray:
-    """`left` and `right` are the whole memories. A zero point has one element, or one for each sum."""
+def sums(product: Product, memories: list[HostArray], zero_points: list[HostArray]) -> HostArray:
+    """`memories` are those of its operands. A zero point has one element, or one for each sum."""
+    left, right, *blocks = (strided(each, own.layout) for each, own in zip(memories, product.operands, strict=True))
     dtype = INT64 if zero_points else FLOAT64 if left.dtype == FLOAT64 else FLOAT32
-    left, right = strided(left, product.left.layout).astype(dtype), strided(right, product.right.layout).astype(dtype)
+    if product.blocks and product.blocks.per_byte == 2:
+        right = np.stack([right << 4 >> 4, right >> 4], -2).reshape(*right.shape[:-2], -1, right.shape[-1])
+    left, right = left.astype(dtype), right.astype(dtype)
+    if product.blocks:
+        scales, zeros = (each.repeat(product.blocks.size, -2) for each in blocks)
+        right = (right - zeros) * scales
     if zero_points:
         left_zero, right_zero = zero_points[0][0], zero_points[1][: product.shape[-1]]
         left -= left_zero

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
+from fusion.core.dtypes import BOOL, FLOAT32, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
 from fusion.core.operations import Op, Primitive, Result
-from fusion.core.products import Product, sum_dtype
+from fusion.core.products import EXPANDED, Product, ProductKind, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
 
 _OFFSETS, _CODES = (INT32, INT64), (UINT8, UINT16)
@@ -74,15 +74,20 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
 
 def _product_faults(node: Node, product: Product) -> Iterator[str]:
     yield from _size_faults("the description", math.prod(product.shape), node.size)
-    for operand, memory in zip((product.left, product.right), node.args, strict=False):
+    operands, zero_points = product.operands, node.args[len(product.operands) :]
+    for operand, memory in zip(operands, node.args, strict=False):
         yield from _dtype_faults("an operand", memory.dtype, [operand.dtype])
-        yield from _dtype_faults("the sum", node.dtype, [sum_dtype(operand.dtype)])
         yield from _bounds_faults(operand.layout, memory)
-    if bool(node.args[2:]) != (node.dtype == INT32):
+    may_expand = product.kind == ProductKind.MATMUL and product.left.dtype == FLOAT32
+    for operand in operands[: 1 if may_expand and product.right.dtype in EXPANDED else 2]:
+        yield from _dtype_faults("the sum", node.dtype, [sum_dtype(operand.dtype)])
+    if product.blocks and not (may_expand and product.right.dtype.itemsize == 1):
+        yield "only bytes that are expanded have blocks"
+    if bool(zero_points) != (node.dtype == INT32):
         yield "a product has zero points if it is of codes, and only then"
-    for zero_point in node.args[2:]:
+    for zero_point in zero_points:
         yield from _dtype_faults("a zero point", zero_point.dtype, [INT32])
-    yield from _operand_faults(node.args[2:], node.size)
+    yield from _operand_faults(zero_points, node.size)
 
 
 def _instruction_faults(kernel: Kernel, n: int) -> Iterator[str]:

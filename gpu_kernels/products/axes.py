@@ -9,24 +9,24 @@ from fusion.core.layout import runs_of_axes
 
 
 class Axis(NamedTuple):
-    """`strides` has one for each access of the launch; `left` and `right` are those of the operands."""
+    """`strides` has one for each access of the launch; `left`, `right` and `blocks` are those of the operands."""
 
     extent: int
     strides: tuple[int, ...]
     left: int = 0
     right: int = 0
+    blocks: int = 0
 
     @property
     def steps(self) -> tuple[int, ...]:
-        return (*self.strides, self.left, self.right)
+        return (*self.strides, self.left, self.right, self.blocks)
 
 
-def axes_of(launch: Launch, left: Sequence[int] = (), right: Sequence[int] = ()) -> list[Axis]:
+def axes_of(launch: Launch, *operands: Sequence[int]) -> list[Axis]:
     """The axes of loop 0, with the operands' strides along them if they have such."""
-    zeros = [0] * len(launch.extents[0])
     return [
-        Axis(extent, tuple(access.strides[0][n] for access in launch.accesses), *operands)
-        for n, (extent, *operands) in enumerate(zip(launch.extents[0], left or zeros, right or zeros, strict=True))
+        Axis(extent, tuple(access.strides[0][n] for access in launch.accesses), *own)
+        for n, (extent, *own) in enumerate(zip(launch.extents[0], *operands, strict=True))
     ]
 
 

@@ -7,7 +7,8 @@ from fusion.core.kernel import WRITES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
 from fusion.core.product_loops import Factor, summing
-from fusion.core.products import Operand, Product, ProductKind
+from fusion.core.products import Blocks, Operand, Product, ProductKind
+from fusion.core.sizes import least
 
 # The position of the buffer that holds the partial sums: the back end passes it after all others.
 WORKSPACE = -1
@@ -38,6 +39,11 @@ def cut_depth(launch: Launch) -> Parts:
     if wanted < _FEWEST_PARTS:
         return Parts([launch])
     length = depth // wanted // _PART_MULTIPLE * _PART_MULTIPLE
+    if product.blocks and product.blocks.size < depth:
+        unit = math.lcm(int(product.blocks.size), _PART_MULTIPLE)
+        length = -(-length // unit) * unit
+        if length >= depth:
+            return Parts([launch])
     count, rest = divmod(depth, length)
     launches = [_partial_products(launch, product, count, length)]
     if rest:
@@ -55,11 +61,13 @@ def _partial_products(
 ) -> Launch:
     """A batch of `count` products, each over `length` terms, from term `start` on. They are stored from `slot` on."""
 
-    def cut(operand: Operand, axis: int) -> Operand:
+    def cut(operand: Operand, axis: int, terms: int) -> Operand:
+        """An element serves this many `terms`, which may be all of them."""
         shape, step = list(operand.layout.shape), operand.layout.strides[axis]
-        shape[axis] = length
-        strides = (length * step, *operand.layout.strides)
-        return operand._replace(layout=Layout((count, *shape), strides, operand.layout.offset + start * step))
+        terms, step = (length, 0) if shape[axis] == 1 else (terms, step)
+        shape[axis] = length // terms
+        strides, offset = (shape[axis] * step, *operand.layout.strides), operand.layout.offset + start // terms * step
+        return operand._replace(layout=Layout((count, *shape), strides, offset))
 
     shape = (count, *product.shape)
     # What precedes the product keeps its place, since the zero points are among it, but writes nothing.
@@ -73,5 +81,9 @@ def _partial_products(
     ]
     accesses = [access._replace(strides=((0, *access.strides[0]),)) for access in launch.accesses]
     accesses.append(Access(WORKSPACE, slot * math.prod(product.shape), (contiguous(shape).strides,)))
-    parts = Product(ProductKind.MATMUL, shape, cut(product.left, -1), cut(product.right, -2))
+    if blocks := product.blocks:
+        scales, zeros = (cut(each, -2, blocks.size) for each in (blocks.scales, blocks.zeros))
+        blocks = Blocks(least(blocks.size, length), blocks.per_byte, scales, zeros)
+    left, right = cut(product.left, -1, 1), cut(product.right, -2, blocks.per_byte if blocks else 1)
+    parts = Product(ProductKind.MATMUL, shape, left, right, blocks=blocks)
     return Launch(Kernel(tuple(instructions)), (shape,), tuple(accesses), launch.scalars, product=parts)

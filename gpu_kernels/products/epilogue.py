@@ -108,7 +108,7 @@ def describe_window(source: Source, product: Product) -> None:
 
 def _reaches(product: Product) -> list[int]:
     """Bounds on the offsets that are computed for the operands, those of padding included."""
-    layouts = product.left.layout, product.right.layout
+    layouts = [operand.layout for operand in product.operands]
     reaches = [abs(n) for layout in layouts for n in (*layout.bounds(), *layout.strides, *layout.shape)]
     if product.kind != ProductKind.MATMUL:
         _, _, width, channels = product.left.layout.shape

@@ -8,6 +8,7 @@
 __local $Held *const ${name}_tile = (__local $Held *)scratch + $tile_start;
 $Piece ${name}_pieces[$count];
 offset ${name}_base[$count], ${name}_y[$count], ${name}_x[$count];
+$declare_blocks
 $unroll
 for (uint n = 0; n < $count; n++) {
     const uint number = item + n * $group_size;
@@ -18,9 +19,10 @@ for (uint n = 0; n < $count; n++) {
 
 //# strided_place
 ${name}_base[n] = side * $side_stride;
+${name}_x[n] = side;
 
 //# strided_locate
-const offset at = ${name}_base[n] + k * $depth_stride;
+const offset at = ${name}_base[n] + $term * $depth_stride;
 const bool inside = true;
 
 //# window_place
@@ -46,6 +48,20 @@ for (uint n = 0; n < $count; n++) {
     $locate
     ${name}_pieces[n] = $padding;
     if (($has_piece) & inside & (k < sizes.depth)) ${name}_pieces[n] = *(__global const $Piece *)($name + at);
+    $fetch_blocks
+}
+
+//# declare_blocks
+float right_scales[$count][$spread];
+int right_zeros[$count][$spread];
+
+//# fetch_blocks
+const offset block = $quotient(min(k, sizes.depth - 1), sizes.block_size_multiplier, sizes.block_size_shift);
+#pragma unroll
+for (int e = 0; e < $spread; e++) {
+    const offset place = blocks + block * sizes.block_pitch + right_x[n] + e;
+    right_scales[n][e] = k < sizes.depth ? scales[place] : 0.0f;
+    right_zeros[n][e] = zeros[place];
 }
 
 //# deposit

@@ -10,6 +10,7 @@ from fusion.core.products import Operand, Product, ProductKind
 from fusion.gpu_kernels.lanes import Scope
 from fusion.gpu_kernels.layouts.base import VECTOR_BYTES, Tile, floor_power, most_lanes
 from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
+from fusion.gpu_kernels.products.blocks import block_fields, declare_blocks
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
 from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, TENSOR_MARGIN_BYTES, Limits, Problem, choose_tiling
 from fusion.gpu_kernels.source import Call, c_type, sections
@@ -50,7 +51,8 @@ def generate_tiled(launch: Launch, product: Product, limits: Limits, group_size:
 def _matmul_form(launch: Launch, product: Product) -> _Form:
     *left_strides, left_step = product.left.layout.strides
     *right_strides, right_step, column_stride = product.right.layout.strides
-    *outer, rows, columns = axes_of(launch, (*left_strides, 0), (*right_strides, 0, column_stride))
+    of_blocks = [(*product.blocks.scales.layout.strides[:-2], 0, 1)] if product.blocks else []
+    *outer, rows, columns = axes_of(launch, (*left_strides, 0), (*right_strides, 0, column_stride), *of_blocks)
     *batch, last = merged([*outer, rows])
     if last.right:
         batch.append(last)  # single rows, each with a right operand of its own
@@ -59,7 +61,10 @@ def _matmul_form(launch: Launch, product: Product) -> _Form:
     depth = product.left.layout.shape[-1]
     left = _strided(product.left, [axis.left for axis in batch], (rows.extent, rows.left), (depth, left_step))
     right_batch = [axis.right for axis in batch]
-    right = _strided(product.right, right_batch, (columns.extent, column_stride), (depth, right_step))
+    right_depth = product.right.layout.shape[-2], right_step
+    right = _strided(product.right, right_batch, (columns.extent, column_stride), right_depth)
+    if product.blocks and right.along_depth:  # a piece lies within one block
+        right = right._replace(grain=math.gcd(right.grain * product.blocks.per_byte, product.blocks.size))
     return _Form(batch, [rows], columns, depth, left, right)
 
 
@@ -118,6 +123,8 @@ class _TiledWriter:
         unit_bytes = tiling.run * max(self.held_itemsize, 4)
         source.local_array("scratch", unit, -(-tiling.local_bytes(self.held_itemsize) // unit_bytes))
         self.epilogue.begin(self.product, self.is_cpu)
+        if self.product.blocks:
+            declare_blocks(source, self.product.blocks)
         groups = self.place_group()
         operands = self.operand_fields("left"), self.operand_fields("right")
         for fields in operands:
@@ -176,7 +183,7 @@ class _TiledWriter:
         rest, row = source.divide(rest, "tiles_down", down)
         source.line(f"const offset left_first = {row} * {tiling.rows}, right_first = {column} * {tiling.columns};")
         for n, position in self.split(rest, form.batch, 0).items():
-            for name in ("left", "right"):
+            for name in ("left", "right", "blocks")[: 3 if self.product.blocks else 2]:
                 source.line(f"{name} += {position} * {source.size(f'{name}_stride{n}', getattr(form.batch[n], name))};")
             self.starts[0, n] = position
         return down * across * math.prod(axis.extent for axis in form.batch)
@@ -231,6 +238,9 @@ class _TiledWriter:
             addressing = "strided"
             for key, stride in (("side_stride", matrix.side_stride), ("depth_stride", matrix.depth_stride)):
                 fields[key] = 1 if stride == 1 else source.size(f"{name}_{key}", stride)
+        fields |= {"term": "k", "declare_blocks": "", "fetch_blocks": ""}
+        if name == "right" and self.product.blocks:
+            fields |= block_fields(source, self.product.blocks, self.fields | fields, matrix.along_depth)
         is_whole = width > 1 and fields["element_step"] == 1
         keep = "keep_apart" if not is_whole else "keep_piece" if tiling.tensor else "keep_quad"
         for hole, section in (("place", f"{addressing}_place"), ("locate", f"{addressing}_locate"), ("keep", keep)):
