@@ -31,6 +31,10 @@ def inputs():
         "mask": rng.random((5, 7)) < 0.5,
         "holes": holes,
         "nothing": np.zeros((0, 3), np.float32),
+        "zx": rng.standard_normal((5, 14), np.float32).view(np.complex64),
+        "zy": rng.standard_normal((5, 14), np.float32).view(np.complex64),
+        "zv": rng.standard_normal(24).view(np.complex128),
+        "zbig": rng.standard_normal((37, 150)).view(np.complex128),
     }
 
 
@@ -60,7 +64,7 @@ def quietly(function, values):
 def _assert_equal(actual, expected, roundings):
     for got, wanted in zip(actual, expected, strict=True):
         got, wanted = np.asarray(got), np.asarray(wanted)
-        if roundings and wanted.dtype.kind == "f":
+        if roundings and wanted.dtype.kind in "fc":
             tolerance = roundings * float(np.finfo(wanted.dtype).eps)
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
         else:
@@ -101,11 +105,15 @@ def assert_raises_as_numpy(snippet):
         list(map(np.asarray, leaves(function(*map(fx.asarray, arguments(names))))))
 
 
+def is_slow(device):
+    """Whether it is an OpenCL device that is no GPU."""
+    return device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
+
+
 def assert_all(check, snippets, device, **options):
     """Checks each line. An OpenCL device that is no GPU compiles slowly, and so gets a sample."""
-    slow = device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
     failures = []
-    for snippet in snippets.strip().splitlines()[:: 12 if slow else 1]:
+    for snippet in snippets.strip().splitlines()[:: 12 if is_slow(device) else 1]:
         try:
             check(snippet.strip(), **options)
         except (Exception, pytest.fail.Exception) as error:

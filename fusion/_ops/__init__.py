@@ -2,6 +2,7 @@
 
 from fusion._ops import (  # noqa: F401
     correlating,
+    counting,
     creation,
     einsum,
     elementwise,
@@ -14,7 +15,12 @@ from fusion._ops import (  # noqa: F401
     methods,
     quantized,
     reductions,
+    retyped_views,
+    scans,
+    scattering,
     searching,
     selecting,
+    selections,
+    sorting,
     views,
 )

@@ -21,9 +21,11 @@ from fusion._array.transfer import pickled, to_device
 from fusion._ops.elementwise import ufunc_implementation
 from fusion._ops.joining import stack
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import DType, HostArray
 from fusion.core.layout import Layout
 from fusion.core.tracebacks import trimming
+
+_PARTS_CHECK_SCALARS = np.lib.NumpyVersion(np.__version__) >= "2.5.0"  # before, `x.real = s` casts whatever `s` holds
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Array], Any]:
@@ -40,7 +42,7 @@ def _defers_to(other: Any) -> bool:
 def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     @trimming
     def method(self: Array, other: Any) -> Any:
-        if not isinstance(other, Array | int | float | np.generic) and _defers_to(other):
+        if not isinstance(other, Array | int | float | complex | np.generic) and _defers_to(other):
             return NotImplemented
         if self._is_scalar and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
             return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items
@@ -139,13 +141,18 @@ def _call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
     return call_as(None, method, args, kwargs)
 
 
+def _set_part(part: Array, values: Any) -> None:
+    part[...] = values[...] if isinstance(values, Array) and not _PARTS_CHECK_SCALARS else values
+
+
 @extends
 class _Methods(Array):
-    def _view(self, layout: Layout, writeable: bool = True) -> Array:
+    def _view(self, layout: Layout, writeable: bool = True, dtype: DType | None = None) -> Array:
         if self._is_scalar:
-            return call(np.array, self)._view(layout, writeable)  # type: ignore[no-any-return]
-        self._storage.check_before_slicing(layout)
-        view = Array(self._storage, layout, self._role, self._writeable and writeable)
+            return call(np.array, self)._view(layout, writeable, dtype)  # type: ignore[no-any-return]
+        dtype = self.dtype if dtype is None else dtype
+        self._storage.check_before_slicing(layout, dtype)
+        view = Array(self._storage, layout, self._role, self._writeable and writeable, dtype=dtype)
         view._is_view = True
         return view
 
@@ -192,8 +199,22 @@ class _Methods(Array):
             self._storage, self._layout = resized(self, shape)
 
     @property
+    def real(self) -> Any:
+        return call(np.real, self) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, values: Any) -> None:
+        _set_part(self.real, values)
+
+    @property
     def imag(self) -> Any:
         return call(np.imag, self)
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        _set_part(self.imag, values)
 
     @trimming
     def __getitem__(self, index: Any) -> Any:
@@ -272,11 +293,14 @@ class _Methods(Array):
     max, min = _method("max"), _method("min")
     mean, std, var = _method("mean"), _method("std"), _method("var")
     prod, sum, dot = _method("prod"), _method("sum"), _method("dot")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    compress, nonzero = _method("compress"), _method("nonzero")
     astype, copy, fill = _method("astype"), _method("copy"), _method("fill")
     clip, round = _method("clip"), _method("round")
     conj, conjugate = _method("conj"), _method("conjugate")
     flatten, ravel, reshape = _method("flatten"), _method("ravel"), _method("reshape")
     squeeze, swapaxes, transpose = _method("squeeze"), _method("swapaxes"), _method("transpose")
     diagonal, trace = _method("diagonal"), _method("trace")
-    searchsorted = _method("searchsorted")
+    searchsorted, put = _method("searchsorted"), _method("put")
+    sort, argsort, argpartition = _method("sort"), _method("argsort"), _method("argpartition")
     repeat, take, view = _method("repeat"), _method("take"), _method("view")

@@ -135,10 +135,10 @@ def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window =
     if operands.blocks:
         size, per_byte, arrays = operands.blocks.size, operands.blocks.per_byte, operands.blocks[2:]
         scales, zeros = (Operand(-1, x.dtype, broadcast(x._layout, (*shape[:-2], *x.shape))) for x in arrays)
-        blocks, more = Blocks(size, per_byte, scales, zeros), tuple(each._storage.whole() for each in arrays)
+        blocks, more = Blocks(size, per_byte, scales, zeros), tuple(each._storage.whole(each.dtype) for each in arrays)
     described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
     description = Product(kind, shape, next(described), next(described), window, blocks=blocks)
-    node = graph.product(description, left._storage.whole(), right._storage.whole(), more)
+    node = graph.product(description, left._storage.whole(left.dtype), right._storage.whole(right.dtype), more)
     return result(node, contiguous(shape), [left, right])
 
 

@@ -12,12 +12,13 @@ from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.program import Program
+from fusion._plan.scan_parts import can_cut, cut_scans
 from fusion._plan.splitting import can_split, split
 from fusion.core.backend import Backend
 from fusion.core.cases import Cases
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.ledger import ledger_of, variables_in
-from fusion.core.operations import Failure, Op
+from fusion.core.operations import OVERWRITING, Failure, Op
 from fusion.core.products import Packing
 from fusion.core.sizes import Unhashable, spelling
 
@@ -49,7 +50,7 @@ class Plan:
         self.fault_buffer = buffers.inputs + len(self.allocations)
         self.packings: list[tuple[int, Packing]] = []
         updated = [
-            program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op == Op.UPDATE
+            program.entries[buffers.owner[n]] for n, entry in enumerate(program.entries) if entry.op in OVERWRITING
         ]
         steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == Op.BUFFER)
         self.steps = [self._with_packing(step, steady) for step in steps]
@@ -65,9 +66,12 @@ class Plan:
                 return buffers, steps
 
     def _in_parts(self, step: Step, buffers: Buffers) -> list[Step]:
-        parts = self.backend.reduction_parts(step.launch) if can_split(step.launch) else 1
+        parts = self.backend.reduction_parts(step.launch) if can_split(step.launch) or can_cut(step.launch) else 1
         if parts == 1 or step.launch.extents[1][0] == 1:
             return [step]
+        if step.launch.kernel.scans:
+            reasons = *["a long scan is shared among all threads"] * 2, step.reason
+            return [*map(Step, cut_scans(step.launch, parts, buffers.allocate), reasons)]
         first, second = split(step.launch, parts, buffers.allocate)
         return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
 
