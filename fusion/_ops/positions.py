@@ -14,7 +14,8 @@ from fusion.core.layout import Layout, contiguous, is_dense
 from fusion.core.operations import Op, Scattering
 from fusion.core.sizes import today
 
-# NumPy takes as long to write an element at an index as to compute this many in a ufunc.
+# NumPy takes as long to write an element at an index as to compute this many in a ufunc, unless the target is a
+# vector. Then it assigns as quickly as a kernel, and combines at half the speed.
 _ELEMENTS_PER_WRITE = 6
 
 
@@ -158,7 +159,7 @@ def _write(
         layout._replace(offset=layout.offset + lowest), combiner, highest + 1 - lowest, is_dense(target)
     )
     if (recorder := active.get()) is not None:
-        recorder.count(layout.size * _ELEMENTS_PER_WRITE)
+        recorder.count(layout.size * (_ELEMENTS_PER_WRITE if array.ndim > 1 else 1 if combiner is None else 2))
     values = converted(read(value, layout.shape), array.dtype)
     if array.dtype == array._node.dtype and (array.dtype.kind != "c" or combiner is None):
         array._storage.scatter(scattering, values, offsets)
