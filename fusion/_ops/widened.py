@@ -47,7 +47,7 @@ def _beside(array: Array, node: Node, layout: Layout) -> Array:
 @reading
 def narrowed(array: Array, dtypes: tuple[DType, ...]) -> Array:
     """The same values in one of these dtypes, if it is a cast of such that has not run yet; else the array."""
-    node = None if array.dtype in dtypes else _before_cast(array._node, dtypes)
+    node = None if array.dtype in dtypes or array.dtype != array._node.dtype else _before_cast(array._node, dtypes)
     return array if node is None or node.size != array._node.size else _beside(array, node, array._layout)
 
 
@@ -85,12 +85,16 @@ def plain_codes(array: Array, axis: int | None) -> tuple[Coded, bool] | None:
 
     One that may be no code is given for each position along `axis`, since the kernels pad with a single one.
     """
+    if array.dtype in BYTES:
+        return Coded(array, _ONE, _ZERO), True
     node = _uncopied(array._node)
-    is_shifted = node.op == Op.SUBTRACT and node.dtype not in BYTES
+    if node.dtype != array.dtype:  # a view of other bits
+        return None
+    is_shifted = node.op == Op.SUBTRACT
     codes = _before_cast(node.args[0] if is_shifted else node, BYTES)
     if codes is None or codes.size != array._node.size:
         return None
-    narrow = array if array.dtype in BYTES else _beside(array, codes, array._layout)
+    narrow = _beside(array, codes, array._layout)
     if not is_shifted:
         return Coded(narrow, _ONE, _ZERO), True
     is_code, zero = _is_code(node.args[1], codes.dtype), None
