@@ -1,9 +1,10 @@
 // Stable sorting. The first sections are helpers, as in helpers.cl; the others are the bodies of kernels.
 // A team is 32 neighbouring items, or the whole of a smaller group. With PTX it is a warp, which needs no barriers.
+// Without `volatile`, PoCL 7 moves a load from local memory past a barrier, to where its value is used.
 
 //# scan_group
 // The sum of `x` over the items before this one. All items must ask, and `room` has a word for each and for each team.
-uint scan_group_uint(uint x, __local uint *room, const int group) {
+uint scan_group_uint(uint x, volatile __local uint *room, const int group) {
     const int item = get_local_id(0), size = min(group, 32), lane = item % size, team = item / size;
     uint sum = x;
 #ifdef HAS_PTX_SHUFFLE
@@ -30,7 +31,7 @@ uint scan_group_uint(uint x, __local uint *room, const int group) {
 
 //# rank_in_team
 // How many of the team's elements with this digit came before this one. `counts` are the team's own, and are kept up.
-uint rank_in_team_uint(uint digit, __local uint *counts, __local uint *room, const int group) {
+uint rank_in_team_uint(uint digit, volatile __local uint *counts, volatile __local uint *room, const int group) {
     const int item = get_local_id(0), size = min(group, 32), lane = item % size;
 #ifdef HAS_PTX_SHUFFLE
     if (size == 32) {
@@ -39,10 +40,10 @@ uint rank_in_team_uint(uint digit, __local uint *counts, __local uint *room, con
         for (int bit = 0; bit < 8; bit++) {
             uint alike;
             asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
-                         : "=r"(alike) : "r"(digit & 1u << bit));
+                         : "=r"(alike) : "r"(digit & (1u << bit)));
             peers &= alike;
         }
-        const uint earlier = counts[digit], lower = popcount(peers & (1u << lane) - 1);
+        const uint earlier = counts[digit], lower = popcount(peers & ((1u << lane) - 1));
         asm volatile("bar.warp.sync -1;" ::: "memory");
         if (lower == 0) counts[digit] = earlier + popcount(peers);
         asm volatile("bar.warp.sync -1;" ::: "memory");
@@ -55,7 +56,7 @@ uint rank_in_team_uint(uint digit, __local uint *counts, __local uint *room, con
     for (int n = 0; n < size; n++) {
         const uint is_alike = room[item - lane + n] == digit;
         peers += is_alike;
-        lower += is_alike & n < lane;
+        lower += is_alike & (n < lane);
     }
     const uint earlier = counts[digit];
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -157,7 +158,7 @@ if (member == sharers - 1) ((__global uint *)$totals)[line] = sum;
 #define TEAM (GROUP < 32 ? GROUP : 32)
 #define TEAMS (GROUP / TEAM)
 #define DIGITS (256 / GROUP)
-__local uint *own_counts = counts + item / TEAM * 256;
+volatile __local uint *own_counts = counts + item / TEAM * 256;
 __global const uint *totals = (__global const uint *)$totals + row * 256 + item * DIGITS;
 uint next[DIGITS], sum = 0;  // where the next element with each of this item's digits goes
 for (int d = 0; d < DIGITS; d++) sum += totals[d];

@@ -140,7 +140,7 @@ def _unroll(limits: Limits) -> str:
 
 
 def _scan(source: Source, group_size: int) -> str:
-    source.local_array("room", "uint", group_size + -(-group_size // _TEAM))
+    source.local_array("room", "volatile uint", group_size + -(-group_size // _TEAM))
     return source.helper("scan_group", UINT32)
 
 
@@ -168,9 +168,10 @@ def _move(job: SortJob, radix: _Radix, shift: int, earlier: int | None, group_si
     counts = -(-group_size // _TEAM) * _DIGITS
     left = radix.limits.local_bytes - UINT32.itemsize * (counts + _DIGITS + 2 * group_size)
     each = min(_MOST_EACH, floor_power(min(_TILE_BYTES, left) // (width * group_size)))
-    source.local_array("tile", wrapping_type(job.dtype), each * group_size)
-    source.local_array("counts", "uint", counts)
-    source.local_array("shifts", "uint", _DIGITS)
+    qualifier = "volatile " if radix.limits.is_cpu else ""
+    source.local_array("tile", qualifier + wrapping_type(job.dtype), each * group_size)
+    source.local_array("counts", qualifier + "uint", counts)
+    source.local_array("shifts", qualifier + "uint", _DIGITS)
     fields = {
         "each": each,
         "last": f"{_key_of(job.dtype)[1]}UL",

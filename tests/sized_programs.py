@@ -33,8 +33,12 @@ VALUES = (
     *("{a}[{b}.astype('int32').ravel()[:5]].copy()", "np.take({a}, [0, -2], {k}).copy()"),
     *["{a}.sum({k})", "{a} - {a}.max({k}, keepdims=True)", "{a} @ {b}.T", "{a}.T @ {b}", "{a} @ {b}"] * 2,
     *("{a}.sum()", "{a}.argmax({k})", "{a}[{a} > 0].sum()", "np.einsum('ij,ij->j', {a}, {b})", "{a}.min({k})"),
+    *("np.bincount({a}.astype('int32').ravel() % {j}, minlength={i})", "np.histogram({a}, {j}, (-3, 4))[0]"),
 )
-WRITES = ("{a}[{s}] = {b}[{s}]", "{a}[{s}] += 1", "{a}[..., {s}] = {i}", "{a}[{s}] = {a}[{t}] * 2", "{a} -= {b}")
+WRITES = (
+    *("{a}[{s}] = {b}[{s}]", "{a}[{s}] += 1", "{a}[..., {s}] = {i}", "{a}[{s}] = {a}[{t}] * 2", "{a} -= {b}"),
+    *("{a}[{b}.astype('int32').ravel()[:5]] += {i}", "np.add.at({a}, {b}.astype('int32') % len({a}), {a}[0])"),
+)
 INTEGERS = ("i", "j", "i", "j", "i + 1", "j - i", "-i", "i // 2", "len(v0) - i", "v0.shape[1] // 2", "1", "2", "-1")
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
-from bench.programs import effects, loops
+from bench.programs import effects, library, loops
 from fusion.gpu_kernels.backend import OpenCLBackend
 
 X = np.linspace(0, 1, 1000, dtype=np.float32)
@@ -215,6 +215,15 @@ def moved(monkeypatch):
     for name in sizes:
         monkeypatch.setattr(OpenCLBackend, name, counting(getattr(OpenCLBackend, name)))
     return sizes
+
+
+def test_particles_are_counted_into_cells_on_the_device(device, moved):
+    if device == "cpu":
+        pytest.skip("the CPU works where the arrays lie")
+    x, v = np.random.default_rng(0).uniform(0, 16, (2, 900))
+    results = fx.jit(library.particles_in_cells, device=device, strict=True)(x, v, 16, 2)
+    assert [sum(size > 10 for size in sizes) for sizes in moved.values()] == [2, 2]
+    assert_allclose(results, library.particles_in_cells(x, v, 16, 2), rtol=1e-9)
 
 
 @pytest.mark.real_costs

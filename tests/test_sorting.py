@@ -5,6 +5,7 @@ import pytest
 
 import fusion as fx
 from tests.numerics import DTYPES, edge_values, ignore_warnings, random_values
+from tests.processes import python
 from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
 
 pytestmark = ignore_warnings
@@ -17,6 +18,7 @@ v[np.argsort(-v)[:3]]
 np.partition(x, 2)[:, 2], np.argpartition(v, (3, -1))[3]
 np.median(holes, 1), np.median(n), np.median(cube, (0, 2), keepdims=True), np.median(half, 0)
 np.percentile(x, 95), np.percentile(n, [0, 12.5, 100], axis=1), np.quantile(holes, [0.3, 0.5], 0, keepdims=True)
+np.unique(n, True, True, True), np.unique(holes.round(), return_counts=True), np.unique(holes, equal_nan=False)
 """
 ERRORS = """
 np.sort(x, 2)
@@ -80,3 +82,12 @@ def test_lengths_that_vary_share_a_record(opencl, recordings):
         x = rng.random(length, np.float32)
         np.testing.assert_array_equal(jitted(x), np.sort(x * 2)[1:-1], strict=True)
     assert len(recordings) <= 2
+
+
+def test_a_long_row_with_pocls_own_settings(opencl):
+    """The tests otherwise keep it from compiling a kernel for its group size, which is where it moves loads."""
+    program = f"""
+x = np.random.default_rng(0).integers(0, 1 << 16, 20_001, np.uint16)
+assert np.array_equal(np.argsort(fx.asarray(x, device={opencl!r})), np.argsort(x, kind="stable"))
+"""
+    python(program, POCL_WORK_GROUP_SPECIALIZATION="1")

@@ -36,6 +36,13 @@ def stencil(x):
     return x
 
 
+def deposits(x, cells):
+    totals = np.zeros(5, np.float32)
+    np.add.at(totals, cells, np.floor(x * 9))
+    x[0, cells] = x
+    return totals, x, np.bincount(cells.ravel(), minlength=5)
+
+
 def convolved(images, weights):
     windows = sliding_window_view(np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
     return np.maximum(np.einsum("nhwcij,oijc->nhwo", windows, weights), 0)
@@ -56,6 +63,7 @@ def programs(rows, columns):
         "halves": (halves, (x.astype(np.float16),), None),
         "layouts": (layouts, (x, y), None),
         "gather": (lambda x, positions: x[positions] * 2, (x, rng.integers(-rows, rows, 13)), None),
+        "deposits": (deposits, (x, codes % 7 // 2), None),
         "table": (lambda codes: (np.tanh(codes * np.float32(0.01)) * 99).astype(np.uint8), (codes,), None),
         "quantize": (
             lambda x: fx.dequantize(fx.quantize(x, params)),

@@ -26,6 +26,7 @@ from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Ref, Sort, act
 from fusion._run.devices import Placement
 from fusion.core import graph
 from fusion.core.layout import is_injective
+from fusion.core.operations import Op
 from fusion.core.sizes import Size, today
 
 _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
@@ -182,6 +183,8 @@ class ArrayRecorder(Reader):
     def _check_copy(self, arrays: list[Array]) -> None:
         """NumPy may assign a vector to another that it overlaps without a copy, and so read what it has written."""
         given = [each for each in arrays if type(each) is Array and each._storage in self.given]
+        if given and given[0] is arrays[0] and given[0]._node.op == Op.SCATTER:
+            return  # at indices it does copy
         if any(x.ndim and x.size == x.shape[-1] and self._overlap(given[0]._storage, x._storage) for x in given[1:]):
             self.give_up("a vector is assigned to another array that shares its memory")
 

@@ -14,7 +14,7 @@ from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.varying import pin
 from fusion._array.writing import assign, destination
-from fusion._ops.creation import into
+from fusion._ops.creation import arange, into
 from fusion._ops.indexing import take
 from fusion._ops.positions import fits
 from fusion._ops.reductions import axes_of
@@ -166,3 +166,38 @@ def _quantiles(function: Any, whole: int) -> None:
 
 _quantiles(np.quantile, 1)
 _quantiles(np.percentile, 100)
+
+
+@implements(np.unique)
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    array = _on_device(ar, "unique")
+    if axis is not None or array.size < 3:
+        raise Unfused("numpy.unique has no kernel along an axis, or for so few values")
+    flat = ravel(array)
+    order = _sorted(flat, 0, True) if return_index or return_inverse else None
+    ranked = _sorted(flat, 0, False) if order is None else take(flat, order)
+    changes = ranked[1:] != ranked[:-1]
+    if equal_nan and array.dtype.kind == "f":
+        changes &= ~np.isnan(ranked[:-1])
+    is_first = np.concatenate([[True], changes])
+    results = [ranked[is_first]]
+    if order is not None and return_index:
+        results.append(order[is_first])
+    if order is not None and return_inverse:
+        inverse = np.empty_like(order)
+        inverse[order] = np.cumsum(is_first) - 1
+        results.append(inverse.reshape(array.shape))
+    if return_counts:
+        places = arange(array.size)
+        ends = where(np.concatenate([changes, [True]]), places + 1, array.size)
+        results.append((np.minimum.accumulate(ends[::-1])[::-1] - places)[is_first])
+    return tuple(results) if results[1:] else results[0]
