@@ -142,6 +142,12 @@ class Code:
         self._entry.store(ir.Constant(value_type, None), pointer)
         return pointer
 
+    def cleared(self, value_type: ir.Type) -> Value:
+        """A local variable that is zero at this point."""
+        pointer = self.local(value_type)
+        self.builder.store(ir.Constant(value_type, None), pointer, align=1)
+        return pointer
+
     def scratch(self, size: int) -> Value:
         """`size` bytes on the stack."""
         return self.local(ir.ArrayType(BYTE, size), CACHE_LINE)

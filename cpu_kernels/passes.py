@@ -12,9 +12,10 @@ from fusion.core.kernel import MOVES, WRITES
 from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement
-from fusion.cpu_kernels.code import BIT, CACHE_LINE, Operand, Value, Word
+from fusion.cpu_kernels.code import BIT, CACHE_LINE, WORD, Operand, Value, Word, WordCell
+from fusion.cpu_kernels.gates import Gates
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
-from fusion.cpu_kernels.memory import Span
+from fusion.cpu_kernels.memory import Span, stored_as
 from fusion.cpu_kernels.reducers import Accumulator, VectorReducer, has_overflowed
 from fusion.cpu_kernels.scans import scans_in, start_scan
 from fusion.cpu_kernels.values import Values
@@ -34,6 +35,7 @@ _LARGEST_STEP_COST = 800
 _LIGHT_STEP_COST = 16
 # A page ahead and into L2 took layer norm of 2**24 elements from 5.0 to 2.7 ms; 1 KiB ahead, or into L1, did less.
 _PREFETCH_DISTANCE = 4096
+_HOT_STEPS = 12
 
 # One pass serves every position of the short axis of the loop around it, such as the channels of an image. So an
 # accumulator belongs to a reduction and to such a position, which is 0 where there is no short axis.
@@ -69,6 +71,7 @@ class Passes:
         self.code = values.code
         self.variant = variant = values.variant
         self.spare_sums = variant.kernel.spare_sums
+        self.gates = Gates(variant.kernel, variant.idle, variant.kept)
         self.narrow = register_lanes(variant.kernel, values.emitter.target)
         self.wide = self._choose_wide_lanes()
         self._aligns = values.parameter(ALIGNS).differs(0)
@@ -92,15 +95,73 @@ class Passes:
             alike = list(group)
             for sweep in (statement for statement in alike if isinstance(statement, Pass)):
                 self._sweep(sweep)
-            for _ in values.unrolled([short]):
-                for n in (statement for statement in alike if isinstance(statement, int)):
-                    values.compute(n)
+            self._compute([statement for statement in alike if isinstance(statement, int)], short)
+        self._branch([n for n in writes if n in self.gates.branches], short)
         for n in writes:
-            if values.instructions[n].op != Op.PLACE:
-                values.write(n, short)
+            with self.any_holds([self.gates.conditions[n]], short) if n in self.gates.branches else nullcontext():
+                if values.instructions[n].op != Op.PLACE:
+                    values.write(n, short)
+                    continue
+                for _ in values.unrolled([short]):
+                    values.place(n)
+
+    @contextmanager
+    def any_holds(self, conditions: Iterable[int], short: int | None = None) -> Iterator[None]:
+        """A branch for when one of them is true in some lane. Values made inside are dropped."""
+        values = self.values
+        bits = [values.get(n, values.span(n).lanes).any() for n in conditions for _ in values.unrolled([short])]
+        with values.when(functools.reduce(self.code.builder.or_, bits)):
+            yield
+
+    def _compute(self, instructions: list[int], short: int | None) -> None:
+        """What only gates need is left to their branches."""
+        depth, wanted = self.gates.depths.__getitem__, [n for n in instructions if n not in self.gates.owners]
+        for _, level in itertools.groupby(sorted(wanted, key=depth), depth):
+            together = list(level)
+            self._branch([n for n in together if n in self.gates.branches], short)
+            for _ in self.values.unrolled([short]):
+                for n in together:
+                    self.values.compute(n)
+
+    def _branch(self, gates: list[int], short: int | None) -> None:
+        """Define the arguments of these gates that can be skipped. They are 0 in a step that has no use for them."""
+        values, steps = self.values, self.values.instructions
+        for branch, arms in self.gates.arms(gates).items():
+            skipped = self.gates.skipped(arms)
+            if values.varies[branch.condition] & values.short_positions.keys():
+                # An arm may serve the next position of the outer short axis too, where the condition is another.
+                for _ in values.unrolled([short]):
+                    for n in skipped:
+                        values.compute(n)
                 continue
+            places = [
+                (n, self.code.cleared(vector_type(stored_as(steps[n].dtype), values.span(n).lanes)))
+                for _ in values.unrolled([short])
+                for n in arms
+            ]
+            heat = self._prefetch_while_hot(skipped, branch.loop)
+            with self.any_holds([branch.condition], short):
+                heat.set(_HOT_STEPS)
+                slots = iter(places)
+                for _ in values.unrolled([short]):
+                    for n in skipped:
+                        values.compute(n)
+                    for n, place in itertools.islice(slots, len(arms)):
+                        values.memory.write(place, values.get(n, values.span(n).lanes))
+            slots = iter(places)
             for _ in values.unrolled([short]):
-                values.place(n)
+                for n, place in itertools.islice(slots, len(arms)):
+                    values.define(n, values.memory.read(place, steps[n].dtype, values.span(n).lanes))
+
+    def _prefetch_while_hot(self, skipped: list[int], loop: int) -> WordCell:
+        """The processor's prefetcher loses a stream that is read now and then. So for some steps after each one that
+        takes a branch, its loads are prefetched. Gives the count of those steps that are left."""
+        heat, axes = WordCell(self.code.builder, self.code.zeroed(WORD)), self.variant.loops[loop].axes
+        if self.variant.loops[loop].vector and any(self.values.instructions[n].op == Op.LOAD for n in skipped):
+            with self.code.when(heat.get() > 0):
+                heat.set(heat.get() - 1)
+                self.values.prefetch(skipped, axes[-1], _PREFETCH_DISTANCE)
+        return heat
 
     @contextmanager
     def nest(self, axes: Sequence[int], body: Sequence[Statement]) -> Iterator[None]:
@@ -225,7 +286,7 @@ class Passes:
                 for n in spare.reductions
             }
             overflows = (has_overflowed(results[self.spare_sums[n], member]) for n, member in stand_ins)
-            with values.rarely(functools.reduce(self.code.builder.or_, overflows)):
+            with values.when(functools.reduce(self.code.builder.or_, overflows), likely=False):
                 for key, result in self._reduce(spare).items():
                     stand_ins[key].add([result])
             results |= {key: stand_in.result(stand_in.lanes) for key, stand_in in stand_ins.items()}

@@ -6,13 +6,14 @@ the work around it still has all lanes, so one core comes near what its memory c
 
 from llvmlite import ir
 
-from fusion.core.dtypes import INT64, signed_like
+from fusion.core.dtypes import BOOL, INT64, UINT8, DType, signed_like
 from fusion.core.kernel import Instruction, Kernel, Launch
 from fusion.core.operations import COMBINED_BY, Op
 from fusion.core.reducers import Reducer, is_rounded, scan_identity
 from fusion.core.schedule import Pass
-from fusion.cpu_kernels.code import INT, WORD, Operand, Value
+from fusion.cpu_kernels.code import INT, VOID, WORD, Operand, Value
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick, to_stored
+from fusion.cpu_kernels.pool import get_num_threads
 from fusion.cpu_kernels.primitives import SPELLINGS
 from fusion.cpu_kernels.vector import Vector
 
@@ -21,9 +22,22 @@ _LEAST_CUT = 1 << 19
 
 
 def is_worth_cutting(launch: Launch) -> bool:
-    scans = (launch.kernel.instructions[n] for n in launch.kernel.scans)
-    is_exact = not any(is_rounded(step.attribute.reducer, step.dtype) for step in scans)
-    return is_exact and launch.iterations(1) >= _LEAST_CUT and launch.iterations(0) < 16
+    """Only what is exact in any order is cut, so this may ask for the number of threads."""
+    steps = launch.kernel.instructions
+    if any(is_rounded(steps[n].attribute.reducer, steps[n].dtype) for n in launch.kernel.scans):
+        return False
+    # Two threads that read all the terms twice are no quicker than one, unless the terms are just a mask.
+    threads = 2 if all(is_count(launch.kernel, n) for n in launch.kernel.scans) else 3
+    return get_num_threads() >= threads and launch.iterations(1) >= _LEAST_CUT and launch.iterations(0) < 16
+
+
+def is_count(kernel: Kernel, n: int) -> bool:
+    """Whether an instruction is a scan that counts the true elements of a mask."""
+    steps = kernel.instructions
+    if steps[n].op != Op.SCAN or steps[n].attribute.reducer != Reducer.SUM or steps[n].dtype.kind == "f":
+        return False
+    term = steps[steps[n].args[0]]
+    return term.op == Op.CAST and steps[term.args[0]].dtype == BOOL
 
 
 def scans_in(kernel: Kernel, sweep: Pass) -> list[int]:
@@ -61,12 +75,33 @@ def scanned(memory: VectorMemory, reducer: Reducer, terms: Vector, carry: Value,
             lanes = [so_far := combine(pick([piece], [lane]), so_far) for lane in range(width)]
             pieces.append(pick(lanes, range(width)))
             continue
-        for distance in (1 << n for n in range(width.bit_length() - 1)):
-            piece = combine(piece, pick([piece.like(nothing), piece], range(width - distance, 2 * width - distance)))
+        piece = _across_lanes(reducer, piece)
         pieces.append(combine(piece, pick([so_far], [0] * width)))
         so_far = combine(pick([piece], [width - 1]), so_far)
     memory.write(carry, so_far)
     return pick(pieces, range(terms.lanes))
+
+
+def _across_lanes(reducer: Reducer, terms: Vector) -> Vector:
+    width, nothing = terms.lanes, terms.like(scan_identity(reducer, terms.dtype))
+    for distance in (1 << n for n in range(width.bit_length() - 1)):
+        before = pick([nothing, terms], range(width - distance, 2 * width - distance))
+        terms = SPELLINGS[COMBINED_BY[reducer]](terms, before)
+    return terms
+
+
+def counted_up(memory: VectorMemory, mask: Vector, dtype: DType, carry: Value, along: Span) -> Vector:
+    """As `scanned`, for a mask. The next step needs only the bits' count, so lanes that nothing reads cost nothing."""
+    builder, mask, so_far = memory.builder, mask & memory.active(along), memory.read(carry, dtype, 1)
+    memory.write(carry, so_far + memory.ramp(_count(builder, mask), 0, dtype, 1))
+    within = _across_lanes(Reducer.SUM, mask.convert("zext", UINT8))
+    return pick([so_far], [0] * mask.lanes) + (
+        within.convert("zext", dtype) if dtype.itemsize > 1 else within.view(dtype)
+    )
+
+
+def _count(builder: ir.IRBuilder, mask: Vector) -> Value:
+    return builder.ctpop(builder.zext(builder.bitcast(mask.value, ir.IntType(mask.lanes)), WORD))
 
 
 def packs(kernel: Kernel, n: int) -> bool:
@@ -75,10 +110,7 @@ def packs(kernel: Kernel, n: int) -> bool:
     offset, keep, _ = steps[n].args
     if steps[offset].op == Op.ADD and not steps[steps[offset].args[0]].loop:
         offset = steps[offset].args[1]
-    if steps[offset].op != Op.SCAN or steps[offset].attribute.reducer != Reducer.SUM:
-        return False
-    term = steps[steps[offset].args[0]]
-    return term.op == Op.CAST and term.args == (keep,)
+    return is_count(kernel, offset) and steps[steps[offset].args[0]].args == (keep,)
 
 
 def put(
@@ -101,14 +133,13 @@ def put(
         start = builder.sext(builder.extract_element(first.value, INT(0)), WORD)
         _compress(memory, memory.at(pointer, start, values.dtype), kept, values)
         return
-    with code.when(kept.any()):
-        # What is not kept goes to scratch space, since a branch for each lane could not be predicted.
-        places = offsets.convert("sext", INT64) + memory.ramp(0, stride, INT64, span.lanes)
-        base, aside = (memory.ramp(code.address(each), 0, INT64, span.lanes) for each in (pointer, code.scratch(size)))
-        addresses = kept.select(base + places * size, aside)
-        for lane in range(span.lanes):
-            address = code.word(builder.extract_element(addresses.value, INT(lane)))
-            memory.write(code.pointer(address), pick([values], [lane]))
+    # What is not kept goes to scratch space, since a branch for each lane could not be predicted.
+    places = offsets.convert("sext", INT64) + memory.ramp(0, stride, INT64, span.lanes)
+    base, aside = (memory.ramp(code.address(each), 0, INT64, span.lanes) for each in (pointer, code.scratch(size)))
+    addresses = kept.select(base + places * size, aside)
+    for lane in range(span.lanes):
+        address = code.word(builder.extract_element(addresses.value, INT(lane)))
+        memory.write(code.pointer(address), pick([values], [lane]))
 
 
 def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector) -> None:
@@ -117,12 +148,12 @@ def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector
     values = values.view(signed_like(values.dtype))
     width = min(values.lanes, 64 // values.dtype.itemsize)
     for start in range(0, values.lanes, width):
-        piece, mask = (pick([each], range(start, start + width)).value for each in (values, kept))
-        suffix = f"v{width}{piece.type.element.intrinsic_name}"
-        packed = emitter.intrinsic(f"llvm.x86.avx512.mask.compress.{suffix}", piece.type, [piece, piece, mask])
-        count = builder.ctpop(builder.zext(builder.bitcast(mask, ir.IntType(width)), WORD))
-        front = emitter.constants(range(width), values.dtype) < emitter.splat(
-            builder.trunc(count, piece.type.element), values.dtype, width
+        piece, mask = (pick([each], range(start, start + width)) for each in (values, kept))
+        kind, count = piece.value.type, _count(builder, mask)
+        suffix = f"v{width}{kind.element.intrinsic_name}"
+        packed = emitter.intrinsic(
+            f"llvm.x86.avx512.mask.compress.{suffix}", kind, [piece.value, piece.value, mask.value]
         )
-        emitter.intrinsic(f"llvm.masked.store.{suffix}.p0", ir.VoidType(), [packed, pointer, INT(1), front.value])
+        front = (emitter.constants(range(width), values.dtype) < memory.ramp(count, 0, values.dtype, width)).value
+        emitter.intrinsic(f"llvm.masked.store.{suffix}.p0", VOID, [packed, pointer, INT(1), front])
         pointer = memory.at(pointer, count, values.dtype)

@@ -108,6 +108,15 @@ def _map_rows(
     passes: Passes, body: Sequence[Statement], positions: list[Word], band: Band, start: Word, stop: Word
 ) -> None:
     values, code = passes.values, passes.code
+    conditions = passes.gates.of_all_writes
+    if conditions and all(values.varies[n] <= {*range(band.axis + 1)} for n in conditions):
+        # Each row is selected or not as a whole.
+        with _at(values, positions, ()), code.loop(band.top, band.bottom) as row, values.at(band.axis, row):
+            values.hoist(needed_for(values.instructions, conditions))
+            with passes.any_holds(conditions):
+                values.hoist(flatten(body))
+                passes.steps(band.axis + 1, start, stop, lambda: passes.run(body, 0), body)
+        return
     height = code.select(stop - start < _LONG_ROW, _SHORT_ROWS_TOGETHER, 1)
     with _at(values, positions, body), code.loop(band.top, band.bottom, height) as top:
         rows = Band(band.axis, top, (top + height).at_most(band.bottom))
@@ -200,7 +209,7 @@ class _ColumnTile:
                 for n in spare.reductions:
                     total = self._total(self.passes.spare_sums[n], column, lanes).result(lanes)
                     overflowed.set(code.select(has_overflowed(total), 1, overflowed.get()))
-            with self.values.rarely(overflowed.get().differs(0)):
+            with self.values.when(overflowed.get().differs(0), likely=False):
                 self._reduce(spare)
 
     def _reduce(self, sweep: Pass) -> None:

@@ -18,7 +18,7 @@ from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, C
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick
 from fusion.cpu_kernels.primitives import emit
-from fusion.cpu_kernels.scans import packs, put, scanned, spared_scan
+from fusion.cpu_kernels.scans import counted_up, is_count, packs, put, scanned, spared_scan
 from fusion.cpu_kernels.tables import prepare_lookup
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STAGED_COLUMNS, STREAMS, Variant
@@ -96,10 +96,10 @@ class Values:
         self._known, self._offsets, self.positions, self._lane_axis, self._span = outside
 
     @contextmanager
-    def rarely(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         """A branch. Values made inside are dropped."""
         outside, self._known = self._known, dict(self._known)
-        with self.code.when(condition, likely=False):
+        with self.code.when(condition, likely):
             yield
         self._known = outside
 
@@ -295,6 +295,11 @@ class Values:
                 return self.get(spared_scan(self.variant.kernel, n), span.lanes)
             case Op.SCAN:
                 along = span if self.variant.loops[step.loop].vector else None
+                counted = self.instructions[step.args[0]]
+                if along and is_count(self.variant.kernel, n):
+                    return counted_up(
+                        memory, self.get(counted.args[0], span.lanes), step.dtype, self.carries[n](), along
+                    )
                 return scanned(memory, step.attribute.reducer, args[0], self.carries[n](), along)
             case Op.LOOKUP:
                 return self._tables[n](args[0])

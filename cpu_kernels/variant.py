@@ -10,6 +10,7 @@ from fusion.core.operations import Op
 from fusion.core.schedule import worth_keeping
 from fusion.core.sizes import most
 from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.gates import idle_stores
 from fusion.cpu_kernels.layout import (
     LONGEST_STAGED_ROW,
     Arrangement,
@@ -59,7 +60,7 @@ class Variant(NamedTuple):
     `strides[access][axis]` is None where it is known only at run time. `ragged` names the axis that counts the parts
     of a split reduction and the axis whose last part is shorter. With a `tile`, passes sweep that many columns at a
     time and keep their accumulators in memory. `staged` accesses pass through transposed tiles. `kept` is
-    as for `schedule`. `trailing` accesses read what another has just read, as in a stencil.
+    as for `schedule`. `trailing` accesses read what another has just read, as in a stencil. `idle` is as for `Gates`.
     """
 
     kernel: Kernel
@@ -70,6 +71,7 @@ class Variant(NamedTuple):
     staged: tuple[int, ...] = ()
     kept: tuple[int, ...] = ()
     trailing: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()
 
     @property
     def axis_count(self) -> int:
@@ -139,7 +141,7 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
         tile,
         staged,
     )
-    variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch))
+    variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch), idle=idle_stores(launch))
     exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
     streams = exceeds_cache and _streams(launch)
     aligns = streams and not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
@@ -203,6 +205,8 @@ def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ..
     extents = launch.extents[0]
     if len(launch.extents) > 1 or outer.short is not None or extents[outer.order[-1]] < _LEAST_STAGED:
         return (), outer
+    if any(step.op == Op.PLACE for step in launch.kernel.instructions):
+        return (), outer  # most of a tile may not be selected
     lane_axis = outer.order[-1]
     for axis in reversed(outer.order[:-1]):
         staged, room = [], SCRATCH_BYTES

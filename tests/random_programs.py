@@ -77,7 +77,7 @@ class _Writer:
 
     def try_line(self):
         makers = (self.view, self.arithmetic, self.join, self.gather, self.reduction, self.creation, self.write)
-        maker = self.rng.choices(makers, (5, 4, 2, 1, 3, 1, 6))[0]
+        maker = self.rng.choices((*makers, self.scan, self.selection), (5, 4, 2, 1, 3, 1, 6, 2, 2))[0]
         line = maker(self.pick())
         line = line if maker == self.write else f"v{len(self.values)} = {line}"
         try:
@@ -232,6 +232,36 @@ class _Writer:
             )
         )
 
+    def scan(self, a):
+        rng, axis = self.rng, self.axis(a)
+        ufunc = rng.choice(("maximum", "minimum", "fmax", "logical_xor"))
+        return rng.choice(
+            (
+                *[f"{a}.cumsum({rng.choice((axis, axis, None))}, {a}.dtype)"] * 2,
+                f"np.cumprod({a} % 2 * 2 - 1.0, {axis})",
+                f"np.{ufunc}.accumulate({a}, {axis})",
+                f"{a} - np.maximum.accumulate(np.cumsum({a}, {axis}), {axis})",
+            )
+        )
+
+    def masked(self, a):
+        """An index with a mask over some neighbouring axes."""
+        shape = self.shape(a)
+        first = self.rng.randrange(len(shape))
+        return ":, " * first + self.mask(shape[first : self.rng.randint(first + 1, len(shape))])
+
+    def selection(self, a):
+        rng, index = self.rng, self.masked(a)
+        return rng.choice(
+            (
+                *[f"{a}[{index}]"] * 2,
+                f"{a}[{index}] * ({a} + 1)[{index}]",
+                f"{a}[{index}].{rng.choice(('sum', 'max'))}({rng.choice((0, -1))}).copy()",
+                f"np.nonzero({a} > 1)[{self.axis(a)}].copy()",
+                f"{a}[np.where({self.mask(self.shape(a))})]",
+            )
+        )
+
     def creation(self, a):
         return self.rng.choice(
             (f"np.zeros_like({a})", f"np.full_like({a}, 3)", f"np.ones_like({a}, 'float32', order='F')")
@@ -262,7 +292,7 @@ class _Writer:
             return self.scatter(a)
         target = f"{a}[{self.index(a)}, ...]" if rng.random() < 0.7 else a
         shape = self.shape(target)
-        value, mask = self.operand(shape), self.mask(whole)
+        value, mask, rows = self.operand(shape), self.mask(whole), self.masked(a)
         return rng.choice(
             (
                 *[f"{target}[...] = {value}"] * 2,
@@ -271,6 +301,7 @@ class _Writer:
                 f"{target}[...] = {value} + {self.fitting(shape)}",
                 f"{a}[{mask}] = {rng.randrange(9)}",
                 f"{a}[{mask}] += 1",
+                f"{a}[{rows}] = {self.fitting(whole, exactly=True)}[{rows}]{rng.choice(('', '[::-1]'))}",
                 f"np.add({self.fitting(shape)}, {value}, out={target})",
                 f"np.subtract({target}, {value}, out={target}, where={self.mask(shape)})",
                 f"np.copyto({target}, {value}, where={self.mask(shape)})",

@@ -1,4 +1,4 @@
-"""Random programs with views, writes, joins, gathers and reductions do what they do in NumPy."""
+"""Random programs with views, writes, joins, gathers, reductions, scans and selections do what they do in NumPy."""
 
 import itertools
 

@@ -47,6 +47,8 @@ x[np.arange(5) % 2 == ids[1]] = y[:3]; x
 x[:, np.arange(7) < ids[3]] = y[:, :2]; x
 x[np.arange(5) < ids[3]] = [[1], [2]]; x
 x[mask] = v[:1]; x
+x[x > 99] = v[:0]; x
+nothing[nothing > 0], nothing[nothing[:, 0] > 0], np.nonzero(nothing), np.argwhere(nothing)
 v[np.arange(12) >= ids[3]] = v[:10]; v
 x[np.arange(5) % 2 == 0].T @ y[:3]
 """
@@ -64,14 +66,14 @@ n[mask] ** abs(n[mask])
 IN_NUMPY = """
 x[v[:5] > 0, ids[:1]], x[mask[:, 0], np.flatnonzero(mask[:, 0])]
 np.compress(ids > 0, x, 1)
-nothing[nothing > 0], nothing[:, v[:3] > 0], np.nonzero(nothing)
-x[x > 99] = v[:0]; x
+nothing[:, v[:3] > 0]
 x[True], x[mask[0, 0]]
 """
 ERRORS = """
 x[v > 0]
 x[:, mask]
 x[mask] = v; x
+x[mask] = v[:0]; x
 x[mask] = y[~mask][:2]; x
 x[mask] = y; x
 x[v[:5] > 0] = v[:3]; x

@@ -48,5 +48,5 @@ def assign(target: Array, value: Array, mask: Array | None = None) -> None:
     order = by_stride(layout)
     node = converted(read(value, target.shape, order), target.dtype)
     if mask is not None:
-        node = graph.where(graph.cast(read(mask, target.shape, order), BOOL), node, read(target, order=order))
+        node = graph.masked(graph.cast(read(mask, target.shape, order), BOOL), node, read(target, order=order))
     storage.write(layout.transposed(order), node)

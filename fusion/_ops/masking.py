@@ -18,6 +18,7 @@ from fusion.core.operations import OVERWRITING, Op
 from fusion.core.reducers import Reducer
 
 _MOST_COMPARED = 200
+_WIDEST_UNPICKED = 32
 
 
 class Origin(NamedTuple):
@@ -207,10 +208,16 @@ def on_selections(ufunc: np.ufunc, apply: Callable[..., Any], inputs: Sequence[A
     return on_wholes(lambda *wholes: apply(ufunc, *wholes[:-1], out=wholes[-1]), [*inputs, out])
 
 
+def is_better_picked(selection: Selection) -> bool:
+    """Whether to pick its rows before reducing them: a reduction does not skip rows, and the CPU loses by wide ones."""
+    whole = selection.whole
+    return whole is not None and whole._placement.home is None and whole.size > _WIDEST_UNPICKED * selection.mask.size
+
+
 def reduced_whole(value: Any, axis: Any, keepdims: bool) -> tuple[Array, tuple[int, ...], Array] | None:
     """For a reduction over the selected axis of an unpicked selection: the whole, its axes, and where they count."""
     whole = whole_of(value)
-    if whole is None or (keepdims and value.mask.ndim > 1):
+    if whole is None or (keepdims and value.mask.ndim > 1) or is_better_picked(value):
         return None
     axes = range(value.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
     if not all(type(each) is int and -value.ndim <= each < value.ndim for each in axes):

@@ -95,7 +95,8 @@ def _source(a: Any, axis: Any, keepdims: bool, where: Any) -> tuple[Array, Axes,
 
 def _fold(reducer: Reducer, array: Array, axes: Axes, mask: Array | None, keepdims: bool, initial: Any = None) -> Any:
     if mask is not None:
-        array = choose(mask, array, identity(reducer, array.dtype))
+        operands = [mask, array, as_array(identity(reducer, array.dtype))]
+        array = elementwise(graph.masked, operands, [BOOL, array.dtype, array.dtype], scalar=False)
     if initial is None:
         return reduce(reducer, array, axes, keepdims)
     if np.ndim(initial):

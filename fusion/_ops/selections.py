@@ -19,6 +19,7 @@ from fusion._ops.masking import (
     Origin,
     Selection,
     beside,
+    is_better_picked,
     is_single,
     on_wholes,
     running_count,
@@ -30,7 +31,7 @@ from fusion._ops.masking import (
 )
 from fusion._ops.reductions import count_nonzero, typed, unless
 from fusion._ops.selecting import where
-from fusion._ops.views import moveaxis, ravel
+from fusion._ops.views import broadcast_to, moveaxis, ravel
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, INT64
 from fusion.core.layout import Layout, contiguous
@@ -146,9 +147,12 @@ def getitem(array: Any, index: Any) -> Any:
     array = as_array(array)
     items = _with_mask_for_coordinates(array, indexing.expanded(array.shape, index)[0])
     if (masked := _under_mask(array, items)) is not None:
-        if not masked[0].size:
+        view, mask, trailing = masked
+        if not view.size and mask.size:
             raise Unfused("an empty array is indexed by a mask")
-        return select(*masked)
+        after = view.ndim - trailing
+        shape = (*view.shape[: after - mask.ndim], 0, *view.shape[after:])
+        return select(*masked) if mask.size else result(graph.empty(shape, view.dtype), contiguous(shape), [view, mask])
     items = _with_coordinates_for_masks(array, items)
     outcome = _at_selected_indices(array, items)
     return indexing.getitem(array, tuple(items)) if outcome is None else outcome
@@ -182,10 +186,12 @@ def setitem(array: Any, index: Any, value: Any) -> None:
 def _dealt_out(values: Array, mask: Array, axis: int) -> Array:
     """The values along an axis, one for each place where the mask holds, with the mask's axes in place of that one."""
     length = values.shape[axis]
-    if not values.size or not mask.size:
+    if not mask.size or 0 in values.shape[:axis] + values.shape[axis + 1 :]:
         raise Unfused("an empty array is assigned under a mask")
     message = f"cannot assign {today(length)} input values to another number of places where the mask is true"
     last = unless(count_nonzero(mask) != length, _number(length - 1, mask), ValueError, message)
+    if not length:  # only the check is left
+        return broadcast_to(last, (*values.shape[:axis], *(1,) * mask.ndim, *values.shape[axis + 1 :]))
     return indexing.take(values, np.minimum(_ranks(mask), last), axis, mode="clip")  # type: ignore[no-any-return]
 
 
@@ -201,8 +207,8 @@ def _ranks(mask: Array) -> Array:
 
 def _mask_of(a: Any) -> Array:
     array = as_array(a)
-    if not array.shape or not array.size:
-        raise Unfused("the positions in an array without axes or elements have no kernel")
+    if not array.shape:
+        raise Unfused("the positions in an array without axes have no kernel")
     return array.astype(BOOL, order="C")  # type: ignore[no-any-return]
 
 
@@ -213,8 +219,10 @@ def _positions_along(mask: Array, axis: int) -> Array:
 
 
 @implements(np.nonzero)
-def nonzero(a: Any) -> tuple[Selection, ...]:
+def nonzero(a: Any) -> tuple[Array, ...]:
     mask = _mask_of(a)
+    if not mask.size:
+        return tuple(ravel(mask).astype(INT64) for _ in mask.shape)
     wholes = [_positions_along(mask, axis) for axis in range(mask.ndim)]
     found = tuple(Selection(whole, mask) for whole in wholes)
     for axis, (each, whole) in enumerate(zip(found, wholes, strict=True)):
@@ -230,13 +238,15 @@ def _where(condition: Any, /, *choices: Any) -> Any:
 
 
 @implements(np.flatnonzero)
-def flatnonzero(a: Any) -> Selection:
+def flatnonzero(a: Any) -> Array:
     return nonzero(ravel(a))[0]
 
 
 @implements(np.argwhere)
-def argwhere(a: Any) -> Selection:
+def argwhere(a: Any) -> Any:
     mask = _mask_of(a)
+    if not mask.size:
+        return mask.reshape(0, mask.ndim).astype(INT64)
     axes, whole = as_array(np.arange(mask.ndim)), _positions_along(mask, 0)[..., None]
     for axis in range(1, mask.ndim):
         whole = where(axes == axis, _positions_along(mask, axis)[..., None], whole)
@@ -314,6 +324,8 @@ def _along_rows(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     ):
         return None
     if type(axis) is not int or not -selection.trailing <= (axis := axis - selection.ndim * (axis >= 0)) < 0:
+        return None
+    if is_better_picked(selection):
         return None
     outcome = function(whole, axis=axis, **others)
     return Selection(outcome, selection.mask, selection.trailing - whole.ndim + outcome.ndim)

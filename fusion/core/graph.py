@@ -35,7 +35,7 @@ import numpy as np
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan, Scattering, Sorting
+from fusion.core.operations import PRIMITIVES, Failure, Mark, Op, Reduction, Scan, Scattering, Sorting
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -233,12 +233,17 @@ def apply(op: Op, *operands: Node | float) -> Node:
     return Node(op, args, _widest(args), BOOL if primitive.compares else dtype)
 
 
-def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
+def where(condition: Node, chosen: Node | float, other: Node | float, mark: Mark | None = None) -> Node:
     dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
     if dtype.kind == "c":
-        return pair(*(where(condition, *both) for both in zip(parts(args[1]), parts(args[2]), strict=True)))
-    return Node(Op.WHERE, args, _widest(args), dtype)
+        return pair(*(where(condition, a, b, mark) for a, b in zip(parts(args[1]), parts(args[2]), strict=True)))
+    return Node(Op.WHERE, args, _widest(args), dtype, mark)
+
+
+def masked(mask: Node, chosen: Node | float, other: Node | float) -> Node:
+    """As `where`, for a mask that may select few elements."""
+    return where(mask, chosen, other, Mark.SELDOM)
 
 
 def pair(real: Node, imag: Node) -> Node:
