@@ -25,6 +25,9 @@ _PAIR = 200  # an array that is written to is checked not to overlap another
 _MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 # A region's kernels take a tenth of a second to compile, so within a split function it must gain at least this much.
 LEAST_GAIN = 1000
+# A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
+LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 15
+LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
 

@@ -47,6 +47,14 @@ def _moved(node: Any) -> Any:
     return ast.Subscript(ast.Tuple([node, cleared], ast.Load()), ast.Constant(0), ast.Load())
 
 
+def _lent(node: ast.expr) -> Any:
+    """An argument that may be a function for a library to call."""
+    if not isinstance(node, ast.Name):
+        return node
+    lends = ast.Attribute(load(VISITOR), "lends", ast.Load())
+    return ast.copy_location(ast.IfExp(lends, _of_visitor("lent", node), _moved(node)), node)
+
+
 def _popped(key: str) -> ast.Call:
     return ast.Call(ast.Attribute(load(_OUT), "pop", ast.Load()), [ast.Constant(key)], [])
 
@@ -161,9 +169,11 @@ class _Generator:
                 return replaced(node, left=_moved(left), right=_moved(right))
             case ast.UnaryOp(_, operand) if not isinstance(node.op, ast.Not):
                 return replaced(node, operand=_moved(operand))
-            case ast.Call(function, args):
+            case ast.Call(function, args, keywords):
                 callee = ast.copy_location(_of_visitor("callee", function), node)
-                return replaced(node, func=callee, args=[*map(_moved, args)])
+                args = [*map(_lent, args[:1]), *map(_moved, args[1:])]
+                keywords = [replaced(each, value=_lent(each.value)) if each.arg else each for each in keywords]
+                return replaced(node, func=callee, args=args, keywords=keywords)
         return node
 
 

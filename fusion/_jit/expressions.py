@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from fusion._array.array import Array
-from fusion._jit import purity
+from fusion._jit import libraries, purity
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause
 from fusion._jit.recorder import ArrayRecorder
@@ -80,12 +80,13 @@ class Evaluator:
         function = frame.surroundings.function
         self.filename = function.__code__.co_filename
         self.is_users = not purity.is_installed(function)
+        self.is_library = libraries.is_library(function)
 
     def closure(self, definition: Definition) -> Any:
         raise NotImplementedError
 
     def at(self, node: Any) -> None:
-        self.tracer.node = node
+        self.tracer.node, self.tracer.in_library = node, self.is_library
         if self.is_users or self.tracer.line is None:
             self.tracer.line = self.filename, node.lineno
 

@@ -117,7 +117,12 @@ class Host:
         writes = any(key.startswith(_WRITING_KEYWORDS) and value is not None for key, value in kwargs.items())
         calls = [x for x in leaves if type(x) is not Ref and callable(x)]
         is_impure = not all(purity.is_constant(x) or purity.is_array_function(x) or x in (str, object) for x in calls)
-        if writes or is_impure or getattr(function, "__name__", "") in purity.METHODS_WITH_EFFECTS:
+        if (
+            writes
+            or is_impure
+            or self.reader.filters
+            or getattr(function, "__name__", "") in purity.METHODS_WITH_EFFECTS
+        ):
             self.reader.give_up(reason)
 
     def _check_form_is_steady(self, function: Any, leaves: list[Any], arrays: list[Array], reason: str) -> None:

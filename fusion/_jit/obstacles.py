@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusion._array.trace import Fallback
+from fusion._jit.prospects import Prospect
 from fusion.core.errors import UnsupportedError
 
 
@@ -19,6 +20,7 @@ class Obstacle(NamedTuple):
     fallback: Fallback
     cause: Cause
     error: Exception | None = None
+    prospect: Prospect | None = None  # at a site, if the piece may call a library's function on large arrays
 
     @property
     def lasting(self) -> "Obstacle":
@@ -38,7 +40,7 @@ class NotRecordable(BaseException):
 @dataclass(slots=True)
 class Experience:
     """`seen` has the values that were pinned at each position. `barred` are the positions of calls on the host whose
-    results have turned out to vary in form.
+    results have turned out to vary in form, and of assumptions that have failed. `truths` is what was assumed at each.
 
     `sizes` has, for each place where one was read, its value if that never changed, and a hash of all its values.
     A site `is_rigid` once some work has been unable to take sizes that vary.
@@ -46,5 +48,6 @@ class Experience:
 
     seen: dict[Hashable, set[Hashable]] = field(default_factory=dict)
     barred: set[Hashable] = field(default_factory=set)
+    truths: dict[Hashable, bool] = field(default_factory=dict)
     sizes: dict[Hashable, tuple[int | None, int]] = field(default_factory=dict)
     is_rigid: bool = False

@@ -101,14 +101,14 @@ def is_installed(function: FunctionType) -> bool:
     return function.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
 
 
-def _home(function: FunctionType) -> str:
+def home_of(function: FunctionType) -> str:
     """The module whose code this is, which `functools.wraps` does not change."""
     return str(dict.get(function.__globals__, "__name__"))
 
 
 def is_closed(function: FunctionType) -> bool:
     """Whether a Python function is one that we know by name or not at all, and never look into."""
-    package = _home(function).partition(".")[0]
+    package = home_of(function).partition(".")[0]
     is_theirs = package in ("numpy", "fusion") or (package in NEVER_ENTERED and is_installed(function))
     wrapped = getattr(function, "__wrapped__", None)
     wraps_user = type(wrapped) is FunctionType and not is_installed(wrapped) and package_of(wrapped) != "fusion"
@@ -126,7 +126,7 @@ def is_array_function(value: Any) -> bool:
     if type(value) in (BuiltinFunctionType, FunctionType, type) and value in IMPLEMENTATIONS:
         return package_of(value) == "numpy"
     module = f"{getattr(value, '__module__', None)}."
-    is_scipy = type(value) is FunctionType and module.startswith(_PURE_IN_SCIPY) and _home(value).startswith("scipy.")
+    is_scipy = type(value) is FunctionType and module.startswith(_PURE_IN_SCIPY) and home_of(value).startswith("scipy.")
     return id(value) in _MAKING or (is_scipy and not value.__name__.startswith(_SETTINGS_IN_SCIPY))
 
 

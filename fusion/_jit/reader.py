@@ -80,6 +80,8 @@ class Reader:
         self.calls: dict[Hashable, float] = {}  # the functions that are open, with the work before each
         self.has_written = False  # to the caller's memory
         self.handlers = 0  # the `try` statements that are open
+        self.filters = 0  # the blocks that are open in which a library hides warnings
+        self.in_library = False  # whether the syntax is SciPy's or its like
         self.rebound: set[str] = set()  # variables that the region has set, and that closures may share
         self.can_split = True  # whether the statements around an obstacle would still have regions
         self.error_handling: dict[str, Any] = {}  # of the `np.errstate` blocks that are open

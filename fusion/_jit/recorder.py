@@ -16,6 +16,7 @@ from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
 from fusion._jit import costs, purity
 from fusion._jit.aliasing import Neighbours, overlap
+from fusion._jit.assuming import Assumptions
 from fusion._jit.hosting import Host
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.reader import Reader, RecordingOptions
@@ -45,6 +46,7 @@ class ArrayRecorder(Reader):
     def __init__(self, script: Script, options: RecordingOptions, experience: Experience) -> None:
         super().__init__(script, options, experience)
         self.host = Host(self)
+        self.assumptions = Assumptions(self)
         self.most_work: float = _MOST_WORK
         self.numpy_time = 0.0  # of the work that has become kernels
         self.numpy_growth = 0  # how many elements more than today that work has, if sizes vary

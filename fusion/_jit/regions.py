@@ -14,6 +14,7 @@ from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.pieces import HIDDEN
 from fusion._jit.reader import RecordingOptions
+from fusion._jit.residence import Residence
 from fusion._jit.results import Describer
 from fusion._jit.scopes import parameters_of, scope_of
 from fusion._jit.script import Script
@@ -144,6 +145,7 @@ def record_pieces(
     variables: dict[str, Any],
     options: RecordingOptions,
     experience: Experience,
+    residence: Residence | None,
 ) -> tuple[Region, list[Piece], tuple[str, ...]]:
     """The longest region that begins with `first`, its pieces, and the variables in which it found arrays.
 
@@ -155,6 +157,8 @@ def record_pieces(
     def record(sizes_vary: bool) -> Region:
         tracer = Tracer(Script(f"{VARIABLES}, {RESIDENCE}"), options, experience)
         tracer.sizing.is_on = sizes_vary
+        if residence is not None:
+            tracer.assumptions.fetch = residence.fetch
         frames.append(_Variables(tracer, split, function, variables))
         return tracer.attempt(lambda: _record(tracer, frames[-1], pieces, keeps_all)) or Region(tracer)
 

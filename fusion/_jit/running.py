@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import inspect
+import math
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fusion._array.trace import Fallback
-from fusion._jit import costs, effects, purity
+from fusion._jit import costs, effects, libraries, purity
 from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
 from fusion._jit.loops.recording import record_loop
 from fusion._jit.loops.visiting import refusal_of, variant_of
 from fusion._jit.objects import class_attribute
 from fusion._jit.obstacles import Cause, Obstacle, refusal
+from fusion._jit.prospects import Prospect
 from fusion._jit.reader import RecordingOptions
 from fusion._jit.regions import GONE, RESIDENCE, Region, record_pieces
 from fusion._jit.replay import Writer
@@ -33,6 +35,7 @@ _INSISTED_GAIN = 1e6  # of a region whose kernels were asked for, so that its lo
 _NEWS = 10 * costs.MOST_LOSS  # while a call is explained, a loop goes on as long as it reaches new sites
 _FREE_ENTRIES = 64  # into one function while the call loses, as in a recursion that has no array work
 _MOST_FUNCTIONS = 1024
+_MOST_IN_LIBRARIES = 3000  # pieces, which take about a second to compile and record
 _NOTHING: dict[str, Any] = {}
 
 
@@ -56,6 +59,7 @@ class Driver(NamedTuple):
     cell: int
     sites: list[Site]
     loops: dict[int, Site]  # of the pieces at which a loop has been tried as machine code
+    is_library: bool
 
 
 class Drivers:
@@ -63,36 +67,42 @@ class Drivers:
 
     def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
-        self.package = purity.package_of(function)
+        self.function, self.package = function, purity.package_of(function)
+        self.pieces_in_libraries = 0  # that have been compiled
         self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
         # By the ids of a function's code and globals, which the entry keeps alive.
         self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
 
-    def of(self, function: types.FunctionType) -> Driver | None:
+    def of(self, function: types.FunctionType, may_be_library: bool) -> Driver | None:
         code, namespace = function.__code__, function.__globals__
         key = id(code), id(namespace)
         if (found := self._found.get(key)) is None:
             if len(self._found) > _MOST_FUNCTIONS:
                 self._found.clear()
-            found = self._found[key] = self._compile(function), (code, namespace)
-        return found[0]
+            is_library = libraries.is_library(function) and function is not self.function
+            if is_library and (not may_be_library or self.pieces_in_libraries > _MOST_IN_LIBRARIES):
+                return None
+            found = self._found[key] = self._compile(function, is_library), (code, namespace)
+        return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:
         is_library = purity.is_installed(function) and purity.package_of(function) != self.package
+        is_library |= libraries.is_library(function) and function is not self.function
         return not is_library and not purity.is_closed(function)
 
-    def _compile(self, function: types.FunctionType) -> Driver | None:
+    def _compile(self, function: types.FunctionType, is_library: bool) -> Driver | None:
         code = function.__code__
-        definition = definition_of(code, function.__globals__) if self.is_users(function) else None
+        definition = definition_of(code, function.__globals__) if is_library or self.is_users(function) else None
         if definition is None or is_reflective(definition):
             return None
         split = split_of(definition)
+        self.pieces_in_libraries += is_library * len(split.pieces)
         driver = driver_of(split, code)
         if driver is None or VISITOR not in driver.co_freevars:
             return None
         if tuple(name for name in driver.co_freevars if name != VISITOR) != code.co_freevars:
             return None
-        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces], {})
+        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces], {}, is_library)
 
 
 class Run:
@@ -118,17 +128,22 @@ class Run:
         finally:
             self.residence.fetch_all(shared_only=False)
 
-    def entered(self, function: Any) -> Any:
-        """What to call instead of a function of the user's, so that it has regions too. None if it cannot."""
+    def entered(self, function: Any, prospect: Prospect | None = None) -> Any:
+        """What to call instead of a function, so that it has regions too. None if it cannot.
+
+        A library's needs a `prospect` that has not been tried, or that has paid.
+        """
         kind = type(function)
         if kind is types.FunctionType:
-            if (found := self.drivers.of(function)) is None:
+            is_open = prospect is not None and (not prospect.is_tried or prospect.worth > 0)
+            if (found := self.drivers.of(function, is_open)) is None:
                 return None
             entries = self.entries[id(found)] = self.entries.get(id(found), 0) + 1
             if entries > _FREE_ENTRIES and self.gain < -costs.MOST_LOSS and not self.is_careful:
                 return None
+            trial = prospect if found.is_library and prospect is not None and not prospect.is_tried else None
             cells = [*(function.__closure__ or ())]
-            cells.insert(found.cell, types.CellType(Visitor(self, found, function)))
+            cells.insert(found.cell, types.CellType(Visitor(self, found, function, trial)))
             driver = types.FunctionType(found.code, function.__globals__, None, function.__defaults__, tuple(cells))
             driver.__kwdefaults__ = function.__kwdefaults__
             self.gain -= costs.ENTRY
@@ -136,10 +151,10 @@ class Run:
         if kind is types.BuiltinFunctionType:
             return None
         if is_bound(function):
-            inner = self.entered(function.__func__)
+            inner = self.entered(function.__func__, prospect)
             return inner and types.MethodType(inner, function.__self__)
         if kind is functools.partial:
-            inner = self.entered(function.func)
+            inner = self.entered(function.func, prospect)
             return inner and functools.partial(inner, *function.args, **function.keywords)
         if is_jitted(function):
             return self.entered(function._function)
@@ -147,8 +162,13 @@ class Run:
             inner = self.entered(class_attribute(function, "__init__"))
             return inner and functools.partial(_made, function, inner)
         declared = class_attribute(kind, "__call__")
-        inner = self.entered(declared) if is_function(declared) else None
+        inner = self.entered(declared, prospect) if is_function(declared) else None
         return inner and types.MethodType(inner, function)
+
+    def call_back(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A library calls a function of the user's, perhaps on a thread of its own."""
+        run = self if self.residence is None else Run(self.drivers)
+        return run.call(run.entered(function) or function, args, kwargs)
 
     def is_unsplit(self, function: Any) -> bool:
         """Whether this is a function of the user's that could not be entered."""
@@ -173,12 +193,16 @@ def _made(kind: type, initialise: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Visitor:
     """What one running driver calls."""
 
-    __slots__ = ("driver", "function", "loops", "marks", "obstacle", "run", "sites")
+    __slots__ = ("driver", "function", "lends", "loops", "marks", "obstacle", "prospect", "run", "sites")
     locals = locals
     gone = GONE
 
-    def __init__(self, run: Run, driver: Driver, function: types.FunctionType) -> None:
+    def __init__(
+        self, run: Run, driver: Driver, function: types.FunctionType, prospect: Prospect | None
+    ) -> None:
         self.run, self.driver, self.function, self.sites = run, driver, function, driver.sites
+        self.prospect = prospect  # of this call, if it is the first
+        self.lends = False  # whether the piece that is running gives functions to a library that calls them
         self.loops = driver.loops
         self.obstacle: Obstacle | None = None
         self.marks: dict[int, float] = {}
@@ -193,17 +217,37 @@ class Visitor:
             outcome = self.sites[number].recent(variables, run.residence)
             if type(outcome) is Verdict:
                 outcome = self._serve(outcome, number, variables)
-            if native is None and outcome[4] is not None and number in self.driver.split.loops:
+            if (
+                native is None
+                and outcome[4] is not None
+                and number in self.driver.split.loops
+                and not self.driver.is_library
+            ):
                 outcome = self._record_loop(outcome, number, variables)
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
+        if self.prospect is not None:
+            self.prospect.gain += gain
         if run.is_careful and done == number:
             self._before_python(outcome, variables)
         variables.clear()  # before Python 3.13 the frame keeps this dict, and so would keep its arrays
         return done, stop, results
 
     def callee(self, function: Any) -> Any:
-        return function if self.obstacle is None else self.run.entered(function) or function
+        self.lends = self.obstacle is not None and not self.driver.is_library and libraries.calls_back(function)
+        if self.obstacle is None or self.lends:
+            return function
+        entered = self.run.entered(function, prospect := self.obstacle.prospect)
+        if prospect is not None:
+            prospect.is_tried = True
+            if entered is not None and self.prospect is not None:
+                self.prospect.callees.append(prospect)
+        return entered or function
+
+    def lent(self, value: Any) -> Any:
+        function = value.__func__ if type(value) is types.MethodType else value
+        is_own = type(function) is types.FunctionType and self.run.drivers.of(function, may_be_library=False)
+        return libraries.Callback(value, self.run.call_back) if is_own else value
 
     def enters(self, number: int, is_as_written: bool) -> bool:
         """At the start of a loop: whether it runs as written."""
@@ -259,7 +303,7 @@ class Visitor:
         allowed = _FREE_ACCESSES + max(run.gain, 0) / _GAIN_PER_ACCESS
         if run.drivers.strict and run.report is None and run.accesses > allowed:
             run.fall_back(self._visits_elements(piece.number))
-        if obstacle is None or is_entered or obstacle.cause is Cause.ERROR:
+        if obstacle is None or is_entered or obstacle.cause is Cause.ERROR or self.driver.is_library:
             return
         if effects.works_on_arrays(piece, variables) or run.is_unsplit(callee):
             run.fall_back(obstacle.fallback)
@@ -305,7 +349,7 @@ class Visitor:
         if not options.insists and (outcome := site.declines(key, size)) is not None:
             return outcome  # type: ignore[no-any-return]
         region, pieces, arrays = record_pieces(
-            split, split.pieces[number], self.function, variables, options, site.experience
+            split, split.pieces[number], self.function, variables, options, site.experience, run.residence
         )
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
@@ -327,14 +371,17 @@ class Visitor:
         is_array_work = bool(pieces) and region.has_kernels and tracer.largest > 1
         insists = run.drivers.options.insists and is_array_work
         is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
-        pays = is_needed or (is_array_work and gain > costs.LEAST_GAIN)
+        least = costs.LEAST_GAIN_IN_LIBRARY if self.driver.is_library else costs.LEAST_GAIN
+        pays = is_needed or (is_array_work and gain > least)
         if not pays and not run.drivers.options.insists:
             script.abridge()
         loss = -costs.VISIT - costs.GUARD * len(script.lines) - costs.PIECE * (stop - number)
-        otherwise = Outcome(number, stop, _NOTHING, loss, tracer.obstacle and tracer.obstacle.lasting)
+        is_large = any(math.prod(each.shape) >= costs.FEWEST_IN_LIBRARY for each in tracer.given.values())
+        obstacle = tracer.obstacle and tracer.obstacle.lasting._replace(prospect=Prospect() if is_large else None)
+        otherwise = Outcome(number, stop, _NOTHING, loss, obstacle)
         if not pieces:
             return Variant(script.function([f"return {script.name(otherwise)}"]), otherwise, region.cost, 0)
-        for fallback in region.fallbacks:
+        for fallback in () if self.driver.is_library else region.fallbacks:
             run.fall_back(fallback)
         if run.report is not None:
             run.gain += _NEWS if is_array_work else 0

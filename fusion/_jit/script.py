@@ -40,6 +40,7 @@ class Script(Namespace):
         self.ledger = SizeLedger()  # its variables are set by `lines`, and its conditions are checked after them
         self.dear: set[str] = set()  # variables that take microseconds to set
         self.hints: list[str] = []  # cheap conditions that roughly do the work of the guards on those
+        self._dear_lines: set[str] = set()
         self._variables = 0
 
     def variable(self) -> str:
@@ -57,14 +58,18 @@ class Script(Namespace):
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(self.on_failure)}")
 
+    def make_dear(self, start: int) -> None:
+        """The lines from this one on, which are many."""
+        self._dear_lines.update(self.lines[start:])
+
     def abridge(self) -> None:
         """Drop the dear guards, for a replay that only says to run as written. That is right whatever they found."""
-        if not self.dear:
+        if not self.dear and not self._dear_lines:
             return
         self.require(*self.hints or ["True"])
         lines, self.lines, self.ledger = self.lines, [], SizeLedger()
         for line in lines:
-            if self.dear.isdisjoint(_VARIABLE.findall(line)):
+            if line not in self._dear_lines and self.dear.isdisjoint(_VARIABLE.findall(line)):
                 self.lines.append(line)
             elif assigned := _VARIABLE.match(line):
                 self.dear.add(assigned[0])

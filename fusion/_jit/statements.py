@@ -6,13 +6,16 @@ Nothing is ever caught: an error ends the region, and the statement then raises 
 import ast
 import contextlib
 import functools
+import importlib.util
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fusion._jit import costs
 from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
+from fusion._jit.libraries import WarningState
 from fusion._jit.obstacles import Cause
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
@@ -121,6 +124,7 @@ class Interpreter(Evaluator):
         for node in body:
             self.at(node)
             self.tracer.work += 1 / 16
+            self.tracer.numpy_time += self.is_library * costs.LIBRARY_STATEMENT
             if (jump := getattr(self, f"_{type(node).__name__}", self.unknown)(node)) is not None:
                 return jump  # type: ignore[no-any-return]
         return None
@@ -211,7 +215,7 @@ class Interpreter(Evaluator):
         with contextlib.ExitStack() as stack:
             for each in node.items:
                 manager = self.evaluate(each.context_expr)
-                if type(manager) not in (ErrorState, contextlib.nullcontext):
+                if type(manager) not in (ErrorState, WarningState, contextlib.nullcontext):
                     self.tracer.give_up("a context manager is entered")
                 entered = stack.enter_context(manager)
                 if each.optional_vars is not None:
@@ -237,6 +241,7 @@ class Interpreter(Evaluator):
             self.frame.store(each.asname or package, module if each.asname else self.module(package))
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
-        module = self.unknown(node) if node.level else self.module(node.module)
+        package = self.frame.surroundings.function.__globals__.get("__package__")
+        module = self.module(importlib.util.resolve_name("." * node.level + (node.module or ""), package))
         for each in node.names:
             self.frame.store(each.asname or each.name, self.do(node, getattr, module, each.name))

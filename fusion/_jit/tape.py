@@ -102,6 +102,7 @@ class Tape(Recording):
         self.guards: dict[Node, Storage] = {}
         self.changed: list[Storage] = []  # inputs that were written to, since the recorder last looked
         self.last_write = 0  # the number of elements that a storage was last given
+        self._assumed: dict[str, tuple[Array, str]] = {}  # by variable, until a step checks it: the value and the line
         self._searched: set[int] = set()  # the serials of the nodes that were searched for guards
         self._mapped: set[int] = set()  # slots
         self._kernels: set[Kernel] = set()
@@ -171,9 +172,21 @@ class Tape(Recording):
         return bool(self.written) or any(node.op == Op.BUFFER and node.attribute.slot in callers for node in bases)
 
     def _attempt(self, storages: Sequence[Storage]) -> None:
-        if self.guards and self.follows_write([storage.node for storage in storages]):
+        if (self.guards or self._assumed) and self.follows_write([storage.node for storage in storages]):
+            self._check_assumptions()
             self.check_guards()
         super()._attempt(storages)
+
+    def assume(self, name: str, condition: Array, line: str) -> None:
+        """A replay runs the line, with the condition in that variable, before a write and before a call on the host."""
+        self._assumed[name] = condition, line
+
+    def _check_assumptions(self) -> None:
+        assumed, self._assumed = self._assumed, {}
+        if assumed:
+            super()._attempt([condition._storage for condition, _ in assumed.values()])
+            operands = {name: _returned(condition) for name, (condition, _) in assumed.items()}
+            self.steps.append(HostCall(operands, [line for _, line in assumed.values()], [], None))
 
     def check_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
@@ -221,12 +234,16 @@ class Tape(Recording):
             for array in arrays:
                 sharers[array._storage] = sharers.get(array._storage, 0) + 1
             arrays = [_compact(array) if sharers[array._storage] == 1 else array for array in arrays]
-        self.evaluate([*(array._storage for array in arrays), *(self.inputs if with_writes else ())])
+        storages = [array._storage for array in (*arrays, *(condition for condition, _ in self._assumed.values()))]
+        self.evaluate([*storages, *(self.inputs if with_writes else ())])
+        self._check_assumptions()
         if with_writes:
             self.check_guards()
-        return [
-            Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x._is_view) for x in arrays
-        ]
+        return [*map(_returned, arrays)]
+
+
+def _returned(x: Array) -> Returned:
+    return Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x._is_view)
 
 
 def _form(array: HostArray, sized: Layout | None, placement: Placement) -> tuple[str, Layout, Shape]:

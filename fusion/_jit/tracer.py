@@ -16,12 +16,12 @@ import numpy as np
 
 from fusion._array.array import Array
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import holds_array
+from fusion._array.operands import holds_array, is_constant
 from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import run_under
 from fusion._array.varying import peek
-from fusion._jit import instances, objects, purity, sourceless
+from fusion._jit import instances, libraries, objects, purity, sourceless
 from fusion._jit.expressions import StackFrame
 from fusion._jit.inspection import Inspector
 from fusion._jit.namespaces import Surroundings
@@ -46,6 +46,7 @@ from fusion._jit.values import (
 from fusion._jit.wrappers import is_bound, is_function, is_jitted, is_operator
 from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
+from fusion._ops.formulas import TRUTHS
 from fusion._ops.standard import RECORDABLE
 from fusion._run.devices import checked_name
 from fusion.core.errors import DeviceError, UnsupportedError
@@ -68,6 +69,7 @@ def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 class Tracer(Inspector):
     already_gained = 0.0  # of `numpy_time`, in functions that are jitted themselves
+    _in_entry = False  # whether a library's function has been called, and has not yet returned
 
     @property
     def needs_fixed_sizes(self) -> bool:
@@ -109,11 +111,42 @@ class Tracer(Inspector):
             function = function.target_
         elif not purity.is_fixed(function):
             self.refuse(function)
+        if self.in_library and (outcome := self._for_library(function, args, kwargs)) is not MISSING:
+            return outcome
         if (question := _QUESTIONS.get(id(function))) is not None:
             return question(self, *args, **kwargs)
         if id(function) in SYNTAX and args and not kwargs:
             return self._syntax(function, *args)
         return self._fixed(function, args, kwargs)
+
+    def _for_library(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What a library may do in a region, and the user's code may not. `MISSING` for anything else."""
+        if function is bool and args and type(args[0]) is Array:
+            return self.assumptions.truth(args[0])
+        if (function is any or function is all) and len(args) == 1:
+            return function(self.call(bool, each) for each in self.opened(args[0]))
+        if any(function is each for each in TRUTHS):
+            return self.call(bool, self.operate(TRUTHS[function], function, args, kwargs))
+        if function is np.place and not kwargs:
+            return self._place(*self.lower(args))
+        if any(function is each for each in libraries.WARNING_FUNCTIONS):
+            return libraries.on_warnings(self, function, args, kwargs)
+        if any(function is each for each in libraries.REFLECTING):
+            return function(actual(*args)) if type(args[0]) is Ref else MISSING
+        return MISSING
+
+    def _place(self, target: Any, mask: Any, values: Any) -> Any:
+        """`np.place` is `np.putmask` if there is one value, or one for each element and the mask leaves none out."""
+        if type(target) is not Array or type(mask) is not Array:
+            return MISSING
+        values = self.call(np.asarray, values) if not self.is_static(values) else values
+        if type(values) is Array and values.size == 1:
+            values = values.reshape(())
+        elif type(values) is Array and values.size == target.size == mask.size and self.call(bool, mask.all()):
+            return self.call(np.copyto, target, values.reshape(target.shape), "safe")
+        elif not isinstance(actual(values), float):
+            return MISSING
+        return self.call(np.putmask, target, mask, values) if target.dtype == np.float64 else MISSING
 
     def _object(self, function: Ref, args: Any, kwargs: dict[str, Any]) -> Any:
         target, label = function.target_, function.label_
@@ -130,6 +163,11 @@ class Tracer(Inspector):
             return self._method(part("__self__"), self.pin(part("__name__")), args, kwargs)
         if kind is functools.partial:
             return self.call(part("func"), *self.opened(part("args")), *args, **self.opened(part("keywords")) | kwargs)
+        if kind is libraries.MEMOISED and libraries.is_library(target.__wrapped__):
+            everything = (*args, *kwargs.values())
+            if all(self.is_static(each) or is_ref(each, Sort.FIXED) for each in everything):
+                self.require(f"{label} is {self.script.name(target)}")
+                return self.hoist(target, *args, **kwargs)
         if is_jitted(target):
             before = self.numpy_time - self.already_gained
             outcome = self.call(part("_function"), *args, **kwargs)
@@ -147,7 +185,14 @@ class Tracer(Inspector):
         if (definition := definition_of(code, target.__globals__)) is None:
             return sourceless.run(self, surroundings, args, kwargs)
         frame = StackFrame(scope_of(definition), surroundings)
-        return run_function(self, definition, frame, surroundings.default, args, kwargs)
+        start, is_entry = len(self.script.lines), libraries.is_library(target) and not self._in_entry
+        self._in_entry |= is_entry
+        try:
+            return run_function(self, definition, frame, surroundings.default, args, kwargs)
+        finally:
+            if is_entry:
+                self._in_entry = False
+                self.script.make_dear(start)
 
     def _syntax(self, function: Any, first: Any, *rest: Any) -> Any:
         """One of Python's operators, or a builtin that calls a special method."""
@@ -211,6 +256,8 @@ class Tracer(Inspector):
         if any(function is each for each in RECORDABLE):
             return self._native(function, args, kwargs, lambda value: value)
         if purity.is_array_function(function):
+            if self._is_formula(function, (*args, *kwargs.values())):
+                return self.inline(self.known(function), args, kwargs)
             return self._numpy(function, args, kwargs)
         if id(function) in purity.COMPUTING:
             args = self._unpacked(args)
@@ -231,6 +278,11 @@ class Tracer(Inspector):
         return (
             instances.construct(self, function, args, kwargs) if isinstance(function, type) else self.refuse(function)
         )
+
+    def _is_formula(self, function: Any, operands: tuple[Any, ...]) -> bool:
+        """Whether it is better to look into this pure function than to call it on the host."""
+        arrays = [each for each in operands if type(each) is Array and not is_constant(each)]
+        return bool(arrays) and libraries.is_formula(function)
 
     def _computed(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A pure function of Python's. With numbers that vary a replay calls it again."""

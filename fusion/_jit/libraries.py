@@ -1,0 +1,78 @@
+"""The Python of SciPy, scikit-learn and scikit-image, which is recorded and split like the user's own."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from fusion._jit import costs, purity
+from fusion._jit.reader import Reader
+
+PACKAGES = ("scipy", "sklearn", "skimage")
+# These call the function that they are given many times, and do not keep it.
+_CALLING_BACK = ("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.")
+MEMOISED = type(functools.lru_cache(len))
+# These look only at what a function or a class is.
+REFLECTING = (inspect.isclass, inspect.isfunction, inspect.ismethod)
+
+
+def is_library(function: Any) -> bool:
+    if type(function) is not types.FunctionType:
+        return False
+    return purity.home_of(function).partition(".")[0] in PACKAGES and purity.is_installed(function)
+
+
+def is_formula(function: Any) -> bool:
+    """Whether this is one of SciPy's pure functions that is written with NumPy's, as `softmax` is."""
+    is_special = is_library(function) and purity.home_of(function).startswith("scipy.special.")
+    return is_special and "array_namespace" in function.__code__.co_names
+
+
+def calls_back(function: Any) -> bool:
+    return type(function) is types.FunctionType and purity.home_of(function).startswith(_CALLING_BACK)
+
+
+class Callback:
+    """A function of the user's in the hands of a library. `call` runs it with its regions."""
+
+    def __init__(self, function: Any, call: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        self.__wrapped__, self._call = function, call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.__wrapped__,)
+
+
+class WarningState:
+    """Stands for `warnings.catch_warnings()`. Kernels give no warnings, so there is nothing for its filters to do."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __enter__(self) -> None:
+        self.reader.filters += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.reader.filters -= 1
+
+
+def on_warnings(reader: Reader, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A library's call of one of `WARNING_FUNCTIONS`."""
+    if function is warnings.catch_warnings and not args and not kwargs:
+        return WarningState(reader)
+    if function is not warnings.catch_warnings and reader.filters and args and reader.pin(args[0]) == "ignore":
+        return None
+    return reader.refuse(function)
+
+
+WARNING_FUNCTIONS = (warnings.catch_warnings, warnings.simplefilter, warnings.filterwarnings)
