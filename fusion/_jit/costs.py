@@ -26,7 +26,7 @@ _MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 # A region's kernels take a tenth of a second to compile, so within a split function it must gain at least this much.
 LEAST_GAIN = 1000
 # A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
-LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 15
+LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 12
 LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
@@ -56,3 +56,8 @@ def gain(numpy_time: float, numpy_growth: int, tape: Tape, guards: int) -> float
     time, growth = replay_time(tape, guards)
     tenths = round(10 * NUMPY_ELEMENT) * numpy_growth - round(10 * _KERNEL_ELEMENT) * growth
     return (tenths + round(10 * (numpy_time - time))) // 10
+
+
+def least_gain_in_library(largest: int) -> float:
+    """A single pass over an array is as quick in NumPy, and a library makes many that only check their input."""
+    return LEAST_GAIN_IN_LIBRARY + _KERNEL_ELEMENT * largest

@@ -76,7 +76,7 @@ class Host:
             reader.give_up(f"{name_of(function)} gives a view that kernels cannot follow")
         if is_known and self._keeps(parts):
             return map_leaves(lambda x: from_host(x) if type(x) is np.ndarray else x, outcome)
-        if not all(map(_is_data, parts)):
+        if not all(map(_is_data, parts)) or reader.filters:  # a replay would show the warnings that a library hides
             reader.give_up(reason)
         data = [each for each in leaves if is_ref(each, Sort.DATA) and each.label_ not in reader.late]
         if data and reader.has_written:  # which may be to the same memory, seen as another dtype
@@ -117,12 +117,7 @@ class Host:
         writes = any(key.startswith(_WRITING_KEYWORDS) and value is not None for key, value in kwargs.items())
         calls = [x for x in leaves if type(x) is not Ref and callable(x)]
         is_impure = not all(purity.is_constant(x) or purity.is_array_function(x) or x in (str, object) for x in calls)
-        if (
-            writes
-            or is_impure
-            or self.reader.filters
-            or getattr(function, "__name__", "") in purity.METHODS_WITH_EFFECTS
-        ):
+        if writes or is_impure or getattr(function, "__name__", "") in purity.METHODS_WITH_EFFECTS:
             self.reader.give_up(reason)
 
     def _check_form_is_steady(self, function: Any, leaves: list[Any], arrays: list[Array], reason: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.varying import Varying
 from fusion._jit import objects, purity
+from fusion._jit.obstacles import foreseen
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.statements import Closure, ErrorState
 from fusion._jit.values import MISSING, Method, Ref, Sort, Super, actual, is_ref
@@ -66,7 +67,7 @@ class Inspector(ArrayRecorder):
     def get_attribute(self, owner: Any, name: Any, *default: Any) -> Any:
         found = objects.attribute(self, owner, name := self.pin(name))
         if found is MISSING and not default:
-            raise AttributeError(f"{self.type_of(owner).__name__!r} object has no attribute {name!r}")
+            raise foreseen(AttributeError(f"{self.type_of(owner).__name__!r} object has no attribute {name!r}"))
         return default[0] if found is MISSING else found
 
     def has_attribute(self, owner: Any, name: Any) -> bool:

@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fusion._jit import costs, purity
+import numpy as np
+
+from fusion._jit import purity
 from fusion._jit.reader import Reader
 
 PACKAGES = ("scipy", "sklearn", "skimage")
 # These call the function that they are given many times, and do not keep it.
 _CALLING_BACK = ("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.")
+NUMPY_INFO = getattr(np, "__array_namespace_info__", object)()  # since NumPy 2.1
 MEMOISED = type(functools.lru_cache(len))
 # These look only at what a function or a class is.
 REFLECTING = (inspect.isclass, inspect.isfunction, inspect.ismethod)
@@ -28,6 +31,16 @@ def is_formula(function: Any) -> bool:
     """Whether this is one of SciPy's pure functions that is written with NumPy's, as `softmax` is."""
     is_special = is_library(function) and purity.home_of(function).startswith("scipy.special.")
     return is_special and "array_namespace" in function.__code__.co_names
+
+
+def only_checks(function: types.FunctionType) -> bool:
+    """By its name. Such a function is long and gains nothing, so to try a driver would only slow the first call."""
+    return function.__code__.co_name.lstrip("_").startswith(("check_", "validate_", "assert_"))
+
+
+def describes_numpy(function: Any) -> bool:
+    """Whether this is a method of the object that tells a library what NumPy can do."""
+    return any(function is each for each in vars(type(NUMPY_INFO)).values())
 
 
 def calls_back(function: Any) -> bool:

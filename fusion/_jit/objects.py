@@ -15,6 +15,7 @@ from fusion._array.array import Array, Flags
 from fusion._array.qarray import QArray
 from fusion._array.varying import ABOUT_THE_TYPE, Varying
 from fusion._jit import purity
+from fusion._jit.obstacles import foreseen
 from fusion._jit.reader import MAPPINGS, SEQUENCES, is_bare_tuple
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.results import attributes_of
@@ -261,6 +262,8 @@ def item(tracer: ArrayRecorder, container: Ref, index: Any, default: Any = MISSI
         if default is MISSING:
             tracer.give_up("a dict is changed")
         return default
+    if tracer.handlers and type(target) is dict and not tracer.hoist(operator.contains, container, index):
+        raise foreseen(KeyError(actual(index)))
     if type(actual(index)) is slice:
         return tracer.hoist(operator.getitem, container, index)
     return tracer.read(f"{label}[{tracer.text(index)}]", target[actual(index)])

@@ -9,6 +9,8 @@ from fusion._array.trace import Fallback
 from fusion._jit.prospects import Prospect
 from fusion.core.errors import UnsupportedError
 
+_FORESEEN = "fusion_foreseen"
+
 
 class Cause(enum.Enum):
     PYTHON = "the statement does what only Python can"
@@ -35,6 +37,16 @@ def refusal(fallback: Fallback) -> UnsupportedError:
 
 class NotRecordable(BaseException):
     """Ends an attempt to record. Not an `Exception`, so that no handler on the way takes it for an error."""
+
+
+def foreseen(error: Exception) -> Exception:
+    """Marks an error that the guards so far make certain. A library's handler may then catch it in a region."""
+    vars(error)[_FORESEEN] = True
+    return error
+
+
+def is_foreseen(error: Exception) -> bool:
+    return _FORESEEN in vars(error)
 
 
 @dataclass(slots=True)

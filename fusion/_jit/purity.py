@@ -77,6 +77,12 @@ _MAKING = _identities(
     *_members(np, "hamming hanning blackman bartlett kaiser"),
     *_members(np.fft, "fftfreq rfftfreq"),
 )
+CONVERTING = _identities(*_members(np, "asarray asanyarray atleast_1d"))
+# These take a `device`, and NumPy has only one.
+PLACING = _identities(
+    *_members(np, "asarray asanyarray astype arange eye linspace empty zeros ones full"),
+    *_members(np, "empty_like zeros_like ones_like full_like"),
+)
 _WITH_EFFECTS = _identities(*_members(np, "save savetxt savez savez_compressed array2string array_repr array_str"))
 METHODS_WITH_EFFECTS = frozenset({"tofile", "dump", "setflags", "setfield", "resize", "at"})
 READING_METHODS = frozenset({"copy", "count", "get", "index", "items", "keys", "values", "_asdict", "_replace"})

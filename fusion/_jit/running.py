@@ -92,6 +92,8 @@ class Drivers:
 
     def _compile(self, function: types.FunctionType, is_library: bool) -> Driver | None:
         code = function.__code__
+        if is_library and libraries.only_checks(function):
+            return None
         definition = definition_of(code, function.__globals__) if is_library or self.is_users(function) else None
         if definition is None or is_reflective(definition):
             return None
@@ -197,9 +199,7 @@ class Visitor:
     locals = locals
     gone = GONE
 
-    def __init__(
-        self, run: Run, driver: Driver, function: types.FunctionType, prospect: Prospect | None
-    ) -> None:
+    def __init__(self, run: Run, driver: Driver, function: types.FunctionType, prospect: Prospect | None) -> None:
         self.run, self.driver, self.function, self.sites = run, driver, function, driver.sites
         self.prospect = prospect  # of this call, if it is the first
         self.lends = False  # whether the piece that is running gives functions to a library that calls them
@@ -217,12 +217,7 @@ class Visitor:
             outcome = self.sites[number].recent(variables, run.residence)
             if type(outcome) is Verdict:
                 outcome = self._serve(outcome, number, variables)
-            if (
-                native is None
-                and outcome[4] is not None
-                and number in self.driver.split.loops
-                and not self.driver.is_library
-            ):
+            if native is None and outcome[4] is not None and number in self.driver.split.loops:
                 outcome = self._record_loop(outcome, number, variables)
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
@@ -322,7 +317,7 @@ class Visitor:
     def _record_loop(self, otherwise: Outcome, number: int, variables: dict[str, Any]) -> Outcome:
         """No region can begin here."""
         run, split, site = self.run, self.driver.split, self.loops.setdefault(number, Site())
-        if site.declines(None, 0) is not None:
+        if self.driver.is_library or site.declines(None, 0) is not None:
             return otherwise
         loop = split.loops[number]
         recorded = record_loop(split, split.pieces[number], loop, self.function, variables, run.drivers.options)
@@ -371,7 +366,7 @@ class Visitor:
         is_array_work = bool(pieces) and region.has_kernels and tracer.largest > 1
         insists = run.drivers.options.insists and is_array_work
         is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
-        least = costs.LEAST_GAIN_IN_LIBRARY if self.driver.is_library else costs.LEAST_GAIN
+        least = costs.least_gain_in_library(tracer.largest) if self.driver.is_library else costs.LEAST_GAIN
         pays = is_needed or (is_array_work and gain > least)
         if not pays and not run.drivers.options.insists:
             script.abridge()

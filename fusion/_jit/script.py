@@ -14,6 +14,7 @@ from fusion.core.ledger import SizeLedger
 
 Replay = Callable[..., Any]
 OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
+_MOST_CHEAP = 100  # lines in a library, which take less time than any call that has so many
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -41,6 +42,7 @@ class Script(Namespace):
         self.dear: set[str] = set()  # variables that take microseconds to set
         self.hints: list[str] = []  # cheap conditions that roughly do the work of the guards on those
         self._dear_lines: set[str] = set()
+        self._is_abridged = False
         self._variables = 0
 
     def variable(self) -> str:
@@ -59,15 +61,20 @@ class Script(Namespace):
         self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(self.on_failure)}")
 
     def make_dear(self, start: int) -> None:
-        """The lines from this one on, which are many."""
+        """The lines from this one on are a library's, and are dear if they are many."""
         self._dear_lines.update(self.lines[start:])
 
     def abridge(self) -> None:
         """Drop the dear guards, for a replay that only says to run as written. That is right whatever they found."""
-        if not self.dear and not self._dear_lines:
+        if not self.dear and len(self._dear_lines) <= _MOST_CHEAP:
             return
-        self.require(*self.hints or ["True"])
-        lines, self.lines, self.ledger = self.lines, [], SizeLedger()
+        for name, size in self.ledger.variables.items():
+            self.hints.append(
+                f"{self.name(abs(size.today) // 2)} <= abs({name}) <= {self.name(2 * abs(size.today) + 1)}"
+            )
+        for hint in self.hints:
+            self.require(hint)
+        lines, self.lines, self._is_abridged = self.lines, [], True
         for line in lines:
             if line not in self._dear_lines and self.dear.isdisjoint(_VARIABLE.findall(line)):
                 self.lines.append(line)
@@ -83,6 +90,5 @@ class Script(Namespace):
         ]
 
     def function(self, body: list[str]) -> Replay:
-        return self.define(
-            self.parameters, [*self.guarded([*self.lines, *checks(self.ledger, self.name(MISS))], MISS), *body]
-        )
+        conditions = [] if self._is_abridged else checks(self.ledger, self.name(MISS))
+        return self.define(self.parameters, [*self.guarded([*self.lines, *conditions], MISS), *body])

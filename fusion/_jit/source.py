@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import collections
 import copy
 import functools
 import inspect
@@ -19,11 +20,12 @@ _FUTURES = functools.reduce(
     operator.or_, (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names)
 ) & ~(inspect.CO_NESTED | inspect.CO_GENERATOR)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NAMED: dict[type, str] = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 class _File(NamedTuple):
-    definitions: dict[tuple[str, int], list[Definition]]  # by name and first line
+    body: list[ast.stmt]
     imports: list[ast.stmt]
 
 
@@ -40,27 +42,34 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
 def _definition(code: CodeType, filename: str) -> Definition | None:
     linecache.checkcache(filename)
     file = _parsed("".join(linecache.getlines(filename)))
-    for found in file.definitions.get((code.co_name, code.co_firstlineno), ()):
+    for found in _found(file.body, code.co_name, code.co_firstlineno):
         # A call of a module's function compiles differently if the same file or notebook cell imports that module.
         if any(_essence(compiled(found, code, imports=each)) == _essence(code) for each in (file.imports, [])):
             return _mangled(found, code.co_qualname)
     return None
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=32)
 def _parsed(text: str) -> _File:
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
-        return _File({}, [])
-    file = _File({}, [each for each in _in_scope(tree.body) if isinstance(each, ast.Import | ast.ImportFrom)])
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Lambda):
-            file.definitions.setdefault(("<lambda>", node.lineno), []).append(node)
-        elif isinstance(node, ast.FunctionDef):
-            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-            file.definitions.setdefault((node.name, first), []).append(node)
-    return file._replace(imports=[each for each in file.imports if getattr(each, "module", "") != "__future__"])
+        return _File([], [])
+    imports: list[ast.stmt] = [each for each in _in_scope(tree.body) if isinstance(each, ast.Import | ast.ImportFrom)]
+    return _File(tree.body, [each for each in imports if getattr(each, "module", "") != "__future__"])
+
+
+def _found(body: list[ast.stmt], name: str, line: int) -> Iterator[Definition]:
+    """The definitions with this name and first line. A file may be long, so only what spans the line is searched."""
+    queue: collections.deque[Any] = collections.deque(body)
+    while queue:
+        node = queue.popleft()
+        first = min([getattr(node, "lineno", 0), *(each.lineno for each in getattr(node, "decorator_list", ()))])
+        if isinstance(node, ast.stmt) and not first <= line <= (node.end_lineno or line):
+            continue
+        if isinstance(node, Definition) and (getattr(node, "name", "<lambda>"), first) == (name, line):
+            yield node
+        queue += ast.iter_child_nodes(node)
 
 
 def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
@@ -98,7 +107,8 @@ def compiled(
     holder.args.args = [ast.arg(name) for name in cells]
     outermost = getattr(statement, "name", None)  # which is kept out of the qualified names, and is no cell
     holder.body = [ast.Global([outermost]), statement] if outermost and outermost not in cells else [statement]
-    module = ast.fix_missing_locations(ast.Module([*imports, holder], []))
+    module = ast.Module([*imports, holder], [])
+    _locate(holder, 1, 0, 1, 0)
     try:
         code: CodeType = compile(module, like.co_filename, "exec", like.co_flags & _FUTURES, dont_inherit=True)
     except SyntaxError:
@@ -108,20 +118,40 @@ def compiled(
     return code
 
 
+def _locate(node: ast.AST, *place: int) -> None:
+    """As `ast.fix_missing_locations`, in a third of its time."""
+    fields = vars(node)
+    if "end_col_offset" in fields and fields["end_col_offset"] is not None:
+        place = fields["lineno"], fields["col_offset"], fields["end_lineno"], fields["end_col_offset"]
+    elif node._attributes:
+        fields["lineno"], fields["col_offset"], fields["end_lineno"], fields["end_col_offset"] = place
+    for name in node._fields:
+        value = fields.get(name)
+        for each in value if type(value) is list else (value,):
+            if isinstance(each, ast.AST) and each._fields + each._attributes:
+                _locate(each, *place)
+
+
 def _mangled(definition: Definition, qualified_name: str) -> Definition:
     parts = qualified_name.split(".")
     classes = [name for name, following in itertools.pairwise(parts) if "<locals>" not in (name, following)]
     owner = classes[-1].lstrip("_") if classes else ""
+    names = (getattr(node, _NAMED[type(node)]) for node in ast.walk(definition) if type(node) in _NAMED)
+    if not owner or not any(map(_is_private, names)):
+        return definition
     definition = copy.deepcopy(definition)
-    stack: list[ast.AST] = [definition] if owner else []
+    stack: list[ast.AST] = [definition]
     while stack:
         node = stack.pop()
-        field = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}.get(type(node))
-        if field and (name := getattr(node, field)).startswith("__") and not name.endswith("__"):
+        if (field := _NAMED.get(type(node))) and _is_private(name := getattr(node, field)):
             setattr(node, field, f"_{owner}{name}")
         if not isinstance(node, ast.ClassDef):
             stack += ast.iter_child_nodes(node)
     return definition
+
+
+def _is_private(name: str) -> bool:
+    return name.startswith("__") and not name.endswith("__")
 
 
 def body_of(definition: Definition) -> list[ast.stmt]:

@@ -1,6 +1,7 @@
 """Runs the user's statements and functions on stand-ins.
 
-Nothing is ever caught: an error ends the region, and the statement then raises it as written.
+An error ends the region, and the statement then raises it as written. Only a library catches one, and only if the
+guards make it certain.
 """
 
 import ast
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from fusion._jit import costs
 from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
 from fusion._jit.libraries import WarningState
-from fusion._jit.obstacles import Cause
+from fusion._jit.obstacles import Cause, is_foreseen
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
 from fusion._jit.source import Definition, body_of
@@ -205,11 +206,25 @@ class Interpreter(Evaluator):
     def _Try(self, node: ast.Try) -> Jump | None:
         if waits_for_warning(node):
             self.tracer.give_up("a warning is waited for, and kernels give none")
+        handlers, calls = self.tracer.handlers, dict(self.tracer.calls)
         self.tracer.handlers += bool(node.handlers)
-        jump = self.run(node.body)
-        self.tracer.handlers -= bool(node.handlers)
-        jump = jump or self.run(node.orelse)
+        try:
+            jump, sequel = self.run(node.body), node.orelse
+        except Exception as error:
+            if not self.is_library or not is_foreseen(error) or (handler := self._handler(node, error)) is None:
+                if node.finalbody or (node.handlers and not self.is_library):
+                    vars(error).clear()  # no handler further out may catch it, since this statement had its say first
+                raise
+            jump, sequel, self.tracer.calls = None, handler.body, calls
+        self.tracer.handlers = handlers
+        jump = jump or self.run(sequel)
         return self.run(node.finalbody) or jump
+
+    def _handler(self, node: ast.Try, error: Exception) -> ast.ExceptHandler | None:
+        for each in node.handlers:
+            if each.type is None or isinstance(error, self.tracer.lower(self.evaluate(each.type))):
+                return self.unknown(each) if each.name else each
+        return None
 
     def _With(self, node: ast.With) -> Jump | None:
         with contextlib.ExitStack() as stack:

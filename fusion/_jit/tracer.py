@@ -20,7 +20,7 @@ from fusion._array.operands import holds_array, is_constant
 from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import run_under
-from fusion._array.varying import peek
+from fusion._array.varying import Varying, peek
 from fusion._jit import instances, libraries, objects, purity, sourceless
 from fusion._jit.expressions import StackFrame
 from fusion._jit.inspection import Inspector
@@ -131,6 +131,10 @@ class Tracer(Inspector):
             return self._place(*self.lower(args))
         if any(function is each for each in libraries.WARNING_FUNCTIONS):
             return libraries.on_warnings(self, function, args, kwargs)
+        if function is type(libraries.NUMPY_INFO) and function is not object:
+            return self.known(libraries.NUMPY_INFO)
+        if type(function) is types.FunctionType and libraries.describes_numpy(function):
+            return self.hoist(function, *args, **kwargs) if self.is_static((*args[1:], *kwargs.values())) else MISSING
         if any(function is each for each in libraries.REFLECTING):
             return function(actual(*args)) if type(args[0]) is Ref else MISSING
         return MISSING
@@ -309,11 +313,18 @@ class Tracer(Inspector):
     def _numpy(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         ufunc = getattr(function, "__self__", function)
         ufunc = ufunc if isinstance(ufunc, np.ufunc) else None
+        if "device" in kwargs and id(function) in purity.PLACING and self.pin(kwargs["device"]) in (None, "cpu"):
+            kwargs = {key: each for key, each in kwargs.items() if key != "device"}
         everything = (*args, *kwargs.values())
         on_numbers = function is ufunc or function is np.clip or isinstance(function, type)
         if on_numbers and self.is_static(everything) and not any(type(each) in (list, tuple) for each in everything):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
         args, kwargs = self.lower((tuple(args), kwargs))
+        if self.in_library and id(function) in purity.CONVERTING and args and type(args[0]) is Varying:
+            args = (
+                self.operate(IMPLEMENTATIONS[np.full], np.full, ((), args[0]), {}),
+                *args[1:],
+            )  # so no call on the host
         leaves = flattened((args, kwargs))
         if function not in CREATORS and not any(map(holds_array, leaves)):
             return self.operate(None, function, args, kwargs)

@@ -1,5 +1,6 @@
 """New arrays, copies and casts."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -141,6 +142,8 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
 def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, keep_scalar: bool = False) -> Array:
     if not holds_array(value):
         raise Unfused("the data is not traced")
+    if isinstance(copy, enum.Enum):  # NumPy's `_CopyMode`, which SciPy passes
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     if type(value) in (list, tuple):
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
