@@ -20,6 +20,8 @@ from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
+from fusion.cpu_kernels.scans import is_worth_cutting
+from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
@@ -55,7 +57,7 @@ class CpuBackend:
 
     def reduction_parts(self, launch: Launch, /) -> int:
         iterations = most(*map(launch.iterations, range(len(launch.extents))))
-        if iterations < 2 * _LEAST_PART:
+        if iterations < 2 * _LEAST_PART or (launch.kernel.scans and not is_worth_cutting(launch)):
             return 1
         items = specialise(launch, choose_layout(launch, host_target()), host_target()).items
         per_result = iterations // launch.iterations(0)
@@ -67,9 +69,12 @@ class CpuBackend:
         return None if weights is None else Packing(weights, later(functools.partial, self._pack, weights))
 
     def source(self, launch: Launch, /) -> str:
-        if launch.product is None:
-            return str(build(ordinary_stage(launch, host_target()).variant, host_target()))
-        stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
+        if launch.scattering is not None:
+            stages = scatter_stages(launch, host_target(), _buffer_count([launch])).stages
+        elif launch.product is not None:
+            stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
+        else:
+            stages = [ordinary_stage(launch, host_target())]
         variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
@@ -107,7 +112,7 @@ def make_task(launch: Launch) -> runtime.Task:
 def _buffer_count(launches: Sequence[Launch]) -> int:
     numbers = [access.buffer for launch in launches for access in launch.accesses]
     products = [launch.product for launch in launches if launch.product is not None]
-    numbers += [operand.buffer for product in products for operand in (product.left, product.right)]
+    numbers += [operand.buffer for product in products for operand in product.operands]
     return max(numbers, default=-1) + 1
 
 
@@ -116,6 +121,9 @@ def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
     if launch.product is not None:
         plan = ProductPlan(launch, host_target(), scratch)
         return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
+    if launch.scattering is not None:
+        stages, scratch_bytes = scatter_stages(launch, host_target(), scratch)
+        return [stage.task(_address) for stage in stages], scratch_bytes
     if joined := join_rows(launch, scratch):
         tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
         return tasks, joined.scratch_bytes

@@ -9,12 +9,12 @@ from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
 from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
-from fusion.cpu_kernels.variant import Variant, bytes_moved, specialise
+from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
 
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
+AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -48,12 +48,15 @@ def dense_stage(launch: Launch, target: Target) -> Stage:
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
-    from fusion.cpu_kernels.products import depthwise, epilogue, panels, tiles
+    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, tiles
     from fusion.cpu_kernels.products.frame import Frame
+    from fusion.cpu_kernels.scatter_skeleton import build_scatter
     from fusion.cpu_kernels.skeletons import build_kernel
 
     if isinstance(variant, Variant):
         return build_kernel(variant, target)
+    if isinstance(variant, ScatterVariant):
+        return build_scatter(variant, target)
     if isinstance(variant, EpilogueVariant):
         return epilogue.build_epilogue(variant, target)
     frame = Frame(target)
@@ -61,7 +64,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case PackVariant():
             return frame.over_items(panels.Packer(frame, variant).write)
         case TileVariant():
-            return frame.over_items(tiles.Tiles(frame, variant).write)
+            kind = tiles.Tiles if variant.panel.narrow is None else expanding.ExpandingTiles
+            return frame.over_items(kind(frame, variant).write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

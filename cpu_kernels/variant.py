@@ -95,6 +95,15 @@ class Variant(NamedTuple):
         return EXTENTS + self.axis_count + access * (2 + self.axis_count)
 
 
+class ScatterVariant(NamedTuple):
+    """That of a kernel that writes at indices. Its last word, at `share_word`, is 0 if each item is a position of the
+    first axis. Otherwise that axis has one position, and each item is a range of so many offsets."""
+
+    variant: Variant
+    combiner: Op | None
+    share_word: int
+
+
 class Specialised(NamedTuple):
     """A variant with the words and the number of items of one launch."""
 
@@ -127,7 +136,7 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     variant = Variant(
         launch.kernel,
         tuple(loops),
-        tuple(_stride_classes(loops, row, short_limit(launch)) for row in strides),
+        tuple(stride_classes(loops, row, short_limit(launch)) for row in strides),
         None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
         tile,
         staged,
@@ -177,7 +186,7 @@ def _ignore_single_positions(kernel: Kernel, loops: list[Loop], extents: list[in
                     strides[step.attribute][loop.axes[-1]] = 1
 
 
-def _stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[int | None, ...]:
+def stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[int | None, ...]:
     """Only the strides that change the code are fixed: those of lanes, and those that let a value be hoisted."""
     classes: list[int | None] = []
     for loop in loops:
@@ -240,6 +249,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
         return 0
     # An accumulator has at most two parts, each of at most 8 bytes.
     bytes_per_column = 16 * sum(step.op == Op.REDUCE and step.loop == 0 for step in kernel.instructions)
+    bytes_per_column += 8 * len(kernel.scans)
     tile = _WIDEST_TILE
     while tile * bytes_per_column > SCRATCH_BYTES:
         tile //= 2

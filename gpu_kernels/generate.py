@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from fusion.core.dtypes import UINT8
 from fusion.core.kernel import MOVES, WRITES, Launch
@@ -9,16 +10,17 @@ from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement, schedule
 from fusion.core.sizes import most, pinned
-from fusion.gpu_kernels.lanes import Scope, lanes_of
+from fusion.gpu_kernels.lanes import Scope, Values, lanes_of
 from fusion.gpu_kernels.layouts.base import GroupLayout
 from fusion.gpu_kernels.layouts.choice import choose_layout
 from fusion.gpu_kernels.loops import Loops
 from fusion.gpu_kernels.reducers import TeamReducer, share
 from fusion.gpu_kernels.render import Renderer
+from fusion.gpu_kernels.scans import Scanner
 from fusion.gpu_kernels.source import Call, Source, c_type
 
 # What 32-bit offsets may reach, leaving room for tiles and groups that overhang the end.
-_NARROW_LIMIT = (1 << 31) - (1 << 20)
+NARROW_LIMIT = (1 << 31) - (1 << 20)
 _BYTE_TABLE_ENTRIES = 256
 # A quarter of the local memory that OpenCL promises; further tables are read from global memory.
 _LOCAL_TABLE_BYTES = 8192
@@ -46,7 +48,7 @@ def needs_wide_offsets(launch: Launch, *others: int) -> bool:
     strides = [abs(stride) for access in launch.accesses for stride in sum(access.strides, ())]
     # Rounding each axis up to whole tiles never gives more tiles than elements.
     counts = [math.prod(own) for own in launch.extents]
-    return bool(most(*counts, *reaches, *strides, *others) > _NARROW_LIMIT)
+    return bool(most(*counts, *reaches, *strides, *others) > NARROW_LIMIT)
 
 
 class _Generator(Renderer):
@@ -54,6 +56,7 @@ class _Generator(Renderer):
         super().__init__(launch, layout, Source(needs_wide_offsets(launch)))
         self.group_size = self.layout.group_size
         self.loops = Loops(self.source, launch, self.layout)
+        self.scanners: dict[int, Scanner] = {}
 
     def call(self) -> Call:
         self.source.line("const int item = get_local_id(0);")
@@ -80,7 +83,21 @@ class _Generator(Renderer):
         if self.local_tables:
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
 
+    def compute(self, scope: Scope, n: int) -> Values:
+        if n in self.scanners:
+            return self.scanners[n].step(scope, partial(self.value, self.instructions[n].args[0]))
+        return super().compute(scope, n)
+
     def sweep(self, outer: Scope, sweep: Pass) -> None:
+        for n in self.launch.kernel.scans:
+            if n in sweep.body:
+                self.scanners[n] = Scanner(self.source, self.layout, self.instructions[n], self.directions[n])
+        lasts = [n for n in sweep.reductions if self.instructions[n].attribute.reducer == Reducer.LAST]
+        self.reduce(outer, replace(sweep, reductions=tuple(n for n in sweep.reductions if n not in lasts)))
+        for n in lasts:
+            self.values[n] = self.scanners[self.instructions[n].args[0]].carries
+
+    def reduce(self, outer: Scope, sweep: Pass) -> None:
         reducers = {n: self.reducer(n) for n in sweep.reductions}
         results = [(n, lane) for n in sweep.reductions for lane in lanes_of(self.directions[n])]
         is_one_tree = self.loops.is_unrolled(sweep.loop) and sweep.loop not in self.launch.kernel.ordered_loops
@@ -99,7 +116,7 @@ class _Generator(Renderer):
                 unsettled = " || ".join(f"({total} != 0 && isfinite({total}))" for (total,) in totals.values())
                 self.source.line(f"if (!({unsettled})) break;")
         finished = {(n, lane): reducers[n].finish(totals[n, lane]) for n, lane in results}
-        if self.loops.is_shared(sweep.loop):
+        if finished and self.loops.is_shared(sweep.loop):
             share(self.source, [(reducers[n], result) for (n, _), result in finished.items()], self.group_size)
         for n in sweep.reductions:
             self.values[n] = {lane: finished[n, lane][-1] for lane in lanes_of(self.directions[n])}

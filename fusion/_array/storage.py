@@ -1,13 +1,15 @@
 """The memory behind an array and its views, as a graph node that each write replaces."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Protocol
 
+from fusion._array.retyping import Retyped
 from fusion._array.trace import leave_region
 from fusion._run.devices import Placement
 from fusion.core import graph
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import BOOL, UINT8, DType, HostArray
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.host import strided
 from fusion.core.layout import (
@@ -20,7 +22,7 @@ from fusion.core.layout import (
     merged,
     without_repeats,
 )
-from fusion.core.operations import Op
+from fusion.core.operations import Op, Scattering
 from fusion.core.sizes import same
 from fusion.gpu_kernels import sharing
 
@@ -33,7 +35,7 @@ class Keeper(Protocol):
 
     def track(self, storage: "Storage") -> None: ...
     def run_if_overgrown(self, storage: "Storage") -> None: ...
-    def settle(self, value: Node, placement: Placement, everything: bool = False) -> Node: ...
+    def settle(self, storages: Sequence["Storage"], everything: bool) -> None: ...
     def release(self, storage: "Storage") -> None: ...
     def evaluate(self, storages: Sequence["Storage"]) -> None: ...
     def host_memories(self, storages: list["Storage"]) -> dict["Storage", HostArray]: ...
@@ -78,8 +80,13 @@ class Storage:
             self.thread = threading.get_ident()
             recording.track(self)
 
-    def read(self, layout: Layout) -> Node:
-        """Those elements, as they are now."""
+    def read(self, layout: Layout, dtype: DType) -> Node:
+        """Those elements of the memory seen as `dtype`, as they are now."""
+        if dtype == self.node.dtype:
+            return self._read(layout)
+        return Retyped(self.node, self._read).read(layout, dtype)
+
+    def _read(self, layout: Layout) -> Node:
         node = self.node
         if self.exposed:
             return _copied(node, layout)
@@ -92,31 +99,29 @@ class Storage:
             self._stencil = self._stencil or (not is_same and not are_disjoint(node.attribute, layout))
         return graph.view(node, layout)
 
-    def check_before_slicing(self, layout: Layout) -> None:
+    def check_before_slicing(self, layout: Layout, dtype: DType) -> None:
         """A kernel checks only the elements that it computes, but NumPy raises for those that are sliced away too."""
         if self.node.flags & GUARDED and not self.recording.writes_at_once:
             distinct = without_repeats(layout)[0]
-            if not is_injective(distinct) or distinct.size < self.node.size:
+            if not is_injective(distinct) or distinct.size * dtype.itemsize < self.node.nbytes:
                 self.recording.evaluate([self])
 
-    def whole(self) -> Node:
+    def whole(self, dtype: DType) -> Node:
         """All the elements, for reading at computed addresses."""
         node = self.node
+        if dtype != node.dtype:
+            return self.read(contiguous((node.nbytes // dtype.itemsize,)), dtype)
         if node.op == Op.COPY and node.args[0].op == Op.BUFFER and node.args[0].size == node.size:
             return node.args[0]
         self._reread = True
-        return self.read(contiguous((node.size,))) if self.exposed else node
+        return self._read(contiguous((node.size,))) if self.exposed else node
 
     def write(self, layout: Layout, value: Node) -> None:
-        """`value` holds the layout's elements in C order, or one element for all."""
-        if self.sealed:
-            leave_region("an array is written to while a copy stands for a view of it")
-        recording = self.recording
-        with recording.lock:
-            # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
-            must_stay = self.exposed and self.placement.home is not None
-            if self.entangled or must_stay or (value.flags & GUARDED and recording.writes_at_once):
-                value = recording.settle(value, self.placement, everything=self.pinned)
+        """`value` holds the layout's elements in C order, or one element for all. The layout counts in its dtype."""
+        with self.recording.lock:
+            if value.dtype != self.node.dtype:
+                layout, value = Retyped(self.node, self._read).stored(layout, value)
+            (value,) = self._before_write(value)
             node = self.node
             order = by_stride(layout)
             if not self.pinned and covers(layout.transposed(order), node.size):
@@ -126,12 +131,54 @@ class Storage:
                 self.node = graph.update(node.args[0], value, layout)
             else:
                 self.node = graph.update(node, value, layout)
-            self._reread = False
-            self.thread = threading.get_ident()
-            recording.track(self)
-            recording.run_if_overgrown(self)
-            if self.pinned and recording.writes_at_once:
-                recording.evaluate([self])
+            self._after_write()
+
+    def scatter(self, scattering: Scattering, value: Node, offsets: Node) -> None:
+        """Write at computed addresses."""
+        with self.recording.lock:
+            value, offsets = self._before_write(value, offsets)
+            self.node = graph.scatter(self.node, value, offsets, scattering)
+            self._after_write()
+
+    def hold_any_byte(self) -> None:
+        """Before bools are seen as another dtype, through which any byte may be written. It must not be pinned."""
+        with self.recording.lock:
+            if self.node.dtype == BOOL:
+                self.node = graph.filled(graph.cast(self.node, UINT8), self.node.shape)
+                self.thread = threading.get_ident()
+                self.recording.track(self)
+
+    def _before_write(self, *operands: Node) -> list[Node]:
+        """The operands, computed now if they may fail or the write might change them unseen."""
+        if self.sealed:
+            leave_region("an array is written to while a copy stands for a view of it")
+        # Work may move to the CPU, for want of a dtype, but a shared buffer must be updated where it lies.
+        must_stay = self.exposed and self.placement.home is not None
+        checks = self.recording.writes_at_once
+        due = [self.entangled or must_stay or (checks and bool(each.flags & GUARDED)) for each in operands]
+        if not any(due):
+            return list(operands)
+        # What is broadcast stays so. Each gets a storage, since the run may overwrite what the others read.
+        sources = [each.args[0] if _is_broadcast(each) else each for each in operands]
+        held = [Storage(graph.filled(each, each.shape), self.placement, self.recording) for each in sources]
+        self.recording.settle(list(itertools.compress(held, due)), everything=self.pinned)
+        return [
+            new.node if source is old else graph.view(new.node, old.attribute)
+            for old, source, new in zip(operands, sources, held, strict=True)
+        ]
+
+    def _after_write(self) -> None:
+        recording = self.recording
+        self._reread = False
+        self.thread = threading.get_ident()
+        recording.track(self)
+        recording.run_if_overgrown(self)
+        if self.pinned and recording.writes_at_once:
+            recording.evaluate([self])
+
+
+def _is_broadcast(node: Node) -> bool:
+    return node.op == Op.VIEW and node.args[0].size < node.size
 
 
 def _copied(node: Node, layout: Layout) -> Node:

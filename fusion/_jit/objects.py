@@ -13,6 +13,7 @@ import numpy as np
 
 from fusion._array.array import Array, Flags
 from fusion._array.qarray import QArray
+from fusion._array.recorded_params import RecordedParams
 from fusion._array.varying import ABOUT_THE_TYPE, Varying
 from fusion._jit import purity
 from fusion._jit.obstacles import foreseen
@@ -80,6 +81,8 @@ def attribute(tracer: ArrayRecorder, owner: Any, name: str) -> Any:
         return _of_array(tracer, owner, name)
     if kind is Varying or is_ref(owner, Sort.PLAIN, Sort.DATA):
         return _of_value(tracer, owner, name)
+    if kind is RecordedParams and owner.shows(name):
+        return getattr(owner, name)
     if kind is Super:
         return _of_super(tracer, owner, name)
     if is_ref(owner, Sort.FIXED):
@@ -228,7 +231,7 @@ def is_set_plainly(target: Any, name: str) -> bool:
 
 def set_attribute(tracer: ArrayRecorder, owner: Any, name: str, value: Any, hooks: bool = True) -> None:
     """Only an object that the region made can be changed. `self.u += step` stores what it read, which is no change."""
-    if type(owner) is Array and name == "real" and not owner._is_scalar:
+    if type(owner) is Array and name in ("real", "imag") and not owner._is_scalar:
         return setattr(owner, name, tracer.lower(value))
     if is_ref(owner, Sort.MADE, Sort.OBJECT):
         kind: Any = type(owner.target_)

@@ -8,8 +8,10 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusion._array.trace import Fallback
-from fusion._jit import costs, effects, libraries, purity
+from fusion._jit import costs, effects, libraries, measured, purity
 from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
 from fusion._jit.loops.recording import record_loop
@@ -88,7 +90,7 @@ class Drivers:
     def is_users(self, function: types.FunctionType) -> bool:
         is_library = purity.is_installed(function) and purity.package_of(function) != self.package
         is_library |= libraries.is_library(function) and function is not self.function
-        return not is_library and not purity.is_closed(function)
+        return function is measured.bincount or (not is_library and not purity.is_closed(function))
 
     def _compile(self, function: types.FunctionType, is_library: bool) -> Driver | None:
         code = function.__code__
@@ -232,7 +234,7 @@ class Visitor:
         self.lends = self.obstacle is not None and not self.driver.is_library and libraries.calls_back(function)
         if self.obstacle is None or self.lends:
             return function
-        entered = self.run.entered(function, prospect := self.obstacle.prospect)
+        entered = self._entered(function, prospect := self.obstacle.prospect)
         if prospect is not None:
             prospect.is_tried = True
             if entered is not None and self.prospect is not None:
@@ -243,6 +245,12 @@ class Visitor:
         function = value.__func__ if type(value) is types.MethodType else value
         is_own = type(function) is types.FunctionType and self.run.drivers.of(function, may_be_library=False)
         return libraries.Callback(value, self.run.call_back) if is_own else value
+
+    def _entered(self, function: Any, prospect: Prospect | None = None) -> Any:
+        if function is not np.bincount or self.function is measured.bincount:
+            return self.run.entered(function, prospect)
+        driver = self.run.entered(measured.bincount)
+        return driver if self.run.is_careful else driver and functools.partial(measured.if_large, driver)
 
     def enters(self, number: int, is_as_written: bool) -> bool:
         """At the start of a loop: whether it runs as written."""
@@ -287,7 +295,7 @@ class Visitor:
         run, obstacle = self.run, outcome.obstacle
         piece, *others = self.driver.split.pieces[outcome.done : outcome.stop]
         callee = effects.callee_of(piece, variables)
-        is_entered = obstacle is not None and callee is not None and run.entered(callee) is not None
+        is_entered = obstacle is not None and callee is not None and self._entered(callee) is not None
         if run.residence is not None:
             heads = [part for each in (piece, *others) for part in head_of(each.node)]
             run.residence.share(effects.operands_of(heads, variables))

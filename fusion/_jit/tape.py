@@ -5,7 +5,7 @@ nothing, and the statements can run as written, to raise it at their own line.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +21,17 @@ from fusion._run.executor import Work
 from fusion._run.streaming import SMALL_BYTES, mapping_of, streamable_bytes
 from fusion.core import graph, host
 from fusion.core.backend import Backend
-from fusion.core.dtypes import DType, HostArray, Shape
+from fusion.core.dtypes import BOOL, DType, HostArray, Shape
 from fusion.core.graph import GUARDED, Buffer, Node
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout, by_stride, contiguous, in_order, is_contiguous, is_dense
-from fusion.core.operations import Op
-from fusion.core.sizes import varies
+from fusion.core.operations import OVERWRITING, Op
+from fusion.core.reducers import Reducer
+from fusion.core.sizes import today, varies
 from fusion.core.trees import Spec
+
+# Storing the value of a guard takes the simplest kernel, but beyond this costs more than reducing its faults.
+_MOST_STORED_TO_CHECK = 1 << 14
 
 
 class Input(NamedTuple):
@@ -60,14 +64,24 @@ class Returned(NamedTuple):
     role: Role
     writeable: bool
     scalar: bool
+    dtype: DType
     is_view: bool
+
+
+class Selected(NamedTuple):
+    """A selection that Python gets: the start of `slot`, whose first extent is in slot `count`, with these `axes`."""
+
+    slot: int
+    count: int  # type: ignore[assignment]
+    axes: tuple[int, ...]
+    role: Role
 
 
 class Launches(NamedTuple):
     """`inputs` are slots, or buffer nodes that hold constants. `outputs` are the slots of the plan's results.
 
     `room` is the free memory that the device must have, if the step could be streamed through it instead.
-    `serials` are those of the nodes that it computes.
+    `serials` are those of the nodes that it computes, and `guessed` the positions of the guesses that it checks.
     """
 
     work: Work
@@ -76,12 +90,13 @@ class Launches(NamedTuple):
     room: int
     may_fail: bool
     serials: list[int]
+    guessed: list[Hashable]
 
 
 class HostCall(NamedTuple):
     """A pure function that has no kernel. `lines` call it on the `operands`, and check the forms of its `results`."""
 
-    operands: dict[str, Returned]
+    operands: dict[str, Returned | Selected]
     lines: list[str]
     results: list[Input]
     fallback: Fallback | None  # None for work on numbers and constants alone
@@ -100,6 +115,7 @@ class Tape(Recording):
         self.copied: dict[int, set[int]] = {}  # inputs that are read from a copy: the written ones that each overlaps
         # Those that no step has checked. Each has a storage, so that it runs before what it reads is overwritten.
         self.guards: dict[Node, Storage] = {}
+        self.guesses: dict[Node, Hashable] = {}  # the guards that check one, and where it was made
         self.changed: list[Storage] = []  # inputs that were written to, since the recorder last looked
         self.last_write = 0  # the number of elements that a storage was last given
         self._assumed: dict[str, tuple[Array, str]] = {}  # by variable, until a step checks it: the value and the line
@@ -121,9 +137,9 @@ class Tape(Recording):
         If sizes vary, `sized` is the array's layout, and `memory` the shape of an `Array`'s memory.
         """
         role, home, writeable, placement = Role.NDARRAY, None, True, self.placement
-        dtype = value.dtype.newbyteorder("=")
+        dtype = seen_as = value.dtype.newbyteorder("=")
         if isinstance(value, Array):
-            node, placement = value._node, value._placement
+            node, placement, dtype = value._node, value._placement, value._node.dtype
             form, layout, shape = "array", sized or value._layout, memory or node.shape
             holder = f"{label}._storage.node.attribute"
             role, home, writeable = Role.ARRAY, node.attribute.backend, value._writeable
@@ -140,7 +156,7 @@ class Tape(Recording):
         storage = Storage(graph.buffer(held, shape, dtype), placement, self)
         storage.pinned = True
         self.inputs[storage] = Input(label, len(self.slots) - 1, form, layout, holder, late)
-        return Array(storage, layout, role, writeable, isinstance(value, Array) and value._is_scalar)
+        return Array(storage, layout, role, writeable, isinstance(value, Array) and value._is_scalar, seen_as)
 
     def _new_slot(self, shape: Shape, dtype: DType, home: Backend | None, placement: Placement) -> Buffer:
         self.slots.append(Slot(shape, dtype, home, placement))
@@ -160,7 +176,7 @@ class Tape(Recording):
                 stack += node.args
         for node in sorted(guards, key=lambda each: each.serial):
             self.guards[node] = Storage(graph.filled(node, node.shape), self.placement, self)
-        self.last_write = storage.node.attribute.size if storage.node.op == Op.UPDATE else storage.node.size
+        self.last_write = graph.elements_written(storage.node)
         if self.is_callers(storage):
             self.changed.append(storage)
         super().track(storage)
@@ -168,7 +184,7 @@ class Tape(Recording):
     def follows_write(self, nodes: Sequence[Node]) -> bool:
         """Whether these nodes can be computed only once the caller's memory has been changed."""
         callers = {each.slot for each in self.inputs.values() if not each.late}
-        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op == Op.UPDATE]
+        bases = [node.args[0] for node in graph.ancestors(nodes) if node.op in OVERWRITING]
         return bool(self.written) or any(node.op == Op.BUFFER and node.attribute.slot in callers for node in bases)
 
     def _attempt(self, storages: Sequence[Storage]) -> None:
@@ -190,8 +206,19 @@ class Tape(Recording):
 
     def check_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
+        for node in [each for each in self.guards if today(each.size) > _MOST_STORED_TO_CHECK]:
+            self._summarise(node)
         if self.guards:
             super()._attempt([*self.guards.values()])
+
+    def _summarise(self, guard: Node) -> None:
+        """Check only whether there is any fault, which stores nothing. A replay never says which."""
+        faulty = graph.reduce(Reducer.MAX, (graph.cast(guard.args[1], BOOL),), (), guard.shape)
+        summary = graph.guard(faulty, faulty, *guard.attribute)
+        Storage(graph.filled(summary, ()), self.placement, self)  # which is tracked, as any guard is
+        del self.guards[guard]
+        if guard in self.guesses:
+            self.guesses[summary] = self.guesses.pop(guard)
 
     def _is_mapped(self, node: Node) -> bool:
         return node.attribute.slot in self._mapped
@@ -220,7 +247,8 @@ class Tape(Recording):
             leave_region("an index that may be out of bounds cannot be checked before a write")
         room = room if varies(room) or room > SMALL_BYTES else 0
         serials = [node.serial for node in nodes]
-        self.steps.append(Launches(work._replace(inputs=[]), inputs, outputs, room, may_fail, serials))
+        guessed = [self.guesses.pop(node) for node in nodes if node in self.guesses]
+        self.steps.append(Launches(work._replace(inputs=[]), inputs, outputs, room, may_fail, serials, guessed))
 
     def host_memories(self, storages: list[Storage]) -> dict[Storage, HostArray]:
         if not all(graph.is_known(storage.node) for storage in storages):
@@ -243,7 +271,7 @@ class Tape(Recording):
 
 
 def _returned(x: Array) -> Returned:
-    return Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x._is_view)
+    return Returned(x._node.attribute.slot, x._layout, x._role, x._writeable, x._is_scalar, x.dtype, x._is_view)
 
 
 def _form(array: HostArray, sized: Layout | None, placement: Placement) -> tuple[str, Layout, Shape]:
@@ -271,7 +299,7 @@ def _in_span(layout: Layout) -> tuple[Layout, Shape]:
 def _compact(array: Array) -> Array:
     """For a view of part of a value that nothing else needs: just that part."""
     storage, layout = array._storage, array._layout
-    if storage.pinned or storage.node.op in (Op.BUFFER, Op.UPDATE) or layout.size >= storage.node.size:
+    if storage.pinned or storage.node.op in (Op.BUFFER, *OVERWRITING) or array.nbytes >= storage.node.nbytes:
         return array
     if not is_dense(layout) or min(layout.strides, default=0) < 0:  # strides decide whether `ravel` gives a view
         return array

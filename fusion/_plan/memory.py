@@ -12,9 +12,10 @@ from fusion._plan.lowering import UnfitEpilogue, copying, lower
 from fusion._plan.program import Program
 from fusion._plan.space import Map
 from fusion.core.dtypes import DType, Shape
-from fusion.core.kernel import Launch
+from fusion.core.kernel import Access, Launch
 from fusion.core.layout import Layout, are_disjoint, contiguous
-from fusion.core.operations import Op
+from fusion.core.operations import OVERWRITING, Op
+from fusion.core.products import Operand
 from fusion.core.sizes import spelling
 
 FAULTS = -2  # stands for the buffer of faults until the buffers are counted
@@ -37,7 +38,7 @@ class Buffers:
         self.guards: dict[int, int] = {}  # the position of each among the faults
         self.owner: list[int] = []  # the node whose memory each node lies in
         for node, entry in enumerate(self.entries):
-            self.owner.append(self.owner[entry.args[0]] if entry.op == Op.UPDATE else node)
+            self.owner.append(self.owner[entry.args[0]] if entry.op in OVERWRITING else node)
         self._homes: dict[int, int] = {
             node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == Op.BUFFER
         }
@@ -84,6 +85,9 @@ class _Addressing:
             for node, _, _ in group.stores
             if self.entries[node].op == Op.UPDATE
         }
+        # The value of a scatter is the first that its group was given.
+        self.scattered = {self.entries[group.values[0].node].args[0]: group for group in groups if group.scatters}
+        self.overwriter |= self.scattered
 
     def begin(self, group: Group) -> None:
         self.group = group
@@ -92,7 +96,7 @@ class _Addressing:
     def read(self, node: int, map: Map | None) -> int:
         home = self.buffers.home(node)
         overwriter = self.overwriter.get(node)
-        if overwriter is None or overwriter.number <= self.group.number:
+        if overwriter is None or overwriter.number + (node in self.scattered) <= self.group.number:
             self.reads[home].append(map and self.group.space.current(map))
             return home
         if node not in self.snapshots:
@@ -146,13 +150,12 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
 
 def buffers_of(launch: Launch) -> list[int]:
     """That of each access, and then those of the product's operands."""
-    operands = () if launch.product is None else (launch.product.left, launch.product.right)
+    operands: tuple[Access | Operand, ...] = () if launch.product is None else launch.product.operands
     return [each.buffer for each in (*launch.accesses, *operands)]
 
 
 def renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
     accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
     if (product := launch.product) is not None:
-        left, right = (each._replace(buffer=numbers[each.buffer]) for each in (product.left, product.right))
-        product = product._replace(left=left, right=right)
+        product = product.with_operands([each._replace(buffer=numbers[each.buffer]) for each in product.operands])
     return dataclasses.replace(launch, accesses=accesses, product=product)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fusion.core.dtypes import HostArray, from_bits
+from fusion.core.dtypes import HostArray, complex_of, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
-from fusion.core.operations import Op
+from fusion.core.layout import Layout
+from fusion.core.operations import COMBINED_BY, Op, Scattering
 from fusion.core.reducers import HEADROOM, ORDERED, Reducer
 from fusion.core.reference_products import sums
 
@@ -59,14 +60,27 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             terms = rows[0] / HEADROOM if reducer == Reducer.SCALED_SUM else rows[0]
             result = getattr(np, Reducer.PROD if reducer in ORDERED else reducer.plain)(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
+        case Op.SCAN:
+            reducer, length, step = node.attribute
+            lines = _whole(args[0], node.size).reshape(-1, length, step)
+            return getattr(np, COMBINED_BY[reducer]).accumulate(lines, 1, node.dtype)
+        case Op.PLACE:
+            offsets, keep, value = (_whole(arg, node.attribute.size) for arg in args)
+            result = np.zeros(node.size, node.dtype)
+            result[(_addresses(node.attribute) + offsets)[keep]] = value[keep]
+            return result
         case Op.GATHER:
-            addresses = np.tensordot(np.array(node.attribute.strides, np.intp), np.indices(node.attribute.shape), 1)
-            return _whole(args[0], node.args[0].size)[addresses.reshape(-1) + node.attribute.offset + args[1]]
+            return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
+        case Op.SCATTER:
+            return _scattered(_whole(args[0], node.size).copy(), args[1], args[2], node.attribute)
+        case Op.SORT:
+            runs = _whole(args[0], node.size).reshape(-1, node.attribute.length)
+            return (np.argsort if node.attribute.gives_positions else np.sort)(runs, kind="stable")
         case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
         case Op.PRODUCT:
-            left, right = (_whole(args[n], node.args[n].size) for n in (0, 1))
-            return sums(node.attribute, left, right, args[2:])
+            count = len(node.attribute.operands)
+            return sums(node.attribute, [_whole(args[n], node.args[n].size) for n in range(count)], args[count:])
         case Op.GUARD:
             if args[1].any():
                 raise node.attribute.about(args[1][args[1] != 0][0])
@@ -77,12 +91,36 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return args[0].view(node.dtype)
         case Op.WHERE:
             return np.where(*args)
+        case Op.COMPLEX:
+            return _paired(*args)
+        case Op.MULTIPLY_ADD:  # NumPy has it only inside its complex product
+            x, y, addend = np.broadcast_arrays(*args)
+            return (_paired(x, addend) * _paired(y, np.array(-1, y.dtype))).real
         case Op.GELU:
             return np.maximum(args[0], np.finfo(node.dtype).min) * np.asarray(_special(Op.NDTR, args[0]), node.dtype)
         case name if name in _WITHOUT_SCIPY:
             return _special(name, args[0])
     # NumPy's loops for one repeated operand may round otherwise than those for two arrays, so scalars stay scalars.
     return getattr(np, node.op)(*(arg[0] if arg.size == 1 else arg for arg in args))
+
+
+def _paired(real: HostArray, imag: HostArray) -> HostArray:
+    return np.stack(np.broadcast_arrays(real, imag), -1).view(complex_of(real.dtype)).reshape(-1)
+
+
+def _addresses(layout: Layout) -> HostArray:
+    return np.tensordot(np.array(layout.strides, np.intp), np.indices(layout.shape), 1).reshape(-1) + layout.offset
+
+
+def _scattered(target: HostArray, values: HostArray, offsets: HostArray, scattering: Scattering) -> HostArray:
+    layout = scattering.layout
+    written = _whole(offsets, layout.size) >= 0
+    addresses, values = (_addresses(layout) + offsets)[written], _whole(values, layout.size)[written]
+    if scattering.combiner is None:
+        target[addresses] = values
+    else:
+        getattr(np, scattering.combiner).at(target, addresses, values)
+    return target
 
 
 def _special(name: Op, x: HostArray) -> Any:

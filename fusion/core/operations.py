@@ -11,6 +11,8 @@ for a negative exponent. The others are:
 where     (bool, T, T) -> T
 copy      T -> T; never reaches a kernel
 gelu      `x * ndtr(x)`, without underflow on the way; -0.0 at -inf
+multiply_add  `x * y + z`, rounded once wherever the hardware can
+complex   a complex number from its parts. It is only moved, or taken apart again by `real` and `imag`
 bitcast   the same bits in another dtype of that width; never to or from bool
 cast      `astype`. A float that is out of an integer type's range gives an unspecified value, never a trap or
           poison; 8- and 16-bit integers are reached through int32, so that -1.0 wraps to 255 as NumPy's does.
@@ -38,6 +40,8 @@ class Mark(StrEnum):
     FROM_CODES = "from codes"
     TO_CODES = "to codes"
     PER_CHANNEL = "per channel"
+    # A `where` whose condition may seldom hold, so that it may pay to skip the work on the value that is then chosen.
+    SELDOM = "seldom"
 
 
 class Reduction(NamedTuple):
@@ -47,11 +51,41 @@ class Reduction(NamedTuple):
     shape: Shape
 
 
+class Scan(NamedTuple):
+    """In a graph: a running result along each line of `length` elements, which lie `step` apart."""
+
+    reducer: Reducer
+    length: int
+    step: int
+
+
 class LoopReduction(NamedTuple):
-    """In a kernel: one result for each sweep of `loop`."""
+    """In a kernel: one result for each sweep of `loop`, or for a scan, one for each of its iterations."""
 
     reducer: Reducer
     loop: int
+
+
+class Scattering(NamedTuple):
+    """Writes at the addresses of `layout` plus offsets, in C order. An offset is under `span`, or else -1, and then
+    nothing is written.
+
+    Two positions that differ along an axis with a stride never meet at one element. With a `combiner`, an element
+    becomes that primitive of itself and the value. If it `is_dense`, all that lies within reach belongs to the target.
+    """
+
+    layout: Layout
+    combiner: "Op | None"
+    span: int
+    is_dense: bool
+
+
+class Sorting(NamedTuple):
+    """Each run of `length` elements in rising order, or where in the run each of those was. NaN comes last, and equal
+    elements keep their order."""
+
+    length: int
+    gives_positions: bool
 
 
 class Failure(NamedTuple):
@@ -147,7 +181,12 @@ class Op(StrEnum):
         "reduce",
         Structural(Signature((1, 2), Result.LAST, Reduction), Signature((1, 2), Result.LAST, LoopReduction)),
     )
+    SCAN = "scan", Structural(Signature((1,), Result.FIRST, Scan), Signature((1,), Result.FIRST, LoopReduction))
+    PLACE = "place", Structural(Signature((3,), Result.LAST, Layout), Signature((3,), Result.LAST, int))
     PRODUCT = "product", Structural(Signature((2, 4), Result.ANY, Product), Signature((0, 2), Result.ANY, ProductKind))
+
+    SCATTER = "scatter", Structural(Signature((3,), Result.FIRST, Scattering), Signature((2,), Result.FIRST, int))
+    SORT = "sort", Structural(Signature((1,), Result.ANY, Sorting), Signature((1,), Result.ANY, bool))
 
     LOAD = "load", Structural(instruction=_leaf(int))
     INDEX = "index", Structural(instruction=_leaf(int))
@@ -157,6 +196,7 @@ class Op(StrEnum):
     ADD = "add", Primitive(2, "iuf")
     SUBTRACT = "subtract", Primitive(2, "iuf")
     MULTIPLY = "multiply", Primitive(2, "iuf")
+    MULTIPLY_ADD = "multiply_add", Primitive(3, "f")
     MINIMUM = "minimum", Primitive(2, "iuf")
     MAXIMUM = "maximum", Primitive(2, "iuf")
     NEGATIVE = "negative", Primitive(1, "iuf")
@@ -184,7 +224,10 @@ class Op(StrEnum):
     FMOD = "fmod", Primitive(2, "f", cost=30)
     GCD = "gcd", Primitive(2, "u", cost=100)
     WHERE = "where", Primitive(3, "biuf")
-    COPY = "copy", Primitive(1, "biuf", cost=0)
+    COPY = "copy", Primitive(1, "biufc", cost=0)
+    COMPLEX = "complex", Primitive(2, "f", cost=0, result=Result.ANY)
+    REAL = "real", Primitive(1, "c", cost=0, result=Result.ANY)
+    IMAG = "imag", Primitive(1, "c", cost=0, result=Result.ANY)
     CAST = "cast", Primitive(1, "biuf", result=Result.ANY)
     BITCAST = "bitcast", Primitive(1, "iuf", cost=0, result=Result.ANY)
     EXP = "exp", Primitive(1, "f", cost=20, transcendental=True)
@@ -220,7 +263,8 @@ class Op(StrEnum):
 PRIMITIVES: dict[Op, Primitive] = {op: op.row for op in Op if isinstance(op.row, Primitive)}
 # Python 3.11 takes 0.1 µs to find a member of an enum, so groups that are tested often have names.
 NUMBERS = (Op.SCALAR, Op.CONSTANT)
-IN_MEMORY = (Op.BUFFER, Op.EMPTY, Op.UPDATE)
+OVERWRITING = (Op.UPDATE, Op.SCATTER)
+IN_MEMORY = (Op.BUFFER, Op.EMPTY, *OVERWRITING, Op.SORT)
 
 # The primitive by which each reducer combines two values. argmin and argmax have none.
 COMBINED_BY = {
@@ -230,4 +274,7 @@ COMBINED_BY = {
     Reducer.SETTLED_PROD: Op.MULTIPLY,
     Reducer.MIN: Op.MINIMUM,
     Reducer.MAX: Op.MAXIMUM,
+    Reducer.AND: Op.BITWISE_AND,
+    Reducer.OR: Op.BITWISE_OR,
+    Reducer.XOR: Op.BITWISE_XOR,
 }
