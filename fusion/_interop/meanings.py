@@ -20,7 +20,7 @@ def clip_between(x: Any, lower: Any = None, upper: Any = None) -> Any:
 
 
 def astype(x: Any, dtype: Any) -> Any:
-    if x.dtype.kind == "f" and np.dtype(dtype).kind != "f":
+    if x.dtype.kind in "fc" and np.dtype(dtype).kind not in "fc":
         raise Declined("it has its own rule for floats that become integers")
     return x.astype(dtype)
 
@@ -61,7 +61,7 @@ def shifted(x: Any, count: int, axis: int) -> Any:
     """With NaN in the places that are left."""
     if type(count) is not int or not 0 < abs(count) < x.shape[axis] or x.dtype.kind == "b":
         raise Declined("it has its own rule for this shift")
-    x, before = x if x.dtype.kind == "f" else x.astype(np.float64), (slice(None),) * axis
+    x, before = x if x.dtype.kind in "fc" else x.astype(np.float64), (slice(None),) * axis
     gap = np.full_like(x[(*before, slice(abs(count)))], np.nan)
     if count > 0:
         return np.concatenate([gap, x[(*before, slice(-count))]], axis)
@@ -71,7 +71,7 @@ def shifted(x: Any, count: int, axis: int) -> Any:
 def reduced(name: str, x: Any, axes: tuple[int, ...], skipna: bool, **options: Any) -> Any:
     if x.size == 0 or not axes:
         raise Declined("there is nothing to reduce")
-    skips = skipna and x.dtype.kind == "f" and name not in ("any", "all")
+    skips = skipna and x.dtype.kind in "fc" and name not in ("any", "all")
     return getattr(np, f"nan{name}" if skips else name)(x, axis=axes, **options)
 
 

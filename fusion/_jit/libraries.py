@@ -13,8 +13,6 @@ from fusion._jit import purity
 from fusion._jit.reader import Reader
 
 PACKAGES = ("scipy", "sklearn", "skimage")
-# These call the function that they are given many times, and do not keep it.
-_CALLING_BACK = ("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.")
 NUMPY_INFO = getattr(np, "__array_namespace_info__", object)()  # since NumPy 2.1
 MEMOISED = type(functools.lru_cache(len))
 # These look only at what a function or a class is.
@@ -44,7 +42,17 @@ def describes_numpy(function: Any) -> bool:
 
 
 def calls_back(function: Any) -> bool:
-    return type(function) is types.FunctionType and purity.home_of(function).startswith(_CALLING_BACK)
+    """Whether this is given a function, which it calls and does not keep."""
+    function = function.__func__ if type(function) is types.MethodType else function
+    if type(function) is not types.FunctionType:
+        return False
+    home = str(function.__module__)
+    if home.startswith(("pandas.", "xarray.")):
+        return function.__name__ in ("pipe", "assign")
+    if not home.startswith(("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.")):
+        return False
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and code.co_varnames[:1] in (("fun",), ("func",), ("f",), ("F",))
 
 
 class Callback:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -197,13 +198,15 @@ def _made(kind: type, initialise: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Visitor:
     """What one running driver calls."""
 
-    __slots__ = ("driver", "function", "lends", "loops", "marks", "obstacle", "prospect", "run", "sites")
+    __slots__ = ("__weakref__", "driver", "function", "lends", "loops", "marks", "obstacle", "prospect", "run", "sites")
     locals = locals
     gone = GONE
 
     def __init__(self, run: Run, driver: Driver, function: types.FunctionType, prospect: Prospect | None) -> None:
         self.run, self.driver, self.function, self.sites = run, driver, function, driver.sites
         self.prospect = prospect  # of this call, if it is the first
+        if prospect is not None:
+            prospect.trial = weakref.ref(self)
         self.lends = False  # whether the piece that is running gives functions to a library that calls them
         self.loops = driver.loops
         self.obstacle: Obstacle | None = None

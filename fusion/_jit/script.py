@@ -69,9 +69,8 @@ class Script(Namespace):
         if not self.dear and len(self._dear_lines) <= _MOST_CHEAP:
             return
         for name, size in self.ledger.variables.items():
-            self.hints.append(
-                f"{self.name(abs(size.today) // 2)} <= abs({name}) <= {self.name(2 * abs(size.today) + 1)}"
-            )
+            low, high = self.names(abs(size.today) // 2, 2 * abs(size.today) + 1)
+            self.hints.append(f"{low} <= abs({name}) <= {high}")
         for hint in self.hints:
             self.require(hint)
         lines, self.lines, self._is_abridged = self.lines, [], True

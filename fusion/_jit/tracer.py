@@ -321,10 +321,8 @@ class Tracer(Inspector):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
         args, kwargs = self.lower((tuple(args), kwargs))
         if self.in_library and id(function) in purity.CONVERTING and args and type(args[0]) is Varying:
-            args = (
-                self.operate(IMPLEMENTATIONS[np.full], np.full, ((), args[0]), {}),
-                *args[1:],
-            )  # so no call on the host
+            number = self.operate(IMPLEMENTATIONS[np.full], np.full, ((), args[0]), {})  # with no call on the host
+            args = number, *args[1:]
         leaves = flattened((args, kwargs))
         if function not in CREATORS and not any(map(holds_array, leaves)):
             return self.operate(None, function, args, kwargs)
