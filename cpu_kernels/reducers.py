@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from fusion.core.combining import compensated_add, neutral_state, wins
+from fusion.core.combining import compensated_add, complex_product, complex_wins, neutral_state, state_dtypes, wins
 from fusion.core.dtypes import DType
 from fusion.core.kernel import Kernel
 from fusion.core.operations import COMBINED_BY, Op
@@ -24,6 +24,10 @@ def _apply(op: Op, *operands: Vector) -> Vector:
     return SPELLINGS[op](*operands)
 
 
+def _chosen(is_new: Vector, new: Sequence[Vector], old: Sequence[Vector]) -> list[Vector]:
+    return [is_new.select(chosen, other) for chosen, other in zip(new, old, strict=True)]
+
+
 def has_overflowed(total: Vector) -> Value:
     """Whether a sum is infinite or NaN in any lane."""
     return (~(abs(total) < math.inf)).any()
@@ -31,10 +35,10 @@ def has_overflowed(total: Vector) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class VectorReducer:
-    """One `reduce` instruction. Its state is one vector for each of its arguments, whose types are `dtypes`."""
+    """One `reduce` instruction. Its arguments have the types `operands`, and the vectors of its state `dtypes`."""
 
     name: Reducer
-    dtypes: tuple[DType, ...]
+    operands: tuple[DType, ...]
     result: DType
 
     @staticmethod
@@ -42,6 +46,10 @@ class VectorReducer:
         step = kernel.instructions[n]
         dtypes = tuple(stored_as(kernel.instructions[arg].dtype) for arg in step.args)
         return VectorReducer(step.attribute.reducer.plain, dtypes, step.dtype)
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return state_dtypes(self.operands)
 
     @property
     def drifts(self) -> bool:
@@ -58,19 +66,22 @@ class VectorReducer:
         return self.dtypes * 2 if self.drifts else self.dtypes
 
     def identity(self, emitter: Emitter, lanes: int) -> list[Vector]:
-        parts = zip(neutral_state(self.name, self.dtypes), self.dtypes, strict=True)
+        parts = zip(neutral_state(self.name, self.operands), self.dtypes, strict=True)
         return [emitter.constant(value, dtype, lanes) for value, dtype in parts]
 
     def combine(self, old: Sequence[Vector], new: Sequence[Vector], is_later: bool = False) -> list[Vector]:
         """`is_later` promises that each new position lies after the old one, unless that is still the identity's."""
+        if self.operands[0].kind == "c":
+            if COMBINED_BY.get(self.name) == Op.MULTIPLY:
+                return list(complex_product(_apply, old, new))
+            return _chosen(complex_wins(_apply, self.name, new, old), new, old)
         if self.name in COMBINED_BY:
             # `minimum` and `maximum` test their first operand for NaN, which need not wait for the step before.
             return [_apply(COMBINED_BY[self.name], new[0], old[0])]
         if is_later:
             is_new = ~(new[0] >= old[0] if self.name == Reducer.ARGMIN else new[0] <= old[0]) & old[0].equals(old[0])
             return [is_new.select(new[0], old[0]), is_new.select(new[1], old[1].call("smin", new[1]))]
-        is_new = wins(_apply, self.name, self.dtypes[0], new, old)
-        return [is_new.select(chosen, other) for chosen, other in zip(new, old, strict=True)]
+        return _chosen(wins(_apply, self.name, self.dtypes[0], new, old), new, old)
 
     def narrowed(self, state: Sequence[Vector], lanes: int) -> list[Vector]:
         """The state with its halves combined until it has `lanes` lanes."""
@@ -110,6 +121,8 @@ class Accumulator:
 
     def add(self, values: Sequence[Vector], active: Vector | None = None, is_later: bool = False) -> None:
         """Take in the instruction's arguments, or another state, in the lanes that are `active`."""
+        if values[0].dtype.kind == "c":
+            values = [_apply(Op.REAL, values[0]), _apply(Op.IMAG, values[0]), *values[1:]]
         values = [to_stored(value) for value in values]
         if active is not None:
             identity = self.reducer.identity(self.memory.emitter, self.lanes)
@@ -124,8 +137,8 @@ class Accumulator:
 
     def result(self, lanes: int) -> Vector:
         """The instruction's value: in each lane, or of all lanes together if `lanes` is 1."""
-        value = self.reducer.narrowed(self.state(), lanes)[-1]
-        return from_stored(value, self.reducer.result)
+        state, dtype = self.reducer.narrowed(self.state(), lanes), self.reducer.result
+        return _apply(Op.COMPLEX, *state) if dtype.kind == "c" else from_stored(state[-1], dtype)
 
     @property
     def _is_compensated(self) -> bool:

@@ -245,8 +245,8 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
                 break
     else:
         return 0
-    # An accumulator has at most two parts, each of at most 8 bytes.
-    bytes_per_column = 16 * sum(step.op == Op.REDUCE and step.loop == 0 for step in kernel.instructions)
+    # An accumulator has at most three parts, each of at most 8 bytes.
+    bytes_per_column = 24 * sum(step.op == Op.REDUCE and step.loop == 0 for step in kernel.instructions)
     tile = _WIDEST_TILE
     while tile * bytes_per_column > SCRATCH_BYTES:
         tile //= 2

@@ -90,7 +90,7 @@ class _Generator(Renderer):
             inner = lanes_of(self.unrolled[sweep.loop])
             counts = replace(scope, live=()).exists  # the results of a team beyond the end are never written
             for n, lane in results:
-                terms = [(counts(step), self.operands(n, lane | step)) for step in inner]
+                terms = [(counts(step), reducers[n].partial(self.operands(n, lane | step))) for step in inner]
                 if is_one_tree:
                     totals[n, lane] = reducers[n].fold(terms)
                 else:
@@ -102,7 +102,7 @@ class _Generator(Renderer):
         if self.loops.is_shared(sweep.loop):
             share(self.source, [(reducers[n], result) for (n, _), result in finished.items()], self.group_size)
         for n in sweep.reductions:
-            self.values[n] = {lane: finished[n, lane][-1] for lane in lanes_of(self.directions[n])}
+            self.values[n] = {lane: reducers[n].value(finished[n, lane]) for lane in lanes_of(self.directions[n])}
 
     def reducer(self, n: int) -> TeamReducer:
         instruction = self.instructions[n]

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from fusion.core.combining import compensated_add, neutral_state, wins
+from fusion.core.combining import compensated_add, complex_product, complex_wins, neutral_state, state_dtypes, wins
 from fusion.core.dtypes import UINT32, DType, to_bits, unsigned_like
 from fusion.core.operations import COMBINED_BY, PRIMITIVES, Op
-from fusion.core.reducers import ORDERED, Reducer
+from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
 from fusion.gpu_kernels.lanes import either
 from fusion.gpu_kernels.source import Source, c_type, wrapping_type
 from fusion.gpu_kernels.spellings import from_word, literal, spell
 
-# The variables of a partial result: a value and, for argmin and argmax, its position.
+# The variables of a partial result: a value or its two parts and, for argmin and argmax, its position.
 Partial: TypeAlias = tuple[str, ...]
 
 # This many results of items, each with a position, take at most half the local memory that OpenCL promises.
@@ -21,16 +21,27 @@ _CONNECTIVES = {Op.BITWISE_AND: " && ", Op.BITWISE_OR: " || "}
 
 
 class TeamReducer:
-    """One `reduce` instruction, whose arguments have `dtypes`."""
+    """One `reduce` instruction, whose arguments have the types `operands`."""
 
-    def __init__(self, source: Source, name: Reducer, dtypes: Sequence[DType]) -> None:
+    def __init__(self, source: Source, name: Reducer, operands: Sequence[DType]) -> None:
         self.source = source
         self.name = name
-        self.dtypes = dtypes
+        self.is_complex = operands[0].kind == "c"
+        self.dtypes = dtypes = state_dtypes(operands)
         self.types = [c_type(dtype) for dtype in dtypes]
-        neutral = neutral_state(name, dtypes)
+        neutral = neutral_state(name, operands)
         self.neutral = [literal(to_bits(value, dtype), dtype) for value, dtype in zip(neutral, dtypes, strict=True)]
         self.is_compensated = name == Reducer.SUM and dtypes[0].kind == "f"
+
+    def partial(self, operands: Partial) -> Partial:
+        """That of one term."""
+        return (f"{operands[0]}.x", f"{operands[0]}.y", *operands[1:]) if self.is_complex else operands
+
+    def value(self, result: Partial) -> str:
+        """The instruction's own."""
+        if not self.is_complex or self.name in EXTREME_OF:
+            return result[-1]
+        return self.source.let(f"{self.types[0]}2", f"({self.types[0]}2)({', '.join(result)})")
 
     def start(self) -> Partial:
         """A running total. That of a float sum is followed by what has been rounded away."""
@@ -64,9 +75,15 @@ class TeamReducer:
         self._assign(result, self._combine(result, self.fold([("", self._declare(other)) for other in others])))
 
     def _combine(self, a: Partial, b: Partial) -> Partial:
-        if self.name in COMBINED_BY:
+        if self.is_complex and COMBINED_BY.get(self.name) == Op.MULTIPLY:
+            return complex_product(self._apply, a, b)
+        if self.is_complex:
+            verdict = complex_wins(self._apply, self.name, a, b)
+        elif self.name in COMBINED_BY:
             return (self._apply(COMBINED_BY[self.name], a[0], b[0]),)
-        choice = self.source.let("bool", wins(self._apply, self.name, self.dtypes[0], a, b), "wins")
+        else:
+            verdict = wins(self._apply, self.name, self.dtypes[0], a, b)
+        choice = self.source.let("bool", verdict, "wins")
         return self._declare([either(choice, *pair) for pair in zip(a, b, strict=True)])
 
     def _apply(self, op: Op, *operands: str) -> str:

@@ -53,6 +53,7 @@ x.view(), x[:, :1].view("uint8") + 1, n[:4, :6].copy()[:, 2:4].view("float64").v
 
 ROUNDED = """
 zbig.sum(), zbig.sum(0), zbig.mean(1), zx.var(), zbig.std(0, ddof=1), zx.mean(where=mask), x.sum(dtype="complex128")
+(1 + zbig / 99).T[:9].prod() / 9, np.prod(zbig * mask[0, 0] * (zbig.real > 0))
 zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy)
 c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0, ddof=1), np.nanprod(c, 1)
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)

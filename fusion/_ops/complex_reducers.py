@@ -1,58 +1,28 @@
-"""The reducers on complex numbers, over those on their parts."""
+"""Sums and products of complex numbers."""
 
 import math
 
-from fusion._array.trace import Unfused
-from fusion._ops.complex_ufuncs import Parts, plain_product
-from fusion._ops.ufuncs import equal, isnan
+from fusion._ops.complex_ufuncs import Parts, absolute
+from fusion._ops.multiplying import float_product
+from fusion._ops.ufuncs import equal
+from fusion._plan.costs import LONGEST_ORDERED
 from fusion.core import graph
-from fusion.core.dtypes import UINT8, Shape
+from fusion.core.dtypes import Shape
 from fusion.core.graph import Node, where
-from fusion.core.layout import Layout
-from fusion.core.reducers import EXTREME_OF, Reducer, identity
-
-_LONGEST_PRODUCT = 16
+from fusion.core.reducers import Reducer
 
 
-def reduced(reducer: Reducer, terms: Node, kept: Shape, swept: Shape) -> Node:
-    """One result for each run of `swept` terms, of which there are several."""
-    rows, z = _Rows(kept, swept), Parts(*graph.parts(terms))
-    if reducer == Reducer.PROD:
-        return graph.pair(*rows.product(terms))
-    if reducer.plain == Reducer.SUM:
-        return graph.pair(*(rows.reduce(reducer, part) for part in z))
-    position = rows.first_extreme(EXTREME_OF.get(reducer, reducer), z)
-    if reducer in EXTREME_OF:
-        return position
-    is_it = equal(rows.positions, rows.spread(position))
-    return graph.pair(*(rows.reduce(Reducer.MAX, where(is_it, part, -math.inf)) for part in z))
+def complex_sum(reducer: Reducer, terms: Node, kept: Shape, swept: Shape) -> Node:
+    return graph.pair(*(graph.reduce(reducer, (part,), kept, swept) for part in graph.parts(terms)))
 
 
-class _Rows:
-    def __init__(self, kept: Shape, swept: Shape) -> None:
-        self.kept, self.swept = kept, swept
-        self.count, self.length = math.prod(kept), math.prod(swept)
-        self.positions = graph.view(graph.iota(self.length), Layout((self.count, self.length), (0, 1)))
-
-    def reduce(self, reducer: Reducer, *terms: Node) -> Node:
-        return graph.reduce(reducer, terms, self.kept, self.swept)
-
-    def spread(self, results: Node) -> Node:
-        return graph.view(results, Layout((self.count, self.length), (1, 0)))
-
-    def first_extreme(self, extreme: Reducer, z: Parts) -> Node:
-        """The position of the first NaN, or else of the extreme by the real parts and then by the imaginary ones."""
-        has_nan = isnan(z.real) | isnan(z.imag)
-        leads = equal(z.real, self.spread(self.reduce(extreme, where(has_nan, math.nan, z.real))))
-        best = self.reduce(extreme, where(leads, z.imag, identity(extreme, z.imag.dtype)))
-        wins = has_nan | (leads & equal(z.imag, self.spread(best)))
-        return self.reduce(Reducer.ARGMAX, graph.cast(wins, UINT8), self.positions)
-
-    def product(self, factors: Node) -> Parts:
-        if self.length > _LONGEST_PRODUCT:
-            raise Unfused("a long product of complex numbers has no kernel")
-        value = Parts(*graph.parts(graph.constant(1, factors.dtype)))
-        for n in range(self.length):
-            factor = graph.view(factors, Layout((self.count,), (self.length,), n))
-            value = plain_product(value, Parts(*graph.parts(factor)))
-        return value
+def complex_product(factors: Node, kept: Shape, swept: Shape) -> Node:
+    """A short row is multiplied in order. A long one is the product of its sizes, which is NumPy's in overflow and
+    underflow, times that of its directions, which can do neither."""
+    if math.prod(swept) <= LONGEST_ORDERED:
+        return graph.reduce(Reducer.ORDERED_PROD, (factors,), kept, swept)
+    z = Parts(*graph.parts(factors))
+    sizes = absolute(z)
+    directions = where(equal(sizes, 0), 1, graph.pair(*z.each(lambda part: part / sizes)))
+    size, direction = float_product(sizes, kept, swept), graph.reduce(Reducer.PROD, (directions,), kept, swept)
+    return graph.pair(*(part * size for part in graph.parts(direction)))

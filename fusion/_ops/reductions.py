@@ -12,7 +12,7 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, elementwise, read, reading, result, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
-from fusion._ops import complex_reducers
+from fusion._ops.complex_reducers import complex_product, complex_sum
 from fusion._ops.creation import into
 from fusion._ops.elementwise import REDUCE_METHODS, apply_ufunc, as_mask
 from fusion._ops.items import as_items
@@ -56,9 +56,7 @@ def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, s
     node = read(array, order=kept + swept)
     if node.dtype == FLOAT16 or (positional and node.dtype == BOOL):
         node = graph.cast(node, FLOAT32 if node.dtype == FLOAT16 else UINT8)
-    if node.dtype.kind == "c" and length > 1 and rows:
-        node = complex_reducers.reduced(reducer, node, kept_shape, swept_shape)
-    elif positional and length > 1 and rows:
+    if positional and length > 1 and rows:
         counting = in_order((rows, length), (0, 1))._replace(strides=(0, 1))
         node = graph.reduce(reducer, (node, graph.view(graph.iota(length), counting)), kept_shape, swept_shape)
     elif positional:
@@ -68,6 +66,10 @@ def reduce(reducer: Reducer, array: Array, axes: Axes, keepdims: bool = False, s
     elif length > 1 and rows and node.dtype.kind == "f" and reducer == Reducer.PROD:
         first = None if start is None else graph.cast(read(start), node.dtype)
         node = float_product(node, kept_shape, swept_shape, first)
+    elif length > 1 and rows and node.dtype.kind == "c" and reducer == Reducer.PROD:
+        node = complex_product(node, kept_shape, swept_shape)
+    elif length > 1 and rows and node.dtype.kind == "c" and reducer.plain == Reducer.SUM:
+        node = complex_sum(reducer, node, kept_shape, swept_shape)
     elif length > 1 and rows:
         on_bool = {Reducer.SUM: Reducer.MAX, Reducer.PROD: Reducer.MIN} if node.dtype == BOOL else {}
         node = graph.reduce(on_bool.get(reducer, reducer), (node,), kept_shape, swept_shape)

@@ -19,7 +19,8 @@ check     value          n                writes `value` (int64) to access n if 
 
 float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
 cast to and from float32. bool is one byte in memory, 0 or 1 when stored and true if not 0 when loaded. A complex
-number is a storage type too: it is loaded, stored, gathered and looked up whole, and all else is done to its parts.
+number is a storage type too: it is loaded, stored, gathered, looked up and reduced (but for a sum) whole, and all else
+is done to its parts.
 
 The position of an argmin or an argmax, if it is an `index`, never falls along an axis.
 

@@ -172,6 +172,7 @@ def _reducer_faults(reducer: Reducer, operands: list[DType]) -> Iterator[str]:
     if len(operands) != (2 if reducer in EXTREME_OF else 1):
         yield "argmin and argmax take a position, and no other reducer does"
     kinds = "f" if reducer in _ON_FLOATS else "biuf" if reducer in (Reducer.MIN, Reducer.MAX) else "iuf"
+    kinds += "c" if reducer.plain not in (Reducer.SUM, Reducer.SETTLED_PROD) else ""
     if operands[0].kind not in kinds:
         yield f"{reducer} does not take {operands[0]}"
 
