@@ -110,12 +110,13 @@ def share(source: Source, results: Sequence[tuple[TeamReducer, Partial]], group_
     with source.block("for (int reach = gap; reach < gap * team && reach < EXCHANGE_REACH; reach *= 2)"):
         for reducer, result in results:
             fields = zip(result, reducer.dtypes, strict=True)
-            reducer.merge(result, [from_word(_exchanged(name, dtype), dtype) for name, dtype in fields])
+            reducer.merge(result, [exchanged(name, dtype) for name, dtype in fields])
     _share_in_memory(source, results, group_size)
 
 
-def _exchanged(name: str, dtype: DType) -> str:
-    return f"exchange_{wrapping_type(dtype)}({_as_word(name, dtype)}, reach)"
+def exchanged(name: str, dtype: DType) -> str:
+    """The variable of the item whose place differs by the bits of `reach`."""
+    return from_word(f"exchange_{wrapping_type(dtype)}({_as_word(name, dtype)}, reach)", dtype)
 
 
 def _as_word(name: str, dtype: DType) -> str:
@@ -125,9 +126,9 @@ def _as_word(name: str, dtype: DType) -> str:
 def _share_in_memory(source: Source, results: Sequence[tuple[TeamReducer, Partial]], group_size: int) -> None:
     """The rest of the butterfly, four members at a step."""
     count = _SHARED_AT_ONCE // group_size
-    for first in range(0, len(results), count):
-        batch = results[first : first + count]
-        with source.block("for (int reach = max(gap, EXCHANGE_REACH); reach < gap * team; reach *= 4)"):
+    # One loop for all: the time that PoCL takes to compile grows steeply with the number of loops that have barriers.
+    with source.block("for (int reach = max(gap, EXCHANGE_REACH); reach < gap * team; reach *= 4)"):
+        for batch in (results[first : first + count] for first in range(0, len(results), count)):
             rows: Counter[str] = Counter()
             places: dict[str, str] = {}
             for reducer, result in batch:

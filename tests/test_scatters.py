@@ -133,12 +133,18 @@ def test_rows_and_lines(device):
     assert_same(*both(lambda a, ids, x: np.put_along_axis(a, ids, x, 0), np.ones((4, 21), np.float32), places, rows))
 
 
-def test_costly_values_for_a_large_target():
+def test_threads_share_a_large_target():
     def deposit(a, ids, x):
         np.add.at(a, ids, np.floor(np.exp(np.sin(x) + np.cos(x) + np.tan(x / 9))))
 
     rng = np.random.default_rng(2)
-    assert_same(*both(deposit, np.zeros(50_000), rng.integers(0, 50_000, 30_001), rng.normal(size=30_001)))
+    ids, x = rng.integers(-900, 900, 30_001) * 1234, rng.normal(size=30_001)
+    for write in (deposit, assign):
+        assert_same(*both(write, np.zeros(1_200_000), ids, x))
+    assert_same(*both(assign, np.zeros((900, 19)), ids // 1234, rng.normal(size=(30_001, 19))))
+    with pytest.raises(IndexError, match="index 1200000 is out of bounds"):
+        fx.jit(assign)(a := np.zeros(1_200_000), np.where(np.arange(30_001) == 29_999, 1_200_000, ids), x)
+    assert not a.any()
 
 
 def test_a_float_sum_meets_its_bound_with_the_same_bits_on_every_run(device):

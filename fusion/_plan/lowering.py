@@ -1,5 +1,6 @@
 """Turns a group into a launch."""
 
+import math
 from collections.abc import Container
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from fusion._plan.program import ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
-from fusion.core.layout import Layout, merge_axes
+from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import PRIMITIVES, Op, Scattering
 from fusion.core.products import Product
 
@@ -32,22 +33,24 @@ class UnfitEpilogue(Exception):
 
 
 def lower(group: Group, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
-    if group.sort is not None:
-        return _sorting(group.sort, entries, addressing)
+    if group.apart is not None:
+        return _apart(group.apart, entries, addressing)
     return _Lowering(group, entries, addressing).launch()
 
 
-def _sorting(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
+def _apart(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
     entry = entries[node]
-    (source,), (length, gives_positions) = entry.args, entry.attribute
+    (source,), (run, option) = entry.args, entry.attribute
+    lengths = run if entry.op == Op.FFT else (run,)
+    length = math.prod(lengths)
     instructions = (
         Instruction(Op.LOAD, entries[source].dtype, (), 0, 1),
-        Instruction(Op.SORT, entry.dtype, (0,), gives_positions, 1),
+        Instruction(entry.op, entry.dtype, (0,), option, 1),
         Instruction(Op.STORE, entry.dtype, (1,), 1, 1),
     )
     buffers = addressing.read(source, None), addressing.write(node, Map())[0]
-    accesses = tuple(Access(buffer, 0, ((length,), (1,))) for buffer in buffers)
-    return Launch(Kernel(instructions, (-1, 0)), ((entry.size // length,), (length,)), accesses)
+    accesses = tuple(Access(buffer, 0, ((length,), contiguous(lengths).strides)) for buffer in buffers)
+    return Launch(Kernel(instructions, (-1, 0)), ((entry.size // length,), lengths), accesses)
 
 
 def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:
@@ -85,7 +88,8 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        arranged = _arrange(self.space, self.accesses, stored, {0} if self.scattering else kernel.ordered_loops)
+        ordered = {0} if self.scattering else {1} if kernel.scans else kernel.ordered_loops
+        arranged = _arrange(self.space, self.accesses, stored, ordered)
         return Launch(kernel, *arranged, tuple(self.scalars), scattering=self.scattering)
 
     def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
@@ -130,6 +134,11 @@ class _Lowering:
             case Op.GUARD:
                 self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
+            case Op.SCAN:
+                return self.assembler.scan(entry.attribute.reducer, args[0], value.loop)
+            case Op.PLACE:
+                assert value.address is not None
+                return self.access(Op.PLACE, entry.dtype, args, *self.addressing.write(value.node, value.address))
             case Op.REDUCE:
                 parent = self.space.parents[value.loop]
                 return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)

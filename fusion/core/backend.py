@@ -79,6 +79,12 @@ class Backend(Protocol):
         The launches may hold sizes that vary, and the runner is then one that is made `later`.
         """
 
+    def has_transforms(self) -> bool:
+        """Whether it has Fourier transforms at all."""
+
+    def takes_transform(self, shape: Shape, dtype: DType, /) -> bool:
+        """Whether it has the one along all axes but the first. Finding out may compile it."""
+
     def takes_nest(self, nest: Nest, /) -> bool:
         """Whether it can run this one. A device other than the CPU is asked only of one that has a grid."""
 
