@@ -159,8 +159,7 @@ class OpenCLBackend:
 
     def _step(self, session: Session, skeleton: Skeleton | Launch) -> Queued:
         if isinstance(skeleton, Launch):
-            with self._guard.lock:
-                return transforms.BoundTransform(session, pinned(skeleton))
+            return transforms.BoundTransform(session, pinned(skeleton))
         group_size = self.group_size
         while True:
             call = skeleton(group_size)

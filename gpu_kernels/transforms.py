@@ -1,9 +1,8 @@
 """Fourier transforms by VkFFT, through the optional package pyvkfft."""
 
-import contextlib
+import atexit
 import functools
 import importlib
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,11 +29,14 @@ def library() -> Any:
 @functools.lru_cache(maxsize=_KEPT_PLANS)
 def plan_for(session: Session, shape: Shape, dtype: DType) -> Any:
     """For all axes but the first, without scaling. None if VkFFT cannot make one."""
-    rank = len(shape) - 1
-    # Tables of sines are more accurate than the ones that a GPU computes. pyvkfft prints the errors that it raises.
-    with contextlib.suppress(RuntimeError), contextlib.redirect_stdout(io.StringIO()):
-        return library().VkFFTApp(shape, dtype, session.queue, rank, inplace=False, norm=0, useLUT=1)
-    return None
+    try:
+        # Tables of sines are more accurate than those that a GPU computes.
+        return library().VkFFTApp(shape, dtype, session.queue, len(shape) - 1, inplace=False, norm=0, useLUT=1)
+    except RuntimeError:
+        return None
+
+
+atexit.register(plan_for.cache_clear)  # a plan cannot be freed once pyvkfft's module has gone
 
 
 class BoundTransform:
@@ -42,17 +44,16 @@ class BoundTransform:
 
     def __init__(self, session: Session, launch: Launch) -> None:
         (rows,), lengths = launch.extents
-        _, self._dtype, _, is_inverse, _ = launch.kernel.instructions[1]
+        _, self._dtype, _, self._is_inverse, _ = launch.kernel.instructions[1]
         self._session, self._shape = session, (rows, *lengths)
         self._buffers = [access.buffer for access in launch.accesses]
-        if (plan := plan_for(session, self._shape, self._dtype)) is None:
-            raise DeviceError(f"VkFFT could not plan a transform of shape {self._shape} on {session.name}")
-        self._run = plan.ifft if is_inverse else plan.fft
 
     def enqueue(self, scalars: bytes, buffers: Sequence[DeviceMemory]) -> None:
+        if (plan := plan_for(self._session, self._shape, self._dtype)) is None:
+            raise DeviceError(f"VkFFT could not plan a transform of shape {self._shape} on {self._session.name}")
         queue, kind = self._session.queue, library().cla.Array
         source, target = (kind(queue, self._shape, self._dtype, data=buffers[n].buffer) for n in self._buffers)
         try:
-            self._run(source, target, queue)
+            (plan.ifft if self._is_inverse else plan.fft)(source, target, queue)
         except RuntimeError as error:
             raise DeviceError(f"{self._session.name} could not run a Fourier transform: {error}") from error

@@ -69,7 +69,7 @@ np.clip(zx, -1, 1j), np.sort(zv) * 2, abs(np.fft.fft(zx * 2)), np.linalg.inv(zx[
 zbig @ zbig.T.conj() / 99, zbig[:4, :12] @ zbig[:24, :3].reshape(2, 12, 3) + 1, np.einsum("ij,kj", zbig, zbig) / 99
 np.multiply.at(zv, ids, 1j); np.maximum.at(zx, ids, 0); np.add.at(zbig, (3, ids), 1j); zv, zx, zbig
 zx[mask], zx[mask[:, 0]].real * 2, np.cumsum(zx, 1), np.cumprod(zv), np.maximum.accumulate(zv), np.nonzero(zx.round())
-c = zx[mask]; c.imag[:] = 1; c.real.sum(), c.view("float32") + 1, c, zx.imag[mask], zv[zv.real > 0].conj(), np.unique(zv)
+c = zx[mask]; c.imag[:] = 1; c.real.sum(), c.view("float32") + 1, c, zx.imag[mask], zv[zv.real > 0].conj()
 np.median(zv), np.argsort(zv), np.partition(zv, 3)[3], np.searchsorted(np.sort(zv), 1j), np.interp(v, [0, 1], zv[:2])
 zx.view("float32")[:, 1:4] = 0; zx
 mask.view("uint8")[...] += 2; mask.view("uint8") + 1

@@ -70,11 +70,7 @@ class KernelReport:
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
         verb = "scanning" if self.kind == "scan" else "reducing"
-        reduced = (
-            f", {verb} {' and '.join(dict.fromkeys(inner))} for each"
-            if inner and self.kind not in ("sort", "fft")
-            else ""
-        )
+        reduced = f", {verb} {' and '.join(dict.fromkeys(inner))} for each" if inner and is_folded else ""
         return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
 
     @property

@@ -100,7 +100,7 @@ def _transform(array: Array, lengths: Sequence[Any], axes: Sequence[Any], norm: 
     if norm == "ortho" or (norm == "forward") != kind.is_inverse:
         value = value * math.prod(lengths) ** (-0.5 if norm == "ortho" else -1)
     is_finished = not value._is_view and value._layout == in_order(value.shape, order)
-    return value if is_finished else copy_of(value, order=order)  # type: ignore[no-any-return]
+    return value if is_finished else copy_of(value, order=order)
 
 
 def _register(name: str, kind: _Kind) -> None:
@@ -111,7 +111,7 @@ def _register(name: str, kind: _Kind) -> None:
     def along_several(array: Array, s: Any, axes: Any, norm: Any) -> Array:
         if not np.iterable(axes) or not (s is None or (np.iterable(s) and None not in s)):
             raise Unfused("this Fourier transform has no kernel for these arguments")
-        return _transform(array, [None] * len(axes) if s is None else list(s), list(axes), norm, kind)
+        return _transform(array, [None for _ in axes] if s is None else list(s), list(axes), norm, kind)
 
     @implements(getattr(np.fft, f"{name}2"))
     def along_two(a: Any, s: Any = None, axes: Any = (-2, -1), norm: Any = None) -> Array:
