@@ -69,6 +69,7 @@ class KernelReport:
     @property
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
+        is_folded = self.kind not in ("sort", "fft")
         verb = "scanning" if self.kind == "scan" else "reducing"
         reduced = f", {verb} {' and '.join(dict.fromkeys(inner))} for each" if inner and is_folded else ""
         return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
