@@ -1,5 +1,6 @@
 """Turns a group into a launch."""
 
+import math
 from collections.abc import Container
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from fusion._plan.program import ProgramEntry
 from fusion._plan.space import Map, Space
 from fusion.core.dtypes import INT64, DType, Shape
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
-from fusion.core.layout import Layout, merge_axes
+from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import PRIMITIVES, Op, Scattering
 from fusion.core.products import Product
 
@@ -32,22 +33,24 @@ class UnfitEpilogue(Exception):
 
 
 def lower(group: Group, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
-    if group.sort is not None:
-        return _sorting(group.sort, entries, addressing)
+    if group.apart is not None:
+        return _apart(group.apart, entries, addressing)
     return _Lowering(group, entries, addressing).launch()
 
 
-def _sorting(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
+def _apart(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing) -> Launch:
     entry = entries[node]
-    (source,), (length, gives_positions) = entry.args, entry.attribute
+    (source,), (run, option) = entry.args, entry.attribute
+    lengths = run if entry.op == Op.FFT else (run,)
+    length = math.prod(lengths)
     instructions = (
         Instruction(Op.LOAD, entries[source].dtype, (), 0, 1),
-        Instruction(Op.SORT, entry.dtype, (0,), gives_positions, 1),
+        Instruction(entry.op, entry.dtype, (0,), option, 1),
         Instruction(Op.STORE, entry.dtype, (1,), 1, 1),
     )
     buffers = addressing.read(source, None), addressing.write(node, Map())[0]
-    accesses = tuple(Access(buffer, 0, ((length,), (1,))) for buffer in buffers)
-    return Launch(Kernel(instructions, (-1, 0)), ((entry.size // length,), (length,)), accesses)
+    accesses = tuple(Access(buffer, 0, ((length,), contiguous(lengths).strides)) for buffer in buffers)
+    return Launch(Kernel(instructions, (-1, 0)), ((entry.size // length,), lengths), accesses)
 
 
 def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:

@@ -73,6 +73,10 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
         case Op.SCATTER:
             return _scattered(_whole(args[0], node.size).copy(), args[1], args[2], node.attribute)
+        case Op.FFT:
+            lengths, is_inverse = node.attribute
+            runs, axes = _whole(args[0], node.size).reshape(-1, *lengths), range(-len(lengths), 0)
+            return np.fft.ifftn(runs, axes=axes, norm="forward") if is_inverse else np.fft.fftn(runs, axes=axes)
         case Op.SORT:
             runs = _whole(args[0], node.size).reshape(-1, node.attribute.length)
             return (np.argsort if node.attribute.gives_positions else np.sort)(runs, kind="stable")

@@ -17,11 +17,13 @@ store     value          n                writes access n; no two iterations wri
 place     offset, keep, value  n          as a store at access n plus `offset`, but only if `keep` holds
 scatter   value, offset  n                writes access n plus `offset`, as the launch's `scattering` says
 sort      load           gives positions  loop 1 in order; beside its load and its store the kernel has nothing
+fft       load           is inverse       the Fourier transform over the axes of loop 1; likewise alone
 check     value          n                writes `value` (int64) to access n if it is not 0; any one writer may win
 
 float16 is only a storage type here: it is loaded, stored, gathered, looked up, selected by `where`, bit-cast, and
 cast to and from float32. bool is one byte in memory, 0 or 1 when stored and true if not 0 when loaded. A complex
-number is a storage type too: it is loaded, stored, gathered and looked up whole, and all else is done to its parts.
+number is a storage type too: it is loaded, stored, gathered, looked up and reduced (but for a sum) whole, and all else
+is done to its parts.
 
 A kernel with a scan has one loop inside loop 0, whose axes are in the scan's order. A scan takes no bool. It multiplies
 floats in order. It may add them in any order in which a term of 0 leaves the sum as it is, and no other term moves it
@@ -73,7 +75,7 @@ class Kernel(NamedTuple):
         for instruction in self.instructions:
             if instruction.op == Op.PRODUCT:
                 return "matmul" if instruction.attribute == ProductKind.MATMUL else "conv"
-            if instruction.op in (Op.SCATTER, Op.SORT):
+            if instruction.op in (Op.SCATTER, Op.SORT, Op.FFT):
                 return str(instruction.op)
         if len(self.parents) > 1:
             return "scan" if self.scans else "reduce"
