@@ -201,8 +201,9 @@ class Tape(Recording):
         assumed, self._assumed = self._assumed, {}
         if assumed:
             super()._attempt([condition._storage for condition, _ in assumed.values()])
-            operands = {name: _returned(condition) for name, (condition, _) in assumed.items()}
-            self.steps.append(HostCall(operands, [line for _, line in assumed.values()], [], None))
+            step = HostCall({}, [line for _, line in assumed.values()], [], None)
+            step.operands.update((name, _returned(condition)) for name, (condition, _) in assumed.items())
+            self.steps.append(step)
 
     def check_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
