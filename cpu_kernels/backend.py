@@ -85,6 +85,12 @@ class CpuBackend:
         tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
+    def has_transforms(self) -> bool:
+        return False
+
+    def takes_transform(self, shape: Shape, dtype: DType, /) -> bool:
+        return False
+
     def takes_nest(self, nest: Nest, /) -> bool:
         return True
 
@@ -112,7 +118,7 @@ def make_task(launch: Launch) -> runtime.Task:
 def _buffer_count(launches: Sequence[Launch]) -> int:
     numbers = [access.buffer for launch in launches for access in launch.accesses]
     products = [launch.product for launch in launches if launch.product is not None]
-    numbers += [operand.buffer for product in products for operand in (product.left, product.right)]
+    numbers += [operand.buffer for product in products for operand in product.operands]
     return max(numbers, default=-1) + 1
 
 

@@ -15,7 +15,8 @@ from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
 from fusion.core.operations import Op
 from fusion.core.products import Packing
-from fusion.core.sizes import later, most, varies
+from fusion.core.sizes import later, most, pinned, varies
+from fusion.gpu_kernels import transforms
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
@@ -28,7 +29,7 @@ from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
 from fusion.gpu_kernels.recipes import Recipe, Skeleton
-from fusion.gpu_kernels.runner import BoundCall, QueueRunner
+from fusion.gpu_kernels.runner import BoundCall, Queued, QueueRunner
 from fusion.gpu_kernels.scatters import scatter_recipe
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.sorts import sort_recipe
@@ -97,16 +98,26 @@ class OpenCLBackend:
         return None
 
     def source(self, launch: Launch, /) -> str:
+        if launch.kernel.kind == Op.FFT:
+            return transforms.SOURCE
         return "\n".join(dict.fromkeys(each(self.group_size).source for each in self._recipe(launch).skeletons))
 
     def bind(self, launches: Sequence[Launch], /) -> Callable[..., None]:
         recipes = [self._recipe(launch) for launch in launches]
-        runner = self.bind_skeletons([skeleton for recipe in recipes for skeleton in recipe.skeletons])
+        runner = self.bind_skeletons([each for recipe in recipes for each in recipe.skeletons or recipe.foreign])
         sizes = [most(*each) for each in itertools.zip_longest(*(each.workspaces for each in recipes), fillvalue=0)]
         return later(self._with_workspaces, runner, *reversed(sizes)) if sizes else runner
 
     def _with_workspaces(self, runner: QueueRunner, *sizes: int) -> Callable[..., None]:
         return lambda scalars, *buffers: runner(scalars, *buffers, *[self.allocate((size,), UINT8) for size in sizes])
+
+    def has_transforms(self) -> bool:
+        # Work on a device without float64 may yet move to the CPU, which has none.
+        return "float64" not in self.info.lacks and transforms.library() is not None
+
+    def takes_transform(self, shape: Shape, dtype: DType, /) -> bool:
+        with self._guard.lock:
+            return self.has_transforms() and transforms.plan_for(self._open(), shape, dtype) is not None
 
     def takes_nest(self, nest: Nest, /) -> bool:
         return is_possible(nest, self.info)
@@ -117,7 +128,7 @@ class OpenCLBackend:
     def bind_nest(self, nest: Nest, /) -> NestRunner:
         return DeviceNest(self, nest)
 
-    def bind_skeletons(self, skeletons: Sequence[Skeleton]) -> QueueRunner:
+    def bind_skeletons(self, skeletons: Sequence[Skeleton | Launch]) -> QueueRunner:
         with self._guard.lock:
             session = self._open()
             steps = tuple(later(self._step, session, skeleton) for skeleton in skeletons)
@@ -132,6 +143,8 @@ class OpenCLBackend:
     def _recipe(self, launch: Launch) -> Recipe:
         if launch.scattering is not None:
             return scatter_recipe(launch, self.limits)
+        if launch.kernel.kind == Op.FFT:
+            return Recipe(foreign=[launch])
         if launch.kernel.kind == Op.SORT:
             return sort_recipe(launch, self.limits)
         launches, workspace_bytes = cut_depth(launch)
@@ -144,7 +157,9 @@ class OpenCLBackend:
             return later(self._skeleton, launch)
         return partial(generate_product, launch, self.limits)
 
-    def _step(self, session: Session, skeleton: Skeleton) -> BoundCall:
+    def _step(self, session: Session, skeleton: Skeleton | Launch) -> Queued:
+        if isinstance(skeleton, Launch):
+            return transforms.BoundTransform(session, pinned(skeleton))
         group_size = self.group_size
         while True:
             call = skeleton(group_size)

@@ -17,7 +17,7 @@ ENTRY = 800  # a split function is called
 SEARCH = 2000  # for a replay other than the most recent
 PIECE = 40  # what a piece that runs as written takes longer in a split function
 GUARD = 35  # one line of a replay
-_PLAN, _BUFFER, _LAUNCH = 300, 120, 80
+_PLAN, _BUFFER, _LAUNCH, _FAULTS = 300, 120, 80, 900
 _KERNEL_ELEMENT = 0.2
 # These two were measured as multiples of `NUMPY_UFUNC`, on a Skylake.
 _SPAN = 5000  # the memory under a view with gaps is found
@@ -25,6 +25,9 @@ _PAIR = 200  # an array that is written to is checked not to overlap another
 _MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 # A region's kernels take a tenth of a second to compile, so within a split function it must gain at least this much.
 LEAST_GAIN = 1000
+# A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
+LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 12
+LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
 
@@ -42,6 +45,7 @@ def replay_time(tape: Tape, guards: int) -> tuple[float, int]:
             continue
         plan = step.work.plan
         time += _PLAN + _BUFFER * (len(plan.allocations) + len(step.inputs) / 4) + _LAUNCH * len(plan.steps)
+        time += _FAULTS * bool(plan.faults)
         for launch in (each.launch for each in plan.steps):
             loops = range(len(launch.extents) if launch.product is None else 1)
             elements += most(*map(launch.iterations, loops))
@@ -53,3 +57,8 @@ def gain(numpy_time: float, numpy_growth: int, tape: Tape, guards: int) -> float
     time, growth = replay_time(tape, guards)
     tenths = round(10 * NUMPY_ELEMENT) * numpy_growth - round(10 * _KERNEL_ELEMENT) * growth
     return (tenths + round(10 * (numpy_time - time))) // 10
+
+
+def least_gain_in_library(largest: int) -> float:
+    """A single pass over an array is as quick in NumPy, and a library makes many that only check their input."""
+    return LEAST_GAIN_IN_LIBRARY + _KERNEL_ELEMENT * largest

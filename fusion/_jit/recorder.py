@@ -16,6 +16,7 @@ from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
 from fusion._jit import costs, purity
 from fusion._jit.aliasing import Neighbours, overlap
+from fusion._jit.assuming import Assumptions
 from fusion._jit.hosting import Host
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.reader import Reader, RecordingOptions
@@ -46,6 +47,7 @@ class ArrayRecorder(Reader):
     def __init__(self, script: Script, options: RecordingOptions, experience: Experience) -> None:
         super().__init__(script, options, experience)
         self.host = Host(self)
+        self.assumptions = Assumptions(self)
         self.most_work: float = _MOST_WORK
         self.numpy_time = 0.0  # of the work that has become kernels
         self.numpy_growth = 0  # how many elements more than today that work has, if sizes vary
@@ -157,6 +159,8 @@ class ArrayRecorder(Reader):
         sizes = [each._layout.size for each in arrays if type(each) is Array]
         if function is operator.setitem or name_of(function).rpartition(".")[2] in _WRITE_AT_INDICES:
             sizes = [self.tape.last_write]
+        elif function is operator.getitem and sizes[1:]:
+            del sizes[0]  # only what the indices pick is read
         if is_element or (self.numpy_time == before[0] and function is not operator.setitem and not self.tape.changed):
             self.work += 1 / 4
             if steps == len(self.tape.steps):

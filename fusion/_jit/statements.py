@@ -1,19 +1,23 @@
 """Runs the user's statements and functions on stand-ins.
 
-Nothing is ever caught: an error ends the region, and the statement then raises it as written.
+An error ends the region, and the statement then raises it as written. Only a library catches one, and only if the
+guards make it certain.
 """
 
 import ast
 import contextlib
 import functools
+import importlib.util
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fusion._jit import costs
 from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
-from fusion._jit.obstacles import Cause
+from fusion._jit.libraries import WarningState
+from fusion._jit.obstacles import Cause, is_foreseen
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
 from fusion._jit.source import Definition, body_of
@@ -121,6 +125,7 @@ class Interpreter(Evaluator):
         for node in body:
             self.at(node)
             self.tracer.work += 1 / 16
+            self.tracer.numpy_time += self.is_library * costs.LIBRARY_STATEMENT
             if (jump := getattr(self, f"_{type(node).__name__}", self.unknown)(node)) is not None:
                 return jump  # type: ignore[no-any-return]
         return None
@@ -201,17 +206,31 @@ class Interpreter(Evaluator):
     def _Try(self, node: ast.Try) -> Jump | None:
         if waits_for_warning(node):
             self.tracer.give_up("a warning is waited for, and kernels give none")
+        handlers, calls = self.tracer.handlers, dict(self.tracer.calls)
         self.tracer.handlers += bool(node.handlers)
-        jump = self.run(node.body)
-        self.tracer.handlers -= bool(node.handlers)
-        jump = jump or self.run(node.orelse)
+        try:
+            jump, sequel = self.run(node.body), node.orelse
+        except Exception as error:
+            if not self.is_library or not is_foreseen(error) or (handler := self._handler(node, error)) is None:
+                if node.finalbody or (node.handlers and not self.is_library):
+                    vars(error).clear()  # no handler further out may catch it, since this statement had its say first
+                raise
+            jump, sequel, self.tracer.calls = None, handler.body, calls
+        self.tracer.handlers = handlers
+        jump = jump or self.run(sequel)
         return self.run(node.finalbody) or jump
+
+    def _handler(self, node: ast.Try, error: Exception) -> ast.ExceptHandler | None:
+        for each in node.handlers:
+            if each.type is None or isinstance(error, self.tracer.lower(self.evaluate(each.type))):
+                return self.unknown(each) if each.name else each
+        return None
 
     def _With(self, node: ast.With) -> Jump | None:
         with contextlib.ExitStack() as stack:
             for each in node.items:
                 manager = self.evaluate(each.context_expr)
-                if type(manager) not in (ErrorState, contextlib.nullcontext):
+                if type(manager) not in (ErrorState, WarningState, contextlib.nullcontext):
                     self.tracer.give_up("a context manager is entered")
                 entered = stack.enter_context(manager)
                 if each.optional_vars is not None:
@@ -237,6 +256,7 @@ class Interpreter(Evaluator):
             self.frame.store(each.asname or package, module if each.asname else self.module(package))
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
-        module = self.unknown(node) if node.level else self.module(node.module)
+        package = self.frame.surroundings.function.__globals__.get("__package__")
+        module = self.module(importlib.util.resolve_name("." * node.level + (node.module or ""), package))
         for each in node.names:
             self.frame.store(each.asname or each.name, self.do(node, getattr, module, each.name))

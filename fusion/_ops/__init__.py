@@ -7,6 +7,7 @@ from fusion._ops import (  # noqa: F401
     einsum,
     elementwise,
     formulas,
+    fourier,
     indexing,
     joining,
     linear_algebra,

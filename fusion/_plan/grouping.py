@@ -25,9 +25,9 @@ _NEEDS_MEMORY = {
     Op.UPDATE: (1, "part of the value is overwritten next"),
     Op.SCATTER: (1, "the value is written to at indices next"),
     Op.SORT: (1, "the value is sorted next"),
+    Op.FFT: (1, "the value is transformed next"),
     Op.GATHER: (1, "the value is indexed by an array"),
     Op.LOOKUP: (1, "the value is a table"),
-    Op.PRODUCT: (2, "the value is an operand of a matmul or a convolution"),
 }
 _APART = -1  # in place of a product, in the kind of a group that no unrelated value joins
 
@@ -41,6 +41,12 @@ def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
+
+
+def _needs_memory(entry: ProgramEntry) -> tuple[int, str]:
+    if entry.op == Op.PRODUCT:
+        return len(entry.attribute.operands), "the value is an operand of a matmul or a convolution"
+    return _NEEDS_MEMORY.get(entry.op, (0, ""))
 
 
 def _places(uses: list[Use]) -> Places:
@@ -59,7 +65,7 @@ class _Grouping:
         self.alone = alone
         self.must_store: dict[int, str] = {}
         for entry in self.entries:
-            count, reason = _NEEDS_MEMORY.get(entry.op, (0, ""))
+            count, reason = _needs_memory(entry)
             self.must_store.update(dict.fromkeys(entry.args[:count], reason))
         self.must_store |= dict.fromkeys(program.outputs, "the value is a result") | alone
         self.estimates = costs.estimate(program, set(self.must_store))
@@ -87,9 +93,9 @@ class _Grouping:
             self.store_placed(node, uses)
         elif entry.op == Op.SCATTER:
             self.store_scatter(node)
-        elif entry.op == Op.SORT:
-            group = self.new_group(((), _APART), "the value is sorted")
-            group.sort = node
+        elif entry.op in (Op.SORT, Op.FFT):
+            group = self.new_group(((), _APART), f"the value is {'sorted' if entry.op == Op.SORT else 'transformed'}")
+            group.apart = node
             self.want(entry.args[0], Use(group, None))
         elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):
@@ -265,7 +271,7 @@ class _Grouping:
             assert value.address is not None
             map = value.address if entry.op == Op.VIEW else map
         for position, arg in enumerate(entry.args):
-            whole = position < _NEEDS_MEMORY.get(entry.op, (0, ""))[0]
+            whole = position < _needs_memory(entry)[0]
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
         self.add_value(group, value, wanting)
 

@@ -4,12 +4,24 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, FLOAT16, INT32, INT64, SUPPORTED, UINT8, UINT16, DType, part_of
+from fusion.core.dtypes import (
+    BOOL,
+    COMPLEX_DTYPES,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    INT64,
+    SUPPORTED,
+    UINT8,
+    UINT16,
+    DType,
+    part_of,
+)
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
 from fusion.core.operations import NUMBERS, Op, Primitive, Result, Scattering
-from fusion.core.products import Product, sum_dtype
+from fusion.core.products import EXPANDED, Product, ProductKind, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
 from fusion.core.scatters import COMBINERS
 
@@ -53,6 +65,10 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _update_faults(node, node.attribute, overwritten)
         case Op.SCATTER:
             yield from _scatter_faults(node, node.attribute, overwritten)
+        case Op.FFT:
+            yield from _size_faults("the source", node.args[0].size, node.size)
+            yield from _size_faults("the last run", node.size % math.prod(node.attribute.lengths), 0)
+            yield from _dtype_faults("the source", node.dtype, COMPLEX_DTYPES)
         case Op.SORT:
             (source,), (length, gives_positions) = node.args, node.attribute
             yield from _size_faults("the source", source.size, node.size)
@@ -100,15 +116,20 @@ def _scatter_faults(node: Node, scattering: Scattering, overwritten: set[Node]) 
 
 def _product_faults(node: Node, product: Product) -> Iterator[str]:
     yield from _size_faults("the description", math.prod(product.shape), node.size)
-    for operand, memory in zip((product.left, product.right), node.args, strict=False):
+    operands, zero_points = product.operands, node.args[len(product.operands) :]
+    for operand, memory in zip(operands, node.args, strict=False):
         yield from _dtype_faults("an operand", memory.dtype, [operand.dtype])
-        yield from _dtype_faults("the sum", node.dtype, [sum_dtype(operand.dtype)])
         yield from _bounds_faults(operand.layout, memory)
-    if bool(node.args[2:]) != (node.dtype == INT32):
+    may_expand = product.kind == ProductKind.MATMUL and product.left.dtype == FLOAT32
+    for operand in operands[: 1 if may_expand and product.right.dtype in EXPANDED else 2]:
+        yield from _dtype_faults("the sum", node.dtype, [sum_dtype(operand.dtype)])
+    if product.blocks and not (may_expand and product.right.dtype.itemsize == 1):
+        yield "only bytes that are expanded have blocks"
+    if bool(zero_points) != (node.dtype == INT32):
         yield "a product has zero points if it is of codes, and only then"
-    for zero_point in node.args[2:]:
+    for zero_point in zero_points:
         yield from _dtype_faults("a zero point", zero_point.dtype, [INT32])
-    yield from _operand_faults(node.args[2:], node.size)
+    yield from _operand_faults(zero_points, node.size)
 
 
 def _instruction_faults(kernel: Kernel, n: int) -> Iterator[str]:
@@ -187,6 +208,7 @@ def _reducer_faults(reducer: Reducer, operands: list[DType]) -> Iterator[str]:
     if len(operands) != (2 if reducer in EXTREME_OF else 1):
         yield "argmin and argmax take a position, and no other reducer does"
     kinds = "f" if reducer in _ON_FLOATS else "biuf" if reducer in (Reducer.MIN, Reducer.MAX) else "iuf"
+    kinds += "c" if reducer.plain not in (Reducer.SUM, Reducer.SETTLED_PROD) else ""
     if operands[0].kind not in kinds:
         yield f"{reducer} does not take {operands[0]}"
 
