@@ -106,11 +106,11 @@ def test_explain_begins_with_what_to_act_on():
             x = np.tanh(x) * 0.5 + 1
             if n % 500 == 0:
                 print(end="")
-        return x[x > 1] * 2
+        return np.unique(x) * 2
 
     explanation = fx.jit(solve).explain(X)
     heading, compiled, not_fused, *rest = str(explanation).splitlines()
     assert heading.startswith("solve:") and "compiled:" in compiled and len(rest) < 20
-    assert "return x[x > 1] * 2" in not_fused and "np.where" in not_fused
+    assert "return np.unique(x) * 2" in not_fused and "depends on the data" in not_fused
     (step,) = [kernel for kernel in explanation.kernels if "tanh" in kernel.operations]
     assert (__file__, solve.__code__.co_firstlineno + 2) in step.lines

@@ -27,6 +27,8 @@ v[n[mask]], v[(n * 2)[abs(n) < 6]], cube[:, n[abs(n) < 6]]
 i, j = np.nonzero(mask); x[j % 5, i]
 i = np.flatnonzero(ids > 0); i += 1; v[i]
 x[mask][x[mask] > 0]
+s = x[mask]; s[s < 0] = 0; s[s > 1] *= 2; s
+rows = x[v[:5] > 0]; rows[:, 0] *= 2; rows[:, 1:3] = rows[:, :2]; rows[..., -1] = 7; rows
 w = (x + 1j * y)[mask]; w, w.real, w.imag * np.angle(w), (cube * 1j)[v[:4] > 0]
 rows = x[v[:5] > 0]; rows[:, ::-1], rows[:, 0], rows, rows[:, None, 1] * rows
 rows = x[v[:5] > 0]; column = rows[:, 1]; rows += 1; column *= 2; rows, column
@@ -73,6 +75,7 @@ ERRORS = """
 x[v > 0]
 x[:, mask]
 x[mask] = v; x
+rows = x[v[:5] > 0]; rows[:, :2] = v[:3]; rows
 x[mask] = v[:0]; x
 x[mask] = y[~mask][:2]; x
 x[mask] = y; x

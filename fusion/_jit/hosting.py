@@ -127,7 +127,7 @@ class Host:
         depends = picks and not all(is_constant(each) for each in deciding)
         if (depends and not (name == "where" and len(leaves) == 3)) or reader.position in reader.experience.barred:
             what = "x[mask]" if name == "getitem" else name_of(function)
-            reader.give_up(f"the length of {what} depends on the data", "np.where(mask, x, 0) keeps the shape.")
+            reader.give_up(f"the length of {what} depends on the data")
         if (reader.position, _SIZED) in reader.experience.barred:
             reader.give_up(f"the length of {name_of(function)} is not known before it runs")
         size = sum(math.prod(reader.shape_of(x)) for x in leaves if is_ref(x, Sort.DATA) or issubclass(type(x), Array))

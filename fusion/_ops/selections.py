@@ -166,6 +166,8 @@ def _is_basic(index: Any) -> bool:
 @implements(operator.setitem)
 @takes_sizes
 def setitem(array: Any, index: Any, value: Any) -> None:
+    if (own := whole_of(array)) is not None and _is_assigned_unpicked(array, own, index, value):
+        return None
     if _is_basic(index):
         return indexing.setitem(array, index, value)
     items = _with_mask_for_coordinates(array, indexing.expanded(destination(array).shape, index)[0])
@@ -181,6 +183,22 @@ def setitem(array: Any, index: Any, value: Any) -> None:
     if whole is None:
         whole = _dealt_out(value, mask, value.ndim - trailing - 1)
     return assign(target, as_value(whole, target), spread(mask, trailing))
+
+
+def _is_assigned_unpicked(selection: Selection, whole: Array, index: Any, value: Any) -> bool:
+    """Write into a selection's whole array, if the index is one that `_of_selection` takes and the value fits."""
+    part = _of_selection(selection, whole, index)
+    if part is None or not (isinstance(value, Array) or is_single(value)):
+        return False
+    target, fitting = whole if part.origin is None else part.whole, beside(value, part.mask, part.trailing)
+    if target is None or fitting is None or (whole_of(value) is not None and value.ndim > part.ndim):
+        return False
+    try:
+        fitting = as_value(fitting, target, must_fit=part.origin is not None)
+    except ValueError:
+        return False  # the message should name the selection's own shape
+    assign(target, fitting, spread(part.mask, part.trailing) if part.origin is None else None)
+    return True
 
 
 def _dealt_out(values: Array, mask: Array, axis: int) -> Array:
