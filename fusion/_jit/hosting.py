@@ -76,7 +76,7 @@ class Host:
             reader.give_up(f"{name_of(function)} gives a view that kernels cannot follow")
         if is_known and self._keeps(parts):
             return map_leaves(lambda x: from_host(x) if type(x) is np.ndarray else x, outcome)
-        if not all(map(_is_data, parts)):
+        if not all(map(_is_data, parts)) or reader.filters:  # a replay would show the warnings that a library hides
             reader.give_up(reason)
         data = [each for each in leaves if is_ref(each, Sort.DATA) and each.label_ not in reader.late]
         if data and reader.has_written:  # which may be to the same memory, seen as another dtype
@@ -127,7 +127,7 @@ class Host:
         depends = picks and not all(is_constant(each) for each in deciding)
         if (depends and not (name == "where" and len(leaves) == 3)) or reader.position in reader.experience.barred:
             what = "x[mask]" if name == "getitem" else name_of(function)
-            reader.give_up(f"the length of {what} depends on the data", "np.where(mask, x, 0) keeps the shape.")
+            reader.give_up(f"the length of {what} depends on the data")
         if (reader.position, _SIZED) in reader.experience.barred:
             reader.give_up(f"the length of {name_of(function)} is not known before it runs")
         size = sum(math.prod(reader.shape_of(x)) for x in leaves if is_ref(x, Sort.DATA) or issubclass(type(x), Array))

@@ -47,7 +47,7 @@ class Group:
     scalars: set[int] = field(default_factory=set)
     cost: int = 0
     product: int | None = None
-    sort: int | None = None
+    apart: int | None = None  # a sort or a Fourier transform, which shares its launch with nothing
     scatters: bool = False
     split: bool = False  # holds a reduction that the dispatcher must remain able to cut into parts
     ordered: bool = False  # holds a reduction that takes its row in order, directly inside loop 0

@@ -133,6 +133,12 @@ class Streamed:
     def source(self, launch: Launch, /) -> str:
         return (cpu() if _stays_on_host(launch) else self.device).source(launch)
 
+    def has_transforms(self) -> bool:
+        return self.device.has_transforms()
+
+    def takes_transform(self, shape: Shape, dtype: DType, /) -> bool:
+        return self.device.takes_transform(shape, dtype)
+
     def takes_nest(self, nest: Nest, /) -> bool:
         return self.device.takes_nest(nest)
 
