@@ -32,6 +32,8 @@ LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
 MOST_LOSS = 20_000
 
 RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
+SPLITTING, COMPILING = 300_000, 80_000_000  # a piece, and a kernel
+MOST_EFFORT_IN_LIBRARIES = 1e9  # in one call
 
 
 def replay_time(tape: Tape, guards: int) -> tuple[float, int]:
@@ -59,6 +61,6 @@ def gain(numpy_time: float, numpy_growth: int, tape: Tape, guards: int) -> float
     return (tenths + round(10 * (numpy_time - time))) // 10
 
 
-def least_gain_in_library(largest: int) -> float:
+def least_gain_in_library(largest: int, kernels: int) -> float:
     """A single pass over an array is as quick in NumPy, and a library makes many that only check their input."""
-    return LEAST_GAIN_IN_LIBRARY + _KERNEL_ELEMENT * largest
+    return LEAST_GAIN_IN_LIBRARY * kernels + _KERNEL_ELEMENT * largest

@@ -49,6 +49,12 @@ class Region(NamedTuple):
         return any(isinstance(step, Launches) and step.work.plan.steps for step in self.tracer.tape.steps)
 
     @property
+    def kernels(self) -> int:
+        """How many different ones it has."""
+        plans = [step.work.plan for step in self.tracer.tape.steps if isinstance(step, Launches)]
+        return len({kernel for plan in plans for kernel in plan.kernels})
+
+    @property
     def has_own_arrays(self) -> bool:
         """Whether it is given `Array`s or `QArray`s, which NumPy cannot work on."""
         return any(each.holder is not None for each in self.tracer.tape.inputs.values())

@@ -13,7 +13,7 @@ from fusion._array.storage import Storage
 from fusion._jit.reader import Reader
 from fusion._jit.results import attributes_of
 from fusion._jit.values import Ref, Sort, actual, is_ref
-from fusion.core import graph
+from fusion.core import graph, host
 from fusion.core.dtypes import HostArray
 from fusion.core.graph import Buffer
 from fusion.core.libraries import belongs_to
@@ -39,7 +39,7 @@ def expendable(value: Any) -> Any:
             return copy.deepcopy(value) if is_foreign(value) or _holds_arrays(value) else value
         return value
     twin = value.copy("K")
-    twin.flags.writeable = value.flags.writeable
+    twin.flags.writeable = host.is_writeable(value)
     return twin
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusion._run.devices import cpu
+from fusion.core import host
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import DType, HostArray, Shape
 
@@ -80,7 +81,7 @@ class Residence:
         same = [each for each in near if (each.start, each.count, each.dtype) == (start, memory.size, memory.dtype)]
         if not same:
             self._drop(near)
-        is_worth_keeping = memory.size > MOST_ON_HOST and (owner.flags.writeable or not memory.flags.writeable)
+        is_worth_keeping = memory.size > MOST_ON_HOST and (owner.flags.writeable or not host.is_writeable(memory))
         return (owner if is_worth_keeping else None), start, same[0] if same else None
 
     def _add(self, owner: HostArray, copy: _Copy) -> None:

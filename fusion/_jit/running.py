@@ -38,7 +38,6 @@ _INSISTED_GAIN = 1e6  # of a region whose kernels were asked for, so that its lo
 _NEWS = 10 * costs.MOST_LOSS  # while a call is explained, a loop goes on as long as it reaches new sites
 _FREE_ENTRIES = 64  # into one function while the call loses, as in a recursion that has no array work
 _MOST_FUNCTIONS = 1024
-_MOST_IN_LIBRARIES = 3000  # pieces, which take about a second to compile and record
 _NOTHING: dict[str, Any] = {}
 
 
@@ -71,7 +70,6 @@ class Drivers:
     def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
         self.function, self.package = function, purity.package_of(function)
-        self.pieces_in_libraries = 0  # that have been compiled
         self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
         # By the ids of a function's code and globals, which the entry keeps alive.
         self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
@@ -83,7 +81,7 @@ class Drivers:
             if len(self._found) > _MOST_FUNCTIONS:
                 self._found.clear()
             is_library = libraries.is_library(function) and function is not self.function
-            if is_library and (not may_be_library or self.pieces_in_libraries > _MOST_IN_LIBRARIES):
+            if is_library and not may_be_library:
                 return None
             found = self._found[key] = self._compile(function, is_library), (code, namespace)
         return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
@@ -101,7 +99,6 @@ class Drivers:
         if definition is None or is_reflective(definition):
             return None
         split = split_of(definition)
-        self.pieces_in_libraries += is_library * len(split.pieces)
         driver = driver_of(split, code)
         if driver is None or VISITOR not in driver.co_freevars:
             return None
@@ -113,7 +110,7 @@ class Drivers:
 class Run:
     """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "drivers", "entries", "gain", "is_careful", "report", "residence")
+    __slots__ = ("accesses", "balances", "drivers", "effort", "entries", "gain", "is_careful", "report", "residence")
 
     def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
         home = drivers.options.placement.home
@@ -122,8 +119,14 @@ class Run:
         self.is_careful = home is not None or drivers.strict or report is not None
         self.gain = 0.0  # so far, over running undecorated
         self.accesses = 0
+        self.effort = 0.0  # that has gone into compiling the functions of libraries
         self.balances: dict[Piece, float] = {}  # of each loop
         self.entries: dict[int, int] = {}  # by the id of each driver
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the rest of the libraries' functions must run as written, so that the call does not take too long."""
+        return self.effort > costs.MOST_EFFORT_IN_LIBRARIES
 
     def call(self, driver: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.residence is None:
@@ -140,13 +143,15 @@ class Run:
         """
         kind = type(function)
         if kind is types.FunctionType:
-            is_open = prospect is not None and (not prospect.is_tried or prospect.worth > 0)
+            is_open = prospect is not None and (prospect.worth > 0 if prospect.is_tried else not self.is_spent)
             if (found := self.drivers.of(function, is_open)) is None:
                 return None
             entries = self.entries[id(found)] = self.entries.get(id(found), 0) + 1
             if entries > _FREE_ENTRIES and self.gain < -costs.MOST_LOSS and not self.is_careful:
                 return None
             trial = prospect if found.is_library and prospect is not None and not prospect.is_tried else None
+            if trial is not None and entries == 1:
+                self.effort += costs.SPLITTING * len(found.sites)
             cells = [*(function.__closure__ or ())]
             cells.insert(found.cell, types.CellType(Visitor(self, found, function, trial)))
             driver = types.FunctionType(found.code, function.__globals__, None, function.__defaults__, tuple(cells))
@@ -348,12 +353,14 @@ class Visitor:
         site, run, split = self.sites[number], self.run, self.driver.split
         key, size = shapes_of(map(variables.get, site.variables))
         outcome = site.find(verdict, key, variables, run.residence)
-        run.gain -= costs.SEARCH
+        run.gain -= costs.SEARCH if self.prospect is None else 0
         if not is_miss(outcome):
             return outcome  # type: ignore[no-any-return]
         options = run.drivers.options
         if not options.insists and (outcome := site.declines(key, size)) is not None:
             return outcome  # type: ignore[no-any-return]
+        if self.driver.is_library and run.is_spent:
+            return Outcome(number, number + 1, _NOTHING, -costs.VISIT)
         region, pieces, arrays = record_pieces(
             split, split.pieces[number], self.function, variables, options, site.experience, run.residence
         )
@@ -361,6 +368,7 @@ class Visitor:
         key, size = shapes_of(map(variables.get, site.variables))
         variant = self._variant(region, number, pieces)._replace(is_general=region.tracer.script.ledger.is_open)
         site.spent(key, size, variant)
+        run.effort += region.cost if self.driver.is_library else 0
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
         if not has_raised or not options.insists:  # its guards do not show what raised
@@ -377,7 +385,8 @@ class Visitor:
         is_array_work = bool(pieces) and region.has_kernels and tracer.largest > 1
         insists = run.drivers.options.insists and is_array_work
         is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
-        least = costs.least_gain_in_library(tracer.largest) if self.driver.is_library else costs.LEAST_GAIN
+        kernels = region.kernels if pieces and self.driver.is_library else 0
+        least = costs.least_gain_in_library(tracer.largest, kernels) if self.driver.is_library else costs.LEAST_GAIN
         pays = is_needed or (is_array_work and gain > least)
         if not pays and not run.drivers.options.insists:
             script.abridge()
@@ -400,6 +409,7 @@ class Visitor:
             reads = run.residence is not None and (tracer.tape.steps or tracer.element_accesses)
             lines = [f"{RESIDENCE}.fetch({label})" for label in touched if reads]
             return Variant(script.function([*lines, f"return {script.name(as_written)}"]), otherwise, region.cost, 0)
+        run.effort += costs.COMPILING * kernels
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
         if region.exposes_arrays and run.residence is not None:
             lines.append(f"{RESIDENCE}.share()")

@@ -148,7 +148,7 @@ class Tape(Recording):
         elif isinstance(value, Spec):
             form, layout, shape = "whole", contiguous(value.shape), value.shape
         else:
-            (form, layout, shape), writeable = _form(value, sized, placement), value.flags.writeable
+            (form, layout, shape), writeable = _form(value, sized, placement), host.is_writeable(value)
             if form != "packed" and mapping_of(value) is not None:
                 self._mapped.add(len(self.slots))
         held = self._new_slot(shape, dtype, home, placement)

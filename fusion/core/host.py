@@ -6,6 +6,8 @@ from numpy.lib.stride_tricks import as_strided
 from fusion.core.dtypes import DType, HostArray
 from fusion.core.layout import Layout, contiguous
 
+_WRITEABLE = 0x400
+
 
 def strided(memory: HostArray, layout: Layout, dtype: DType | None = None) -> HostArray:
     """The view of a C-contiguous array's memory that `layout` describes, in elements of `dtype` or of its own."""
@@ -47,3 +49,8 @@ def span(array: HostArray) -> HostArray:
 def packed(array: HostArray) -> HostArray:
     """An addressable copy without gaps, whose axes lie in memory in the same order."""
     return array.astype(array.dtype.newbyteorder("="), order="K")
+
+
+def is_writeable(array: HostArray) -> bool:
+    """`flags.writeable` gives a warning for what `numpy.broadcast_arrays` made."""
+    return bool(array.flags.num & _WRITEABLE)
