@@ -27,13 +27,14 @@ _MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 LEAST_GAIN = 1000
 # A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
 LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 12
+COLD = 6  # how much longer a visit takes there, since each runs once, after large arrays have emptied the caches
 LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
 
 RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
-SPLITTING, COMPILING = 300_000, 80_000_000  # a piece, and a kernel
-MOST_EFFORT_IN_LIBRARIES = 1e9  # in one call
+SPLITTING, COMPILING = 700_000, 80_000_000  # a piece, and a kernel
+MOST_EFFORT_IN_LIBRARIES = 9e8  # in one call
 
 
 def replay_time(tape: Tape, guards: int) -> tuple[float, int]:

@@ -23,6 +23,6 @@ class Prospect:
         """What a later call gains, in which the callees that did not pay run as written."""
         if self._worth is None and self.trial() is None:
             self._worth = 0  # in a recursion
-            worth = self.gain - costs.ENTRY + sum(each.worth for each in self.callees)
+            worth = self.gain - costs.COLD * costs.ENTRY + sum(each.worth for each in self.callees)
             self._worth, self.callees = worth if worth > costs.LEAST_GAIN_IN_LIBRARY else 0, []
         return self._worth or 0

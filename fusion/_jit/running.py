@@ -232,7 +232,7 @@ class Visitor:
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
         if self.prospect is not None:
-            self.prospect.gain += gain
+            self.prospect.gain += gain if gain > 0 else costs.COLD * gain
         if run.is_careful and done == number:
             self._before_python(outcome, variables)
         variables.clear()  # before Python 3.13 the frame keeps this dict, and so would keep its arrays
@@ -368,7 +368,7 @@ class Visitor:
         key, size = shapes_of(map(variables.get, site.variables))
         variant = self._variant(region, number, pieces)._replace(is_general=region.tracer.script.ledger.is_open)
         site.spent(key, size, variant)
-        run.effort += region.cost if self.driver.is_library else 0
+        run.effort += 3 * region.cost if self.driver.is_library else 0  # with longer attempts, and finding the source
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
         if not has_raised or not options.insists:  # its guards do not show what raised
