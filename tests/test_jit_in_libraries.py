@@ -109,6 +109,13 @@ def test_parameters_that_vary_are_not_recorded_again(recordings):
     launches(jitted, X, -1.0)
 
 
+def test_nor_are_sizes(recordings):
+    jitted = fx.jit(lambda x: special.logsumexp(stats.norm.logpdf(x)))
+    for size in range(100, 110):
+        assert launches(jitted, X.ravel()[:size])
+    assert len(recordings) == 2
+
+
 def test_a_librarys_settings_are_seen():
     jitted = fx.jit(lambda x: metrics.r2_score(x.ravel(), x.ravel() * 0.9))
     launches(jitted, X)

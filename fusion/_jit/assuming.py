@@ -19,6 +19,7 @@ from fusion._jit.reader import Reader
 from fusion._jit.script import UNSTEADY, Verdict
 from fusion._run.memory import memory_on
 from fusion.core import graph, host
+from fusion.core.dtypes import HostArray
 from fusion.core.graph import Node, SizeCell
 from fusion.core.interpreter import interpret
 from fusion.core.operations import Op
@@ -26,6 +27,7 @@ from fusion.core.sizes import today
 
 _MOST_ASSUMPTIONS = 64
 _LARGEST = 1 << 23  # elements of a value. NumPy holds all that a condition is made of at once
+_MOST_KEPT = 64 << 20  # bytes
 _NEEDED = "Python needs the value of an array to branch on it"
 
 
@@ -33,11 +35,16 @@ class Assumptions:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.fetch: Callable[[Any], Any] = lambda array: array  # brings one of the caller's arrays up to date
+        self._values: dict[Node, HostArray] = {}
         self._visits: collections.Counter[Hashable] = collections.Counter()
+
+    def release(self) -> None:
+        self._values.clear()
 
     def truth(self, array: Array) -> bool:
         reader = self.reader
-        if is_constant(array) or array.size != 1 or array._role is Role.ARRAY:
+        has_numbers = any(type(each.attribute) is Cell for each in graph.ancestors([array._node]))  # it would pin them
+        if (is_constant(array) and not has_numbers) or array.size != 1 or array._role is Role.ARRAY:
             return bool(array)
         self._visits[reader.position] += 1
         place = reader.position, self._visits[reader.position]
@@ -47,29 +54,34 @@ class Assumptions:
             reader.give_up(_NEEDED, cause=Cause.ORDER)
         condition, truths = copy_of(array), reader.experience.truths
         if place not in truths:
-            node = condition._node
-            truths[place] = bool(run_under(None, interpret, node, self._leaves(node))[0])
+            truths[place] = bool(self._today(condition._node)[0])
         failure = reader.script.name(Verdict(UNSTEADY, place))
         name = reader.script.variable()
         reader.tape.assume(name, condition, f"if {'not ' * truths[place]}{name}: return {failure}")
         return truths[place]
 
-    def _leaves(self, condition: Node) -> dict[Node, Any]:
-        """Today's values, which are not pinned."""
-        reader, values = self.reader, {}
-        inputs = {reader.tape.inputs[storage].slot: storage for storage in reader.given}
-        for node in graph.ancestors([condition]):
-            if node.op == Op.PRODUCT or today(node.size) > _LARGEST:
-                reader.give_up(_NEEDED)
+    def _today(self, condition: Node) -> HostArray:
+        """Its value, for which nothing is pinned. The next condition is likely made of the same values."""
+        values = self._values
+        if sum(each.nbytes for each in values.values()) > _MOST_KEPT:
+            values.clear()
+        nodes = graph.ancestors([condition], stop=values)
+        if any(each.op == Op.PRODUCT or today(each.size) > _LARGEST for each in nodes):
+            self.reader.give_up(_NEEDED)
+        values |= {each: self._given(each) for each in nodes if each.op == Op.BUFFER}
+        for node in nodes:
             if type(node.attribute) in (Cell, SizeCell):
                 values[node] = np.array([peek(node.attribute.number)]).astype(node.dtype)
-            elif node.op == Op.BUFFER and node.attribute.slot is None:
-                values[node] = memory_on(node, None).reshape(-1)
-            elif node.op == Op.BUFFER:
-                storage = inputs.get(node.attribute.slot)
-                if storage is None or not isinstance(given := reader.given[storage], np.ndarray):
-                    reader.give_up(_NEEDED, cause=Cause.ORDER)
+            elif node.op != Op.BUFFER:
+                values[node] = run_under(None, interpret, node, {each: values[each] for each in node.args})
+        return values[condition]
+
+    def _given(self, node: Node) -> HostArray:
+        reader = self.reader
+        if node.attribute.slot is None:
+            return memory_on(node, None).reshape(-1)  # type: ignore[no-any-return]
+        for storage, given in reader.given.items():
+            if (found := reader.tape.inputs[storage]).slot == node.attribute.slot and isinstance(given, np.ndarray):
                 self.fetch(given)
-                is_packed = reader.tape.inputs[storage].form == "packed"
-                values[node] = host.span(host.packed(given) if is_packed else given).reshape(-1)
-        return values
+                return host.span(host.packed(given) if found.form == "packed" else given).reshape(-1)
+        reader.give_up(_NEEDED, cause=Cause.ORDER)

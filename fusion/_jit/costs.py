@@ -28,7 +28,7 @@ LEAST_GAIN = 1000
 # A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
 LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 12
 COLD = 6  # how much longer a visit takes there, since each runs once, after large arrays have emptied the caches
-LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
+LIBRARY_STATEMENT = 400  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
 

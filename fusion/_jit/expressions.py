@@ -292,7 +292,11 @@ class Evaluator:
         return list(self._GeneratorExp(node))
 
     def _SetComp(self, node: ast.SetComp) -> Any:
-        return set(map(self.key, self._GeneratorExp(node)))
+        items = list(self._GeneratorExp(node))
+        is_of_shapes = all(type(each) is tuple and self.tracer.is_static(each) for each in items)
+        if self.is_library and is_of_shapes and self.tracer.varies(items):
+            return libraries.DistinctShapes(self.tracer, items)
+        return set(map(self.key, items))
 
     def _DictComp(self, node: ast.DictComp) -> Any:
         return dict(

@@ -135,8 +135,8 @@ class Jitted(Wrapper, Generic[P, R]):
         region = self._attempt(options, site.experience, args, kwargs)
         variant = self._variant(region, device)._replace(is_general=region.tracer.script.ledger.is_open)
         obstacle = region.tracer.obstacle
+        site.spent(key, size, variant, region.tracer.library_statements > 0)
         region.tracer.release()
-        site.spent(key, size, variant)
         if obstacle is not None:
             if obstacle.error is not None and self._is_operator:
                 raise obstacle.error

@@ -9,6 +9,7 @@ from fusion._array.array import Array
 from fusion._array.recorded_params import RecordedParams
 from fusion._array.varying import Varying
 from fusion._jit import objects, purity
+from fusion._jit.libraries import DistinctShapes, WarningState
 from fusion._jit.obstacles import foreseen
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.statements import Closure, ErrorState
@@ -27,10 +28,12 @@ class Inspector(ArrayRecorder):
             if id(value) not in self.labels:
                 self.give_up("the type of an array is asked for")
             return type(self.given[value._storage])
-        if kind in (Method, Super, ErrorState, types.GeneratorType):
+        if kind in (Method, Super, ErrorState, WarningState, types.GeneratorType):
             self.give_up("the type of a method or a generator is asked for")
         if kind is RecordedParams:
             return QParams
+        if kind is DistinctShapes:
+            return set
         if kind is Closure:
             return types.FunctionType
         return type(actual(value)) if kind in (Ref, Varying) else kind

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,23 @@ class Callback:
 
     def __reduce__(self) -> Any:
         return functools.partial, (self.__wrapped__,)
+
+
+class DistinctShapes:
+    """Stands for a set of shapes that vary, which is only counted or unpacked. To hash them would pin them."""
+
+    def __init__(self, reader: Reader, shapes: list[tuple[Any, ...]]) -> None:
+        self.reader = reader
+        self.shapes = [each for n, each in enumerate(shapes) if each not in shapes[:n]]
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return iter(self.shapes if len(self.shapes) == 1 else set(map(self.reader.pin, self.shapes)))
+
+    def __eq__(self, other: object) -> bool:
+        self.reader.give_up("sets of shapes are compared")
 
 
 class WarningState:

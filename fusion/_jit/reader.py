@@ -43,6 +43,7 @@ _ALIGNED_AND_WRITEABLE = 0x500  # in `ndarray.flags.num`
 _MOST_LINES = 40_000  # of guards: enough for some thousands of arrays, and half a second to compile
 _MOST_NUMBERS = 256  # in one container. More are data, and belong in an array
 _MOST_VALUES = 8  # at one position, each of which needs a record of its own
+_MOST_IN_LIBRARY = 2  # values of an integer, which is likely a size. Such records take a tenth of a second each
 _SIGNS = "add + sub - mul * truediv / floordiv // mod % pow ** eq == ne != lt < le <= gt > ge >="
 _INFIX = {getattr(operator, name): sign for name, sign in zip(_SIGNS.split()[::2], _SIGNS.split()[1::2], strict=True)}
 
@@ -82,6 +83,7 @@ class Reader:
         self.handlers = 0  # the `try` statements that are open
         self.filters = 0  # the blocks that are open in which a library hides warnings
         self.in_library = False  # whether the syntax is SciPy's or its like
+        self.library_statements = 0  # that have been recorded
         self.rebound: set[str] = set()  # variables that the region has set, and that closures may share
         self.can_split = True  # whether the statements around an obstacle would still have regions
         self.error_handling: dict[str, Any] = {}  # of the `np.errstate` blocks that are open
@@ -304,7 +306,8 @@ class Reader:
         else:
             condition = f"{self.script.call(key_of, label)} == {self.script.name(key_of(today))}"
         if label not in self._required:
-            if self.variety(value) > _MOST_VALUES and self.can_split and not self.options.insists:
+            most = _MOST_IN_LIBRARY if self.in_library and isinstance(today, int) else _MOST_VALUES
+            if self.variety(value) > most and self.can_split and not self.options.insists:
                 self.give_up("the work depends on a value that keeps changing")
             self._required.add(label)
             self.require(condition)

@@ -72,6 +72,10 @@ class ArrayRecorder(Reader):
     def relaxed(self) -> bool:
         return self.options.relaxed
 
+    def release(self) -> None:
+        self.assumptions.release()
+        super().release()
+
     def count(self, size: int) -> None:
         self.work += 1
         self.numpy_time += today(size) * costs.NUMPY_ELEMENT

@@ -67,8 +67,9 @@ class Region(NamedTuple):
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
         tracer = self.tracer
-        guards = len(tracer.script.lines) if with_guards else 0
-        gain = costs.gain(tracer.numpy_time, tracer.numpy_growth, tracer.tape, guards)
+        guards = len(tracer.script.lines) if with_guards or tracer.library_statements else 0
+        python = costs.LIBRARY_STATEMENT * tracer.library_statements
+        gain = costs.gain(tracer.numpy_time + python, tracer.numpy_growth, tracer.tape, guards)
         if tracer.already_gained:
             return min(gain, tracer.numpy_time - tracer.already_gained + costs.LEAST_GAIN)
         return gain

@@ -71,19 +71,20 @@ class Drivers:
         self.options, self.strict = options, strict
         self.function, self.package = function, purity.package_of(function)
         self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
-        # By the ids of a function's code and globals, which the entry keeps alive.
-        self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
+        # By the ids of a function's code and globals, and the code that a library's wraps. The entry keeps them alive.
+        self._found: dict[tuple[int, int, int], tuple[Driver | None, Any]] = {}
 
     def of(self, function: types.FunctionType, may_be_library: bool) -> Driver | None:
         code, namespace = function.__code__, function.__globals__
-        key = id(code), id(namespace)
+        wrapped = getattr(vars(function).get("__wrapped__"), "__code__", None) if may_be_library else None
+        key = id(code), id(namespace), id(wrapped if wrapped and libraries.is_library(function) else None)
         if (found := self._found.get(key)) is None:
             if len(self._found) > _MOST_FUNCTIONS:
                 self._found.clear()
             is_library = libraries.is_library(function) and function is not self.function
             if is_library and not may_be_library:
                 return None
-            found = self._found[key] = self._compile(function, is_library), (code, namespace)
+            found = self._found[key] = self._compile(function, is_library), (code, namespace, wrapped)
         return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:
@@ -358,6 +359,7 @@ class Visitor:
             return outcome  # type: ignore[no-any-return]
         options = run.drivers.options
         if not options.insists and (outcome := site.declines(key, size)) is not None:
+            run.gain -= costs.GUARD * site.guards(key)
             return outcome  # type: ignore[no-any-return]
         if self.driver.is_library and run.is_spent:
             return Outcome(number, number + 1, _NOTHING, -costs.VISIT)
@@ -366,9 +368,10 @@ class Visitor:
         )
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
-        variant = self._variant(region, number, pieces)._replace(is_general=region.tracer.script.ledger.is_open)
-        site.spent(key, size, variant)
-        run.effort += 3 * region.cost if self.driver.is_library else 0  # with longer attempts, and finding the source
+        variant, script = self._variant(region, number, pieces), region.tracer.script
+        variant = variant._replace(is_general=script.ledger.is_open, guards=len(script.lines))
+        site.spent(key, size, variant, region.tracer.library_statements > 0)
+        run.effort += 2 * region.cost if self.driver.is_library else 0  # with the longer attempts before it
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
         if not has_raised or not options.insists:  # its guards do not show what raised
@@ -387,7 +390,8 @@ class Visitor:
         is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
         kernels = region.kernels if pieces and self.driver.is_library else 0
         least = costs.least_gain_in_library(tracer.largest, kernels) if self.driver.is_library else costs.LEAST_GAIN
-        pays = is_needed or (is_array_work and gain > least)
+        may_gain = is_array_work or (bool(pieces) and tracer.library_statements > 0 and not self.driver.is_library)
+        pays = is_needed or (may_gain and gain > least)
         if not pays and not run.drivers.options.insists:
             script.abridge()
         loss = -costs.VISIT - costs.GUARD * len(script.lines) - costs.PIECE * (stop - number)

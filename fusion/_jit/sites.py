@@ -18,6 +18,7 @@ _MOST_BYTES = 32 << 20  # of constants
 # After this many recordings, another is made only if it pays at once, or the calls that missed have forgone
 # `_PATIENCE` times its cost. So a site whose guards keep missing runs nearly as fast as it would undecorated.
 _FREE_RECORDINGS, _PATIENCE = 16, 16
+_IN_LIBRARY = 3  # what a recording counts for that has looked into a library, and so is far longer
 
 
 class Variant(NamedTuple):
@@ -32,6 +33,7 @@ class Variant(NamedTuple):
     gain: float
     constant_bytes: int = 0
     is_general: bool = False
+    guards: int = 0
 
 
 def _missing(*arguments: Any) -> Verdict:
@@ -65,6 +67,10 @@ class Site:
                 self.learn(outcome, replay)
         return MISS
 
+    def guards(self, key: Hashable) -> int:
+        """How many lines `find` may run in vain."""
+        return sum(each.guards for each in (*self._variants.get(key, ()), *self._variants.get(_GENERAL, ())))
+
     def learn(self, miss: Verdict, replay: Replay) -> None:
         if miss.name is UNSTEADY:
             self.experience.barred.add(miss.detail)
@@ -86,8 +92,8 @@ class Site:
         self._forgone[key] = self._forgone.get(key, 0) + gain
         return None if gain > cost or self._forgone[key] > _PATIENCE * cost else otherwise
 
-    def spent(self, key: Hashable, size: int, variant: Variant) -> None:
-        self._recordings += 1
+    def spent(self, key: Hashable, size: int, variant: Variant, in_library: bool = False) -> None:
+        self._recordings += _IN_LIBRARY if in_library else 1
         self._last, self._size = variant._replace(replay=_missing, gain=today(variant.gain)), size
         self._forgone.pop(key, None)
 

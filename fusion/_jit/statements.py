@@ -14,7 +14,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusion._jit import costs
 from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
 from fusion._jit.libraries import WarningState
 from fusion._jit.obstacles import Cause, is_foreseen
@@ -124,8 +123,8 @@ class Interpreter(Evaluator):
     def run(self, body: Sequence[ast.stmt]) -> Jump | None:
         for node in body:
             self.at(node)
-            self.tracer.work += 1 / 16
-            self.tracer.numpy_time += self.is_library * costs.LIBRARY_STATEMENT
+            self.tracer.work += 1 if self.is_library else 1 / 16  # it has more guards, and its source is to be found
+            self.tracer.library_statements += self.is_library
             if (jump := getattr(self, f"_{type(node).__name__}", self.unknown)(node)) is not None:
                 return jump  # type: ignore[no-any-return]
         return None

@@ -272,6 +272,8 @@ class Tracer(Inspector):
             if args and function not in _PASS_THROUGH:
                 args = self.opened(args[0]), *args[1:]
             return function(*args, **kwargs)
+        if function is np.iterable and args and type(args[0]) is Array:
+            return args[0].ndim > 0  # to begin to iterate would pin its length
         is_our_class = isinstance(function, type) and purity.package_of(function) == "fusion"
         if id(function) in purity.INSPECTING or is_our_class:
             return self._native(function, args, kwargs, peek if function is np.isscalar else self.pin)
@@ -321,7 +323,8 @@ class Tracer(Inspector):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
         args, kwargs = self.lower((tuple(args), kwargs))
         if self.in_library and id(function) in purity.CONVERTING and args and type(args[0]) is Varying:
-            number = self.operate(IMPLEMENTATIONS[np.full], np.full, ((), args[0]), {})  # with no call on the host
+            # A call on the host would hide its value from the assumptions.
+            number = self.operate(IMPLEMENTATIONS[np.full], np.full, ((), args[0], np.asarray(peek(args[0])).dtype), {})
             args = number, *args[1:]
         leaves = flattened((args, kwargs))
         if function not in CREATORS and not any(map(holds_array, leaves)):
