@@ -22,7 +22,7 @@ from fusion.cpu_kernels.variant import MOST_LANES, Loop, ScatterVariant, Variant
 
 # The parts depend on sizes alone, since they decide the order of a sum. Each has at least this many writes, and so
 # many for each element of its table, which has to be cleared and read again.
-_MOST_PARTS, _LEAST_PART, _WRITES_PER_ENTRY = 64, 1 << 14, 8
+_MOST_PARTS, _LEAST_PART, _WRITES_PER_ENTRY = 64, 1 << 14, 4
 _CYCLES_PER_WRITE = 2
 # Work of this many cycles a write is done by all threads first, where a single one must then do the writes.
 _WORTH_STAGING, _LEAST_STAGED = 8, 1 << 14
@@ -44,7 +44,7 @@ def scatter_stages(launch: Launch, target: Target, scratch: int) -> Stages:
     if scatter.may_regroup and scatter.scattering.is_dense:
         part = _WRITES_PER_ENTRY * scatter.reach()[1] + _LEAST_PART
         if (parts := least(writes // part, scatter.extents[0], _MOST_PARTS)) > 1:
-            return _in_tables(scatter, parts, target, scratch)
+            return _in_tables(scatter, 1 << parts.bit_length() - 1, target, scratch)
     last = len(scatter.extents) - 1
     if (
         scatter.strides[last]
