@@ -148,7 +148,7 @@ def assert_conforms(snippet, jitted=False):
     assert_same(actual, expected, fx.asarray(0).device)
 
 
-@pytest.mark.parametrize("snippets", [MAKING, ARRANGING, METHODS, LINALG], ids=range(4))
+@pytest.mark.parametrize("snippets", [MAKING, ARRANGING, METHODS, LINALG, COMPLEX], ids=range(5))
 @pytest.mark.parametrize("jitted", [False, True], ids=["lazily", "jit"])
 def test_results_are_those_of_the_reference(snippets, jitted, device):
     assert_all(assert_conforms, snippets, device, jitted=jitted)
@@ -190,7 +190,7 @@ def outcomes(function, *dtypes, number=()):
 
 def test_dtypes_follow_the_standard(device):
     """Nothing is computed, so that every pair of dtypes can be tried."""
-    dtypes = [name for name in fx.__array_namespace_info__().dtypes() if "complex" not in name]
+    dtypes = list(fx.__array_namespace_info__().dtypes())
     for name in (*UNARY, *REDUCING, *BINARY):
 
         def call(xp, *operands, name=name):
@@ -202,8 +202,8 @@ def test_dtypes_follow_the_standard(device):
                 results += outcomes(call, first)
                 continue
             results += [pair for second in dtypes for pair in outcomes(call, first, second)]
-            results += [pair for number in (True, 2, 2.5) for pair in outcomes(call, first, number=[number])]
-        assert results or name == "imag", name
+            results += [pair for number in (True, 2, 2.5, 1j) for pair in outcomes(call, first, number=[number])]
+        assert results, name
         for actual, expected in results:
             assert (actual.dtype, actual.shape) == (np.from_dlpack(expected).dtype, expected.shape), name
             assert isinstance(actual, fx.Array)
