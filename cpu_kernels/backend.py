@@ -20,6 +20,7 @@ from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
+from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
@@ -56,7 +57,7 @@ class CpuBackend:
 
     def reduction_parts(self, launch: Launch, /) -> int:
         iterations = most(*map(launch.iterations, range(len(launch.extents))))
-        if iterations < 2 * _LEAST_PART:
+        if iterations < 2 * _LEAST_PART or (launch.kernel.scans and not is_worth_cutting(launch)):
             return 1
         items = specialise(launch, choose_layout(launch, host_target()), host_target()).items
         per_result = iterations // launch.iterations(0)
@@ -111,7 +112,7 @@ def make_task(launch: Launch) -> runtime.Task:
 def _buffer_count(launches: Sequence[Launch]) -> int:
     numbers = [access.buffer for launch in launches for access in launch.accesses]
     products = [launch.product for launch in launches if launch.product is not None]
-    numbers += [operand.buffer for product in products for operand in (product.left, product.right)]
+    numbers += [operand.buffer for product in products for operand in product.operands]
     return max(numbers, default=-1) + 1
 
 

@@ -96,10 +96,12 @@ class Variant(NamedTuple):
 
 
 class ScatterVariant(NamedTuple):
-    """That of a kernel that writes at indices."""
+    """That of a kernel that writes at indices. Its last word, at `share_word`, is 0 if each item is a position of the
+    first axis. Otherwise that axis has one position, and each item is a range of so many offsets."""
 
     variant: Variant
     combiner: Op | None
+    share_word: int
 
 
 class Specialised(NamedTuple):
@@ -247,6 +249,7 @@ def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
         return 0
     # An accumulator has at most two parts, each of at most 8 bytes.
     bytes_per_column = 16 * sum(step.op == Op.REDUCE and step.loop == 0 for step in kernel.instructions)
+    bytes_per_column += 8 * len(kernel.scans)
     tile = _WIDEST_TILE
     while tile * bytes_per_column > SCRATCH_BYTES:
         tile //= 2

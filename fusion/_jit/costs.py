@@ -17,7 +17,7 @@ ENTRY = 800  # a split function is called
 SEARCH = 2000  # for a replay other than the most recent
 PIECE = 40  # what a piece that runs as written takes longer in a split function
 GUARD = 35  # one line of a replay
-_PLAN, _BUFFER, _LAUNCH = 300, 120, 80
+_PLAN, _BUFFER, _LAUNCH, _FAULTS = 300, 120, 80, 900
 _KERNEL_ELEMENT = 0.2
 # These two were measured as multiples of `NUMPY_UFUNC`, on a Skylake.
 _SPAN = 5000  # the memory under a view with gaps is found
@@ -42,6 +42,7 @@ def replay_time(tape: Tape, guards: int) -> tuple[float, int]:
             continue
         plan = step.work.plan
         time += _PLAN + _BUFFER * (len(plan.allocations) + len(step.inputs) / 4) + _LAUNCH * len(plan.steps)
+        time += _FAULTS * bool(plan.faults)
         for launch in (each.launch for each in plan.steps):
             loops = range(len(launch.extents) if launch.product is None else 1)
             elements += most(*map(launch.iterations, loops))

@@ -16,9 +16,11 @@ from fusion._ops import (  # noqa: F401
     quantized,
     reductions,
     retyped_views,
+    scans,
     scattering,
     searching,
     selecting,
+    selections,
     sorting,
     views,
 )

@@ -85,7 +85,8 @@ class _Lowering:
             description, map = self.product
             accesses = _along_product(self.space, self.accesses, description.shape, map)
             return Launch(kernel, (description.shape,), accesses, tuple(self.scalars), product=description)
-        arranged = _arrange(self.space, self.accesses, stored, {0} if self.scattering else kernel.ordered_loops)
+        ordered = {0} if self.scattering else {1} if kernel.scans else kernel.ordered_loops
+        arranged = _arrange(self.space, self.accesses, stored, ordered)
         return Launch(kernel, *arranged, tuple(self.scalars), scattering=self.scattering)
 
     def access(self, op: Op, dtype: DType, args: tuple[int, ...], buffer: int, map: Map) -> int:
@@ -122,14 +123,19 @@ class _Lowering:
                     Op.SCATTER, entry.dtype, args, *self.addressing.write(value.node, value.address or Map())
                 )
             case Op.PRODUCT:
-                left, right = (self.addressing.read(arg, None) for arg in entry.args[:2])
                 product: Product = entry.attribute
-                operands = {"left": product.left._replace(buffer=left), "right": product.right._replace(buffer=right)}
-                self.product = product._replace(**operands), value.map  # type: ignore[arg-type]
+                memories = zip(product.operands, entry.args, strict=False)
+                operands = [each._replace(buffer=self.addressing.read(arg, None)) for each, arg in memories]
+                self.product = product.with_operands(operands), value.map
                 return self.assembler.add(Op.PRODUCT, entry.dtype, args, product.kind)
             case Op.GUARD:
                 self.access(Op.CHECK, INT64, args[1:], *self.addressing.fault(value.node))
                 return args[0]
+            case Op.SCAN:
+                return self.assembler.scan(entry.attribute.reducer, args[0], value.loop)
+            case Op.PLACE:
+                assert value.address is not None
+                return self.access(Op.PLACE, entry.dtype, args, *self.addressing.write(value.node, value.address))
             case Op.REDUCE:
                 parent = self.space.parents[value.loop]
                 return self.assembler.reduction(entry.attribute.reducer, entry.dtype, args, value.loop, parent)

@@ -10,7 +10,7 @@ from fusion.core.dtypes import HostArray, complex_of, from_bits
 from fusion.core.graph import Node, ancestors
 from fusion.core.host import strided
 from fusion.core.layout import Layout
-from fusion.core.operations import Op, Scattering
+from fusion.core.operations import COMBINED_BY, Op, Scattering
 from fusion.core.reducers import HEADROOM, ORDERED, Reducer
 from fusion.core.reference_products import sums
 
@@ -60,6 +60,15 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             terms = rows[0] / HEADROOM if reducer == Reducer.SCALED_SUM else rows[0]
             result = getattr(np, Reducer.PROD if reducer in ORDERED else reducer.plain)(terms, axis=1)
             return result if len(rows) == 1 else rows[1][np.arange(node.size), result]
+        case Op.SCAN:
+            reducer, length, step = node.attribute
+            lines = _whole(args[0], node.size).reshape(-1, length, step)
+            return getattr(np, COMBINED_BY[reducer]).accumulate(lines, 1, node.dtype)
+        case Op.PLACE:
+            offsets, keep, value = (_whole(arg, node.attribute.size) for arg in args)
+            result = np.zeros(node.size, node.dtype)
+            result[(_addresses(node.attribute) + offsets)[keep]] = value[keep]
+            return result
         case Op.GATHER:
             return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
         case Op.SCATTER:
@@ -70,8 +79,8 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
         case Op.LOOKUP:
             return _whole(args[0], node.args[0].size)[args[1]]
         case Op.PRODUCT:
-            left, right = (_whole(args[n], node.args[n].size) for n in (0, 1))
-            return sums(node.attribute, left, right, args[2:])
+            count = len(node.attribute.operands)
+            return sums(node.attribute, [_whole(args[n], node.args[n].size) for n in range(count)], args[count:])
         case Op.GUARD:
             if args[1].any():
                 raise node.attribute.about(args[1][args[1] != 0][0])
