@@ -40,7 +40,7 @@ MAKING = """
     xp.zeros(3), xp.zeros(()), xp.zeros((0, 2), dtype=xp.int16), xp.ones(shape=(2, 3), dtype=xp.bool, device=x.device)
     xp.full(2, 7), xp.full((2, 1), 0.5), xp.full(shape=(), fill_value=True), xp.full(3, 1, dtype=xp.float32)
     xp.empty((2, 3), device=x.device)[:0, :], xp.empty_like(x, dtype=xp.int8, device=x.device)[:0, :]
-    xp.eye(3), xp.eye(2, 4, k=1, dtype=xp.int32, device=x.device), xp.eye(0)
+    xp.eye(3), xp.eye(2, 4, k=1, dtype=xp.int32, device=x.device), xp.eye(0), xp.eye(3, 1, k=-2, dtype=xp.bool)
     xp.zeros_like(n), xp.ones_like(x, dtype=xp.uint8, device=x.device), xp.full_like(x, fill_value=2), xp.ones_like(x[0, 0])
     xp.meshgrid(v, v[:3]), xp.meshgrid(v, v[:3], indexing="ij"), xp.tril(x, k=-1), xp.triu(cube, k=1)
     xp.astype(x, xp.int32), xp.astype(n, xp.bool, copy=False, device=x.device), xp.astype(x, xp.float32, copy=False) is x
@@ -217,6 +217,12 @@ def test_elementwise_values(device):
         if name != "imag":
             with np.errstate(all="ignore"):
                 assert_conforms(f"xp.{name}({', '.join(operands[: 1 + (name in BINARY)])})")
+
+
+def test_data_that_an_array_cannot_hold_is_a_type_error():
+    with pytest.raises(TypeError) as raised:
+        fx.asarray(["yes", "no"])
+    assert isinstance(raised.value, fx.UnsupportedError)
 
 
 def test_the_namespace_and_its_versions():

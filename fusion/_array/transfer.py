@@ -27,6 +27,10 @@ from fusion.core.libraries import belongs_to, may_be_masked
 from fusion.core.trees import leaves_of
 
 
+class UnsupportedTypeError(UnsupportedError, TypeError):
+    """An `Array` cannot hold the data. Code for the array API standard expects a `TypeError`."""
+
+
 def asarray(x: Any, dtype: Any = None, *, device: str | DeviceInfo | None = None, copy: bool | None = None) -> Array:
     """`x` as an `Array` on a device; "auto" picks a GPU if there is one.
 
@@ -111,7 +115,7 @@ def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bo
 
 def _for_dtype(placement: Placement, dtype: DType) -> Placement:
     if dtype.newbyteorder("=") not in SUPPORTED:
-        raise UnsupportedError(f"an Array holds bool or numbers of the usual sizes, not {dtype}: keep it in NumPy")
+        raise UnsupportedTypeError(f"an Array holds bool or numbers of the usual sizes, not {dtype}: keep it in NumPy")
     return placement.for_float64() if part_of(dtype.newbyteorder("=")) == FLOAT64 else placement
 
 

@@ -1,4 +1,4 @@
-"""The functions of `numpy.linalg` and `numpy.fft` that are short formulas over the other operators."""
+"""The identity, and those of `numpy.linalg` and `numpy.fft` that are short formulas over the other operators."""
 
 import functools
 import math
@@ -10,12 +10,22 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.calls import call
-from fusion._array.operands import as_array
+from fusion._array.operands import as_array, result
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._ops import formulas, matrices, reductions
 from fusion._ops.joining import roll
 from fusion._ops.selecting import outer
+from fusion._ops.views import as_shape
+from fusion.core import graph
+from fusion.core.layout import contiguous
+
+
+@implements(np.eye)
+def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, like: Any = None) -> Any:
+    shape = as_shape((N, N if M is None else M))
+    rows, columns = (result(graph.iota(extent), contiguous((extent,)), [like]) for extent in shape)
+    return reductions.typed(columns - rows[:, None] == operator.index(k), dtype)
 
 
 @implements(np.linalg.outer)

@@ -10,6 +10,7 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, copy_of, elementwise, is_constant, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused, active
+from fusion._ops.creation import full_like
 from fusion._ops.indexing import take
 from fusion._ops.masking import is_single
 from fusion._ops.selecting import where
@@ -70,15 +71,20 @@ def _searched(
     """
     dtypes = [table.dtype] * len(operands)
     start = graph.constant(0, graph.index_dtype(2 * table.size))
+
+    def unchecked() -> Any:
+        like_table = full_like(table, 0, BOOL, shape=())  # the result is an `Array` if the table is, on its device
+        return elementwise(lambda _, *nodes: definition(start, *nodes), [like_table, *operands], [BOOL, *dtypes])
+
     if table.size < 2 or not (disorder or active.get()):
-        return elementwise(functools.partial(definition, start), operands, dtypes)
+        return unchecked()
     if table._placement.backend.info.name == "cpu" and table.size > _CHECKED_PER_SEARCH * (operands[0].size + 100):
         raise Unfused("NumPy is quicker at finding a few values in a long table")
     is_unsorted = elementwise(falls, [table[1:], table[:-1]], [table.dtype] * 2).any()
     if is_constant(is_unsorted) and not graph.is_sized(is_unsorted._node):
         if is_unsorted:
             raise Unfused("the table is not sorted")
-        return elementwise(functools.partial(definition, start), operands, dtypes)
+        return unchecked()
 
     def checked(fault: Node, *nodes: Node) -> Node:
         return definition(graph.guard(start, fault, ValueError, disorder or "the table is not sorted"), *nodes)
