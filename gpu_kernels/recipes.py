@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from fusion.core.kernel import Launch
 from fusion.gpu_kernels.source import Call
 
 # Given the most items that a group may have, a power of two, a skeleton gives its call.
@@ -16,6 +17,7 @@ class Recipe:
 
     skeletons: list[Skeleton] = field(default_factory=list)
     workspaces: list[int] = field(default_factory=list)
+    foreign: list[Launch] = field(default_factory=list)  # in place of skeletons: what another library generates
 
     def workspace(self, size: int) -> int:
         """The position of a new buffer."""

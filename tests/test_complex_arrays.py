@@ -53,6 +53,7 @@ x.view(), x[:, :1].view("uint8") + 1, n[:4, :6].copy()[:, 2:4].view("float64").v
 
 ROUNDED = """
 zbig.sum(), zbig.sum(0), zbig.mean(1), zx.var(), zbig.std(0, ddof=1), zx.mean(where=mask), x.sum(dtype="complex128")
+(1 + zbig / 99).T[:9].prod() / 9, np.prod(zbig * mask[0, 0] * (zbig.real > 0))
 zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy)
 c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0, ddof=1), np.nanprod(c, 1)
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)
@@ -67,6 +68,8 @@ LEFT_TO_NUMPY = """
 np.clip(zx, -1, 1j), np.sort(zv) * 2, abs(np.fft.fft(zx * 2)), np.linalg.inv(zx[:, :5]) * 2, np.real_if_close(x + 0j)
 zbig @ zbig.T.conj() / 99, zbig[:4, :12] @ zbig[:24, :3].reshape(2, 12, 3) + 1, np.einsum("ij,kj", zbig, zbig) / 99
 np.multiply.at(zv, ids, 1j); np.maximum.at(zx, ids, 0); np.add.at(zbig, (3, ids), 1j); zv, zx, zbig
+zx[mask], zx[mask[:, 0]].real * 2, np.cumsum(zx, 1), np.cumprod(zv), np.maximum.accumulate(zv), np.nonzero(zx.round())
+c = zx[mask]; c.imag[:] = 1; c.real.sum(), c.view("float32") + 1, c, zx.imag[mask], zv[zv.real > 0].conj()
 np.median(zv), np.argsort(zv), np.partition(zv, 3)[3], np.searchsorted(np.sort(zv), 1j), np.interp(v, [0, 1], zv[:2])
 zx.view("float32")[:, 1:4] = 0; zx
 mask.view("uint8")[...] += 2; mask.view("uint8") + 1

@@ -80,6 +80,13 @@ class Scattering(NamedTuple):
     is_dense: bool
 
 
+class Transform(NamedTuple):
+    """A Fourier transform, without scaling, of each run of `lengths` elements."""
+
+    lengths: Shape
+    is_inverse: bool
+
+
 class Sorting(NamedTuple):
     """Each run of `length` elements in rising order, or where in the run each of those was. NaN comes last, and equal
     elements keep their order."""
@@ -186,6 +193,7 @@ class Op(StrEnum):
     PRODUCT = "product", Structural(Signature((2, 4), Result.ANY, Product), Signature((0, 2), Result.ANY, ProductKind))
 
     SCATTER = "scatter", Structural(Signature((3,), Result.FIRST, Scattering), Signature((2,), Result.FIRST, int))
+    FFT = "fft", Structural(Signature((1,), Result.FIRST, Transform), Signature((1,), Result.FIRST, bool))
     SORT = "sort", Structural(Signature((1,), Result.ANY, Sorting), Signature((1,), Result.ANY, bool))
 
     LOAD = "load", Structural(instruction=_leaf(int))
@@ -264,7 +272,7 @@ PRIMITIVES: dict[Op, Primitive] = {op: op.row for op in Op if isinstance(op.row,
 # Python 3.11 takes 0.1 µs to find a member of an enum, so groups that are tested often have names.
 NUMBERS = (Op.SCALAR, Op.CONSTANT)
 OVERWRITING = (Op.UPDATE, Op.SCATTER)
-IN_MEMORY = (Op.BUFFER, Op.EMPTY, *OVERWRITING, Op.SORT)
+IN_MEMORY = (Op.BUFFER, Op.EMPTY, *OVERWRITING, Op.SORT, Op.FFT)
 
 # The primitive by which each reducer combines two values. argmin and argmax have none.
 COMBINED_BY = {
