@@ -1,27 +1,39 @@
 """The public names for matrix products, convolutions, pooling and resizing."""
 
 from fusion._operator import numpy_operator, own_operator
-from fusion._ops import convolution, images
+from fusion._ops import convolution, pooling, resizing, volumes
 
 __all__ = [
+    "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "depthwise_conv2d",
     "dot",
     "inner",
     "matmul",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "resize_image",
     "tensordot",
     "vdot",
     "vecdot",
 ]
 
-avg_pool2d = own_operator(images.avg_pool2d)
-conv2d = own_operator(convolution.conv2d)
+conv1d, conv_transpose1d = map(own_operator, volumes.of_rank(1))
+conv2d, conv_transpose2d = map(own_operator, [convolution.conv2d, volumes.of_rank(2)[1]])
+conv3d, conv_transpose3d = map(own_operator, volumes.of_rank(3))
 depthwise_conv2d = own_operator(convolution.depthwise_conv2d)
-max_pool2d = own_operator(images.max_pool2d)
-resize_image = own_operator(images.resize_image)
+max_pool1d, avg_pool1d = map(own_operator, pooling.of_rank(1))
+max_pool2d, avg_pool2d = map(own_operator, pooling.of_rank(2))
+max_pool3d, avg_pool3d = map(own_operator, pooling.of_rank(3))
+resize_image = own_operator(resizing.resize_image)
 
 dot = numpy_operator("dot")
 inner = numpy_operator("inner")

@@ -11,11 +11,20 @@ from fusion._array.operands import as_array, copy_of
 from fusion._ops.coded import shape_of
 from fusion._ops.products import Factors, check_bias, factors, finished, product
 from fusion._ops.reductions import reduce
-from fusion._ops.windows import Sweep, check_images, sweeps, windows
-from fusion.core.dtypes import FLOAT16, FLOAT32
+from fusion._ops.windows import Sweep, check_axes, sweeps, windows
+from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
 from fusion.core.products import ProductKind, Window
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
+
+
+def check_groups(images: Shape, filters: Shape, groups: int, call: str) -> None:
+    if isinstance(groups, bool) or not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"{call}: groups must be a positive integer, not {groups!r}")
+    if filters[-1] * groups != images[-1]:
+        raise ValueError(f"{call}: x has {images[-1]} channels, but w takes {filters[-1]} in each of {groups} group(s)")
+    if filters[0] % groups:
+        raise ValueError(f"{call}: {filters[0]} output channels do not divide into {groups} groups")
 
 
 def conv2d(
@@ -29,15 +38,9 @@ def conv2d(
     """
     images, filters = shape_of(x), shape_of(w)
     call = f"conv2d of x {today(images)} and w {today(filters)}"
-    check_images(images, call)
-    if len(filters) != 4:
-        raise ValueError(f"{call}: w must have the four axes (out, height, width, channels / groups)")
-    if isinstance(groups, bool) or not isinstance(groups, int | np.integer) or groups < 1:
-        raise ValueError(f"{call}: groups must be a positive integer, not {groups!r}")
-    if filters[3] * groups != images[3]:
-        raise ValueError(f"{call}: x has {images[3]} channels, but w takes {filters[3]} in each of {groups} group(s)")
-    if filters[0] % groups:
-        raise ValueError(f"{call}: {filters[0]} output channels do not divide into {groups} groups")
+    check_axes(images, 2, call)
+    check_axes(filters, 2, call, "w", ("out", "channels / groups"))
+    check_groups(images, filters, groups, call)
     moves = sweeps(images, filters[1:3], stride, padding, dilation, call)
     check_bias(bias, filters[0], call)
     operands = factors(x, w, 0, math.prod(filters[1:]))
@@ -56,7 +59,7 @@ def depthwise_conv2d(x: Any, w: Any, bias: Any = None, *, stride: Any = 1, paddi
     """
     images, filters = shape_of(x), shape_of(w)
     call = f"depthwise_conv2d of x {today(images)} and w {today(filters)}"
-    check_images(images, call)
+    check_axes(images, 2, call)
     if len(filters) != 3:
         raise ValueError(f"{call}: w must have the three axes (height, width, channels * multiplier)")
     if filters[2] % images[3] if images[3] else filters[2]:
@@ -71,7 +74,7 @@ def _in_c_order(array: Array) -> Array:
     return array if array.flags.c_contiguous else copy_of(array)
 
 
-def _sums(kind: ProductKind, operands: Factors, moves: tuple[Sweep, Sweep], channels: int, groups: int = 1) -> Array:
+def _sums(kind: ProductKind, operands: Factors, moves: list[Sweep], channels: int, groups: int = 1) -> Array:
     down, across = moves
     left, right = operands.left, operands.right
     if not operands.quantized and left.dtype not in (FLOAT16, FLOAT32) and left.size and right.size:
@@ -89,7 +92,7 @@ def _by_reduction(images: Array, filters: Array, down: Sweep, across: Sweep, gro
     """For the dtypes that have no product kernel: float64, and plain integers, which wrap as in NumPy."""
     if down.meets_padding or across.meets_padding:
         images = as_array(np.pad(images, ((0, 0), (down.before, down.after), (across.before, across.after), (0, 0))))
-    seen = windows(images, down, across)
+    seen = windows(images, [down, across])
     channels, height, width, depth = filters.shape
     grouped = seen.reshape(*seen.shape[:3], groups, 1, depth, height, width)
     terms = grouped * filters.transpose(0, 3, 1, 2).reshape(groups, channels // groups, depth, height, width)

@@ -1,0 +1,100 @@
+"""Evaluates one node. Arithmetic on shapes is done by NumPy while a region is recorded, on sizes that may vary.
+
+A value is an `Array`, a `QArray` that stands for its real values, or an `ndarray`. The last has the dtype object if it
+is a tensor of int64 with such sizes in it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.calls import call
+from fusion._array.operands import as_array
+from fusion._array.qarray import QArray
+from fusion.core.dtypes import INT64, HostArray, Shape
+from fusion.core.sizes import Size, pinned
+from fusion.onnx._graph import ModelNode
+from fusion.onnx._registry import Form, Trait
+
+ON_HOST = (Form.VALUES, Form.SIZES)
+
+
+def of_sizes(items: Iterable[Any], shape: Shape | None = None) -> HostArray:
+    """The tensor of these integers."""
+    items = list(items)
+    values = np.empty(len(items), object if Size in map(type, items) else INT64)
+    for n, item in enumerate(items):
+        values[n] = item
+    return values if shape is None else values.reshape(shape)
+
+
+def has_sizes(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.hasobject
+
+
+def _fixed(value: Any) -> Any:
+    return of_sizes(map(pinned, value.flat), value.shape) if has_sizes(value) else value
+
+
+def on_device(value: Any) -> Array:
+    if not has_sizes(value):
+        return as_array(value)
+    items = [call(np.full, (), item, INT64) for item in value.flat]
+    return (items[0] if len(items) == 1 else np.stack(items)).reshape(value.shape)  # type: ignore[no-any-return]
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, Array | QArray) or value is None:
+        return value
+    if type(value) in (int, Size):  # all that is left of an array of objects without axes
+        return of_sizes([value], ())
+    return of_sizes(value.flat, value.shape) if has_sizes(value) else np.asarray(value)
+
+
+def _for_kernels(value: Any, form: Form) -> Any:
+    if form is Form.KNOWN and type(value) is np.ndarray and not has_sizes(value):
+        return value
+    return value if form is Form.CODED and type(value) is QArray else on_device(value)
+
+
+def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[Any]:
+    given = [(value, form) for value, (_, form) in zip(values, node.forms, strict=True) if value is not None]
+    data = [value for value, form in given if form not in ON_HOST]
+    has_sized_shape = any(has_sizes(value) for value, form in given if form is Form.SIZES)
+    keeps_sizes = node.has(Trait.ON_SIZES) and node.attributes.get("to", INT64) == INT64
+    is_free = not has_sized_shape and not node.has(Trait.GROWS) and (keeps_sizes or not any(map(has_sizes, data)))
+    in_numpy = in_numpy or (is_free and all(type(value) is np.ndarray for value in data))
+
+    def operand(value: Any, form: Form) -> Any:
+        if value is None or node.has(Trait.MEASURES):
+            return value
+        if form in ON_HOST:
+            values = np.asarray(value if form is Form.SIZES and not in_numpy else _fixed(value))
+            return values.tolist()
+        if not in_numpy:
+            return _for_kernels(value, form)
+        return value if keeps_sizes else _fixed(value)
+
+    return [operand(value, form) for value, (_, form) in zip(values, node.forms, strict=True)]
+
+
+def results(node: ModelNode, operands: Sequence[Any], attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those that have names. An error says which node it is from."""
+    try:
+        outcome = node.operator.function(*operands, **attributes)
+    except Exception as error:
+        if not getattr(error, "__notes__", None):
+            error.add_note(f"in {node}")
+        raise
+    outcomes = outcome if isinstance(outcome, tuple | list) else [outcome]
+    if any(node.outputs[len(outcomes) :]):
+        raise ValueError(f"{node} has {len(node.outputs)} outputs, but gives {len(outcomes)}")
+    return {name: _settled(value) for name, value in zip(node.outputs, outcomes, strict=False) if name}
+
+
+def evaluate(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> dict[str, Any]:
+    """With `in_numpy` no input is on a device, and the results are wanted at once, even if that fixes a size."""
+    found = results(node, _operands(node, values, in_numpy), node.attributes)
+    return {name: np.asarray(x) if in_numpy and isinstance(x, Array) else x for name, x in found.items()}

@@ -1,0 +1,174 @@
+"""Runs a graph as a few regions. One ends where a shape, a branch or a count depends on the data that it computes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusion._array.array import Array
+from fusion._array.registry import takes_sizes
+from fusion._array.transfer import asarray
+from fusion._array.varying import pin
+from fusion._jit.explanation import Explanation
+from fusion._jit.script import Verdict
+from fusion._operator import Operator
+from fusion.core import float_errors
+from fusion.onnx._constants import Constants
+from fusion.onnx._evaluation import ON_HOST, evaluate, of_sizes, on_device, results
+from fusion.onnx._graph import ModelGraph, ModelNode, needed_for
+from fusion.onnx._registry import Form, Trait
+
+_MOST_NODES = 2500  # in a region, whose record is bounded
+
+Report = dict[Any, Explanation] | None
+
+
+class _Region(Operator):
+    """Unlike other operators, it is replayed on `Array`s too."""
+
+    def __init__(self, record: Callable[..., Any]) -> None:
+        super().__init__("onnx", record, record)
+        self._definition = record
+
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        with float_errors.unasked():
+            return self._call(verdict, args, kwargs, device)
+
+
+def _wanted_on_host(nodes: list[ModelNode], constants: Constants) -> set[ModelNode]:
+    """The nodes whose results are needed as numbers, and follow from constants and shapes alone."""
+    from_shapes = set(constants.values)
+    for node in nodes:
+        if node.has(Trait.MEASURES) or (not node.has(Trait.APART) and from_shapes.issuperset(node.reads)):
+            from_shapes.update(node.outputs)
+    wanted, in_numpy = set(), set()
+    for node in reversed(nodes):
+        if from_shapes.intersection(wanted.intersection(node.outputs)) and not node.has(Trait.MEASURES):
+            in_numpy.add(node)
+            wanted.update(node.reads)
+        elif not node.has(Trait.APART):
+            wanted.update(name for name, form in node.forms if name and form in ON_HOST)
+    return in_numpy
+
+
+class _Compiled:
+    """Nodes that are one region. Its arguments are its `tensors`, its `numbers` and its weights."""
+
+    def __init__(self, nodes: list[ModelNode], constants: Constants, in_numpy: set[ModelNode], later: set[str]) -> None:
+        self.nodes, self.constants, self.in_numpy = nodes, constants, in_numpy
+        made = {name: None for node in nodes for name in node.outputs}
+        uses = [(name, self._is_on_host(node, name, form)) for node in nodes for name, form in node.forms if name]
+        given = dict.fromkeys(use for use in uses if use[0] not in made and use[0] not in constants.values)
+        self.numbers = [name for name, is_on_host in given if is_on_host]
+        self.tensors = [name for name, is_on_host in given if not is_on_host]
+        self.large = list(dict.fromkeys(name for name, is_on_host in uses if not is_on_host and constants.is_large(name)))
+        self.weights = [*map(constants.resident, self.large)]
+        self.outputs = [name for name in made if name in later]
+        self.last_uses = {name: node for node in nodes for name in node.reads if name not in later}
+        self.region = _Region(takes_sizes(lambda *args: self._record(args)))
+
+    def _is_on_host(self, node: ModelNode, name: str, form: Form) -> bool:
+        return node in self.in_numpy or form in ON_HOST or (form is Form.KNOWN and name in self.constants.values)
+
+    def _record(self, args: Sequence[Any]) -> tuple[Array, ...]:
+        count = len(self.numbers)
+        numbers = {name: _tensor_of(*each) for name, each in zip(self.numbers, args, strict=False)}
+        values = dict(zip([*self.tensors, *self.large], args[count:], strict=True))
+
+        def value(node: ModelNode, name: str, form: Form) -> Any:
+            if self._is_on_host(node, name, form) and name in numbers:
+                return numbers[name]
+            is_own = name in values and not (name in self.constants.values and self._is_on_host(node, name, form))
+            return values[name] if is_own else self.constants.values.get(name)
+
+        for node in self.nodes:
+            values |= evaluate(node, [value(node, *each) for each in node.forms], node in self.in_numpy)
+            for name in node.reads:
+                if self.last_uses.get(name) is node:
+                    values.pop(name, None)
+        return tuple(on_device(values[name]) for name in self.outputs)
+
+    def __call__(self, values: dict[str, Any], report: Report) -> None:
+        numbers = [np.asarray(values[name]) for name in self.numbers]
+        args = [(each.dtype, each.shape, tuple(each.ravel().tolist())) for each in numbers]
+        args += [values[name] for name in self.tensors] + self.weights
+        if report is not None and self not in report:
+            report[self] = self.region.explain(*args, device=self.constants.device)
+        values.update(zip(self.outputs, self.region(*args, device=self.constants.device), strict=True))
+
+
+def _tensor_of(dtype: Any, shape: Any, items: Any) -> Any:
+    shape = tuple(map(pin, shape))
+    return of_sizes(items, shape) if dtype == np.int64 else np.array([*map(pin, items)], dtype).reshape(shape)
+
+
+class _Apart:
+    """A node that runs between regions. It is given `Array`s, and each of its graphs as a function."""
+
+    def __init__(self, node: ModelNode, constants: Constants) -> None:
+        self.node, self.constants = node, constants
+        graphs = {name: each for name, each in node.attributes.items() if isinstance(each, ModelGraph)}
+        self.bodies = {name: Stages(each, Constants(each, constants.device, constants)) for name, each in graphs.items()}
+
+    def _operand(self, values: dict[str, Any], name: str, form: Form) -> Any:
+        is_constant = name in self.constants.values
+        if name and form in ON_HOST:
+            return np.asarray(self.constants.values[name] if is_constant else values[name]).tolist()
+        if not name or is_constant:
+            return on_device(self.constants.resident(name)) if name else None
+        return asarray(values[name], device=self.constants.device)
+
+    def __call__(self, values: dict[str, Any], report: Report) -> None:
+        around = {name: values[name] for name in self.node.captured if name in values}
+
+        def function(body: Stages) -> Callable[..., list[Any]]:
+            def run(*args: Any) -> list[Any]:
+                return body(around | dict(zip((each.name for each in body.inputs), args, strict=True)), report)
+
+            run.outputs = body.declared  # type: ignore[attr-defined]
+            return run
+
+        attributes = self.node.attributes | {name: function(body) for name, body in self.bodies.items()}
+        with float_errors.unasked():
+            values |= results(self.node, [self._operand(values, *each) for each in self.node.forms], attributes)
+
+
+class Stages:
+    """Computes these `outputs` of a graph, by default all."""
+
+    def __init__(self, graph: ModelGraph, constants: Constants, outputs: Sequence[str] | None = None) -> None:
+        self.inputs, self.declared, self.constants = graph.inputs, graph.outputs, constants
+        self.outputs = [each.name for each in graph.outputs] if outputs is None else outputs
+        nodes = needed_for(constants.nodes, self.outputs)
+        in_numpy = _wanted_on_host(nodes, constants)
+        self._stages: list[tuple[_Compiled | _Apart, set[str]]] = []
+        later = set(self.outputs)
+        for run in reversed(_runs(nodes, in_numpy)):
+            is_apart = run[0].has(Trait.APART)
+            stage = _Apart(run[0], constants) if is_apart else _Compiled(run, constants, in_numpy, later)
+            reads = {name for node in run for name in node.reads}
+            self._stages.insert(0, (stage, reads - later))
+            later = later | reads
+
+    def __call__(self, values: dict[str, Any], report: Report = None) -> list[Any]:
+        """`report` gets the explanation of each region."""
+        for stage, spent in self._stages:
+            stage(values, report)
+            for name in spent & values.keys():
+                del values[name]
+        return [values[name] if name in values else np.asarray(self.constants.values[name]) for name in self.outputs]
+
+
+def _runs(nodes: list[ModelNode], in_numpy: set[ModelNode]) -> list[list[ModelNode]]:
+    """The nodes of each stage."""
+    runs: list[list[ModelNode]] = []
+    computed: set[str] = set()  # by the kernels of the last
+    for node in nodes:
+        waits = any(name in computed for name, form in node.forms if form in ON_HOST)
+        if not runs or waits or node.has(Trait.APART) or runs[-1][0].has(Trait.APART) or len(runs[-1]) == _MOST_NODES:
+            runs.append([])
+            computed.clear()
+        runs[-1].append(node)
+        if node not in in_numpy and not node.has(Trait.MEASURES):
+            computed.update(filter(None, node.outputs))
+    return runs
