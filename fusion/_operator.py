@@ -158,6 +158,19 @@ class Clipper(Operator):
         return super()._apply(implementation, args, kwargs)
 
 
+class ReplayedOperator(Operator):
+    """Our own Python, which runs on stand-ins as it is. It is replayed on `Array`s too, and its integers are sizes."""
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        super().__init__(definition.__name__, definition, definition)
+        self._definition = definition
+        takes_sizes(self._function)
+
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        with float_errors.unasked():
+            return self._call(verdict, args, kwargs, device)
+
+
 def _moved(value: Any, device: Any) -> Any:
     if device in (None, "auto"):
         return value

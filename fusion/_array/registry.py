@@ -1,5 +1,6 @@
 """Which NumPy callables are fused."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from fusion._array.trace import Unfused
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-TAKING_SIZES: set[Callable[..., Any]] = set()
+TAKING_SIZES: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def implements(*originals: Any) -> Callable[[Function], Function]:

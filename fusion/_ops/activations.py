@@ -224,7 +224,11 @@ def log_softmax(x: Any, axis: Any = -1) -> Any:
     """`log(softmax(x))`, without overflow. Within 10 ULP of the larger of the result and 1."""
     array, final = _widened(x)
     shifted = _shifted(array, axis)
-    return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(final, copy=False)
+    # One of the largest terms is left out of the sum, so that a probability near 1 keeps its small logarithm.
+    is_largest = shifted == 0
+    terms = is_largest.astype(array.dtype), np.where(is_largest, 0, np.exp(shifted))
+    ties, others = (each.sum(axis, keepdims=True) for each in terms)
+    return (shifted - np.log1p(ties - 1 + others)).astype(final, copy=False)
 
 
 def _row_scaling(half_mean: Node, half_size: Node, eps: Node) -> tuple[Node, Node, Node]:

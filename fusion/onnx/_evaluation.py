@@ -18,7 +18,7 @@ from fusion.core.sizes import Size, pinned
 from fusion.onnx._graph import ModelNode
 from fusion.onnx._registry import Form, Trait
 
-ON_HOST = (Form.VALUES, Form.SIZES)
+ON_HOST = (Form.VALUES, Form.SIZES, Form.NUMBER)
 
 
 def of_sizes(items: Iterable[Any], shape: Shape | None = None) -> HostArray:
@@ -62,7 +62,7 @@ def _for_kernels(value: Any, form: Form) -> Any:
 def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[Any]:
     given = [(value, form) for value, (_, form) in zip(values, node.forms, strict=True) if value is not None]
     data = [value for value, form in given if form not in ON_HOST]
-    has_sized_shape = any(has_sizes(value) for value, form in given if form is Form.SIZES)
+    has_sized_shape = any(has_sizes(value) for value, form in given if form in (Form.SIZES, Form.NUMBER))
     keeps_sizes = node.has(Trait.ON_SIZES) and node.attributes.get("to", INT64) == INT64
     is_free = not has_sized_shape and not node.has(Trait.GROWS) and (keeps_sizes or not any(map(has_sizes, data)))
     in_numpy = in_numpy or (is_free and all(type(value) is np.ndarray for value in data))
@@ -71,8 +71,12 @@ def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[An
         if value is None or node.has(Trait.MEASURES):
             return value
         if form in ON_HOST:
-            values = np.asarray(value if form is Form.SIZES and not in_numpy else _fixed(value))
-            return values.tolist()
+            numbers = np.asarray(_fixed(value) if form is Form.VALUES or in_numpy else value)
+            return (
+                (numbers.item(), INT64 if has_sizes(numbers) else numbers.dtype)
+                if form is Form.NUMBER
+                else numbers.tolist()
+            )
         if not in_numpy:
             return _for_kernels(value, form)
         return value if keeps_sizes else _fixed(value)

@@ -11,7 +11,7 @@ from fusion.onnx._registry import Form, OnnxOperator, Trait
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. Each extent of `shape` is a number, a name or None; `shape` is None if the rank is open."""
+    """An input or an output. Each extent of `shape` is a number, a name or None. It is None if the rank is open."""
 
     name: str
     type: str

@@ -232,5 +232,7 @@ def _in_order(nodes: list[Any], known: set[str]) -> Iterator[Any]:
             else:
                 waiting.append(node)
         if len(waiting) == len(nodes):
-            raise ValueError(f"a {nodes[0].op_type} node reads {min(_reads(nodes[0]) - known)!r}, which nothing computes")
+            raise ValueError(
+                f"a {nodes[0].op_type} node reads {min(_reads(nodes[0]) - known)!r}, which nothing computes"
+            )
         nodes = waiting

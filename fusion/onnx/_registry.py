@@ -24,6 +24,7 @@ class Form(enum.Enum):
     KNOWN = enum.auto()  # an array, which is NumPy's own if it is a constant
     VALUES = enum.auto()  # `tolist()` of it, so it is computed beforehand
     SIZES = enum.auto()  # the same, but integers may vary from run to run
+    NUMBER = enum.auto()  # one such number, and its dtype
 
 
 Tensor = Any
@@ -31,6 +32,7 @@ Coded = Annotated[Any, Form.CODED]
 Known = Annotated[Any, Form.KNOWN]
 Values = Annotated[Any, Form.VALUES]
 Sizes = Annotated[Any, Form.SIZES]
+Number = Annotated[Any, Form.NUMBER]
 ElementType = Annotated[Any, "an attribute that is given as a dtype"]
 
 

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.registry import takes_sizes
 from fusion._array.transfer import asarray
 from fusion._array.varying import pin
 from fusion._jit.explanation import Explanation
-from fusion._jit.script import Verdict
-from fusion._operator import Operator
+from fusion._operator import ReplayedOperator
 from fusion.core import float_errors
 from fusion.onnx._constants import Constants
 from fusion.onnx._evaluation import ON_HOST, evaluate, of_sizes, on_device, results
@@ -21,18 +19,6 @@ from fusion.onnx._registry import Form, Trait
 _MOST_NODES = 2500  # in a region, whose record is bounded
 
 Report = dict[Any, Explanation] | None
-
-
-class _Region(Operator):
-    """Unlike other operators, it is replayed on `Array`s too."""
-
-    def __init__(self, record: Callable[..., Any]) -> None:
-        super().__init__("onnx", record, record)
-        self._definition = record
-
-    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
-        with float_errors.unasked():
-            return self._call(verdict, args, kwargs, device)
 
 
 def _wanted_on_host(nodes: list[ModelNode], constants: Constants) -> set[ModelNode]:
@@ -61,11 +47,13 @@ class _Compiled:
         given = dict.fromkeys(use for use in uses if use[0] not in made and use[0] not in constants.values)
         self.numbers = [name for name, is_on_host in given if is_on_host]
         self.tensors = [name for name, is_on_host in given if not is_on_host]
-        self.large = list(dict.fromkeys(name for name, is_on_host in uses if not is_on_host and constants.is_large(name)))
+        self.large = list(
+            dict.fromkeys(name for name, is_on_host in uses if not is_on_host and constants.is_large(name))
+        )
         self.weights = [*map(constants.resident, self.large)]
         self.outputs = [name for name in made if name in later]
         self.last_uses = {name: node for node in nodes for name in node.reads if name not in later}
-        self.region = _Region(takes_sizes(lambda *args: self._record(args)))
+        self.region = ReplayedOperator(lambda *args: self._record(args))
 
     def _is_on_host(self, node: ModelNode, name: str, form: Form) -> bool:
         return node in self.in_numpy or form in ON_HOST or (form is Form.KNOWN and name in self.constants.values)
@@ -108,7 +96,9 @@ class _Apart:
     def __init__(self, node: ModelNode, constants: Constants) -> None:
         self.node, self.constants = node, constants
         graphs = {name: each for name, each in node.attributes.items() if isinstance(each, ModelGraph)}
-        self.bodies = {name: Stages(each, Constants(each, constants.device, constants)) for name, each in graphs.items()}
+        self.bodies = {
+            name: Stages(each, Constants(each, constants.device, constants)) for name, each in graphs.items()
+        }
 
     def _operand(self, values: dict[str, Any], name: str, form: Form) -> Any:
         is_constant = name in self.constants.values

@@ -15,9 +15,9 @@ _ON_SIZES = {
     **{"Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal},
     **{"Greater": np.greater, "GreaterOrEqual": np.greater_equal},
 }
+_NAMED_ALIKE = "Sqrt Exp Expm1 Log Log1p Floor Ceil Sign Reciprocal IsNaN Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan"
 _UFUNCS = {
-    **{name: getattr(np, name.lower()) for name in "Sqrt Exp Expm1 Log Log1p Floor Ceil Sign Reciprocal IsNaN".split()},
-    **{name: getattr(np, name.lower()) for name in "Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh".split()},
+    **{name: getattr(np, name.lower()) for name in (*_NAMED_ALIKE.split(), "Asinh", "Acosh", "Atanh")},
     **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor, "Round": np.rint},
     **{"BitwiseNot": np.invert, "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor},
 }

@@ -13,10 +13,9 @@ from fusion._array.calls import call
 from fusion._array.operands import as_array
 from fusion._ops.views import axis_order
 from fusion.core.dtypes import FLOAT32, INT64
-from fusion.core.sizes import Size as Extent
-from fusion.core.sizes import most, varies
+from fusion.core.sizes import pinned, varies
 from fusion.onnx._evaluation import of_sizes
-from fusion.onnx._registry import Coded, ElementType, Known, Sizes, Tensor, Trait, Values, operator
+from fusion.onnx._registry import Coded, ElementType, Known, Number, Sizes, Tensor, Trait, Values, operator
 
 _FEW = 64  # elements, up to which a new tensor is NumPy's, since it may be part of a shape
 
@@ -123,8 +122,12 @@ def ConstantOfShape(shape: Sizes, *, value: Any = None) -> Any:
 
 
 @operator(Trait.GROWS)
-def Range(start: Sizes, limit: Sizes, delta: Sizes, like: Typed, *, stash_type: int = 1) -> Any:
-    raise NotImplementedError
+def Range(start: Number, limit: Number, delta: Number, *, stash_type: int = 1) -> Any:
+    (first, dtype), (end, _), (step, _) = start, limit, delta
+    count = max(math.ceil((end - first) / step) if dtype.kind == "f" else -((first - end) // step), 0)
+    steps = made(np.arange, count, count).astype(np.promote_types(dtype, FLOAT32) if dtype.kind == "f" else dtype)
+    offset = call(np.full, (), first, dtype) if varies(first) else first
+    return (steps * pinned(step) + offset).astype(dtype, copy=False)
 
 
 @operator(Trait.GROWS)
@@ -153,7 +156,9 @@ def Pad(
     axes, widths = range(x.ndim) if axes is None else axes, [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before < 0 or after < 0:
-            x = along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
+            extent = x.shape[axis]
+            x = along(x, axis, slice(max(-before, 0), max(extent + min(after, 0), 0)))
+            before, after = before + min(extent + after, 0), after + min(extent + before, 0)
         widths[axis] = max(before, 0), max(after, 0)
     if mode != "constant":
         return in_memory_order(x, lambda values, order: np.pad(values, [widths[n] for n in order], mode))
