@@ -8,10 +8,13 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
+from fusion._array.trace import Misjudged
+from fusion._array.trimming import array_over, trimmed
 from fusion._array.varying import Cell, peek
 from fusion._jit.aliasing import any_overlap, overlap
 from fusion._jit.recorder import ArrayRecorder
-from fusion._jit.tape import HostCall, Input, Launches, Returned
+from fusion._jit.script import UNSTEADY, Verdict
+from fusion._jit.tape import HostCall, Input, Launches, Returned, Selected
 from fusion._plan.plan import Plan
 from fusion._run.binding import Binder
 from fusion._run.executor import execution
@@ -39,7 +42,7 @@ class Writer:
     """
 
     def __init__(
-        self, recorder: ArrayRecorder, results: dict[str, Returned], declined: Any, residence: str | None
+        self, recorder: ArrayRecorder, results: dict[str, Returned | Selected], declined: Any, residence: str | None
     ) -> None:
         self.tape, self.script, self.residence = recorder.tape, recorder.script, residence
         self.call, self.name, self.names = self.script.call, self.script.name, self.script.names
@@ -50,7 +53,7 @@ class Writer:
         self.blocks: dict[tuple[SupportsBytes, ...], str] = {}
         steps = self.tape.steps
         last_use = {slot: n for n, step in enumerate(steps) for slot in _slots_of(step)}
-        kept = {each.slot for each in results.values()}
+        kept = {each.slot for each in results.values()} | {x.count for x in results.values() if type(x) is Selected}
         self.used = kept.union(last_use)
         self.pack_numbers()
         self.check_room()
@@ -182,7 +185,11 @@ class Writer:
             prepare, launch, errors, buffers = execution(plan, self.script, scalars, inputs, holders, names)
         self.lines += [*prepare, *launch]
         if step.may_fail and errors:
-            self.lines.append(f"if any({errors}): return {self.name(self.declined)}")
+            verdict = self.name(self.declined)
+            if step.guessed:
+                unsteady = self.name(Verdict(UNSTEADY, step.guessed[0]))
+                verdict = f"{unsteady} if {self.name(Misjudged)} in map(type, {errors}) else {verdict}"
+            self.lines.append(f"if any({errors}): return {verdict}")
         for buffer in plan.written:
             self.write_back(slots[buffer], buffers[buffer], home)
         if step is not self.tape.steps[-1]:
@@ -209,10 +216,25 @@ class Writer:
         self.lines += [f"del {name}" for name in step.operands]
         self.load(step.results)
 
-    def hand_over(self, arrays: dict[str, Returned], to_host_call: bool) -> None:
+    def hand_over(self, arrays: dict[str, Returned | Selected], to_host_call: bool) -> None:
         self.wholes.clear()
         for name, each in arrays.items():
-            self.assign(name, self.as_array(each) if each.role is Role.ARRAY else self.as_numpy(each, to_host_call))
+            if isinstance(each, Selected):
+                self.assign(name, self.as_selection(each))
+            else:
+                self.assign(name, self.as_array(each) if each.role is Role.ARRAY else self.as_numpy(each, to_host_call))
+
+    def as_selection(self, selected: Selected) -> str:
+        """Only its count is waited for."""
+        slot, (shape, dtype, home, placement) = f"s{selected.slot}", self.tape.slots[selected.slot]
+        self.assign(f"{slot}, shape", self.call(trimmed, slot, f"s{selected.count}", *self.names(home, shape, dtype)))
+        if selected.role is Role.ARRAY:
+            return self.call(array_over, slot, "shape", *self.names(dtype, home, placement, selected.axes))
+        if home is not None and self.residence is not None:
+            slot = f"{self.residence}.result({slot}, shape, {self.name(dtype)})"
+        elif home is not None:
+            slot = self.call(move, slot, self.name(home), "None", "shape", self.name(dtype))
+        return slot if list(selected.axes) == sorted(selected.axes) else f"{slot}.transpose({selected.axes})"
 
     def as_numpy(self, returned: Returned, is_read_now: bool) -> str:
         slot, layout = returned.slot, returned.layout
@@ -229,8 +251,8 @@ class Writer:
         else:
             is_first = False
         text = self.wholes[slot]
-        if layout != contiguous(shape):
-            text = self.call(host.strided, text, self.name(layout))
+        if layout != contiguous(shape) or returned.dtype != dtype:
+            text = self.call(host.strided, text, *self.names(layout, returned.dtype))
         elif (returned.is_view or not is_first) and not returned.scalar:
             text += ".view()"  # another object, whose shape may be set on its own
         if returned.scalar:

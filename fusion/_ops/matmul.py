@@ -8,21 +8,28 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, broadcast_shapes, copy_of, supported
+from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, placement_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.writing import destination
 from fusion._ops.coded import is_quantized, shape_of
-from fusion._ops.creation import into
+from fusion._ops.complex_ufuncs import Parts, on_parts
+from fusion._ops.creation import ascontiguousarray, into
 from fusion._ops.elementwise import apply_ufunc
+from fusion._ops.joining import stack
 from fusion._ops.products import Factors, check_bias, factors, finished, for_each_row, product
 from fusion._ops.reductions import reduce
+from fusion._ops.retyped_views import view
 from fusion._ops.views import broadcast_to, moveaxis
-from fusion.core.dtypes import FLOAT16, FLOAT32, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape, part_of
 from fusion.core.layout import reshaped
 from fusion.core.products import ProductKind
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
+
+# Plain integers with few columns, or few rows that are not wide, are summed by a reduction, which all threads share.
+_FEW, _WIDE = 4, 64
+_SHORT_COMPLEX_SUM = 8
 
 
 def _operand(value: Any) -> Any:
@@ -45,6 +52,8 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
     # packed weights and 1800 us without; the reduction took 150 to 320 us.
     has_vector = n == 1 or (rows if shares_right else m) == 1
+    if left.dtype.kind == "c" and not has_vector and k > _SHORT_COMPLEX_SUM and left.size and right.size:
+        return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or has_vector):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
         return sums if sums.flags.c_contiguous else copy_of(sums)
@@ -55,17 +64,28 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     return product(ProductKind.MATMUL, dataclasses.replace(operands, left=left, right=right), (*batch, m, n))
 
 
+def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
+    """One real product, in which each element on the right is the 2 x 2 matrix that multiplies by it."""
+    if placement_of([left, right]).home is None:
+        raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
+    (k, n), part = right.shape[-2:], part_of(left.dtype)
+    turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
+    blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
+    return view(_stacked(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
+
+
 def _sums(operands: Factors, batch: Shape) -> Any:
     """The kernels know one zero point on the left. Those of single rows are taken off afterwards, still in int32."""
     if not operands.quantized or not operands.quantized[0].zero.ndim or not operands.left.size:
         return _stacked(operands, batch)
     first, second = operands.quantized
-    shared = first.zero[0, ...]
+    is_known = not isinstance(first.zero, Array)
+    shared = first.zero[0, ...] if is_known else np.zeros((), INT32)
     sums = _stacked(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
-    if (first.zero == shared).all():
+    if is_known and (first.zero == shared).all():
         return sums
     columns = reduce(Reducer.SUM, second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)
-    return sums - columns * for_each_row(first.zero - shared, sums.shape)
+    return sums - columns * for_each_row(first.zero.astype(INT32) - shared, sums.shape)
 
 
 def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
@@ -83,7 +103,9 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
         raise ValueError(f"{call}: the leading axes could not be broadcast together") from None
     channel_axis = -1 if len(second) > 1 else None
     check_bias(bias, second[-1] if channel_axis else 1, call)
-    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None)
+    rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
+    tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
+    operands = factors(x1, x2, channel_axis, depth, -2 if len(first) > 1 else None, tiles)
     left = operands.left[None] if len(first) == 1 else operands.left
     right = operands.right[:, None] if len(second) == 1 else operands.right
     sums = _sums(dataclasses.replace(operands, left=left, right=right), batch)
@@ -128,7 +150,7 @@ def inner(a: Any, b: Any, /) -> Any:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any, /) -> Any:
-    return _multiplied(as_array(a).reshape(-1), as_array(b).reshape(-1), "vdot")
+    return _multiplied(as_array(a).conj().reshape(-1), as_array(b).reshape(-1), "vdot")
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -136,7 +158,7 @@ def vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: int = -1) -> Any:
     x1, x2 = (moveaxis(each, axis, -1) for each in (x1, x2))
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"vecdot of shapes {x1.shape} and {x2.shape}: mismatch in the core dimension")
-    operands = factors(x1, x2, None, x1.shape[-1])
+    operands = factors(x1.conj(), x2, None, x1.shape[-1], tiles=False)
     sums = _sum_of_products(operands.left, operands.right, axis=-1)
     return into(out, sums.astype(operands.dtype, copy=False), "same_kind")
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, copy_of
 from fusion._array.registry import IMPLEMENTATIONS, implements, takes_sizes
-from fusion._ops.masking import unpicked
+from fusion._ops.masking import whole_of
 from fusion.core.dtypes import HostArray, Shape
 from fusion.core.layout import Layout, broadcast, by_stride, is_contiguous, memory_order, reshaped
 from fusion.core.sizes import as_index, holds, least, pinned, same, today, varies
@@ -19,12 +19,12 @@ from fusion.core.sizes import as_index, holds, least, pinned, same, today, varie
 
 def outline(array: Array) -> HostArray:
     """An array of this shape that holds one element, from which NumPy works out shapes and raises its own errors."""
-    return np.ndarray(array.shape, array.dtype, bytes(8), 0, (0,) * array.ndim)
+    return np.ndarray(array.shape, array.dtype, bytes(array.itemsize), 0, (0,) * array.ndim)
 
 
 def todays_outline(array: Array) -> HostArray:
     """As `outline`, but pinning no size. The caller must compare whatever sizes NumPy's answer depends on."""
-    return np.ndarray(today(array.shape), array.dtype, bytes(8), 0, (0,) * array.ndim)
+    return np.ndarray(today(array.shape), array.dtype, bytes(array.itemsize), 0, (0,) * array.ndim)
 
 
 def _extents(shape: Any) -> Shape:
@@ -159,11 +159,6 @@ def _flatten(array: Array, order: str = "C") -> Array:
     return reshape(_in_reading_order(array, order), -1, copy=True)
 
 
-@implements(np.ndarray.view)
-def _view(array: Array) -> Array:
-    return _keeping_scalars(array, array._layout)
-
-
 def _by_shape(function: Callable[..., Any]) -> None:
     """Register a function that only adds or drops axes of extent 1."""
 
@@ -270,19 +265,14 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple(moveaxis(x, axis, 0))
 
 
-@implements(np.real, np.ndarray.conj, np.ndarray.conjugate)
-def _real(val: Any) -> Array:
-    return as_array(val)
-
-
 def _asking_about_form(function: Callable[..., Any]) -> None:
     """Register a function whose answer depends on shapes and dtypes alone."""
 
     def formal(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [formal(item) for item in value]
-        if not is_about_sizes and unpicked(value):
-            return np.empty(0, value.dtype)
+        if not is_about_sizes and whole_of(value) is not None:
+            return np.empty((0,) * value.ndim, value.dtype)
         if not isinstance(value, Array):
             return value
         return outline(value) if is_about_sizes else todays_outline(value)

@@ -153,7 +153,7 @@ def pixels_at(images: Array, tables: Sequence[HostArray | None]) -> Array:
     shape = (images.shape[0], *(each[0] for each in sizes), images.shape[-1], *(each[1] for each in sizes))
     if images.size == 0:
         return result(graph.empty(shape, images.dtype), contiguous(shape), [images])
-    source = images._storage.whole()
+    source = images._storage.whole(images.dtype)
     dtype = graph.index_dtype(source.size)
     offsets = []
     for axis, (table, step) in enumerate(zip(tables, steps, strict=True)):

@@ -12,7 +12,12 @@ iota      -                 -                    0, 1, 2, ...
 view      source            Layout               those elements of the source
 update    base, value       Layout               the base with those elements replaced, in the base's own memory
 reduce    value[, position] Reduction            one result for each run of `shape` elements
+scan      value             Scan                 each element combined with those before it in its line
+place     offsets, keep, value  Layout           memory that holds each value that is kept, at the layout's address plus
+                                                 its offset; no two share one, and the rest is unspecified
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
+scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
+sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
 lookup    table, codes      -                    `table[codes]`
 product   left, right[, zeros] Product            a matmul or a convolution; the zero points have its size, or 1
 guard     value, fault      Failure              the value; the run raises if any `fault` is not 0
@@ -28,9 +33,9 @@ from typing import Any
 import numpy as np
 
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, to_bits
+from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction
+from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan, Scattering, Sorting
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -184,13 +189,22 @@ def empty(shape: Shape, dtype: DType) -> Node:
 
 
 def scalar(value: Any, dtype: DType) -> Node:
+    if dtype.kind == "c":
+        return _complex_number(scalar, value, dtype)
     if type(value) is Size:
         return Node(Op.SCALAR, (), (), dtype, SizeCell(value.serial, dtype, value))
     return Node(Op.SCALAR, (), (), dtype, np.asarray(value, dtype).tobytes().ljust(8, b"\0"))
 
 
 def constant(value: Any, dtype: DType) -> Node:
+    if dtype.kind == "c":
+        return _complex_number(constant, value, dtype)
     return Node(Op.CONSTANT, (), (), dtype, to_bits(value, dtype))
+
+
+def _complex_number(make: Callable[[Any, DType], Node], value: Any, dtype: DType) -> Node:
+    real, imag = (value, 0) if type(value) is Size else (np.real(value), np.imag(value))
+    return pair(make(real, part_of(dtype)), make(imag, part_of(dtype)))
 
 
 def iota(size: int, dtype: DType | None = None) -> Node:
@@ -222,7 +236,20 @@ def apply(op: Op, *operands: Node | float) -> Node:
 def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
     dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
+    if dtype.kind == "c":
+        return pair(*(where(condition, *both) for both in zip(parts(args[1]), parts(args[2]), strict=True)))
     return Node(Op.WHERE, args, _widest(args), dtype)
+
+
+def pair(real: Node, imag: Node) -> Node:
+    """A complex number."""
+    return Node(Op.COMPLEX, (real, imag), _widest((real, imag)), complex_of(real.dtype))
+
+
+def parts(node: Node) -> tuple[Node, Node]:
+    """The real and the imaginary part of a complex number."""
+    dtype = part_of(node.dtype)
+    return Node(Op.REAL, (node,), node.shape, dtype), Node(Op.IMAG, (node,), node.shape, dtype)
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -230,6 +257,11 @@ def cast(node: Node, dtype: DType) -> Node:
         return node
     if node.op == Op.VIEW and node.args[0].size < node.size:
         return view(cast(node.args[0], dtype), node.attribute)
+    if node.dtype.kind == "c":
+        real, imag = (cast(each, part_of(dtype)) for each in parts(node))
+        return pair(real, imag) if dtype.kind == "c" else real | imag if dtype == BOOL else real
+    if dtype.kind == "c":
+        return pair(cast(node, part_of(dtype)), constant(0, part_of(dtype)))
     return Node(Op.CAST, (node,), node.shape, dtype)
 
 
@@ -258,8 +290,32 @@ def reduce(reducer: Reducer, operands: tuple[Node, ...], kept: Shape, reduced: S
     return Node(Op.REDUCE, operands, kept, operands[-1].dtype, Reduction(reducer, reduced))
 
 
+def scan(reducer: Reducer, value: Node, shape: Shape, axes: range) -> Node:
+    """Along these neighbouring axes of `shape`, in C order."""
+    length, step = math.prod(shape[axes.start : axes.stop]), math.prod(shape[axes.stop :])
+    if length <= 1 or 0 in shape:
+        return filled(value, shape)
+    return Node(Op.SCAN, (value,), shape, value.dtype, Scan(reducer, length, step))
+
+
+def place(offsets: Node, keep: Node, value: Node, layout: Layout, shape: Shape) -> Node:
+    """The operands have the layout's size, and the result has `shape`."""
+    return Node(Op.PLACE, (offsets, keep, value), shape, value.dtype, layout)
+
+
 def gather(source: Node, offsets: Node, layout: Layout) -> Node:
     return Node(Op.GATHER, (source, offsets), layout.shape, source.dtype, layout)
+
+
+def scatter(base: Node, value: Node, offsets: Node, scattering: Scattering) -> Node:
+    """Overwrites `base`, as an update does."""
+    return Node(Op.SCATTER, (base, value, offsets), base.shape, base.dtype, scattering)
+
+
+def sort(source: Node, shape: Shape, gives_positions: bool) -> Node:
+    """Along the last axis of `shape`, which has the size of `source`."""
+    dtype = INT32 if gives_positions else source.dtype
+    return Node(Op.SORT, (source,), shape, dtype, Sorting(shape[-1], gives_positions))
 
 
 def lookup(table: Node, codes: Node) -> Node:
@@ -275,6 +331,12 @@ def guard(value: Node, fault: Node, error: type[Exception], message: str) -> Nod
     node = Node(Op.GUARD, (value, cast(fault, INT64)), _widest((value, fault)), value.dtype, Failure(error, message))
     node.flags |= GUARDED
     return node
+
+
+def elements_written(node: Node) -> int:
+    """How many elements a storage is given when this becomes its node."""
+    region = node.attribute if node.op == Op.UPDATE else node.attribute.layout if node.op == Op.SCATTER else node
+    return region.size
 
 
 def is_known(node: Node) -> bool:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, INT32, INT64, SUPPORTED, UINT8, UINT16, DType
+from fusion.core.dtypes import BOOL, FLOAT16, INT32, INT64, SUPPORTED, UINT8, UINT16, DType, part_of
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
-from fusion.core.operations import Op, Primitive, Result
+from fusion.core.operations import NUMBERS, Op, Primitive, Result, Scattering
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
+from fusion.core.scatters import COMBINERS
 
 _OFFSETS, _CODES = (INT32, INT64), (UINT8, UINT16)
 _ON_FLOATS = (*ORDERED, Reducer.SCALED_SUM, Reducer.SPARE_SUM)
@@ -49,16 +50,22 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _size_faults("the layout", node.attribute.size, node.size)
             yield from _bounds_faults(node.attribute, node.args[0])
         case Op.UPDATE:
-            base, value = node.args
-            yield from _size_faults("the base", base.size, node.size)
-            yield from _dtype_faults("the value", value.dtype, [base.dtype])
-            yield from _operand_faults([value], node.attribute.size)
-            yield from _bounds_faults(node.attribute, base)
-            if base in overwritten:
-                yield "its base has another update"
-            overwritten.add(base)
+            yield from _update_faults(node, node.attribute, overwritten)
+        case Op.SCATTER:
+            yield from _scatter_faults(node, node.attribute, overwritten)
+        case Op.SORT:
+            (source,), (length, gives_positions) = node.args, node.attribute
+            yield from _size_faults("the source", source.size, node.size)
+            yield from _size_faults("the last run", node.size % length, 0)
+            yield from _dtype_faults("the result", node.dtype, [INT32 if gives_positions else source.dtype])
         case Op.REDUCE:
             yield from _operand_faults(node.args, node.size * math.prod(node.attribute.shape))
+        case Op.SCAN:
+            yield from _operand_faults(node.args, node.size)
+            if node.size % (node.attribute.length * node.attribute.step):
+                yield "its elements make no whole number of lines"
+        case Op.PLACE:
+            yield from _operand_faults(node.args, node.attribute.size)
         case Op.GATHER:
             yield from _size_faults("the layout", node.attribute.size, node.size)
             yield from _operand_faults(node.args[1:], node.size)
@@ -70,6 +77,25 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _product_faults(node, node.attribute)
         case _:
             yield from _operand_faults(node.args, node.size)
+
+
+def _update_faults(node: Node, layout: Layout, overwritten: set[Node]) -> Iterator[str]:
+    base, value = node.args[:2]
+    yield from _size_faults("the base", base.size, node.size)
+    yield from _dtype_faults("the value", value.dtype, [base.dtype])
+    yield from _operand_faults(node.args[1:], layout.size)
+    yield from _bounds_faults(layout, base)
+    if base in overwritten:
+        yield "its base has another update"
+    overwritten.add(base)
+
+
+def _scatter_faults(node: Node, scattering: Scattering, overwritten: set[Node]) -> Iterator[str]:
+    layout, combiner, span, _ = scattering
+    yield from _update_faults(node, layout, overwritten)
+    yield from _bounds_faults(layout._replace(offset=layout.offset + span - 1), node)
+    if combiner is not None and node.dtype.kind not in COMBINERS.get(combiner, ""):
+        yield f"{combiner} does not combine {node.dtype}"
 
 
 def _product_faults(node: Node, product: Product) -> Iterator[str]:
@@ -94,6 +120,8 @@ def _instruction_faults(kernel: Kernel, n: int) -> Iterator[str]:
         yield f"there is no loop {loop}"
     if op == Op.REDUCE and kernel.parents[attribute.loop : attribute.loop + 1] != (loop,):
         yield f"loop {attribute.loop} is not directly inside loop {loop}"
+    if op == Op.SCAN and (kernel.parents, attribute.loop, loop) != ((-1, 0), 1, 1):
+        yield "a scan must be in the only loop inside loop 0"
 
 
 def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in_graph: bool) -> Iterator[str]:
@@ -116,10 +144,19 @@ def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in
         yield from _primitive_faults(op, op.row, dtype, operands)
     elif op == Op.REDUCE:
         yield from _reducer_faults(attribute.reducer, operands)
+    elif op == Op.SCAN:
+        yield from _reducer_faults(attribute.reducer, operands)
+        if dtype in (BOOL, FLOAT16):
+            yield f"a scan does not take {dtype}"
+    elif op == Op.PLACE:
+        yield from _dtype_faults("the position", operands[0], _OFFSETS)
+        yield from _dtype_faults("the condition", operands[1], [BOOL])
+    elif op in NUMBERS and dtype.kind == "c":
+        yield "a complex number is given as its parts"
     elif op == Op.CONSTANT and not 0 <= attribute < 256**dtype.itemsize:
         yield f"{attribute:#x} is no bit pattern of {dtype}"
-    elif op in (Op.GATHER, Op.LOOKUP):
-        yield from _dtype_faults("the position", operands[-1], _OFFSETS if op == Op.GATHER else _CODES)
+    elif op in (Op.GATHER, Op.SCATTER, Op.LOOKUP):
+        yield from _dtype_faults("the position", operands[-1], _CODES if op == Op.LOOKUP else _OFFSETS)
     elif op in (Op.IOTA, Op.INDEX):
         yield from _dtype_faults("the position", dtype, _OFFSETS)
     elif op in (Op.GUARD, Op.CHECK):
@@ -136,6 +173,12 @@ def _primitive_faults(op: Op, primitive: Primitive, dtype: DType, operands: list
         yield f"it does not take {operands[0]}"
     if op == Op.BITCAST and (dtype.itemsize != operands[0].itemsize or dtype == BOOL):
         yield f"the bits of {operands[0]} make no {dtype}"
+    if op in (Op.COMPLEX, Op.REAL, Op.IMAG):
+        whole, part = (dtype, operands[0]) if op == Op.COMPLEX else (operands[0], dtype)
+        if whole.kind != "c" or part_of(whole) != part:
+            yield f"{part} is no part of {whole}"
+    elif dtype.kind == "c" and op != Op.COPY:
+        yield f"it does not give {dtype}"
 
 
 def _reducer_faults(reducer: Reducer, operands: list[DType]) -> Iterator[str]:
