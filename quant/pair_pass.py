@@ -4,8 +4,7 @@ A transcendental function of both is always a table, so that its bytes are NumPy
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout
 from fusion.core.operations import NUMBERS, PRIMITIVES, Mark, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
+from fusion.core.sizes import spelling
 from fusion.quant.formulas import find_formula
 from fusion.quant.tables import as_codes, as_position, host_table, remembered
 
@@ -101,7 +101,7 @@ def _function_of(node: Node, functions: Mapping[Node, _Function]) -> _Function |
         return None
     if not all(arg in functions and arg.attribute is not Mark.TO_CODES for arg in node.args):
         return None
-    inputs = tuple(dict.fromkeys(itertools.chain(*(functions[arg].inputs for arg in node.args))))
+    inputs = tuple({spelling(each): each for arg in node.args for each in functions[arg].inputs}.values())
     joint = any(functions[arg].joint for arg in node.args)
     if node.op == Op.VIEW:
         return _Function(tuple(each.viewed(node.attribute) for each in inputs), joint)
@@ -124,7 +124,7 @@ def _replacement(node: Node, function: _Function) -> Callable[[Node, Node], Node
     entry = graph.iota(256 * (first.size if first.codes is None else 256))
     row, y = entry >> 8, as_codes(entry, second.codes.dtype)
     x = row if first.codes is None else as_codes(row, first.codes.dtype)
-    entries = _applied(node, {first: x, second: y})
+    entries = _applied(node, {spelling(first): x, spelling(second): y})
     if not function.joint:
         return remembered(entries, "formula", 0, lambda: find_formula(entries, x, y))
     return functools.partial(_look_up_channel if first.codes is None else _look_up_pair, host_table(entries))
@@ -144,28 +144,29 @@ def _value_of(source: _Input, copies: Copies) -> Node:
     return functools.reduce(graph.view, source.views, value)
 
 
-def _applied(last: Node, values: Mapping[_Input, Node]) -> Node:
-    """The chain that ends with `last`, on other values of its inputs.
+def _applied(last: Node, values: Mapping[Hashable, Node]) -> Node:
+    """The chain that ends with `last`, on other values of its inputs, which are given by their `spelling`.
 
     One node may be reached through different views, as in `x[1:] - x[:-1]`, and is then a different value each time.
     """
     shape = next(iter(values.values())).shape
-    copies: dict[tuple[Node, _Views], Node] = {}
+    copies: dict[Hashable, Node] = {}
     stack: list[tuple[Node, _Views]] = [(last, ())]
     while stack:
-        node, views = key = stack[-1]
+        node, views = stack[-1]
+        key = spelling(stack[-1])
         below = (node.attribute, *views) if node.op == Op.VIEW else views
         source = _input_of(node)
         operands = [] if source else [(arg, below if arg.size > 1 else ()) for arg in node.args]
-        if missing := [operand for operand in operands if operand not in copies]:
+        if missing := [operand for operand in operands if spelling(operand) not in copies]:
             stack += missing
             continue
         stack.pop()
         if key in copies:
             continue
-        args = tuple(copies[operand] for operand in operands)
+        args = tuple(copies[spelling(operand)] for operand in operands)
         if source is not None:
-            value = values[source.viewed(*views)]
+            value = values[spelling(source.viewed(*views))]
             args = (node.args[0], value) if source.codes is None else (value,)
             copies[key] = Node(Op.LOOKUP if source.codes is None else Op.CAST, args, shape, node.dtype)
         elif node.op in (Op.VIEW, Op.COPY) or not args:

@@ -140,14 +140,14 @@ class ProductPlan:
         height = tile_height(panel, self._target)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
         segments, per_chunk = _segments(walk, weights)
-        left_bytes = rows * weights.run * left.dtype.itemsize
+        spare = least(_CACHED_BYTES, weights.panels * weights.panel_bytes) - rows * weights.run * left.dtype.itemsize
         operands = (*_place(left), right.buffer, right.offset, *self._zero_points(panel.sums_rows))
         words = variants.TileWords(
             rows=rows,
             columns=weights.columns,
             terms=weights.runs * weights.run,
             block_rows=block_rows,
-            panels_outermost=int(left_bytes <= least(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
+            panels_outermost=most(0, least(1, spare + 1)),  # whether it is not negative, with no condition on sizes
             panel_stride=right.stride,
             last_panel=right.last,
             left_step=walk.step,

@@ -40,6 +40,7 @@ rehearsed: ContextVar[bool] = ContextVar("fusion_rehearsed", default=False)
 class Recording:
     """The pending storages that may share nodes: those of the whole process, or of one region."""
 
+    may_loop = True  # if not, a deep graph has no kernels that would repeat, and is planned whole
     writes_at_once = True  # since the caller may look at a pinned storage at any time
 
     def __init__(self) -> None:
@@ -57,7 +58,7 @@ class Recording:
         with self.lock:
             depth = storage.node.depth
             self._until_look -= depth >= _HELD_ARRAYS and self.writes_at_once
-            if depth > _DEPTH:
+            if depth > _DEPTH and self.may_loop:
                 self._cut(storage)
             elif self._until_look <= 0 and self._holds_much(storage.node):
                 self.evaluate([storage])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.trace import active
 from fusion._array.transfer import asarray
 from fusion._array.varying import pin
 from fusion._jit.explanation import Explanation
@@ -59,6 +60,8 @@ class _Compiled:
         return node in self.in_numpy or form in ON_HOST or (form is Form.KNOWN and name in self.constants.values)
 
     def _record(self, args: Sequence[Any]) -> tuple[Array, ...]:
+        if (recorder := active.get()) is not None:
+            recorder.recording.may_loop = False
         count = len(self.numbers)
         numbers = {name: _tensor_of(*each) for name, each in zip(self.numbers, args, strict=False)}
         values = dict(zip([*self.tensors, *self.large], args[count:], strict=True))
