@@ -27,7 +27,6 @@ _NEEDS_MEMORY = {
     Op.SORT: (1, "the value is sorted next"),
     Op.GATHER: (1, "the value is indexed by an array"),
     Op.LOOKUP: (1, "the value is a table"),
-    Op.PRODUCT: (2, "the value is an operand of a matmul or a convolution"),
 }
 _APART = -1  # in place of a product, in the kind of a group that no unrelated value joins
 
@@ -41,6 +40,12 @@ def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
+
+
+def _needs_memory(entry: ProgramEntry) -> tuple[int, str]:
+    if entry.op == Op.PRODUCT:
+        return len(entry.attribute.operands), "the value is an operand of a matmul or a convolution"
+    return _NEEDS_MEMORY.get(entry.op, (0, ""))
 
 
 def _places(uses: list[Use]) -> Places:
@@ -59,7 +64,7 @@ class _Grouping:
         self.alone = alone
         self.must_store: dict[int, str] = {}
         for entry in self.entries:
-            count, reason = _NEEDS_MEMORY.get(entry.op, (0, ""))
+            count, reason = _needs_memory(entry)
             self.must_store.update(dict.fromkeys(entry.args[:count], reason))
         self.must_store |= dict.fromkeys(program.outputs, "the value is a result") | alone
         self.estimates = costs.estimate(program, set(self.must_store))
@@ -265,7 +270,7 @@ class _Grouping:
             assert value.address is not None
             map = value.address if entry.op == Op.VIEW else map
         for position, arg in enumerate(entry.args):
-            whole = position < _NEEDS_MEMORY.get(entry.op, (0, ""))[0]
+            whole = position < _needs_memory(entry)[0]
             value.operands.append(self.want(arg, Use(group, None if whole else map, reduced)))
         self.add_value(group, value, wanting)
 
