@@ -85,6 +85,12 @@ class CpuBackend:
         tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
+    def has_transforms(self) -> bool:
+        return False
+
+    def takes_transform(self, shape: Shape, dtype: DType, /) -> bool:
+        return False
+
     def takes_nest(self, nest: Nest, /) -> bool:
         return True
 

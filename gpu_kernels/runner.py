@@ -3,12 +3,17 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.memory import DeviceMemory
 from fusion.gpu_kernels.programs import BuiltKernel
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.source import CELL_BYTES, Call
+
+
+class Queued(Protocol):
+    def enqueue(self, scalars: bytes, buffers: Sequence[DeviceMemory]) -> None: ...
 
 
 class BoundCall:
@@ -46,7 +51,7 @@ class BoundCall:
 class QueueRunner:
     """Calls in order. The lock keeps another thread from changing a kernel's arguments before it is queued."""
 
-    def __init__(self, guard: DriverGuard, session: Session, steps: Sequence[BoundCall]) -> None:
+    def __init__(self, guard: DriverGuard, session: Session, steps: Sequence[Queued]) -> None:
         self._guard = guard
         self._session = session
         self._steps = steps

@@ -4,7 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, SUPPORTED, UINT8, UINT16, DType, part_of
+from fusion.core.dtypes import (
+    BOOL,
+    COMPLEX_DTYPES,
+    FLOAT16,
+    FLOAT32,
+    INT32,
+    INT64,
+    SUPPORTED,
+    UINT8,
+    UINT16,
+    DType,
+    part_of,
+)
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
@@ -53,6 +65,10 @@ def _node_faults(node: Node, overwritten: set[Node]) -> Iterator[str]:
             yield from _update_faults(node, node.attribute, overwritten)
         case Op.SCATTER:
             yield from _scatter_faults(node, node.attribute, overwritten)
+        case Op.FFT:
+            yield from _size_faults("the source", node.args[0].size, node.size)
+            yield from _size_faults("the last run", node.size % math.prod(node.attribute.lengths), 0)
+            yield from _dtype_faults("the source", node.dtype, COMPLEX_DTYPES)
         case Op.SORT:
             (source,), (length, gives_positions) = node.args, node.attribute
             yield from _size_faults("the source", source.size, node.size)
@@ -192,6 +208,7 @@ def _reducer_faults(reducer: Reducer, operands: list[DType]) -> Iterator[str]:
     if len(operands) != (2 if reducer in EXTREME_OF else 1):
         yield "argmin and argmax take a position, and no other reducer does"
     kinds = "f" if reducer in _ON_FLOATS else "biuf" if reducer in (Reducer.MIN, Reducer.MAX) else "iuf"
+    kinds += "c" if reducer.plain not in (Reducer.SUM, Reducer.SETTLED_PROD) else ""
     if operands[0].kind not in kinds:
         yield f"{reducer} does not take {operands[0]}"
 
