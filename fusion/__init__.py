@@ -1,5 +1,6 @@
 """A JIT compiler that turns NumPy code into fused CPU and OpenCL kernels."""
 
+import importlib as _importlib
 import os as _os
 import types as _types
 import typing as _typing
@@ -45,5 +46,14 @@ __version__ = _VERSION
 __array_api_version__ = _API_VERSIONS[-1]
 __array_namespace_info__ = _NamespaceInfo
 
-if not _typing.TYPE_CHECKING:  # type checkers follow the imports above, and cannot compute this
+if _typing.TYPE_CHECKING:
+    from fusion import onnx as onnx
+else:  # type checkers follow the imports above, and cannot compute this
+
+    def __getattr__(name: str) -> _types.ModuleType:
+        """`fusion.onnx` is imported when it is first used."""
+        if name != "onnx":
+            raise AttributeError(f"module 'fusion' has no attribute {name!r}")
+        return _importlib.import_module("fusion.onnx")
+
     __all__ = [name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _types.ModuleType)]

@@ -8,6 +8,7 @@ import fusion
 from fusion._run.devices import opencl
 from fusion.core import cache
 from fusion.core.backend import DeviceInfo
+from fusion.onnx._command import run_model
 
 _CONSEQUENCES = {
     "float64": "such work runs on the CPU, or is an error if this device is named",
@@ -69,16 +70,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("devices", help="list the devices and their abilities")
     of_cache = commands.add_parser("cache", help="show or clear the disk cache of compiled kernels")
     of_cache.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    of_run = commands.add_parser("run", help="run an ONNX model, and show its outputs, its time and its kernels")
+    of_run.add_argument("model")
+    of_run.add_argument("inputs", nargs="*", metavar="[NAME=]FILE.npy", help="in the model's order; others are made up")
+    of_run.add_argument("--device")
+    of_run.add_argument(
+        "--size", action="append", default=[], metavar="NAME=N", help="an extent that the model leaves open"
+    )
     options = parser.parse_args(arguments)
     try:
         if options.command == "devices":
             _show_devices()
+        elif options.command == "run":
+            run_model(options.model, options.inputs, options.size, options.device)
         elif options.action == "clear":
             _clear_cache()
         else:
             _show_cache()
-    except (fusion.FusionError, OSError, ValueError) as error:
-        print(f"fusion: {error}", file=sys.stderr)
+    except (fusion.FusionError, OSError, ValueError, TypeError, IndexError, ModuleNotFoundError) as error:
+        print(f"fusion: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1
     return 0
 

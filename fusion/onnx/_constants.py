@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from fusion._array.array import Role
+from fusion._array.operands import over_host
 from fusion._array.qarray import QArray, holding
 from fusion._array.transfer import asarray
+from fusion._run.devices import resolve
 from fusion.onnx._evaluation import evaluate
 from fusion.onnx._graph import ModelGraph, ModelNode
 from fusion.onnx._registry import Trait
@@ -40,7 +43,7 @@ class Constants:
         """The constant on the device. Filters lie there as the convolutions read them."""
         if name not in self._resident:
             value = self.values[name]
-            if name not in self._filters or value.ndim < 3:
+            if name not in self._filters or value.ndim < 3 or (type(value) is QArray and value.params.block_size):
                 self._resident[name] = value.to_device(self.device) if type(value) is QArray else self._sent(value)
             elif type(value) is QArray:
                 self._resident[name] = holding(self._channels_last(value.codes), value.params)
@@ -49,7 +52,12 @@ class Constants:
         return self._resident[name]
 
     def _sent(self, values: Any) -> Any:
-        return asarray(values, device=self.device)
+        """The CPU reads it where it lies, since nothing will change it."""
+        if self.device != "cpu" or not values.flags.forc or not values.flags.aligned:
+            return asarray(values, device=self.device)
+        array = over_host(values, resolve("cpu"), Role.ARRAY)
+        array._node.attribute.shared = False
+        return array
 
     def _channels_last(self, filters: Any) -> Any:
         taps = range(2, filters.ndim)

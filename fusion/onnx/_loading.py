@@ -1,5 +1,6 @@
 """Reads a model with the `onnx` package, and refuses one that is damaged or cannot be run."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from fusion.core.dtypes import SUPPORTED, DType, HostArray
 from fusion.core.errors import UnsupportedError
 from fusion.onnx import _operators  # noqa: F401  (importing them registers them)
 from fusion.onnx._graph import ModelGraph, ModelNode, NodeArg
-from fusion.onnx._registry import ElementType, OnnxOperator, operator_for
+from fusion.onnx._registry import OPERATORS, ElementType, OnnxOperator, Trait, operator_for
 
 try:
     import onnx
@@ -94,6 +95,13 @@ class _ModelReader:
         self.model, self.path, self.opsets = model, path, _opsets(model)
         self.missing: set[str] = set()
 
+    @functools.cached_property
+    def dequantized(self) -> set[str]:
+        """The values that nothing else reads."""
+        reads = [(name, node.op_type) for node in _nodes_in(self.model.graph) for name in node.input]
+        others = {name for name, kind in reads if kind != "DequantizeLinear"}
+        return {name for name, _ in reads} - others - {each.name for each in self.model.graph.output}
+
     def dtype(self, code: int) -> DType | None:
         if code not in onnx.TensorProto.DataType.values():
             raise ValueError(f"there is no element type {code}")
@@ -112,7 +120,8 @@ class _ModelReader:
         return NodeArg(info.name, f"tensor({name})", shape if tensor.HasField("shape") else None, dtype)
 
     def tensor(self, proto: Any) -> HostArray:
-        if proto.data_type in (onnx.TensorProto.INT4, onnx.TensorProto.UINT4) and proto.name:
+        """Codes of 4 bits that are only dequantized become bytes."""
+        if proto.data_type in (onnx.TensorProto.INT4, onnx.TensorProto.UINT4) and proto.name in self.dequantized:
             dtype = np.dtype(np.int8 if proto.data_type == onnx.TensorProto.INT4 else np.uint8)
         elif (dtype := self.dtype(proto.data_type)) is None:  # type: ignore[assignment]
             return np.zeros(0)
@@ -152,7 +161,7 @@ class _ModelReader:
             if (node.op_type, _domain(node)) == ("Constant", "") and len(node.attribute) == len(node.output) == 1:
                 constants[node.output[0]] = self.constant(node.attribute[0])
             elif (operator := self.operator(node)) is not None:
-                nodes.append(self.node(node, operator, known))
+                nodes += self.nodes(node, operator, known)
             else:
                 for attribute in node.attribute:
                     self.value(attribute, known)  # whose graphs may need more
@@ -195,17 +204,29 @@ class _ModelReader:
                 return [each.decode(errors="replace") for each in value]
         return value
 
-    def node(self, proto: Any, operator: OnnxOperator, known: set[str]) -> ModelNode:
+    def nodes(self, proto: Any, operator: OnnxOperator, known: set[str]) -> list[ModelNode]:
+        """A product's weights are a node of their own, so that they are prepared once."""
+        if Trait.WEIGHTS not in operator.traits or not proto.input or not proto.output:
+            return [self.node(proto, list(proto.input), list(proto.output), operator, known)]
+        left, *parts, groups, bias = [*proto.input, *[""] * 6][:6]
+        self.missing.update([f"{proto.op_type} with g_idx"] * bool(groups))
+        right, sums = (f"{proto.output[0]} ({what})" for what in ("weights", "sums"))
+        steps = [("Gemm", [left, right, bias], sums), ("CastLike", [sums, left], proto.output[0])]
+        plain = (ModelNode(name, proto.name, OPERATORS["", name][0], x, [y], {}) for name, x, y in steps)
+        return [self.node(proto, parts, [right], operator, known), *plain]
+
+    def node(
+        self, proto: Any, inputs: list[str], outputs: list[str], operator: OnnxOperator, known: set[str]
+    ) -> ModelNode:
         attributes = {each.name: self.value(each, known) for each in proto.attribute}
         refusals = [*filter(None, (operator.refusal(*each) for each in attributes.items()))]
         self.missing.update(f"{proto.op_type} with {each}" for each in refusals)
         for name, value in attributes.items():
             if getattr(operator.named(name), "annotation", None) == ElementType:
                 attributes[name] = self.dtype(value)
-        inputs = list(proto.input)
         while inputs and not inputs[-1]:
             inputs.pop()
-        node = ModelNode(proto.op_type, proto.name, operator, inputs, list(proto.output), attributes)
+        node = ModelNode(proto.op_type, proto.name, operator, inputs, outputs, attributes)
         if not refusals and (fault := operator.lacks(inputs, attributes)):
             raise ValueError(f"{node} {fault}")
         if operator.named("outputs"):

@@ -41,6 +41,7 @@ class Trait(enum.Flag):
     ON_SIZES = enum.auto()  # it works on NumPy's arrays of sizes, which have the dtype object
     MEASURES = enum.auto()  # it reads only the shape of its input
     GROWS = enum.auto()  # its result may be far larger than its inputs, so a kernel makes it even of known ones
+    WEIGHTS = enum.auto()  # it is a product, and its function makes the right operand from the next three inputs
     APART = enum.auto()  # it runs between regions, since it must look at data or is not pure
 
 

@@ -10,7 +10,6 @@ from fusion._array.operands import as_array
 from fusion._ops import pooling, volumes
 from fusion._ops.windows import Sweep, same_padding, spread, sweeps
 from fusion.core.errors import UnsupportedError
-from fusion.core.sizes import today
 from fusion.onnx._operators.reductions import wide
 from fusion.onnx._registry import MICROSOFT, Coded, Tensor, Values, operator
 

@@ -14,14 +14,17 @@ from fusion.core.dtypes import FLOAT32, INT32, UINT8, DType
 from fusion.onnx._operators import layers, reductions
 from fusion.onnx._operators.layers import AutoPad, Axes
 from fusion.onnx._operators.shapes import along
-from fusion.onnx._registry import MICROSOFT, ElementType, Known, Tensor, operator
+from fusion.onnx._registry import MICROSOFT, ElementType, Known, Tensor, Trait, operator
 from fusion.quant.parameters import QParams
+
+
+def _are_known(*values: Any) -> bool:
+    return all(each is None or type(each) is np.ndarray for each in values)
 
 
 def _parameters(scale: Any, zero: Any, dtype: DType, axis: int, rank: int) -> QParams | None:
     """If they are known, and are of a kind that a `QArray` has."""
-    is_known = type(scale) is np.ndarray and (zero is None or type(zero) is np.ndarray)
-    if not is_known or scale.dtype != FLOAT32 or scale.ndim > 1 or dtype.itemsize > 2:
+    if not _are_known(scale, zero) or scale.dtype != FLOAT32 or scale.ndim > 1 or dtype.itemsize > 2:
         return None
     if not (np.isfinite(scale) & (scale >= np.finfo(FLOAT32).smallest_normal)).all():
         return None
@@ -70,6 +73,12 @@ def DequantizeLinear(
     dtype = output_dtype or scale.dtype
     if not block_size and dtype == FLOAT32 and (params := _parameters(scale, zero, x.dtype, axis, x.ndim)):
         return QArray(x, params) if type(x) is np.ndarray else holding(x, params)
+    if block_size and dtype == FLOAT32 and x.itemsize == 1 and _are_known(x, scale, zero) and np.isfinite(scale).all():
+        zero = np.zeros((), x.dtype) if zero is None else zero
+        low = -8 if x.dtype.kind == "i" else 0
+        fits = all(low <= each.min() and each.max() < low + 16 for each in (x, zero))
+        bits = 4 if fits and block_size % 2 == x.shape[axis] % 2 == 0 else 8
+        return QArray(x, QParams(scale, zero, x.dtype, axis, block_size=block_size, bits=bits))
     steps = x if zero is None else x.astype(INT32) - _spread(zero, x, axis, block_size)
     return (steps.astype(FLOAT32) * _spread(scale, x, axis, block_size).astype(FLOAT32)).astype(dtype, copy=False)
 
@@ -194,6 +203,37 @@ def MatMulIntegerToFloat(
 def DynamicQuantizeMatMul(a: Tensor, b: Tensor, b_scale: Known, b_zero: Known = None, bias: Tensor = None) -> Any:
     codes, scale, zero = DynamicQuantizeLinear(a)
     return MatMulIntegerToFloat(codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _unpacked(packed: Any, rows: int, bits: int, count: int) -> Any:
+    """The low bits come first."""
+    packed = packed.reshape(rows, -1)
+    return np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).reshape(rows, -1)[:, :count]
+
+
+@operator(Trait.WEIGHTS, domain=MICROSOFT)
+def MatMulNBits(
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+) -> Any:
+    """`accuracy_level` allows the left operand to be rounded, which it is not."""
+    scales = scales.reshape(N, -1).astype(FLOAT32)
+    codes = _unpacked(packed, N, bits, K)
+    if zeros is None:
+        zeros = np.full(scales.shape, 1 << bits - 1, UINT8)
+    elif zeros.dtype != UINT8:
+        offsets, steps = (_spread(each.reshape(N, -1), codes, 1, block_size) for each in (zeros, scales))
+        return ((codes.astype(FLOAT32) - offsets) * steps).T
+    else:
+        zeros = _unpacked(zeros, N, bits, scales.shape[1])
+    return DequantizeLinear(codes, scales, zeros, block_size=block_size).T
 
 
 def _real(codes: Any, scale: Any, zero: Any) -> Any:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fusion._ops import activations
 from fusion.core.dtypes import FLOAT16, FLOAT32
 from fusion.onnx._operators.shapes import Flatten, along, made
-from fusion.onnx._registry import MICROSOFT, Tensor, Trait, Values, operator
+from fusion.onnx._registry import MICROSOFT, Known, Tensor, Trait, Values, operator
 
 
 def wide(x: Any) -> Any:
@@ -202,10 +202,10 @@ def GroupNormalization(
 @operator()
 def BatchNormalization(
     x: Tensor,
-    scale: Tensor,
+    scale: Known,
     bias: Tensor,
     mean: Tensor,
-    variance: Tensor,
+    variance: Known,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
