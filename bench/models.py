@@ -1,7 +1,8 @@
 """ONNX models beside ONNX Runtime, at equal threads: `python -m bench.models`.
 
-The weights are downloaded on the first run. Sentences have lengths that neither session has seen. "first" is the seconds
-of loading and the first result in a new process, with a warm cache and `onnx` already imported.
+The weights are downloaded on the first run. Sentences have lengths that neither session has seen. "lead" is the
+median over the runs, and "in all" is of their sum, with all recording. "first" is the seconds of loading and the first
+result in a new process, with a warm cache and `onnx` already imported.
 """
 
 import argparse

@@ -13,7 +13,7 @@ import fusion as fx
 
 ROOT = Path(__file__).parent.parent
 COMPILERS = {"numba": "cpu_kernels", "llvmlite": "cpu_kernels", "pyopencl": "gpu_kernels"}
-HEAVY = {*COMPILERS, "scipy", "matplotlib", "safetensors"}
+HEAVY = {*COMPILERS, "scipy", "matplotlib", "safetensors", "onnx"}
 PUBLIC = "*"
 
 
@@ -109,7 +109,8 @@ def test_each_compiler_stays_in_its_back_end():
 
 def test_imports_inside_functions_only_keep_heavy_libraries_from_loading():
     def is_heavy(module):
-        return module.split(".")[0] in HEAVY or (module in SOURCES and layer_of(module) == "cpu_kernels")
+        loads_heavy = module == "fusion.onnx._loading"
+        return loads_heavy or module.split(".")[0] in HEAVY or (module in SOURCES and layer_of(module) == "cpu_kernels")
 
     for name, text in SOURCES.items():
         functions = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)]

@@ -149,7 +149,9 @@ def of_rank(rank: int) -> list[Callable[..., Any]]:
         sides = margins(padding, [(size - 1) * gap + 1 - step for size, step, gap in axes], call)
         extra = per_axis(output_padding, rank, "output_padding", call, least=0)
         parts = zip(shape_of(x)[1:-1], axes, sides, extra, strict=True)
-        moves = [Sweep(extent, *axis, before, after - more) for extent, axis, (before, after), more in parts]
+        moves = [
+            Sweep(n, size, step, gap, before, after - more) for n, (size, step, gap), (before, after), more in parts
+        ]
         return transposed(x, w, bias, moves, groups, call)
 
     for each in (conv, conv_transpose):

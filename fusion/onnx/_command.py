@@ -69,7 +69,6 @@ def run_model(path: str, files: Sequence[str], size_options: Sequence[str], devi
         print(f"input   {name}: {value.dtype} {value.shape}{', made up' * (name not in given)}")
     for wanted, value in zip(session.get_outputs(), outputs, strict=True):
         print(f"output  {wanted.name}: {value.dtype} {value.shape}")
-    print(
-        f"time    {min(times) * 1e3:.3f} ms on {session.device}; loading {loading:.2f} s, the first run {times[0]:.2f} s"
-    )
+    first = f"loading {loading:.2f} s, the first run {times[0]:.2f} s"
+    print(f"time    {min(times) * 1e3:.3f} ms on {session.device}; {first}")
     print(session.explain(feeds))

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.calls import call
-from fusion._array.operands import as_array
+from fusion._array.operands import as_array, elementwise
 from fusion._array.qarray import QArray
-from fusion.core.dtypes import INT64, HostArray, Shape
+from fusion.core.dtypes import INT64, DType, HostArray, Shape
 from fusion.core.sizes import Size, pinned
 from fusion.onnx._graph import ModelNode
 from fusion.onnx._registry import Form, Trait
@@ -38,11 +37,16 @@ def _fixed(value: Any) -> Any:
     return of_sizes(map(pinned, value.flat), value.shape) if has_sizes(value) else value
 
 
+def scalar_of(number: Any, dtype: DType) -> Any:
+    """A size stays free to vary."""
+    return elementwise(lambda node: node, [number], [dtype], scalar=False)
+
+
 def on_device(value: Any) -> Array:
     if not has_sizes(value):
         return as_array(value)
-    items = [call(np.full, (), item, INT64) for item in value.flat]
-    return (items[0] if len(items) == 1 else np.stack(items)).reshape(value.shape)  # type: ignore[no-any-return]
+    items = [scalar_of(item, INT64) for item in value.flat]
+    return as_array((items[0] if len(items) == 1 else np.stack(items)).reshape(value.shape))
 
 
 def _settled(value: Any) -> Any:

@@ -18,7 +18,7 @@ from fusion.onnx._registry import OPERATORS, ElementType, OnnxOperator, Trait, o
 try:
     import onnx
     import onnx.inliner
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('loading a model needs the onnx package: pip install "fusion-jit[onnx]"') from error
 
@@ -148,7 +148,7 @@ class _ModelReader:
             raise ValueError(f"the file {location!r} is too short for the weights {proto.name!r}")
         with file.open("rb") as stream:
             stream.seek(offset)
-            return stream.read(length)
+            return bytes(stream.read(length))
 
     def graph(self, proto: Any, around: set[str]) -> ModelGraph:
         constants = {each.name: self.tensor(each) for each in proto.initializer}

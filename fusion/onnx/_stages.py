@@ -28,7 +28,7 @@ def _wanted_on_host(nodes: list[ModelNode], constants: Constants) -> set[ModelNo
     for node in nodes:
         if node.has(Trait.MEASURES) or (not node.has(Trait.APART) and from_shapes.issuperset(node.reads)):
             from_shapes.update(node.outputs)
-    wanted, in_numpy = set(), set()
+    wanted, in_numpy = set[str](), set[ModelNode]()
     for node in reversed(nodes):
         if from_shapes.intersection(wanted.intersection(node.outputs)) and not node.has(Trait.MEASURES):
             in_numpy.add(node)

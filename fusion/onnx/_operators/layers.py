@@ -122,9 +122,8 @@ def ConvTranspose(
     x, w = channels_last(x), channels_last(w)
     call, moves = volumes.checked("ConvTranspose", rank, x, w, bias, group), []
     for axis, sides in enumerate(_margins(rank, None if auto_pad == "VALID" else pads)):
-        move = Sweep(
-            x.shape[1 + axis], size[axis], *((each or [1] * rank)[axis] for each in (strides, dilations)), 0, 0
-        )
+        step, gap = (each[axis] if each else 1 for each in (strides, dilations))
+        move = Sweep(x.shape[1 + axis], size[axis], step, gap, 0, 0)
         extra = output_padding[axis] if output_padding else 0
         excess = move.reach - move.stride + extra  # over `stride` times the extent
         if output_shape:
@@ -163,8 +162,8 @@ def MaxPool(
         return value
     rank, extents = len(moves), [int(each) for each in x.shape[2:]]
     steps = [math.prod(extents[:axis] if storage_order else extents[axis + 1 :]) for axis in range(rank)]
-    places = sum(as_array(spread(pooling.nearest_taps(move) * steps[n], n, rank)) for n, move in enumerate(moves))
-    taps = pooling.pooled(as_array(images), moves)
+    places: Any = sum(as_array(spread(pooling.nearest_taps(move) * steps[n], n, rank)) for n, move in enumerate(moves))
+    taps: Any = pooling.pooled(as_array(images), moves)
     taps, places = (np.broadcast_to(each, taps.shape).reshape(*taps.shape[:-rank], -1) for each in (taps, places))
     found = channels_second(np.take_along_axis(places, taps.argmax(-1, keepdims=True), -1)[..., 0])
     planes = np.arange(int(x.shape[0] * x.shape[1])).reshape(-1, int(x.shape[1]), *(1,) * rank)

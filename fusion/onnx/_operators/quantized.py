@@ -31,7 +31,7 @@ def _parameters(scale: Any, zero: Any, dtype: DType, axis: int, rank: int) -> QP
     zero = np.zeros((), dtype) if zero is None else zero
     if scale.size == zero.size == 1:
         return QParams(scale.item(), zero.item(), dtype)
-    return QParams(*np.broadcast_arrays(scale, zero), dtype, normalize_axis_index(axis, rank))
+    return QParams(scale, zero.item() if zero.size == 1 else zero, dtype, normalize_axis_index(axis, rank))
 
 
 def _spread(values: Any, x: Any, axis: int, block_size: int = 0) -> Any:

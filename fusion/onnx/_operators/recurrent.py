@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fusion._array.calls import call
 from fusion._operator import ReplayedOperator
 from fusion._ops.activations import relu, sigmoid
 from fusion.core.errors import UnsupportedError
@@ -55,7 +54,7 @@ def _step(kind: str, names: Any, clip: Any, gates: Any, t: int, lengths: Any, r:
     following = _CELLS[kind](gates[t], state, r, extra, functions)
     if lengths is None:
         return following[0], *following
-    is_within = lengths[:, None] > call(np.full, (), t, lengths.dtype)
+    is_within = lengths[:, None] > t
     return np.where(is_within, following[0], 0), *(np.where(is_within, *x) for x in zip(following, state, strict=True))
 
 

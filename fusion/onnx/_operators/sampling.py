@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator as operators
 from typing import Any, Literal
 
@@ -24,7 +23,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -169,13 +168,13 @@ def GridSample(
             is_inside = (pixel >= 0) & (pixel < extent) if padding_mode == "zeros" else True
             taps.append((np.nan_to_num(pixel).clip(0, extent - 1).astype(INT64), weight, is_inside))
         axes.append(taps)
-    images = np.moveaxis(as_array(x), 1, -1)
+    images = as_array(x).transpose(0, *range(2, x.ndim), 1)
     batch = made(np.arange, x.shape[0], x.shape[0]).reshape(-1, *(1,) * rank)
     total: Any = 0
     for taps in itertools.product(*axes):  # type: ignore[assignment]
         pixels, weights, insides = zip(*taps, strict=True)
         values = images[(batch, *pixels)]
-        values = values if mode == "nearest" else values * math.prod(weights)[..., None]
+        values = values if mode == "nearest" else values * functools.reduce(operators.mul, weights)[..., None]
         is_inside = functools.reduce(operators.and_, insides)
         total = total + (values if is_inside is True else np.where(is_inside[..., None], values, 0))
     return np.moveaxis(total, -1, 1).astype(x.dtype, copy=False)

@@ -14,7 +14,7 @@ from fusion._array.operands import as_array
 from fusion._ops.views import axis_order
 from fusion.core.dtypes import FLOAT32, INT64
 from fusion.core.sizes import pinned, varies
-from fusion.onnx._evaluation import of_sizes
+from fusion.onnx._evaluation import of_sizes, scalar_of
 from fusion.onnx._registry import Coded, ElementType, Known, Number, Sizes, Tensor, Trait, Values, operator
 
 _FEW = 64  # elements, up to which a new tensor is NumPy's, since it may be part of a shape
@@ -126,7 +126,7 @@ def Range(start: Number, limit: Number, delta: Number, *, stash_type: int = 1) -
     (first, dtype), (end, _), (step, _) = start, limit, delta
     count = max(math.ceil((end - first) / step) if dtype.kind == "f" else -((first - end) // step), 0)
     steps = made(np.arange, count, count).astype(np.promote_types(dtype, FLOAT32) if dtype.kind == "f" else dtype)
-    offset = call(np.full, (), first, dtype) if varies(first) else first
+    offset = scalar_of(first, dtype) if varies(first) else first
     return (steps * pinned(step) + offset).astype(dtype, copy=False)
 
 
