@@ -16,6 +16,7 @@ from fusion._array.trace import Unfused
 from fusion._array.varying import Varying, number_type
 from fusion._jit import costs, purity
 from fusion._jit.aliasing import Neighbours, overlap
+from fusion._jit.assuming import Assumptions
 from fusion._jit.hosting import Host
 from fusion._jit.obstacles import Cause, Experience
 from fusion._jit.reader import Reader, RecordingOptions
@@ -26,6 +27,7 @@ from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, Ref, Sort, act
 from fusion._run.devices import Placement
 from fusion.core import graph
 from fusion.core.layout import is_injective
+from fusion.core.operations import Op
 from fusion.core.sizes import Size, today
 
 _OPERATORS = frozenset({*ARITHMETIC, *COMPARISONS, *IN_PLACE})
@@ -46,6 +48,7 @@ class ArrayRecorder(Reader):
     def __init__(self, script: Script, options: RecordingOptions, experience: Experience) -> None:
         super().__init__(script, options, experience)
         self.host = Host(self)
+        self.assumptions = Assumptions(self)
         self.most_work: float = _MOST_WORK
         self.numpy_time = 0.0  # of the work that has become kernels
         self.numpy_growth = 0  # how many elements more than today that work has, if sizes vary
@@ -182,6 +185,8 @@ class ArrayRecorder(Reader):
     def _check_copy(self, arrays: list[Array]) -> None:
         """NumPy may assign a vector to another that it overlaps without a copy, and so read what it has written."""
         given = [each for each in arrays if type(each) is Array and each._storage in self.given]
+        if given and given[0] is arrays[0] and given[0]._node.op == Op.SCATTER:
+            return  # at indices it does copy
         if any(x.ndim and x.size == x.shape[-1] and self._overlap(given[0]._storage, x._storage) for x in given[1:]):
             self.give_up("a vector is assigned to another array that shares its memory")
 
