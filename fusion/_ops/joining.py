@@ -9,11 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fusion._array.array import Array
 from fusion._array.calls import call
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import as_array, copy_of, holds_array, is_weak, supported
+from fusion._array.operands import as_array, copy_of, holds_array, is_weak, placement_of, supported
 from fusion._array.registry import implements, takes_sizes
-from fusion._array.trace import Unfused
+from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign
-from fusion._ops.creation import blank, full_like, into
+from fusion._ops.creation import arange, blank, full_like, into
 from fusion._ops.views import along, as_shape, broadcast_to, ravel, reshape
 from fusion.core.dtypes import DType
 from fusion.core.layout import Layout, memory_order
@@ -201,13 +201,24 @@ def tile(A: Any, reps: Any) -> Array:
     return reshape(copies, [count * extent for count, extent in pairs])
 
 
+def _repeated_positions(counts: Array, extent: int) -> Any:
+    """Each position as often as its count says. This keeps the data on a device; on the CPU NumPy is quicker."""
+    if counts.shape != (extent,) or not extent or not np.can_cast(counts.dtype, np.intp) or counts.min() < 0:
+        raise Unfused("numpy.repeat has no kernel for these counts")
+    ends = call(np.cumsum, counts, dtype=np.intp)
+    return call(np.searchsorted, ends, arange(int(ends[-1])), "right")
+
+
 @implements(np.repeat)
 @takes_sizes
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
-    if isinstance(repeats, Array) or not isinstance(repeats, int | np.integer):
+    is_uniform = isinstance(repeats, int | np.integer) and not isinstance(repeats, Array)
+    if not is_uniform and (active.get() is not None or placement_of([a, repeats]).home is None):
         raise Unfused("numpy.repeat has no kernel for counts that vary")
     array = ravel(a) if axis is None or not np.ndim(a) else as_array(a)
     axis = normalize_axis_index(axis or 0, array.ndim)
+    if not is_uniform:
+        return np.take(array, _repeated_positions(as_array(repeats), array.shape[axis]), axis)  # type: ignore[no-any-return]
     before, after, count = array.shape[: axis + 1], array.shape[axis + 1 :], as_index(repeats)
     copies = copy_of(broadcast_to(along(array, axis + 1, None), (*before, count, *after)))
     return reshape(copies, (*before[:-1], before[-1] * count, *after))

@@ -201,3 +201,15 @@ def unique(
         ends = where(np.concatenate([changes, [True]]), places + 1, array.size)
         results.append((np.minimum.accumulate(ends[::-1])[::-1] - places)[is_first])
     return tuple(results) if results[1:] else results[0]
+
+
+def _unique_with(function: Any, **wanted: bool) -> None:
+    @implements(function)
+    def implementation(x: Any) -> Any:
+        results = unique(x, equal_nan=False, **wanted)
+        return type(function(np.zeros(1)))(*results)  # NumPy's named tuple
+
+
+_unique_with(np.unique_all, return_index=True, return_inverse=True, return_counts=True)
+_unique_with(np.unique_counts, return_counts=True)
+_unique_with(np.unique_inverse, return_inverse=True)
