@@ -1,7 +1,8 @@
-"""Reads and writes memory as another dtype than its own, by taking its elements apart and putting them together.
+"""Reads and writes memory as another dtype than its own.
 
-So a view such as `z.real` or `x.view("int32")` is elementwise work like any other, and no buffer has two dtypes. Each
-layout here counts elements of the last dtype of its `route`.
+Elements are taken apart and put together, so that a view such as `z.real` or `x.view("int32")` fuses like any other
+work. Where they have many pieces it is quicker to load the same bytes anew. A write is always in the memory's own dtype.
+Each layout here counts elements of the last dtype of its `route`.
 """
 
 import functools
@@ -15,14 +16,23 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous, merged
 from fusion.core.operations import Op
 
+# Adding 1 to the bytes of 2**18 int64 took 1,000 us in pieces, and 70 us loaded anew.
+_MOST_PIECES = 2
+
 
 class Retyped:
-    """The memory of `node`, whose own elements `read` gives."""
+    """The memory of `node`. `read` gives its own elements, and `whole` all of them for a gather."""
 
-    def __init__(self, node: Node, read: Callable[[Layout], Node]) -> None:
-        self._node, self._read = node, read
+    def __init__(self, node: Node, read: Callable[[Layout], Node], whole: Callable[[DType], Node]) -> None:
+        self._node, self._read, self._whole = node, read, whole
 
     def read(self, layout: Layout, dtype: DType) -> Node:
+        own = self._node.dtype
+        count = own.itemsize // dtype.itemsize
+        if dtype.itemsize > _MOST_PIECES * own.itemsize or (
+            count > _MOST_PIECES and not _takes_one_piece(layout, count)
+        ):
+            return graph.reinterpreted(self._whole(own), layout, dtype)
         return self._elements(layout, self._route(dtype))
 
     def stored(self, layout: Layout, value: Node) -> tuple[Layout, Node]:
@@ -67,6 +77,8 @@ class Retyped:
             return coarser(layout, count), _joined(pieces, route[-1])
         if (wholes := _of_whole_elements(layout, count)) is None:
             raise Unfused(f"parts of some {route[-1]} elements are written through a view of another dtype")
+        if count > _MOST_PIECES and value.size > 1:
+            return wholes, graph.reinterpreted(value, contiguous(wholes.shape), route[-1])
         pieces = [graph.view(value, Layout((wholes.size,), (count,), n)) for n in range(count)]
         return wholes, _joined(pieces, route[-1])
 
@@ -96,6 +108,8 @@ def _of_whole_elements(layout: Layout, count: int) -> Layout | None:
 def _in_turn(value: Node, size: int, dtype: DType) -> Node:
     """The pieces of each of `size` elements, one after another."""
     count = value.dtype.itemsize // dtype.itemsize
+    if count > _MOST_PIECES:
+        return graph.reinterpreted(value, Layout((size, count), (count if value.size > 1 else 0, 1)), dtype)
     result, *others = _pieces(graph.view(value, Layout((size, count), (1, 0))), dtype)
     position = graph.view(graph.iota(count), Layout((size, count), (0, 1)))
     for n, piece in enumerate(others, 1):

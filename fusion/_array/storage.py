@@ -84,7 +84,7 @@ class Storage:
         """Those elements of the memory seen as `dtype`, as they are now."""
         if dtype == self.node.dtype:
             return self._read(layout)
-        return Retyped(self.node, self._read).read(layout, dtype)
+        return Retyped(self.node, self._read, self.whole).read(layout, dtype)
 
     def _read(self, layout: Layout) -> Node:
         node = self.node
@@ -120,7 +120,7 @@ class Storage:
         """`value` holds the layout's elements in C order, or one element for all. The layout counts in its dtype."""
         with self.recording.lock:
             if value.dtype != self.node.dtype:
-                layout, value = Retyped(self.node, self._read).stored(layout, value)
+                layout, value = Retyped(self.node, self._read, self.whole).stored(layout, value)
             (value,) = self._before_write(value)
             node = self.node
             order = by_stride(layout)

@@ -1,7 +1,9 @@
 """Matrix products, with NumPy's shapes and dtypes."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -53,7 +55,7 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
     # packed weights and 1800 us without; the reduction took 150 to 320 us.
     has_vector = n == 1 or (rows if shares_right else m) == 1
-    if left.dtype.kind == "c" and not has_vector and k > _SHORT_COMPLEX_SUM and left.size and right.size:
+    if left.dtype.kind == "c" and not has_vector and left.size and right.size:
         return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
@@ -66,10 +68,12 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
 
 
 def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
-    """One real product, in which each element on the right is the 2 x 2 matrix that multiplies by it."""
+    """Short sums are written out. Others are one real product, by the 2 x 2 matrix of each element on the right."""
+    (k, n), part = right.shape[-2:], part_of(left.dtype)
+    if k <= _SHORT_COMPLEX_SUM:
+        return copy_of(functools.reduce(operator.add, (left[..., j, None] * right[..., None, j, :] for j in range(k))))
     if placement_of([left, right]).home is None:
         raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
-    (k, n), part = right.shape[-2:], part_of(left.dtype)
     turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
     blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
     return view(_stacked(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)

@@ -15,7 +15,7 @@ reduce    value[, position] Reduction            one result for each run of `sha
 scan      value             Scan                 each element combined with those before it in its line
 place     offsets, keep, value  Layout           memory that holds each value that is kept, at the layout's address plus
                                                  its offset; no two share one, and the rest is unspecified
-gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
+gather    source, offsets   Layout               the source at the layout's addresses plus the offsets, in the node's dtype
 scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
 sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
 fft       source            Transform            the Fourier transform of complex numbers
@@ -311,6 +311,11 @@ def gather(source: Node, offsets: Node, layout: Layout) -> Node:
 def scatter(base: Node, value: Node, offsets: Node, scattering: Scattering) -> Node:
     """Overwrites `base`, as an update does."""
     return Node(Op.SCATTER, (base, value, offsets), base.shape, base.dtype, scattering)
+
+
+def reinterpreted(source: Node, layout: Layout, dtype: DType) -> Node:
+    """The source's bytes as elements of another dtype, in which the layout counts."""
+    return Node(Op.GATHER, (source, constant(0, INT32)), layout.shape, dtype, layout)
 
 
 def sort(source: Node, shape: Shape, gives_positions: bool) -> Node:

@@ -70,7 +70,10 @@ def _evaluate(node: Node, args: list[HostArray]) -> Any:
             result[(_addresses(node.attribute) + offsets)[keep]] = value[keep]
             return result
         case Op.GATHER:
-            return _whole(args[0], node.args[0].size)[_addresses(node.attribute) + args[1]]
+            memory = np.ascontiguousarray(_whole(args[0], node.args[0].size))
+            return np.frombuffer(memory, node.dtype, memory.nbytes // node.dtype.itemsize)[
+                _addresses(node.attribute) + args[1]
+            ]
         case Op.SCATTER:
             return _scattered(_whole(args[0], node.size).copy(), args[1], args[2], node.attribute)
         case Op.FFT:

@@ -182,7 +182,7 @@ class Op(StrEnum):
 
     CONSTANT = "constant", Structural(_leaf(int), _leaf(int))
     SCALAR = "scalar", Structural(_leaf(SupportsBytes), _leaf(int))
-    GATHER = "gather", Structural(Signature((2,), Result.FIRST, Layout), Signature((1,), Result.ANY, int))
+    GATHER = "gather", Structural(Signature((2,), Result.ANY, Layout), Signature((1,), Result.ANY, int))
     LOOKUP = "lookup", Structural(Signature((2,), Result.FIRST), Signature((1,), Result.ANY, int))
     REDUCE = (
         "reduce",
