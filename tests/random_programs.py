@@ -4,8 +4,10 @@ Each line is tried in NumPy before it is kept. Floats stay small whole numbers, 
 and every comparison can be for equality.
 """
 
+import contextlib
 import math
 import random
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +31,11 @@ class Program:
 
     def data(self, data_set):
         rng = np.random.default_rng([self.seed, data_set])
-        return [rng.integers(0 if dtype == "uint8" else -9, 10, shape).astype(dtype) for shape, dtype in self.bases]
+
+        def whole(shape, dtype):
+            return rng.integers(0 if dtype == "uint8" else -9, 10, shape).astype(dtype)
+
+        return [whole(*base) + 1j * whole(*base) if "complex" in base[1] else whole(*base) for base in self.bases]
 
     def arguments_over(self, bases):
         return [eval(argument, {"bases": bases}) for argument in self.arguments]
@@ -48,8 +54,8 @@ class Program:
         return f"seed {self.seed}: {self.arguments} over {self.bases}\n{self.source()}"
 
 
-def random_program(seed, length):
-    writer = _Writer(seed)
+def random_program(seed, length, is_complex=False):
+    writer = _ComplexWriter(seed) if is_complex else _Writer(seed)
     while len(writer.lines) < length:
         writer.try_line()
     names = list(writer.values)
@@ -58,11 +64,13 @@ def random_program(seed, length):
 
 
 class _Writer:
+    dtypes = DTYPES
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         shape = [rng.choice((1, 2, 3, 3, 4, 5, 6, 8)) for _ in range(rng.choice((1, 2, 2, 3)))]
         shape[rng.randrange(len(shape))] = rng.choice((4, 6, 12, 17, 32, 70))
-        bases = tuple((tuple(shape), rng.choice(DTYPES)) for _ in range(2))
+        bases = tuple((tuple(shape), rng.choice(self.dtypes)) for _ in range(2))
         looks = ("", "", "", ".T", "[::-1]", "[..., ::2]", "[..., ::-1]")
         arguments = tuple(f"bases[{n}]{rng.choice(looks)}" for n in (0, 1, rng.randrange(2))[: rng.choice((2, 2, 3))])
         self.start = Program(seed, bases, arguments, (), ())
@@ -278,7 +286,28 @@ class _Writer:
         )
 
 
+class _ComplexWriter(_Writer):
+    """With views as other dtypes too."""
+
+    dtypes = ("complex64", "complex128", "complex128", "float32", "int16")
+
+    def try_line(self):
+        warning = np.exceptions.ComplexWarning
+        with contextlib.suppress(warning), warnings.catch_warnings(action="error", category=warning):
+            super().try_line()
+
+    def view(self, a):
+        others = {"complex64": ["float32"], "complex128": ["float64"], "float32": ["complex64"]}
+        others |= {"float64": ["complex128"], "int16": ["int8"], "int64": ["int8", "int16"], "int8": ["int16", "uint8"]}
+        retyped = [f"{a}.view({other!r})" for other in others.get(str(self.values[a].dtype), ())]
+        return self.rng.choice((*[super().view(a)] * 3, f"{a}.real", f"{a}.imag", *retyped))
+
+    def arithmetic(self, a):
+        plain = super().arithmetic(a)
+        return self.rng.choice((plain, plain, f"{a} * (1 - 2j)", f"np.conj({a})", f"{a} + 1j * {a}.real"))
+
+
 def _is_tame(value):
     if not 0 < value.size <= LARGEST_SIZE or value.ndim > 5:
         return False
-    return np.abs(value.astype(np.float64)).max() <= LARGEST_VALUE
+    return np.abs(value.astype(complex)).max() <= LARGEST_VALUE

@@ -1,7 +1,11 @@
 """Arrays of complex numbers, and views as another dtype, beside NumPy."""
 
+import pickle
+
+import numpy as np
 import pytest
 
+import fusion as fx
 from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
 
 MOVES = """
@@ -57,9 +61,10 @@ zbig.sum(), zbig.sum(0), zbig.mean(1), zx.var(), zbig.std(0, ddof=1), zx.mean(wh
 zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy)
 c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0, ddof=1), np.nanprod(c, 1)
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)
-zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx.T @ zy, x @ zy.T, np.inner(zv, v), np.dot(zx, 2j)
-np.einsum("ij,ij->i", zx, zy.conj()), np.einsum("ij,kj", zx, zy), np.tensordot(zx, zy), zx.real @ zy.imag.T
-np.convolve(zv, zv[:3]), np.correlate(zbig[0], zbig[1, :20], "same"), np.linalg.matrix_power(zx[:, :5] / 2, 3)
+zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx[:4].T @ zy[1:], x[:, :2] @ zy[:2], np.inner(zv, v), np.dot(zx, 2j)
+np.einsum("ij,ij->i", zx, zy.conj())
+np.einsum("ji,jk", zx[:3], zy[:3]), np.tensordot(zx, zy), zx.real @ zy.imag.T
+np.convolve(zv, zv[:3]), np.correlate(zbig[0], zbig[1, :20], "same"), np.linalg.matrix_power(zx[:3, :3] / 2, 3)
 np.gradient(zv), np.trapezoid(zx), np.polyval(zv[:4], v), np.cross(zx[:, :3], zy[:, :3]), np.sinc(zx / 4), np.angle(x)
 np.exp(1j * image / 40), abs(zx) / abs(zx).max(1, keepdims=True), zx / np.linalg.norm(zx, axis=1, keepdims=True), 2**zx
 """
@@ -107,3 +112,61 @@ def test_what_is_left_to_numpy():
 
 def test_errors_are_numpys():
     assert_all(assert_raises_as_numpy, ERRORS, "cpu")
+
+
+def test_a_product_of_matrices_is_a_kernel_on_a_device(device):
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 20, 40)).astype(np.float32).view(np.complex64)
+    multiply = fx.jit(lambda a, b: a[..., :9] @ b[0].T[:9].conj() + 1)
+    np.testing.assert_allclose(multiply(a, b), a[..., :9] @ b[0].T[:9].conj() + 1, 1e-5, 1e-5)
+    assert bool(multiply.explain(a, b).fallbacks) == (device == "cpu")
+
+
+def test_long_reductions_are_shared_out(device):
+    z = np.exp(1j * np.random.default_rng(0).normal(size=600_001)).astype(np.complex64).round(2)
+    assert fx.jit(lambda z: z.argmax(), strict=True)(z) == z.argmax()
+    z = np.resize(np.array([1e30j, 1e-30j, -1, 1j], np.complex64), 4001)  # any share of which overflows
+    np.testing.assert_allclose(fx.jit(lambda z: z.prod(), strict=True)(z), z.prod(), 1e-3)
+
+
+@pytest.mark.parametrize("kind", [complex, np.complex64, float])
+def test_a_number_may_vary(kind, recordings):
+    def step(z, c):
+        return z * z + c * np.conj(c) * 1j - c.imag + np.where(z.real > 0, c, 1j) * abs(z) ** 2 + z ** (c / 64 + 0.3)
+
+    jitted, z = fx.jit(step, strict=True), np.linspace(-1, 1j, 9, dtype=np.complex64)
+    for n in range(12):
+        c = kind(n / 8 if kind is float else complex(n / 8, 1 - n))
+        np.testing.assert_allclose(jitted(z, c), step(z, c), 1e-5, strict=True)
+    assert len(recordings) <= 2
+
+
+def test_the_sign_of_a_numbers_zero_is_not_forgotten():
+    root = fx.jit(lambda z, c: np.sqrt(np.full_like(z, c)) * np.full(1, [c][0]).size, strict=True)
+    for c in (complex(-4, 0.0), complex(-4, -0.0)):
+        assert root(np.zeros(2, complex), c)[0] == np.sqrt(c)
+
+
+def test_a_cast_that_discards_imaginary_parts_warns(device):
+    z = np.array([1 + 2j, 3j], np.complex64)
+    for function, argument in (
+        (fx.jit(lambda z: (z * 2).astype("f4")), z),
+        (lambda z: z.astype("f4") * 2, fx.array(z)),
+    ):
+        with pytest.warns(np.exceptions.ComplexWarning):
+            assert function(argument).tolist() == [2, 0]
+
+
+def test_a_view_as_another_dtype_crosses_every_border(device):
+    z = np.arange(12, dtype=np.float32).view(np.complex64)
+    a = fx.array(z)
+    double = fx.jit(lambda part: (np.multiply(part, 2, out=part), part.view("int32")))
+    (part, bits), expected = double(a.imag), double(z.imag)
+    np.testing.assert_array_equal(a, z)
+    a *= 2
+    z *= 2
+    for copy in (part, part.to_device("cpu"), pickle.loads(pickle.dumps(part)), np.from_dlpack(part), part.copy()):
+        np.testing.assert_array_equal(copy, expected[0], strict=True)
+    np.testing.assert_array_equal(bits, expected[1], strict=True)
+    assert (part.strides, part.itemsize, part[1].item(), complex(a[1])) == ((8,), 4, z.imag[1], z[1])
+    np.trim_zeros(a.real)[0] = 7  # NumPy's own function, which gives a view
+    assert a[1].real == 7

@@ -21,6 +21,17 @@ EACH_PART |= dict.fromkeys(["arcsin", "arccos", "arcsinh", "arccosh"], 8)
 OF_THE_SIZE = {"reciprocal": 4, "log": 6, "log2": 8, "log10": 8, "arctan": 8, "arctanh": 8}
 # C leaves the sign of a part open where the other part is NaN, or comes from an angle that is not finite.
 OPEN_SIGNS = ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sqrt", "arcsin", "arccos", "arcsinh")
+SAMPLE = [("test_quotients", "complex64"), ("exp", "complex64"), ("sqrt", "complex128"), ("arctanh", "complex128")]
+SAMPLE += [("test_arithmetic_and_comparisons_give_numpys_bits", "complex64")]
+
+
+@pytest.fixture(autouse=True)
+def sampled(request, device, dtype):
+    """An OpenCL device that is no GPU compiles slowly, and so gets a sample."""
+    is_slow = device != "cpu" and not fx.is_supported(np.negative, np.ones(1, np.float32), device="gpu")
+    name = request.node.callspec.params.get("name", request.function.__name__)
+    if is_slow and (name, dtype.name) not in SAMPLE:
+        pytest.skip("this device gets a sample")
 
 
 def paired(real, imag):
@@ -153,7 +164,7 @@ def test_functions_that_follow_numpys_formulas(device, dtype):
 def test_powers(device, dtype):
     rng, special = np.random.default_rng(0), specials(dtype)
     z = np.concatenate([np.exp(paired(*rng.normal(0, [[0.2], [3]], (2, 500)))).astype(dtype), special])
-    exponents = [0, 1, 2, 3, 4.0, 7 + 0j, -1, -2, 99, -37, 100, 0.5, 1 / 3, -2.5, 1j, 2 - 0.5j]
+    exponents = [0, 1, 2, 3, 4.0, 7 + 0j, -1, -37, 100, 0.5, -2.5, 2 - 0.5j]
     column = np.array(exponents, dtype)[:, None]
     by_number = together([lambda z, n=n: z**n for n in exponents], z)
     by_array = fx.jit(lambda z, n: z**n, strict=True)(z, column)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
-from bench.programs import effects, loops
+from bench.programs import effects, library, loops
 from fusion.gpu_kernels.backend import OpenCLBackend
 
 X = np.linspace(0, 1, 1000, dtype=np.float32)
@@ -233,3 +233,14 @@ def test_no_whole_array_leaves_the_device_between_steps(device, moved, function,
         assert [sum(size > 100 for size in sizes) for sizes in moved.values()] == [1, 1]
         assert_allclose(ours, theirs, rtol=1e-12)
         assert result == expected if type(expected) is str else np.allclose(result, expected, rtol=1e-6)
+
+
+@pytest.mark.real_costs
+@pytest.mark.parametrize("rounds", [12, 150])
+def test_complex_arrays_stay_on_the_device(device, moved, rounds):
+    if device == "cpu":
+        pytest.skip("the CPU works where the arrays lie")
+    z = library.plane(96, 1.3)
+    counts, expected = fx.jit(library.julia, device=device)(z.copy(), rounds), library.julia(z, rounds)
+    assert np.array_equal(counts, expected)
+    assert [sum(size >= z.size for size in moved[way]) for way in ("upload", "download")] == [1, 2]

@@ -24,8 +24,8 @@ def aliasing(arrays):
     return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]
 
 
-def check_jitted(program, impure):
-    jitted = fx.jit(program.function(impure), strict=True)
+def check_jitted(program, impure, strict=True):
+    jitted = fx.jit(program.function(impure), strict=strict)
     for data_set in range(DATA_SETS):
         bases, numpy_bases = program.data(data_set), program.data(data_set)
         expected = program.function()(*program.arguments_over(numpy_bases))
@@ -63,6 +63,17 @@ def test_random_programs_agree_with_numpy(device, mode):
         program = random_program(seed, length=8)
         try:
             CHECKS[mode](program)
+        except Exception as error:
+            error.add_note(str(program))
+            raise
+
+
+def test_random_complex_programs_agree_with_numpy(device):
+    for seed in range(5 if device == "cpu" else 1):
+        program = random_program(seed, length=8 if device == "cpu" else 4, is_complex=True)
+        try:
+            check_jitted(program, impure=False, strict=False)
+            check_lazy(program)
         except Exception as error:
             error.add_note(str(program))
             raise

@@ -1,8 +1,8 @@
 """Reads and writes memory as another dtype than its own.
 
 Elements are taken apart and put together, so that a view such as `z.real` or `x.view("int32")` fuses like any other
-work. Where they have many pieces it is quicker to load the same bytes anew. A write is always in the memory's own dtype.
-Each layout here counts elements of the last dtype of its `route`.
+work. Where they have many pieces it is quicker to load the same bytes anew.
+A write is always in the memory's own dtype. Each layout here counts in the last dtype of its `route`.
 """
 
 import functools
@@ -14,7 +14,7 @@ from fusion.core import graph
 from fusion.core.dtypes import BOOL, DType, part_of, unsigned_like
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous, merged
-from fusion.core.operations import Op
+from fusion.core.operations import IN_MEMORY, Op
 
 # Adding 1 to the bytes of 2**18 int64 took 1,000 us in pieces, and 70 us loaded anew.
 _MOST_PIECES = 2
@@ -29,9 +29,9 @@ class Retyped:
     def read(self, layout: Layout, dtype: DType) -> Node:
         own = self._node.dtype
         count = own.itemsize // dtype.itemsize
-        if dtype.itemsize > _MOST_PIECES * own.itemsize or (
-            count > _MOST_PIECES and not _takes_one_piece(layout, count)
-        ):
+        is_many = count > _MOST_PIECES and not _takes_one_piece(layout, count)
+        may_hold_any_byte = own == BOOL and self._node.op in IN_MEMORY  # which a load of bools would read as 1
+        if is_many or may_hold_any_byte or dtype.itemsize > _MOST_PIECES * own.itemsize:
             return graph.reinterpreted(self._whole(own), layout, dtype)
         return self._elements(layout, self._route(dtype))
 

@@ -144,7 +144,7 @@ class Storage:
         """Before bools are seen as another dtype, through which any byte may be written. It must not be pinned."""
         with self.recording.lock:
             if self.node.dtype == BOOL:
-                self.node = graph.filled(graph.cast(self.node, UINT8), self.node.shape)
+                self.node = graph.filled(self.read(contiguous(self.node.shape), UINT8), self.node.shape)
                 self.thread = threading.get_ident()
                 self.recording.track(self)
 

@@ -32,7 +32,8 @@ from fusion.core.sizes import today
 
 # Plain integers with few columns, or few rows that are not wide, are summed by a reduction, which all threads share.
 _FEW, _WIDE = 4, 64
-_SHORT_COMPLEX_SUM = 8
+# Written out, complex sums of 2 terms took a third of BLAS's time and those of 4 about as long (Zen 5).
+_SHORT_COMPLEX_SUM = 4
 
 
 def _operand(value: Any) -> Any:

@@ -33,7 +33,7 @@ def view(array: Array, dtype: Any = _OWN) -> Any:
 
 
 def _free_bytes_of_bools(array: Array) -> None:
-    """A kernel reads a bool as 0 or 1, whatever was written through a view."""
+    """Memory of bools takes only 0 and 1 from a kernel, but any byte may be written through a view."""
     if not array._storage.pinned:
         array._storage.hold_any_byte()
     elif array._role is Role.NDARRAY:

@@ -15,7 +15,7 @@ reduce    value[, position] Reduction            one result for each run of `sha
 scan      value             Scan                 each element combined with those before it in its line
 place     offsets, keep, value  Layout           memory that holds each value that is kept, at the layout's address plus
                                                  its offset; no two share one, and the rest is unspecified
-gather    source, offsets   Layout               the source at the layout's addresses plus the offsets, in the node's dtype
+gather    source, offsets   Layout               the source, as the node's dtype, at the layout plus the offsets
 scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
 sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
 fft       source            Transform            the Fourier transform of complex numbers
