@@ -14,6 +14,7 @@ from fusion.core.ledger import SizeLedger
 
 Replay = Callable[..., Any]
 OF_CALL = "args, kwargs, device"  # the parameters of a whole call's replay
+_MOST_CHEAP = 100  # lines in a library, which take less time than any call that has so many
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -40,6 +41,8 @@ class Script(Namespace):
         self.ledger = SizeLedger()  # its variables are set by `lines`, and its conditions are checked after them
         self.dear: set[str] = set()  # variables that take microseconds to set
         self.hints: list[str] = []  # cheap conditions that roughly do the work of the guards on those
+        self._dear_lines: set[str] = set()
+        self._is_abridged = False
         self._variables = 0
 
     def variable(self) -> str:
@@ -57,14 +60,22 @@ class Script(Namespace):
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return {self.name(self.on_failure)}")
 
+    def make_dear(self, start: int) -> None:
+        """The lines from this one on are a library's, and are dear if they are many."""
+        self._dear_lines.update(self.lines[start:])
+
     def abridge(self) -> None:
         """Drop the dear guards, for a replay that only says to run as written. That is right whatever they found."""
-        if not self.dear:
+        if not self.dear and len(self._dear_lines) <= _MOST_CHEAP:
             return
-        self.require(*self.hints or ["True"])
-        lines, self.lines, self.ledger = self.lines, [], SizeLedger()
+        for name, size in self.ledger.variables.items():
+            low, high = self.names(abs(size.today) // 2, 2 * abs(size.today) + 1)
+            self.hints.append(f"{low} <= abs({name}) <= {high}")
+        for hint in self.hints:
+            self.require(hint)
+        lines, self.lines, self._is_abridged = self.lines, [], True
         for line in lines:
-            if self.dear.isdisjoint(_VARIABLE.findall(line)):
+            if line not in self._dear_lines and self.dear.isdisjoint(_VARIABLE.findall(line)):
                 self.lines.append(line)
             elif assigned := _VARIABLE.match(line):
                 self.dear.add(assigned[0])
@@ -78,6 +89,5 @@ class Script(Namespace):
         ]
 
     def function(self, body: list[str]) -> Replay:
-        return self.define(
-            self.parameters, [*self.guarded([*self.lines, *checks(self.ledger, self.name(MISS))], MISS), *body]
-        )
+        conditions = [] if self._is_abridged else checks(self.ledger, self.name(MISS))
+        return self.define(self.parameters, [*self.guarded([*self.lines, *conditions], MISS), *body])
