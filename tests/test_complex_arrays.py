@@ -61,7 +61,8 @@ zbig.sum(), zbig.sum(0), zbig.mean(1), zx.var(), zbig.std(0, ddof=1), zx.mean(wh
 zx.prod(1), zx.prod(0, initial=2j), zv.prod(), np.trace(zx), np.average(zx, 1, y * y), np.average(x, 0, zy)
 c = holes + zx; np.nansum(c), np.nanmean(c, 0), np.nanvar(c, 0), np.nanstd(c, 0, ddof=1), np.nanprod(c, 1)
 np.linalg.norm(zx), np.linalg.norm(zv, 1), np.linalg.norm(zx, np.inf, 1), np.linalg.norm(zv, 0), np.linalg.norm(zv, 3)
-zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx[:4].T @ zy[1:], x[:, :2] @ zy[:2], np.inner(zv, v), np.dot(zx, 2j)
+zv @ zv, np.vdot(zx, zy), np.vecdot(zx, zy), zbig @ zbig[0], zx[:4].T @ zy[1:], x[:, :2] @ zy[:2]
+np.inner(zv, v), np.dot(zx, 2j)
 np.einsum("ij,ij->i", zx, zy.conj())
 np.einsum("ji,jk", zx[:3], zy[:3]), np.tensordot(zx, zy), zx.real @ zy.imag.T
 np.convolve(zv, zv[:3]), np.correlate(zbig[0], zbig[1, :20], "same"), np.linalg.matrix_power(zx[:3, :3] / 2, 3)

@@ -50,6 +50,7 @@ class Writer:
         self.lines: list[str] = []
         self.inputs = {each.slot: each for each in self.tape.inputs.values()}
         self.wholes: dict[int, str] = {}  # for each slot, what the views of it that Python gets share
+        self.carried: dict[int, bool] = {}  # inputs that stay on a device for the next step: whether they changed there
         self.blocks: dict[tuple[SupportsBytes, ...], str] = {}
         steps = self.tape.steps
         last_use = {slot: n for n, step in enumerate(steps) for slot in _slots_of(step)}
@@ -66,7 +67,7 @@ class Writer:
             if isinstance(step, HostCall):
                 self.call_on_host(step)
             else:
-                self.launch(step)
+                self.launch(step, steps[n + 1] if n + 1 < len(steps) else None)
             dead = {slot for slot in _slots_of(step) if last_use[slot] == n}.difference(kept, self.inputs)
             self.lines += [f"del s{slot}" for slot in sorted(dead) if n + 1 < len(steps)]
         self.hand_over(results, to_host_call=False)
@@ -165,12 +166,14 @@ class Writer:
     def operand(self, source: Any, home: Any, is_weight: bool) -> str:
         if type(source) is not int:
             return self.name(memory_on(source, home))
+        if source in self.carried:
+            return f"sent{source}"
         on_host = source in self.inputs and self.inputs[source].form != "array"
         if is_weight and on_host and home is not None and (held := self.holder(source)):
             return self.call(sent_once, held, self.name(home), f"lambda: {self.moved(source, home)}")
         return self.moved(source, home)
 
-    def launch(self, step: Launches) -> None:
+    def launch(self, step: Launches, following: Launches | HostCall | None) -> None:
         plan, home = step.work.plan, step.work.home
         weights = {each.launch.product.right.buffer for each in plan.steps if each.launch.product is not None}
         inputs = [self.operand(source, home, n in weights) for n, source in enumerate(step.inputs)]
@@ -190,10 +193,22 @@ class Writer:
                 unsteady = self.name(Verdict(UNSTEADY, step.guessed[0]))
                 verdict = f"{unsteady} if {self.name(Misjudged)} in map(type, {errors}) else {verdict}"
             self.lines.append(f"if any({errors}): return {verdict}")
-        for buffer in plan.written:
-            self.write_back(slots[buffer], buffers[buffer], home)
-        if step is not self.tape.steps[-1]:
+        for buffer, slot in enumerate(step.inputs):
+            was_carried, is_newer = slot in self.carried, self.carried.pop(slot, False) or buffer in plan.written
+            if self.is_sent_next(slot, home, following):
+                self.carried[slot] = is_newer
+                self.assign(f"sent{slot}", buffers[buffer])
+                continue
+            if is_newer:
+                self.write_back(slots.get(buffer, slot), buffers[buffer], home)
+            self.lines += [f"del sent{slot}"] * was_carried
+        if following is not None:
             self.lines += [f"del {name}" for name in buffers if name[0] == "t"]
+
+    def is_sent_next(self, slot: Any, home: Any, following: Launches | HostCall | None) -> bool:
+        """Whether an input that lives elsewhere goes to the same device for the next step too."""
+        is_sent = slot in self.inputs and home not in (None, self.tape.slots[slot].home) and not self.resides(slot)
+        return is_sent and isinstance(following, Launches) and following.work.home is home and slot in following.inputs
 
     def write_back(self, slot: int, buffer: str, home: Any) -> None:
         """After an update in place of one of a plan's inputs."""
