@@ -217,6 +217,15 @@ def moved(monkeypatch):
     return sizes
 
 
+def test_particles_are_counted_into_cells_on_the_device(device, moved):
+    if device == "cpu":
+        pytest.skip("the CPU works where the arrays lie")
+    x, v = np.random.default_rng(0).uniform(0, 16, (2, 900))
+    results = fx.jit(library.particles_in_cells, device=device, strict=True)(x, v, 16, 2)
+    assert [sum(size > 10 for size in sizes) for sizes in moved.values()] == [2, 2]
+    assert_allclose(results, library.particles_in_cells(x, v, 16, 2), rtol=1e-9)
+
+
 @pytest.mark.real_costs
 @pytest.mark.parametrize(("function", "stop"), [(effects.conjugate_gradient, 1.0), (effects.logged_diffusion, 45)])
 def test_no_whole_array_leaves_the_device_between_steps(device, moved, function, stop):
