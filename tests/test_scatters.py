@@ -212,8 +212,34 @@ def test_a_length_that_depends_on_the_data_is_found_by_kernels(minlength):
             jitted(ids - 1, x)
 
 
+def test_an_index_that_is_in_bounds_by_construction_is_not_checked():
+    def wrap(a, ids, period):
+        a[ids % period] = a[np.clip(ids, 0, 8)] + a[ids[:9].argmax()]
+
+    ids, jitted = np.arange(-20, 20) * 7, fx.jit(wrap)
+    assert not any("check" in kernel.operations for kernel in jitted.explain(np.arange(9.0), ids, 9).kernels)
+    for period in (9, 5, 0, -9, 7):
+        actual, expected = np.arange(9.0), np.arange(9.0)
+        jitted(actual, ids, period)
+        wrap(expected, ids, period)
+        assert_same(actual, expected)
+    for period in (10, -11):
+        with pytest.raises(IndexError):
+            jitted(np.arange(9.0), ids, period)
+
+
+def test_counts_are_made_where_the_values_are(device):
+    x = fx.asarray(np.float32([3, 1, 2, 3]))
+    with fx.use_device("cpu"):
+        results = np.bincount(x.astype("int32")), np.histogram(x, 2)[0], np.unique(x, return_counts=True)[1]
+    assert {each.device for each in results} == {x.device}
+    assert [each.tolist() for each in results] == [[0, 1, 1, 2], [1, 3], [1, 1, 2]]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64"])
 def test_values_on_and_beside_the_edges_of_bins(device, dtype):
+    if device != "cpu" and dtype != "float32" and not fx.is_supported(np.negative, np.float32([1]), device="gpu"):
+        pytest.skip("an OpenCL device that is no GPU compiles slowly")
     jitted = fx.jit(lambda x, low, high: np.histogram(x, 37, (low, high)), strict=True)
     for low, high in [(-0.3, 0.7), (1.1, 1000.3), (-111.0, 111.0)]:
         edges = np.linspace(low, high, 38).astype(dtype)

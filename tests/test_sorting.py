@@ -6,7 +6,7 @@ import pytest
 import fusion as fx
 from tests.numerics import DTYPES, edge_values, ignore_warnings, random_values
 from tests.processes import python
-from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
+from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, leaves
 
 pytestmark = ignore_warnings
 
@@ -38,8 +38,16 @@ def opencl(device):
 
 
 def test_forms(opencl):
-    for snippet in FORMS.strip().splitlines():
-        assert_all(assert_agrees, snippet, opencl, roundings=4)
+    assert_all(assert_agrees, FORMS, opencl, roundings=4)
+
+
+@pytest.mark.parametrize("line", [2, 5, 6, 7])
+def test_statistics_and_sorts_in_place(opencl, line):
+    """PoCL gets only a sample of the forms above, and these in one way."""
+    function, names = compiled(FORMS.strip().splitlines()[line])
+    actual, expected = (leaves(each(*arguments(names))) for each in (fx.jit(function, strict=True), function))
+    for got, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, 1e-6, strict=True)
 
 
 def test_errors(opencl):

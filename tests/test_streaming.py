@@ -270,3 +270,15 @@ def test_more_than_2_to_the_32_iterations(device):
     rows[-2], columns[7] = 1, 1
     position = fx.jit(lambda rows, columns: (rows + columns).argmax(), strict=True)(rows, columns)
     assert position == (rows.size - 2) * columns.size + 7 > 2**32
+
+
+def test_writes_at_indices_stream_in_order(small):
+    def write(last, counts, ids, x):
+        last[ids] = x
+        np.add.at(counts, ids, 1)
+
+    ids, x = RNG.integers(0, 50, 40_001, np.int32), values(40_001)
+    actual, expected = ([np.zeros(50, np.float32), np.zeros(50, np.int32)] for _ in range(2))
+    fx.jit(write, strict=True)(*actual, ids, x)
+    write(*expected, ids, x)
+    assert_array_equal(actual, expected)

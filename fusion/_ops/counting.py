@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, from_host, is_constant, is_number, placement_of, result
+from fusion._array.operands import (
+    as_array,
+    elementwise,
+    from_host,
+    is_constant,
+    is_number,
+    number,
+    placement_of,
+    result,
+)
 from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Misjudged, Recorder, Unfused, active
-from fusion._array.varying import Varying, on_numbers, peek, pin
+from fusion._array.varying import Varying, peek
 from fusion._ops.creation import full
 from fusion._ops.indexing import picks_of
 from fusion._ops.masking import is_single
@@ -28,7 +37,7 @@ from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
-from fusion.core.sizes import as_index
+from fusion.core.sizes import Size, as_index
 
 _NEGATIVE = "'list' argument must have no negative elements"
 _OF_DATA_LENGTH = "the length of numpy.bincount depends on the data"
@@ -36,11 +45,16 @@ _OF_DATA_LENGTH = "the length of numpy.bincount depends on the data"
 _MOST_BINS_IN_FLOAT32, _MOST_BINS = 1 << 20, 1 << 30
 
 
+def _beside(array: Array, node: Node) -> Array:
+    """The node as an array, on the other's device."""
+    return result(graph.filled(node, node.shape), contiguous(node.shape), [array])
+
+
 def _totals(bins: Array, length: int, weights: Array | None, kept: Array | None) -> Array:
     """How often each bin is named where they are `kept`, or the sum of its weights. They are all in range there."""
     sources = [bins, weights, kept]
     if weights is None:
-        weights = elementwise(lambda _: graph.constant(1, INT64), [0], [INT64])
+        weights = _beside(bins, graph.constant(1, INT64))
     totals = full(length, 0, weights.dtype, like=max((x for x in sources if x is not None), key=lambda x: x._role))
     scatter(picks_of(totals, bins[...]), weights, Op.ADD, "trust", kept)
     return totals
@@ -105,9 +119,9 @@ def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtyp
     ends = [None, None] if limits is None else list(limits)
     if len(ends) != 2 or not 1 <= count <= _MOST_BINS or not (limits is None or all(map(is_single, ends))):
         raise Unfused("there is no kernel for these bins")
-    if all(is_number(end) and type(end) is not Varying for end in ends) and type(count) is int:
+    if all(is_number(end) and type(end) not in (Varying, Size) for end in ends) and type(count) is int:
         example = np.empty(0, dtype or values.dtype)
-        return from_host(np.histogram_bin_edges(example, count, (pin(ends[0]), pin(ends[1]))))
+        return from_host(np.histogram_bin_edges(example, count, (ends[0], ends[1])))
     kinds = (
         [values.dtype] * 2 if limits is None else [end.dtype if isinstance(end, Array) else peek(end) for end in ends]
     )
@@ -118,7 +132,7 @@ def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtyp
     if limits is None:
         first, last = _extremes(values, kept, spaced)
     else:
-        first, last = (as_array(on_numbers(spaced.type, end) if is_number(end) else end).astype(spaced) for end in ends)
+        first, last = (_beside(values, number(end, spaced)) if is_number(end) else end.astype(spaced) for end in ends)
         is_valid = (first <= last) & np.isfinite(first) & np.isfinite(last)
         first = unless(~is_valid, first, ValueError, "the range must be finite, and its max larger than its min")
     first, last = (where(first == last, end + margin, end) for end, margin in ((first, -0.5), (last, 0.5)))
@@ -127,16 +141,19 @@ def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtyp
         steps, parts = graph.cast(position, spaced), graph.cast(count, spaced)
         return graph.cast(graph.where(position < count, steps * ((last - first) / parts) + first, last), dtype)
 
-    operands = [result(graph.iota(count + 1), contiguous((count + 1,)), [values]), first, last, count]
+    operands = [_beside(values, graph.iota(count + 1)), first, last, count]
     edges: Array = elementwise(edge, operands, [INT64, spaced, spaced, INT64])
     return _refused_if(edges[:-1] >= edges[1:], edges, "Too many bins for data range.")
 
 
 def _refused_if(faults: Array, edges: Array, message: str) -> Array:
-    """The edges, checked before the values are binned. Outside a region that is now."""
-    checked: Array = unless(faults.any(), edges, ValueError, message)
-    checked._storage.recording.evaluate([checked._storage])
-    return checked
+    """The edges, checked now unless only a replay can know them."""
+    fault = faults.any()
+    if active.get() is not None and (not is_constant(fault) or graph.is_sized(fault._node)):
+        return unless(fault, edges, ValueError, message)  # type: ignore[no-any-return]
+    if fault:
+        raise ValueError(message)
+    return edges
 
 
 def _even_bins(values: Array, edges: Array) -> Array:

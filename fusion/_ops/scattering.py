@@ -59,7 +59,8 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     if b is None or not isinstance(a, Array) or not a._writeable or not a.shape:
         raise Unfused(f"numpy.{ufunc.__name__}.at has no kernel for these arguments")
     target, items = destination(a), indices if type(indices) is tuple else (indices,)
-    (*wholes, b), kept = unselected(*items, b) if len(items) == target.ndim else ([*items, b], None)
+    picks_elements = len(items) == target.ndim and not any(item is None for item in items)
+    (*wholes, b), kept = unselected(*items, b) if picks_elements else ([*items, b], None)
     values, combiner = as_array(b), (_ON_BOOL if target.dtype == BOOL else _ON_NUMBERS).get(ufunc)
     if combiner is None or not _may_cast_first(ufunc, target.dtype, values.dtype):
         raise Unfused(f"numpy.{ufunc.__name__}.at has no kernel for {values.dtype} into {target.dtype}")

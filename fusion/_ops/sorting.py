@@ -14,7 +14,7 @@ from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.varying import pin
 from fusion._array.writing import assign, destination
-from fusion._ops.creation import arange, into
+from fusion._ops.creation import into
 from fusion._ops.indexing import take
 from fusion._ops.positions import fits
 from fusion._ops.reductions import axes_of
@@ -22,7 +22,7 @@ from fusion._ops.selecting import where
 from fusion._ops.views import axis_order, ravel
 from fusion.core import graph
 from fusion.core.dtypes import INT64
-from fusion.core.layout import in_order
+from fusion.core.layout import contiguous, in_order
 
 _KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 # A sort needs its source, its result, a buffer for between the passes, and as much again for positions.
@@ -197,7 +197,7 @@ def unique(
         inverse[order] = np.cumsum(is_first) - 1
         results.append(inverse.reshape(array.shape))
     if return_counts:
-        places = arange(array.size)
+        places = result(graph.iota(array.size, INT64), contiguous((array.size,)), [array])
         ends = where(np.concatenate([changes, [True]]), places + 1, array.size)
         results.append((np.minimum.accumulate(ends[::-1])[::-1] - places)[is_first])
     return tuple(results) if results[1:] else results[0]
