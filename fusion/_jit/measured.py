@@ -18,7 +18,8 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     return np.bincount(x, weights, minlength)
 
 
-def if_large(driver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the driver of `bincount` if that pays, and else NumPy."""
-    is_large = args and type(args[0]) is np.ndarray and args[0].size >= _FEWEST_VALUES
-    return (driver if is_large else np.bincount)(*args, **kwargs)
+def driver_pays(x: Any, is_careful: bool, memory: int) -> bool:
+    """Whether to enter `bincount`. A device that has these bytes must hold the values whole, to find the greatest."""
+    if type(x) not in (np.ndarray, np.memmap):
+        return is_careful
+    return bool(x.nbytes <= memory // 4 and (is_careful or x.size >= _FEWEST_VALUES))

@@ -252,8 +252,16 @@ class Visitor:
     def _entered(self, function: Any, prospect: Prospect | None = None) -> Any:
         if function is not np.bincount or self.function is measured.bincount:
             return self.run.entered(function, prospect)
-        driver = self.run.entered(measured.bincount)
-        return driver if self.run.is_careful else driver and functools.partial(measured.if_large, driver)
+        return self._count
+
+    def _count(self, /, *args: Any, **kwargs: Any) -> Any:
+        run = self.run
+        pays = args and measured.driver_pays(args[0], run.is_careful, run.drivers.options.placement.backend.info.memory)
+        if pays and (driver := run.entered(measured.bincount)) is not None:
+            return driver(*args, **kwargs)
+        if run.residence is not None:
+            run.residence.fetch_all(shared_only=False)
+        return np.bincount(*args, **kwargs)
 
     def enters(self, number: int, is_as_written: bool) -> bool:
         """At the start of a loop: whether it runs as written."""

@@ -208,7 +208,8 @@ class Tape(Recording):
 
     def check_guards(self) -> None:
         """NumPy raises for a bad index even if nothing is done with what it picks."""
-        for node in [each for each in self.guards if today(each.size) > _MOST_STORED_TO_CHECK]:
+        is_on_host = self.placement.home is None  # a reduction could not be streamed through a device
+        for node in [each for each in self.guards if is_on_host and today(each.size) > _MOST_STORED_TO_CHECK]:
             self._summarise(node)
         if self.guards:
             super()._attempt([*self.guards.values()])

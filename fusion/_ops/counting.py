@@ -25,7 +25,7 @@ from fusion._array.varying import Varying, peek
 from fusion._ops.creation import full
 from fusion._ops.indexing import picks_of
 from fusion._ops.masking import is_single
-from fusion._ops.positions import scatter
+from fusion._ops.positions import fits, scatter
 from fusion._ops.ranges import is_within
 from fusion._ops.reductions import unless
 from fusion._ops.scattering import unselected
@@ -65,10 +65,10 @@ def _totals(bins: Array, length: int, weights: Array | None, kept: Array | None)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     (x, weights), kept = unselected(x, weights)
     bins, weights = as_array(x), None if weights is None else as_array(weights)
-    fits = bins.dtype.kind in "biu" and np.can_cast(bins.dtype, np.intp) and (bins.ndim == 1 or kept is not None)
+    is_taken = bins.dtype.kind in "biu" and np.can_cast(bins.dtype, np.intp) and (bins.ndim == 1 or kept is not None)
     if weights is not None:
-        fits = fits and weights.shape == bins.shape and np.can_cast(weights.dtype, FLOAT64)
-    if not fits or not bins.size or not isinstance(minlength, int | np.integer) or minlength < 0:
+        is_taken = is_taken and weights.shape == bins.shape and np.can_cast(weights.dtype, FLOAT64)
+    if not is_taken or not bins.size or not isinstance(minlength, int | np.integer) or minlength < 0:
         raise Unfused("numpy.bincount has no kernel for these arguments")
     if weights is not None and "float64" in placement_of([bins, weights]).backend.info.lacks:
         raise Unfused("numpy.bincount adds weights in float64, which the device lacks")
@@ -103,6 +103,8 @@ def _below(recorder: Recorder, length: int, bins: Node) -> Node:
 
 def _extremes(values: Array, kept: Array | None, dtype: DType) -> tuple[Array, Array]:
     """The range that NumPy finds for itself."""
+    if not fits(values, values.nbytes):
+        raise Unfused("the device has no room to find the range of a histogram")
     values = values.astype(dtype, copy=False)
     if kept is None:
         ends = values.min(), values.max()
@@ -116,7 +118,7 @@ def _extremes(values: Array, kept: Array | None, dtype: DType) -> tuple[Array, A
 
 def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtype: DType | None = None) -> Array:
     """Those of `count` equal bins, by NumPy's formulas. Without a `dtype` they get that of `np.histogram`."""
-    ends = [None, None] if limits is None else list(limits)
+    ends: list[Any] = [None, None] if limits is None else list(limits)
     if len(ends) != 2 or not 1 <= count <= _MOST_BINS or not (limits is None or all(map(is_single, ends))):
         raise Unfused("there is no kernel for these bins")
     if all(is_number(end) and type(end) not in (Varying, Size) for end in ends) and type(count) is int:
