@@ -140,7 +140,7 @@ class Creator(Operator):
 The result is an `Array`, on `device=` or else where `asarray` would put it. `to=params` quantizes it."""
 
     def _apply(self, implementation: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        return adopted(super()._apply(implementation, args, kwargs))
+        return map_leaves(adopted, super()._apply(implementation, args, kwargs))
 
     def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         if active.get() is not None:

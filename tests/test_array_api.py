@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
+from fusion._array import calls
 from tests.snippets import assert_agrees, assert_all, inputs
 from tests.sources import run_source
 
@@ -260,6 +261,18 @@ def test_device_says_where_a_result_is(device):
             ]
         assert {each.device for each in made} == {target}
         assert made[-2].tolist() == [2, 2] and made[-1].tolist() == [1, 2]
+
+
+def test_results_of_unknown_length_stay_on_an_opencl_device(device, monkeypatch):
+    values, counts = np.int32([[3, 1, 3], [7, 1, 3]]), np.uint8([2, 0, 3])
+    x, repeats = fx.asarray(values), fx.asarray(counts)
+    with pytest.raises(ValueError):
+        fx.repeat(x, fx.asarray([1, -1]), axis=0)
+    if device != "cpu":
+        monkeypatch.delattr(calls, "fall_back")
+    actual = fx.repeat(x, repeats, axis=1), *fx.unique_all(x)
+    for got, wanted in zip(actual, (np.repeat(values, counts, 1), *np.unique_all(values)), strict=True):
+        assert_array_equal(np.asarray(got), wanted, strict=True)
 
 
 def test_a_new_array_that_names_no_device_goes_where_it_is_needed(device):

@@ -71,7 +71,7 @@ def test_without_the_switch_arrays_give_numpys():
         lambda d: d.median("t", skipna=False) + d.quantile(0.3, "t", skipna=False),
         lambda d: d.cumsum("t", skipna=False) - d.cumprod("t", skipna=False),
         lambda d: d.rolling(t=2).mean(),
-        lambda d: d.shift(t=1).fillna(0).astype("float32").T,
+        lambda d: d.shift(t=1).fillna(0).astype("float32", casting="same_kind").T,
         lambda d: d.isel(t=[2, 0]).clip(2) @ d.sum("t"),
     ],
 )

@@ -209,8 +209,11 @@ def _astype_method(
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
-    return _astype_method(as_array(x), dtype, copy=copy)
+def astype(
+    x: Any, dtype: Any, /, *, copy: bool = True, order: str = "K", casting: Any = "unsafe", subok: bool = True
+) -> Array:
+    """xarray hands the method's options on to `fusion.astype`."""
+    return _astype_method(as_array(x), dtype, order, casting, subok, copy)
 
 
 def _scalar_type(kind: type) -> None:
