@@ -40,6 +40,11 @@ before = fx.stats().launches
 fused = scipy.special.erf(x * 2) + 1
 assert fx.stats().launches == before
 np.testing.assert_allclose(fused, scipy.special.erf(X * 2) + 1, 1e-12, 1e-15)
+jitted = fx.jit(lambda x: scipy.special.logsumexp(scipy.special.expit(x), axis=1), strict=True)
+for each in (x, X):
+    np.testing.assert_allclose(jitted(each), jitted.__wrapped__(X), 1e-12)
+    assert jitted.explain(each).not_replayed is None
+
 on_host = scipy.special.zeta(abs(y[0]) + 2), scipy.special.j0(y[0]), scipy.special.betainc(2.0, 3.0, x * 0 + 0.5)
 assert {(type(each), each.device) for each in on_host} == {(fx.Array, x.device)}
 np.testing.assert_allclose(on_host[1], scipy.special.j0(Y[0]), 1e-14)

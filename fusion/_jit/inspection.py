@@ -52,6 +52,8 @@ class Inspector(ArrayRecorder):
     def is_same(self, left: Any, right: Any) -> bool:
         if left is right and type(left) not in (Method, Varying):
             return True
+        if {type(left), type(right)} == {Method, types.NoneType}:
+            return False
         both, kinds = (left, right), (self.type_of(left), self.type_of(right))
         if kinds[0] is not kinds[1] and np.memmap not in kinds:
             return False

@@ -12,7 +12,7 @@ import numpy as np
 from fusion._jit import purity
 from fusion._jit.reader import Reader
 
-PACKAGES = ("scipy", "sklearn", "skimage")
+PACKAGES = ("scipy", "sklearn", "skimage", "array_api_compat", "array_api_extra")
 NUMPY_INFO = getattr(np, "__array_namespace_info__", object)()  # since NumPy 2.1
 MEMOISED = type(functools.lru_cache(len))
 # These look only at what a function or a class is.
@@ -29,6 +29,12 @@ def is_formula(function: Any) -> bool:
     """Whether this is one of SciPy's pure functions that is written with NumPy's, as `softmax` is."""
     is_special = is_library(function) and purity.home_of(function).startswith("scipy.special.")
     return is_special and "array_namespace" in function.__code__.co_names
+
+
+def bare(function: Any) -> Any:
+    """With `SCIPY_ARRAY_API=1` each ufunc of `scipy.special` has a wrapper, which only chooses a namespace."""
+    wrapped = getattr(function, "__wrapped__", None) if is_library(function) else None
+    return wrapped if isinstance(wrapped, np.ufunc) and function.__module__ == "scipy.special" else function
 
 
 def only_checks(function: types.FunctionType) -> bool:

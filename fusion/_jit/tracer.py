@@ -108,7 +108,7 @@ class Tracer(Inspector):
         if is_ref(function, Sort.OBJECT, Sort.MADE):
             return self._object(function, args, kwargs)
         if kind is Ref:
-            function = function.target_
+            function = libraries.bare(function.target_)
         elif not purity.is_fixed(function):
             self.refuse(function)
         if self.in_library and (outcome := self._for_library(function, args, kwargs)) is not MISSING:
