@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from fusion.core.dtypes import from_bits
+from fusion.core.dtypes import BOOL, from_bits
 from fusion.core.kernel import ACCESSES, WRITES
-from fusion.core.operations import Op
+from fusion.core.operations import Mark, Op
 from fusion.core.reducers import Reducer
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
@@ -301,9 +301,18 @@ class Values:
                         memory, self.get(counted.args[0], span.lanes), step.dtype, self.carries[n](), along
                     )
                 return scanned(memory, step.attribute.reducer, args[0], self.carries[n](), along)
+            case Op.WHERE if step.attribute == Mark.SELDOM and span.lanes > self.span(step.args[0]).lanes:
+                if step.dtype != BOOL:
+                    return self._blended(self.get(step.args[0], 1), *args[1:])
             case Op.LOOKUP:
                 return self._tables[n](args[0])
         return emit(step.op, step.dtype, args, step.attribute)
+
+    def _blended(self, condition: Vector, chosen: Vector, other: Vector) -> Vector:
+        """One of two vectors. LLVM would branch for that, at random for a mask, if it knew that all bits are alike."""
+        ones = self.code.word(-1) - (self.parameter(STREAMS) >> 1)
+        mask = self.memory.ramp(self.code.select(condition.any(), ones, 0), 0, chosen.bits.dtype, chosen.lanes)
+        return ((chosen.bits & mask) | (other.bits & ~mask)).view(chosen.dtype)
 
     def _check(self, place: Value, stride: Operand, value: Vector, span: Span) -> None:
         builder = self.code.builder

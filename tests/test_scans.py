@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from fusion.cpu_kernels.pool import get_num_threads
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
 from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy, is_slow
 
@@ -78,6 +79,16 @@ def test_what_is_exact_in_any_order(device, dtype):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
+@pytest.fixture
+def many_threads():
+    """The CPU cuts a long scan into parts only if it has enough of them."""
+    before = get_num_threads()
+    fx.set_num_threads(4)
+    yield
+    fx.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 def test_integers_in_every_layout(device, shape, axis):
     def scans(x):
@@ -88,6 +99,7 @@ def test_integers_in_every_layout(device, shape, axis):
         assert_same(got, wanted)
 
 
+@pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize("shape", [(5, 41), (800, 803)], ids=str)
 def test_a_line_across_rows_with_gaps(device, shape):
     x = np.random.default_rng(0).integers(-9, 9, shape)

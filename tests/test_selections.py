@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from bench.programs.library import k_means
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
-from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled
+from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, leaves
 
 pytestmark = ignore_warnings
 
@@ -158,3 +159,55 @@ def test_a_new_count_is_neither_recorded_nor_compiled(device, recordings):
 def test_the_form_of_a_selection_is_found_by_a_run():
     x = np.arange(6.0)
     assert fx.validate(lambda x: x[x > 3], x) == fx.Spec(2, "float64")
+
+
+@pytest.mark.parametrize("shape", [(5003,), (1001, 3), (301, 8), (61, 301)], ids=str)
+def test_work_that_a_sparse_mask_lets_the_cpu_skip(shape):
+    def update(x, y, rows):
+        before = x[rows].sum(0), y[rows].max(initial=-9)
+        kept = x[rows]
+        x[rows] = y[rows] // 3
+        y[rows] = kept // 2 + y[rows]
+        y[~rows] %= 5
+        return before
+
+    rng, jitted = np.random.default_rng(0), fx.jit(update, strict=True, device="cpu")
+    for share in (0, 0.01, 0.5, 1):
+        values, rows = rng.integers(-99, 99, (2, *shape)), rng.random(shape[0]) < share
+        expected = values.copy()
+        np.testing.assert_equal(jitted(*values, rows), update(*expected, rows))
+        assert_same(values, expected)
+
+
+def test_work_on_selections_is_done_without_picking(device):
+    def summary(points, labels, edges):
+        near = points[labels == 1]
+        return near.mean(axis=0), np.histogram(near[:, 0], 4, (0, 1))[0], np.searchsorted(edges, near[:, 1]).sum()
+
+    rng = np.random.default_rng(0)
+    args = rng.random((999, 3), np.float32), rng.integers(3, size=999), np.linspace(0, 1, 9, dtype=np.float32)
+    explanation = fx.jit(summary).explain(*args)
+    assert explanation.not_replayed is None and not any("place" in each.operations for each in explanation.kernels)
+    for got, wanted in zip(fx.jit(summary, strict=True)(*args), summary(*args), strict=True):
+        np.testing.assert_allclose(got, wanted, 1e-5)
+
+
+def trimmed_rises(x):
+    kept = x[x > 0.5]
+    rises = kept[1:] - kept[:-1]
+    return np.cumsum(rises[rises > 0])[-1]
+
+
+@pytest.mark.parametrize("program", [k_means, trimmed_rises])
+def test_arrays_stay_on_the_device(device, program, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the CPU moves nothing")
+    points = np.random.default_rng(0).random((20_000, 3), np.float32)
+    args = (points, points[:3].copy(), 4) if program is k_means else (points,)
+    backend, jitted, moved = fx.asarray(points)._placement.home, fx.jit(program), []
+    upload, download = backend.upload, backend.download
+    monkeypatch.setattr(backend, "upload", lambda host: moved.append(host.size) or upload(host))
+    monkeypatch.setattr(backend, "download", lambda memory, host: moved.append(host.size) or download(memory, host))
+    got, wanted = jitted(*args), program(*args)
+    np.testing.assert_allclose(*(leaves(each)[0] for each in (got, wanted)), 1e-3)
+    assert [size for size in moved if size > 100] == [points.size, *[len(points)] * (program is k_means)]

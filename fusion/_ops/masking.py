@@ -18,7 +18,8 @@ from fusion.core.operations import OVERWRITING, Op
 from fusion.core.reducers import Reducer
 
 _MOST_COMPARED = 200
-_WIDEST_UNPICKED = 32
+# The means of 50 classes among rows of 8 took as long as in NumPy, and among rows of 30 six times as long.
+_WIDEST_UNPICKED = 16
 
 
 class Origin(NamedTuple):

@@ -49,6 +49,7 @@ class Estimate:
     across: bool = False  # that reduction runs across memory, as a sum over axis 0 does
     product: int = 0  # the latest matmul or convolution whose epilogue the work is; that is never node 0
     leap: int = 0  # the widest step, in bytes, from one element that a view gives to the next; a reduction keeps it
+    line: int = 0  # the length of a scan among the work; a reduction keeps it if it runs over as many
 
 
 def own_cost(entry: ProgramEntry) -> int:
@@ -99,15 +100,17 @@ def _estimate(node: int, entries: tuple[ProgramEntry, ...], args: list[Estimate]
     is_view, leap = entry.op == Op.VIEW, most(*[arg.leap for arg in args])
     if is_view and entry.size > source.size:
         return Estimate(least(cost, _FREE_UNDER_BROADCAST), footprint, leap=leap)  # more would be stored
+    line = entry.attribute.length if entry.op == Op.SCAN else most(*[arg.line for arg in args])
     if entry.op == Op.REDUCE:
         run = math.prod(entry.attribute.shape)
         across = source.op == Op.VIEW and merged(source.attribute).strides[-1:] not in ((), (1,), (0,))
-        return Estimate(least(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap)
+        line = run if line and line == run else 0
+        return Estimate(least(_HUGE, (cost + _STORING) * run), footprint, run, across, leap=leap, line=line)
     reducing = max(args, key=lambda arg: arg.run)
     if is_view:
         leap = most(leap, *(abs(stride) * entry.dtype.itemsize for stride in merged(entry.attribute).strides[-1:]))
     cost = least(_HUGE, cost + (0 if is_view else own_cost(entry)))
-    return Estimate(cost, footprint, reducing.run, reducing.across, max([arg.product for arg in args]), leap)
+    return Estimate(cost, footprint, reducing.run, reducing.across, max([arg.product for arg in args]), leap, line)
 
 
 def cheap_to_repeat(node: Estimate) -> bool:

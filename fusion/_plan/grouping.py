@@ -199,6 +199,8 @@ class _Grouping:
         parent = space.loop_of(map)
         if group.scans and (parent or group.long_scan or space.count(space.loops[1]) != estimate.run):
             return "the next kernel has a scan"
+        if estimate.line and (parent or any(space.count(axes) != estimate.run for axes in space.loops[1:])):
+            return "the reduction shares a kernel with the scan before it"
         if len(space.chain(parent)) > costs.MAX_LOOP_DEPTH:
             return "reductions are nested too deeply"
         if parent and costs.walks_long_columns(estimate, self.entries[node].size):
