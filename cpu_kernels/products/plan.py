@@ -146,13 +146,14 @@ class ProductPlan:
         per_step = blocks.per_byte if blocks else 1
         scales = (*_place(blocks.scales), blocks.scales.layout.strides[-2]) if blocks else (0, 0, 0)
         left_bytes = rows * weights.run * per_step * left.dtype.itemsize
+        spare = least(_CACHED_BYTES, weights.panels * weights.panel_bytes) - left_bytes
         operands = (*_place(left), right.buffer, right.offset, *self._zero_points(panel.sums_rows))
         words = variants.TileWords(
             rows=rows,
             columns=weights.columns,
             terms=weights.runs * weights.run,
             block_rows=block_rows,
-            panels_outermost=int(left_bytes <= least(_CACHED_BYTES, weights.panels * weights.panel_bytes)),
+            panels_outermost=most(0, least(1, spare + 1)),  # whether it is not negative, with no condition on sizes
             panel_stride=right.stride,
             last_panel=right.last,
             left_step=walk.step,
