@@ -1,12 +1,13 @@
 """Loops as people write them. Each gives what it gives undecorated, and all but `IN_PYTHON` are machine code, whole."""
 
+import cmath
 import collections
 import math
 
 import numpy as np
 
 STYLES = {}
-IN_PYTHON = {"trajectory_in_a_list", "random_walk", "mandelbrot"}
+IN_PYTHON = {"trajectory_in_a_list", "random_walk"}
 MASK, NEIGHBOURS = (1 << 64) - 1, ((-1, 0), (1, 0), (0, -1), (0, 1))
 Point = collections.namedtuple("Point", "x y")
 
@@ -429,3 +430,40 @@ def mandelbrot(xs, ys):
                 z = z * z + c
                 counts[i, j] += 1
     return counts
+
+
+def waves(rng):
+    return (rng.normal(size=256).view(complex),)
+
+
+@style(waves)
+def butterflies(z):
+    size = 2
+    while size <= len(z):
+        for start in range(0, len(z), size):
+            turn, step = 1, cmath.exp(-2j * math.pi / size)
+            for k in range(start, start + size // 2):
+                z[k], z[k + size // 2] = z[k] + turn * z[k + size // 2], z[k] - turn * z[k + size // 2]
+                turn *= step
+        size *= 2
+    return turn
+
+
+@style(lambda rng: (rng.normal(size=256).view(complex).tolist(), 0.5 + 0.25j))
+def newton_basins(starts, shift):
+    roots = []
+    for z in starts:
+        for _ in range(30):
+            z -= (z**3 - 1) / (3 * z**2)
+        roots.append(((z + shift).conjugate(), cmath.phase(z + shift), z.real > 0, (2.0 - z) ** -2))
+    return roots
+
+
+@style(lambda rng: (rng.normal(size=(40, 24)).view(complex),))
+def adaptive_filter(rows):
+    weights, power = np.zeros(12, complex), 0
+    for row in rows:
+        error = row[0].imag - (weights.conj() * row).sum()
+        weights += 0.01 * np.conj(error) * row
+        power += abs(error) ** 2 + np.angle(error) * (1j * row[1].real).imag
+    return weights, power, error

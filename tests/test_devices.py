@@ -131,7 +131,7 @@ def test_validate_and_is_supported_run_nothing(device):
     with pytest.raises(TypeError):
         fx.validate(fx.left_shift, X, 1)
     with pytest.raises(fx.UnsupportedError):
-        fx.validate(fx.jit(np.sort, strict=True), X)
+        fx.validate(fx.jit(np.poly, strict=True), X)
     assert fx.stats() == before
 
 

@@ -38,7 +38,7 @@ def runs(monkeypatch):
 def assert_same(got, expected, exactly=True):
     for ours, theirs in zip(leaves_of(got), leaves_of(expected), strict=True):
         assert type(ours) is type(theirs) and getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
-        if isinstance(theirs, np.ndarray | np.generic | float):
+        if isinstance(theirs, np.ndarray | np.generic | float | complex):
             np.testing.assert_allclose(ours, theirs, rtol=0 if exactly else 1e-9, atol=0 if exactly else 1e-11)
         elif isinstance(theirs, int | str):
             assert ours == theirs

@@ -280,6 +280,14 @@ def _at_zero(base: Parts, exponent: Parts, value: Parts) -> Parts:
     return _choose(_is_zero(base), of_zero, value)
 
 
+def by_squaring(z: Parts, exponent: int) -> Parts:
+    value, square = z.like(1), z
+    for bit in range(exponent.bit_length()):
+        value = plain_product(value, square) if exponent >> bit & 1 else value
+        square = plain_product(square, square)
+    return value
+
+
 def whole_power(z: Parts, exponent: int) -> Parts:
     """By NumPy's multiplications, in its order."""
     if exponent == 0:
@@ -287,10 +295,7 @@ def whole_power(z: Parts, exponent: int) -> Parts:
     if exponent in (1, 2, 3):
         value = functools.reduce(lambda power, _: plain_product(z, power), range(1, exponent), z)
         return _at_zero(z, z.like(exponent), value)
-    value, square = z.like(1), z
-    for bit in range(abs(exponent).bit_length()):
-        value = plain_product(value, square) if abs(exponent) >> bit & 1 else value
-        square = plain_product(square, square)
+    value = by_squaring(z, abs(exponent))
     return _at_zero(z, z.like(exponent), value if exponent > 0 else divide(z.like(1), value))
 
 

@@ -18,6 +18,7 @@ from fusion._array.lending import lend
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import active, leave_region, user_frame
 from fusion._array.transfer import pickled, to_device
+from fusion._array.varying import number_type
 from fusion._ops.elementwise import ufunc_implementation
 from fusion._ops.joining import stack
 from fusion.core.backend import DeviceInfo
@@ -46,6 +47,8 @@ def _binary(ufunc: np.ufunc, plain: Callable[[Any, Any], Any], reflected: bool =
             return NotImplemented
         if self._is_scalar and ufunc is np.multiply and isinstance(other, list | tuple | str | bytes):
             return NotImplemented  # a NumPy scalar repeats a sequence, where an array would multiply its items
+        if reflected and number_type(other) is complex and self._role is Role.SCALAR and self.dtype == np.float64:
+            leave_region("Python takes a float64 for its own float, and gives a complex number that is weak")
         operands = (other, self) if reflected else (self, other)
         return call_as(IMPLEMENTATIONS.get(plain) or IMPLEMENTATIONS.get(ufunc), plain, operands, {})
 

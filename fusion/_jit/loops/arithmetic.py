@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fusion._jit.loops.bounds import Limits
-from fusion._jit.loops.scalars import CHARACTERS, ORDERINGS, Number, Scalar, Scalars, is_python, is_whole
+from fusion._jit.loops.complexes import Complexes
+from fusion._jit.loops.scalars import CHARACTERS, ORDERINGS, Number, Scalar, is_python, is_whole
 from fusion._ops.ufuncs import UFUNCS
 from fusion.core.dtypes import BOOL, FLOAT64, INT64
 from fusion.core.nest import Value
@@ -39,10 +40,12 @@ _CHECKED = {getattr(math, name) for name in f"sin cos tan {_MAY_FAIL}".split()} 
 ROUNDINGS = {int: Op.TRUNC, math.trunc: Op.TRUNC, math.floor: Op.FLOOR, math.ceil: Op.CEIL, round: Op.RINT}
 
 
-class Arithmetic(Scalars):
+class Arithmetic(Complexes):
     def operate(self, function: Any, *operands: Number) -> Number:
         """One of Python's operators."""
         ufunc = UFUNC_OF[function]
+        if any(each.value.dtype.kind == "c" for each in operands):
+            return self.on_complex(ufunc, *operands)
         if not all(is_python(each.kind) for each in operands):
             return self.ufunc(ufunc, *operands)
         if float in [each.kind for each in operands] or ufunc is np.divide:

@@ -1,12 +1,28 @@
-"""Writes the statements of a nest. A value that is already at hand is not computed again."""
+"""Writes the statements of a nest. A value that is already at hand is not computed again.
+
+A nest has no complex numbers. Here one is a value that stands in no block, and whose operands are its parts.
+"""
 
 import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from fusion.core.dtypes import BOOL, INT64, DType
-from fusion.core.nest import MOST_OPERANDS, Assign, Check, Fold, Origin, Roots, Slot, Statement, Store, Sweep, Value
+from fusion.core.dtypes import BOOL, INT64, DType, complex_of, part_of
+from fusion.core.nest import (
+    EXACT,
+    MOST_OPERANDS,
+    Assign,
+    Check,
+    Fold,
+    Origin,
+    Roots,
+    Slot,
+    Statement,
+    Store,
+    Sweep,
+    Value,
+)
 from fusion.core.operations import Op
 
 
@@ -34,6 +50,10 @@ class Unreachable(Exception):
     """The path that is being written has ended in a check that always fails."""
 
 
+def _parts(value: Value) -> tuple[Value, ...]:
+    return value.args if value.dtype.kind == "c" else (value,)
+
+
 class Builder:
     def __init__(self, refuse: Callable[[str], NoReturn], places: Callable[[], tuple[Place, ...]]) -> None:
         self.refuse = refuse
@@ -54,6 +74,7 @@ class Builder:
         self._versions: collections.Counter[Hashable] = collections.Counter()
         self._round: Hashable = None  # what a loop reads may have been written by its last round
         self._assumed: Value | None = None
+        self._slots: dict[Slot, list[Slot]] = {}
 
     @property
     def block(self) -> list[Statement]:
@@ -105,10 +126,40 @@ class Builder:
         self._assumed = outer
 
     def constant(self, number: Any, dtype: DType = INT64) -> Value:
+        if dtype.kind == "c":
+            return self.pair(*(self.constant(float(part), part_of(dtype)) for part in (number.real, number.imag)))
         key = dtype, repr(number)
         if key not in self._constants:
             self._constants[key] = Value(Origin.CONSTANT, dtype, (), number)
         return self._constants[key]
+
+    def pair(self, real: Value, imag: Value) -> Value:
+        return Value(Op.COMPLEX, complex_of(real.dtype), (real, imag))
+
+    def slots_of(self, slot: Slot) -> list[Slot]:
+        """Those that the nest has for it."""
+        if slot.dtype.kind != "c":
+            return [slot]
+        return self._slots.setdefault(slot, [Slot(part_of(slot.dtype)) for _ in range(2)])
+
+    def _of_parts(self, address: tuple[Value, ...]) -> list[tuple[Value, ...]]:
+        """Where each part of a complex element is."""
+        base, *steps = address
+        offset, *stride = (self._whole(Op.MULTIPLY, each, 2) for each in steps)
+        return [(base, offset, *stride), (base, self._whole(Op.ADD, offset, 1), *stride)]
+
+    def _whole(self, op: Op, value: Value, number: int) -> Value:
+        if value.known is not None:
+            return self.constant(value.known + number if op is Op.ADD else value.known * number)
+        return self.apply(op, INT64, value, self.constant(number), attribute=EXACT)
+
+    def _on_complex(self, op: Op, dtype: DType, args: tuple[Value, ...]) -> Value:
+        if op in (Op.COMPLEX, Op.REAL, Op.IMAG):
+            return self.pair(*args) if op is Op.COMPLEX else args[0].args[op is Op.IMAG]
+        if op not in (Op.ADD, Op.WHERE):
+            self.refuse("this use of complex numbers has no machine code")
+        parts = zip(*(each.args if each.dtype == dtype else (each, each) for each in args), strict=True)
+        return self.pair(*(self.apply(op, part_of(dtype), *each) for each in parts))
 
     def remembered(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._known:
@@ -123,9 +174,16 @@ class Builder:
         return value
 
     def apply(self, op: Op, dtype: DType, *args: Value, attribute: Any = None) -> Value:
+        if dtype.kind == "c" or any(each.dtype.kind == "c" for each in args):
+            return self._on_complex(op, dtype, args)
         return self.remembered((op, dtype, args, attribute), lambda: self.fresh(op, dtype, *args, attribute=attribute))
 
     def cast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype != dtype and dtype.kind == "c":
+            parts = value.args if value.dtype.kind == "c" else (value, self.constant(0.0, part_of(dtype)))
+            return self.pair(*(self.cast(each, part_of(dtype)) for each in parts))
+        if value.dtype.kind == "c" and dtype == BOOL:
+            return self.either(*(self.cast(each, BOOL) for each in value.args))
         if value.dtype.kind == "f" and dtype.kind == "u" and dtype.itemsize >= 4:  # a negative one wraps, as in NumPy
             wrapped = self.cast(self.cast(value, INT64), dtype)
             return self.choose(self.compare(Op.LESS, value, 0.0), wrapped, self.apply(Op.CAST, dtype, value))
@@ -157,18 +215,28 @@ class Builder:
         return self.apply(Op.BITWISE_OR, BOOL, first, second)
 
     def read(self, slot: Slot) -> Value:
+        if slot.dtype.kind == "c":
+            return self.pair(*map(self.read, self.slots_of(slot)))
         return self.fresh(Origin.READ, slot.dtype, attribute=slot)
 
     def assign(self, slot: Slot, value: Value) -> None:
-        self.emit(Assign(slot, value))
+        for each in zip(self.slots_of(slot), _parts(value), strict=True):
+            self.emit(Assign(*each))
 
     def load(self, dtype: DType, roots: Roots, *address: Value) -> Value:
         """`address` is a base and an offset, and in a sweep a stride."""
+        if dtype.kind == "c":
+            return self.pair(*(self.load(part_of(dtype), roots, *each) for each in self._of_parts(address)))
         origin = Origin.ROW if len(address) == 3 else Origin.LOAD
         key = origin, dtype, address, self._round, sum(self._versions[root] for root in roots)
         return self.remembered(key, lambda: self.fresh(origin, dtype, *address, attribute=roots))
 
     def store(self, value: Value, roots: Roots, base: Value, offset: Value, stride: Value | None = None) -> None:
+        if value.dtype.kind == "c":
+            places = self._of_parts((base, offset) if stride is None else (base, offset, stride))
+            for part, place in zip(value.args, places, strict=True):
+                self.store(part, roots, *place)
+            return
         self.written |= roots
         self._versions.update(roots)
         self.size += 1
@@ -176,7 +244,10 @@ class Builder:
 
     def fold(self, fold: Fold) -> None:
         assert self._sweep is not None
-        self._sweep.body.append(fold)
+        if fold.value.dtype.kind == "c" and fold.op is not Op.ADD:
+            self.refuse("this reduction of complex numbers has no machine code")
+        for slot, *values in zip(self.slots_of(fold.slot), _parts(fold.identity), _parts(fold.value), strict=True):
+            self._sweep.body.append(Fold(slot, fold.op, *values))
 
     def abandon(self, reason: str) -> NoReturn:
         """After a check that cannot hold."""

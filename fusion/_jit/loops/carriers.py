@@ -193,7 +193,8 @@ class Carrier:
 
     @property
     def all_slots(self) -> Iterator[Slot]:
-        yield from self.slots.values()
+        for slot in self.slots.values():
+            yield from self.forms.builder.slots_of(slot)
         for each in self.inner:
             yield from each.all_slots
 

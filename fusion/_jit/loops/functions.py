@@ -15,12 +15,12 @@ from fusion._jit.loops.arithmetic import Arithmetic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Number, Scalar, is_python, loop_of
 from fusion._jit.loops.sweeps import Sweeps
 from fusion._jit.loops.views import ArrayValue, Formula, Index, View
-from fusion._ops.ufuncs import UFUNCS
 from fusion.core.dtypes import BOOL, FLOAT64, INT64, DType
 from fusion.core.nest import Value
 from fusion.core.operations import Op
 
 ARRAYS = (View, Formula)
+_SHORT_CUTS = {0.5: np.sqrt, 2: np.square}  # that `**` takes on arrays
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by the name of a method
 
 
@@ -101,8 +101,9 @@ class Library:
         last = operands[-1]
         exponent = last.cases[0] if isinstance(last, Scalar) and len(last.cases) == 1 else None
         definition = self.numbers.definition(ufunc, exponent, dtypes)
-        if ufunc is np.power and exponent is not None and exponent.value.known == 0.5:
-            definition = lambda x, _: UFUNCS["sqrt"](x)  # noqa: E731
+        if ufunc is np.power and exponent is not None and exponent.value.known in _SHORT_CUTS:
+            short_cut = self.numbers.definition(_SHORT_CUTS[exponent.value.known], None, dtypes)
+            definition = lambda x, _: short_cut(x)  # noqa: E731
         if dtypes[-1] == BOOL and dtypes[0].kind in "iu" and any(int in self._kinds(each) for each in operands):
             dtypes = (INT64, INT64, BOOL) if dtypes[0] != np.uint64 else dtypes  # the integer need not fit
         made = self._mapped(functools.partial(self.numbers.defined, definition), dtypes, operands)
@@ -246,6 +247,29 @@ class Library:
     @_provides("astype")
     def astype(self, a: Any, dtype: Any) -> Any:
         return self._mapped(lambda value: value, [dtype := self._dtype(dtype), dtype], [self._array(a)])
+
+    @_provides("conj", "conjugate")
+    def conjugate(self, a: Any) -> Any:
+        return self.ufunc(np.conjugate, a) if a.dtype.kind == "c" else a
+
+    def _part(self, name: str, value: Any) -> Any:
+        """Of a single number: that of an array is a view."""
+        number = self.operand(value)
+        if not isinstance(number, Scalar):
+            self.refuse(f"there is no machine code for numpy.{name} of an array")
+        return self.numbers.each(functools.partial(self.numbers.part, name), number)
+
+    @_provides(np.real)
+    def real(self, val: Any) -> Any:
+        return self._part("real", val)
+
+    @_provides(np.imag)
+    def imag(self, val: Any) -> Any:
+        return self._part("imag", val)
+
+    @_provides(np.angle)
+    def angle(self, z: Any) -> Any:
+        return self.ufunc(np.arctan2, self.imag(z), self.real(z))
 
     @_provides(np.copy, "copy")
     def copy(self, a: Any) -> Any:

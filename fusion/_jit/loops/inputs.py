@@ -14,7 +14,7 @@ from fusion._jit.loops.scalars import KINDS, NUMPY_KINDS, Number, dtype_of
 from fusion._jit.loops.views import LONGEST_AXIS, Indexing, View
 from fusion._jit.reader import Reader
 from fusion._jit.values import Ref
-from fusion.core.dtypes import INT64, DType
+from fusion.core.dtypes import INT64, DType, part_of
 from fusion.core.nest import Origin, Value
 
 TEXTS: dict[type, type] = {str: str, bytes: int}  # with the type of their items
@@ -56,7 +56,7 @@ def kind_of_items(items: Any) -> type | None:
     if type(items) in TEXTS:
         return TEXTS[type(items)]
     kind = type(items[0]) if len(items) else None
-    is_plain = kind in (bool, int, float, *NUMPY_KINDS) and all(type(each) is kind for each in items)
+    is_plain = kind in (bool, int, float, complex, *NUMPY_KINDS) and all(type(each) is kind for each in items)
     return kind if is_plain and (kind is not int or WORD[0] <= min(items) <= max(items) <= WORD[1]) else None
 
 
@@ -99,6 +99,9 @@ class Inputs:
         if kind not in KINDS:
             return None
         dtype = np.dtype(kind)
+        if dtype.kind == "c":
+            parts = (self.parameter(f"{text}.{name}", part_of(dtype)) for name in ("real", "imag"))
+            return Number(kind, self.indexing.builder.pair(*parts))
         if dtype.kind in "iu" and dtype != np.uint64:
             return Number(kind, self.integers.typed(self.integer(f"int({text})", int(today)), dtype))
         return Number(kind, self.parameter(text, dtype))

@@ -156,7 +156,9 @@ def get_attribute(tracer: LoopRecorder, owner: Any, name: Any, *default: Any) ->
     name = tracer.pin(name)
     if type(owner) in ARRAYS:
         return _of_array(tracer, owner, name)
-    if name == "__index__" and tracer.as_scalar(owner) is not None:
+    if type(owner) is Scalar and name in ("real", "imag"):
+        return tracer.numbers.each(functools.partial(tracer.numbers.part, name), owner)
+    if (name == "__index__" or (name == "conjugate" and type(owner) is Scalar)) and tracer.as_scalar(owner) is not None:
         return Method(tracer, tracer.scalar(owner), name)
     if type(owner) is Scalar and all(issubclass(case.kind, np.generic) for case in owner.cases):
         if name == "dtype" and len(owner.cases) == 1:

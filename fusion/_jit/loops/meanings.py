@@ -3,6 +3,7 @@
 Each gives `NotImplemented` for operands that need no machine code.
 """
 
+import cmath
 import functools
 import itertools
 import math
@@ -17,6 +18,7 @@ from fusion._array.varying import Varying, peek
 from fusion._jit.loops import items, iteration
 from fusion._jit.loops.arithmetic import MATH, ROUNDINGS, UFUNC_OF
 from fusion._jit.loops.carriers import Maybe, is_sequence
+from fusion._jit.loops.complexes import CMATH
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
@@ -166,6 +168,16 @@ def _math(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
     return _on_numbers(tracer, tracer.numbers.math, function, *args) if _computes(*args) else NotImplemented
 
 
+@_means(complex)
+def _complex(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
+    return _on_numbers(tracer, tracer.numbers.from_parts, function, *args) if _computes(*args) else NotImplemented
+
+
+@_means(*CMATH, cmath.phase)
+def _cmath(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
+    return _on_numbers(tracer, tracer.numbers.cmath, function, *args) if _computes(*args) else NotImplemented
+
+
 def _listed(tracer: LoopRecorder, iterable: Any) -> Any:
     if type(iterable) in (Rounds, *ARRAYS):
         return iteration.items_of(tracer, iteration.rounds_of(tracer, iterable))
@@ -247,7 +259,9 @@ def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs:
 
 
 def method_of_number(tracer: LoopRecorder, number: Scalar, name: str, *args: Any) -> Any:
-    """Of a NumPy scalar, or `__index__` of any."""
+    """Of a NumPy scalar, or `__index__` or `conjugate` of any."""
+    if name in ("conj", "conjugate") and not args:
+        return tracer.numbers.each(tracer.numbers.conjugate, number)
     if name == "__index__":
         return _index(tracer, operator.index, number, *args)
     if name == "astype":

@@ -45,6 +45,10 @@ class Memories:
         return next(each for each in self.arrays if each.dtype == dtype and each.ctypes.data == base)
 
 
+def _complex(words: Iterator[Any]) -> complex:
+    return complex(next(words), next(words))
+
+
 def _of_scalar(carrier: Carrier) -> Decoder:
     keys = list(carrier.slots)
     texts = carrier.forms.numbers.texts
@@ -55,12 +59,15 @@ def _of_scalar(carrier: Carrier) -> Decoder:
     }
     makers = {KINDS.index(kind): others.get(kind, kind) for kind in carrier.kinds}
     places = {KINDS.index(x): -1 if payload_key(x) is None else keys.index(payload_key(x)) for x in carrier.kinds}
+    takers: list[Callable[[Any], Any]] = [
+        _complex if slot.dtype.kind == "c" else next for slot in carrier.slots.values()
+    ]
     if len(makers) == 1:
         (make,) = makers.values()
-        return lambda words, _: make(next(words) if keys else None)
+        return lambda words, _: make(takers[0](words) if keys else None)
 
     def decode(words: Iterator[Any], memories: Memories) -> Any:
-        own = [next(words) for _ in keys]
+        own = [take(words) for take in takers]
         return makers[own[-1]](own[places[own[-1]]])
 
     return decode

@@ -243,7 +243,7 @@ class LoopRecorder(Tracer):
 
     def scalar(self, value: Any) -> Scalar:
         if (found := self.as_scalar(value)) is None:
-            self.give_up("there is machine code only for real numbers, and arrays and tuples of them")
+            self.give_up("there is machine code only for numbers, and arrays and tuples of them")
         return found
 
     def whole(self, value: Value) -> Any:

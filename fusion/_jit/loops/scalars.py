@@ -17,6 +17,7 @@ import numpy as np
 from fusion._jit.loops.bounds import Limits
 from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
+from fusion._ops.complex_ufuncs import COMPLEX_UFUNCS, MULTIPLIED_POWERS, on_parts, whole_power
 from fusion._ops.ufuncs import UFUNCS
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT64, INT64, DType, from_bits
@@ -29,8 +30,8 @@ class Unset:
     """The type of a variable that has no value yet."""
 
 
-NUMPY_KINDS = tuple(dict.fromkeys(np.dtype(code).type for code in "?bhilqBHILQfd"))
-KINDS: tuple[type, ...] = (Unset, types.NoneType, str, bool, int, float, *NUMPY_KINDS)  # a tag is a position in this
+NUMPY_KINDS = tuple(dict.fromkeys(np.dtype(code).type for code in "?bhilqBHILQfdFD"))
+KINDS: tuple[type, ...] = (Unset, types.NoneType, str, bool, int, float, complex, *NUMPY_KINDS)  # a tag is its position
 CHARACTERS = 0x110000  # a string is held as the code of its one character, or as a number from here up
 _MOST_COMBINATIONS = 27
 _LARGEST_WHOLE = 2**61  # of a float that becomes an integer, so that a little can be added to that
@@ -61,7 +62,7 @@ def dtype_of(kind: type) -> DType:
 
 
 def is_python(kind: type) -> bool:
-    return kind in (bool, int, float)
+    return kind in (bool, int, float, complex)
 
 
 def is_whole(kind: type) -> bool:
@@ -70,7 +71,7 @@ def is_whole(kind: type) -> bool:
 
 def loop_of(ufunc: np.ufunc, kinds: Sequence[type]) -> tuple[DType, ...]:
     """The dtypes in which NumPy computes it. Python's numbers are weak, if anything is not."""
-    is_weak = [kind in (int, float) and not all(map(is_python, kinds)) for kind in kinds]
+    is_weak = [kind in (int, float, complex) and not all(map(is_python, kinds)) for kind in kinds]
     given = [kind if weak else np.dtype(kind) for kind, weak in zip(kinds, is_weak, strict=True)]
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
 
@@ -166,7 +167,7 @@ class Scalars:
 
     def check(self, condition: Value, function: Callable[..., Any] | None, *operands: Number) -> None:
         if not condition.known:
-            is_reportable = all(value.dtype != WIDE for _, value in operands)
+            is_reportable = all(value.dtype != WIDE and value.dtype.kind != "c" for _, value in operands)
             self.builder.check(condition, function if is_reportable else None, *operands * is_reportable)
 
     def value(self, function: Callable[[Number], Value], scalar: Scalar, kind: type) -> Value:
@@ -207,7 +208,7 @@ class Scalars:
     def as_operand(self, number: Number, dtype: DType) -> Value:
         """For a ufunc's loop. A Python integer must fit."""
         kind, value = number
-        if kind is int and dtype.kind == "f":
+        if kind is int and dtype.kind in "fc":
             value = self.integers.as_float(value)
         elif kind is int and dtype.kind != "b":
             limits = np.iinfo(dtype)
@@ -258,6 +259,8 @@ class Scalars:
     def definition(self, ufunc: np.ufunc, last: Number | None, dtypes: Sequence[DType]) -> Callable[..., Any]:
         """Small whole powers are products, as in the kernels."""
         exponent = last.value.known if ufunc is np.power and last is not None else None
+        if dtypes[0].kind == "c":
+            return self._on_complex_numbers(ufunc, exponent)
         if exponent in (1, 2, 3, 4) or (exponent == -1 and dtypes[0].kind == "f"):
             return lambda x, _: (
                 UFUNCS["reciprocal"](x) if exponent < 0 else math.prod([x] * (int(exponent) - 1), start=x)
@@ -266,7 +269,12 @@ class Scalars:
             return lambda x, y: graph.apply(Op.POWER, x, y)
         return UFUNCS[ufunc.__name__]
 
-    def ufunc(self, ufunc: np.ufunc, *operands: Number) -> Number:
+    def _on_complex_numbers(self, ufunc: np.ufunc, exponent: float | None) -> Callable[..., Any]:
+        if exponent is not None and abs(exponent) < MULTIPLIED_POWERS and exponent % 1 == 0:
+            return on_parts(lambda z, _: whole_power(z, int(exponent)))
+        return COMPLEX_UFUNCS.get(ufunc.__name__) or self.builder.refuse(f"complex numbers have no {ufunc.__name__}")
+
+    def ufunc(self, ufunc: np.ufunc, *operands: Number, instead: Callable[..., Any] | None = None) -> Number:
         dtypes = loop_of(ufunc, [each.kind for each in operands])
         if ufunc.nout != 1 or not all(each.type in NUMPY_KINDS for each in dtypes):
             self.builder.refuse(f"this use of {ufunc.__name__} has no machine code")
@@ -275,7 +283,7 @@ class Scalars:
             whole = [self.integers.of(each.value) for each in operands]
             return Number(np.bool_, self.integers.compare(op, *(whole[::-1] if is_swapped else whole)))
         values = [self.as_operand(each, dtype) for each, dtype in zip(operands, dtypes, strict=False)]
-        return Number(dtypes[-1].type, self.defined(self.definition(ufunc, operands[-1], dtypes), *values))
+        return Number(dtypes[-1].type, self.defined(instead or self.definition(ufunc, operands[-1], dtypes), *values))
 
 
 # For each comparison: its primitive, and whether that takes the operands the other way round.
