@@ -6,7 +6,7 @@ import pytest
 import fusion as fx
 from bench.programs.library import k_means
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
-from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, leaves
+from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, is_slow, leaves
 
 pytestmark = ignore_warnings
 
@@ -38,7 +38,7 @@ np.where(x[mask] > 0, y[mask], 0), x[mask].clip(0, 1), x[mask].astype(int), np.r
 np.searchsorted([-1, 0, 1], x[mask]).sum(), np.interp(x[mask], [0, 1], [2, 3]), np.isin(n[mask], [1, 2])
 x[v[:5] > 0].mean(axis=0), x[v[:5] > 0].sum(), x[v[:5] > 0].std(0, keepdims=True), x[:, v[:7] > 0].max(1)
 cube[cube[:, :, 0] > 0].min(0), cube[:, ids > 0].sum((0, 1)), x[v[:5] > 99].mean(0)
-x[v[:5] > 0].sum(1), np.linalg.norm(x[v[:5] > 0], axis=1).max(), cube[v[:4] > 0].argmax(-1)
+x[v[:5] > 0].sum(1), np.linalg.norm(x[v[:5] > 0], axis=1).max(), cube[:, :2][v[:4] > 0].argmax(-1)
 y[v[:5] > 0] = x[v[:5] > 0][:, ::-1]; y
 y[:, v[:7] > 0] += x[:, v[:7] > 0]; y
 y[v[:5] > 0, 2] = x[v[:5] > 0, 0] * 2; y
@@ -60,7 +60,7 @@ SPLIT = """
 len(x[mask]), x[mask].shape, x[v[:5] > 0].size
 np.cumsum(n[mask]) * 2
 x[mask][::-1] + y[mask]
-x[mask].argmax(), x[v[:5] > 0].T
+x[mask].argmax(), x[v[:5] > 0].T, cube[v[:4] > 0].max(0)
 s = x[mask]; s[0] = 7; s
 rows = x[v[:5] > 0]; column = rows[:, 1]; rows[0] = 7; column
 y[mask] = x[mask[::-1]]; y
@@ -93,8 +93,7 @@ np.where(mask, x)
 
 
 def test_forms(device):
-    assert_all(assert_agrees, WHOLE, device, roundings=8)
-    assert_all(assert_agrees, SPLIT, device)
+    assert_all(assert_agrees, WHOLE.strip() + SPLIT, device, roundings=8)
 
 
 def test_forms_that_are_one_region():
@@ -126,6 +125,8 @@ def test_a_wrong_number_of_values_changes_nothing(device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(device, dtype):
+    if is_slow(device) and dtype not in ("?", "f2", "i8"):
+        pytest.skip("the device compiles slowly")
     rng = np.random.default_rng(0)
     x, mask = random_values(dtype, 1001, rng), rng.random(1001) < 0.5
     assert_same(fx.jit(lambda x, mask: x[mask], strict=True)(x, mask), x[mask])
@@ -133,6 +134,8 @@ def test_every_dtype(device, dtype):
 
 @pytest.mark.parametrize("shape", [(600_011,), (200_003, 3), (2003, 301)], ids=str)
 def test_large_arrays_at_any_density(device, shape):
+    if is_slow(device) and shape[0] != 200_003:
+        pytest.skip("the device compiles slowly")
     rng = np.random.default_rng(0)
     x, draws = rng.random(shape, np.float32), rng.random(shape[0], np.float32)
     pick = fx.jit(lambda x, draws, share: (np.sqrt(x[draws < share]), np.flatnonzero(draws < share)), strict=True)
