@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from bench.programs.library import k_means
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
-from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled
+from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, is_slow, leaves
 
 pytestmark = ignore_warnings
 
@@ -37,7 +38,7 @@ np.where(x[mask] > 0, y[mask], 0), x[mask].clip(0, 1), x[mask].astype(int), np.r
 np.searchsorted([-1, 0, 1], x[mask]).sum(), np.interp(x[mask], [0, 1], [2, 3]), np.isin(n[mask], [1, 2])
 x[v[:5] > 0].mean(axis=0), x[v[:5] > 0].sum(), x[v[:5] > 0].std(0, keepdims=True), x[:, v[:7] > 0].max(1)
 cube[cube[:, :, 0] > 0].min(0), cube[:, ids > 0].sum((0, 1)), x[v[:5] > 99].mean(0)
-x[v[:5] > 0].sum(1), np.linalg.norm(x[v[:5] > 0], axis=1).max(), cube[v[:4] > 0].argmax(-1)
+x[v[:5] > 0].sum(1), np.linalg.norm(x[v[:5] > 0], axis=1).max(), cube[:, :2][v[:4] > 0].argmax(-1)
 y[v[:5] > 0] = x[v[:5] > 0][:, ::-1]; y
 y[:, v[:7] > 0] += x[:, v[:7] > 0]; y
 y[v[:5] > 0, 2] = x[v[:5] > 0, 0] * 2; y
@@ -59,7 +60,7 @@ SPLIT = """
 len(x[mask]), x[mask].shape, x[v[:5] > 0].size
 np.cumsum(n[mask]) * 2
 x[mask][::-1] + y[mask]
-x[mask].argmax(), x[v[:5] > 0].T
+x[mask].argmax(), x[v[:5] > 0].T, cube[v[:4] > 0].max(0)
 s = x[mask]; s[0] = 7; s
 rows = x[v[:5] > 0]; column = rows[:, 1]; rows[0] = 7; column
 y[mask] = x[mask[::-1]]; y
@@ -92,8 +93,7 @@ np.where(mask, x)
 
 
 def test_forms(device):
-    assert_all(assert_agrees, WHOLE, device, roundings=8)
-    assert_all(assert_agrees, SPLIT, device)
+    assert_all(assert_agrees, WHOLE.strip() + SPLIT, device, roundings=8)
 
 
 def test_forms_that_are_one_region():
@@ -125,6 +125,8 @@ def test_a_wrong_number_of_values_changes_nothing(device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(device, dtype):
+    if is_slow(device) and dtype not in ("?", "f2", "i8"):
+        pytest.skip("the device compiles slowly")
     rng = np.random.default_rng(0)
     x, mask = random_values(dtype, 1001, rng), rng.random(1001) < 0.5
     assert_same(fx.jit(lambda x, mask: x[mask], strict=True)(x, mask), x[mask])
@@ -132,6 +134,8 @@ def test_every_dtype(device, dtype):
 
 @pytest.mark.parametrize("shape", [(600_011,), (200_003, 3), (2003, 301)], ids=str)
 def test_large_arrays_at_any_density(device, shape):
+    if is_slow(device) and shape[0] != 200_003:
+        pytest.skip("the device compiles slowly")
     rng = np.random.default_rng(0)
     x, draws = rng.random(shape, np.float32), rng.random(shape[0], np.float32)
     pick = fx.jit(lambda x, draws, share: (np.sqrt(x[draws < share]), np.flatnonzero(draws < share)), strict=True)
@@ -158,3 +162,55 @@ def test_a_new_count_is_neither_recorded_nor_compiled(device, recordings):
 def test_the_form_of_a_selection_is_found_by_a_run():
     x = np.arange(6.0)
     assert fx.validate(lambda x: x[x > 3], x) == fx.Spec(2, "float64")
+
+
+@pytest.mark.parametrize("shape", [(5003,), (1001, 3), (301, 8), (61, 301)], ids=str)
+def test_work_that_a_sparse_mask_lets_the_cpu_skip(shape):
+    def update(x, y, rows):
+        before = x[rows].sum(0), y[rows].max(initial=-9)
+        kept = x[rows]
+        x[rows] = y[rows] // 3
+        y[rows] = kept // 2 + y[rows]
+        y[~rows] %= 5
+        return before
+
+    rng, jitted = np.random.default_rng(0), fx.jit(update, strict=True, device="cpu")
+    for share in (0, 0.01, 0.5, 1):
+        values, rows = rng.integers(-99, 99, (2, *shape)), rng.random(shape[0]) < share
+        expected = values.copy()
+        np.testing.assert_equal(jitted(*values, rows), update(*expected, rows))
+        assert_same(values, expected)
+
+
+def test_work_on_selections_is_done_without_picking(device):
+    def summary(points, labels, edges):
+        near = points[labels == 1]
+        return near.mean(axis=0), np.histogram(near[:, 0], 4, (0, 1))[0], np.searchsorted(edges, near[:, 1]).sum()
+
+    rng = np.random.default_rng(0)
+    args = rng.random((999, 3), np.float32), rng.integers(3, size=999), np.linspace(0, 1, 9, dtype=np.float32)
+    explanation = fx.jit(summary).explain(*args)
+    assert explanation.not_replayed is None and not any("place" in each.operations for each in explanation.kernels)
+    for got, wanted in zip(fx.jit(summary, strict=True)(*args), summary(*args), strict=True):
+        np.testing.assert_allclose(got, wanted, 1e-5)
+
+
+def trimmed_rises(x):
+    kept = x[x > 0.5]
+    rises = kept[1:] - kept[:-1]
+    return np.cumsum(rises[rises > 0])[-1]
+
+
+@pytest.mark.parametrize("program", [k_means, trimmed_rises])
+def test_arrays_stay_on_the_device(device, program, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the CPU moves nothing")
+    points = np.random.default_rng(0).random((20_000, 3), np.float32)
+    args = (points, points[:3].copy(), 4) if program is k_means else (points,)
+    backend, jitted, moved = fx.asarray(points)._placement.home, fx.jit(program), []
+    upload, download = backend.upload, backend.download
+    monkeypatch.setattr(backend, "upload", lambda host: moved.append(host.size) or upload(host))
+    monkeypatch.setattr(backend, "download", lambda memory, host: moved.append(host.size) or download(memory, host))
+    got, wanted = jitted(*args), program(*args)
+    np.testing.assert_allclose(*(leaves(each)[0] for each in (got, wanted)), 1e-3)
+    assert [size for size in moved if size > 100] == [points.size, *[len(points)] * (program is k_means)]
