@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from fusion.cpu_kernels.pool import get_num_threads
 from tests.abilities import lacks
 from tests.numerics import DTYPES, assert_same, edge_values, ignore_warnings, random_values
 from tests.snippets import assert_agrees, assert_all, assert_raises_as_numpy
@@ -147,13 +148,18 @@ def test_threads_share_a_large_target():
     assert not a.any()
 
 
-def test_a_float_sum_meets_its_bound_with_the_same_bits_on_every_run(device):
+def test_a_float_sum_meets_its_bound_and_keeps_its_bits_with_any_threads(device):
     rng = np.random.default_rng(3)
     ids, x = rng.integers(0, 7, 200_000, np.int32), rng.normal(size=200_000).astype(np.float32)
     add = fx.jit(lambda a, ids, x: np.add.at(a, ids, x), strict=True)
     totals = np.zeros((5, 7), np.float32)
-    for row in totals:
-        add(row, ids, x)
+    threads = get_num_threads()
+    try:
+        for count, row in enumerate(totals, 1):
+            fx.set_num_threads(count)
+            add(row, ids, x)
+    finally:
+        fx.set_num_threads(threads)
     assert (totals == totals[0]).all()
     for n, total in enumerate(totals[0]):
         terms = x[ids == n].tolist()
@@ -248,3 +254,9 @@ def test_values_on_and_beside_the_edges_of_bins(device, dtype):
         )
         x = np.concatenate([edges, *beside, np.resize(edge_values(np.dtype(dtype)), 60)])
         assert_same(jitted(x, low, high), np.histogram(x, 37, (low, high)))
+
+    def nearly_even(x):
+        return np.histogram(x, np.linspace(-111, 111, 38) + np.arange(38) % 2)[0]
+
+    x = np.concatenate([x, np.arange(-115, 115).astype(dtype)])
+    assert_same(fx.jit(nearly_even, strict=True)(x), nearly_even(x))

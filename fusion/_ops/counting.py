@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.fallback import read_value
 from fusion._array.operands import (
     as_array,
+    copy_of,
     elementwise,
     from_host,
     is_constant,
@@ -37,12 +39,13 @@ from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
-from fusion.core.sizes import Size, as_index
+from fusion.core.sizes import Size, as_index, varies
 
 _NEGATIVE = "'list' argument must have no negative elements"
 _OF_DATA_LENGTH = "the length of numpy.bincount depends on the data"
 # With more bins than this, a bin that is estimated in float32 may be off by more than one.
 _MOST_BINS_IN_FLOAT32, _MOST_BINS = 1 << 20, 1 << 30
+_LARGEST_EDGE = 2.0**52  # below which integers are exact as floats
 
 
 def _beside(array: Array, node: Node) -> Array:
@@ -70,7 +73,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         is_taken = is_taken and weights.shape == bins.shape and np.can_cast(weights.dtype, FLOAT64)
     if not is_taken or not bins.size or not isinstance(minlength, int | np.integer) or minlength < 0:
         raise Unfused("numpy.bincount has no kernel for these arguments")
-    if weights is not None and "float64" in placement_of([bins, weights]).backend.info.lacks:
+    if weights is not None and _lacks_float64(bins, weights):
         raise Unfused("numpy.bincount adds weights in float64, which the device lacks")
     length = as_index(minlength)
     bins = bins.astype(INT32) if bins.dtype == BOOL else bins
@@ -179,6 +182,21 @@ def _even_bins(values: Array, edges: Array) -> Array:
     return elementwise(corrected, [values, edges[0, ...], edges[-1, ...]], [edges.dtype] * 3)  # type: ignore[no-any-return]
 
 
+def _are_even(edges: Array) -> bool:
+    """Whether they are known, and so nearly even that `_even_bins` finds every bin, as those of `np.linspace` are."""
+    if not is_constant(edges) or varies(edges._layout) or graph.is_sized(edges._node):
+        return False
+    known = read_value(edges, "").astype(FLOAT64)
+    if not (abs(known) < _LARGEST_EDGE).all():
+        return False
+    even, width = np.linspace(known[0], known[-1], len(known), retstep=True)
+    return bool((abs(known - even) < width / 4).all())
+
+
+def _lacks_float64(*arrays: Array) -> bool:
+    return "float64" in placement_of(arrays).backend.info.lacks
+
+
 def _binned(
     values: Array, kept: Array | None, bins: Any, limits: Any, dtype: DType | None = None
 ) -> tuple[Array, Array, Array]:
@@ -202,8 +220,12 @@ def _binned(
         edges = as_array(bins)
         if edges.ndim != 1 or edges.size < 2 or edges.dtype.kind not in "iuf":
             raise Unfused("there is no kernel for these bins")
-        checked = _refused_if(edges[:-1] > edges[1:], edges[:-1], "`bins` must increase monotonically, when an array")
-        ends, found = [edges[0, ...], edges[-1, ...]], searchsorted(checked, values, "right") - 1
+        ends, common = [edges[0, ...], edges[-1, ...]], np.promote_types(edges.dtype, values.dtype)
+        if _are_even(edges) and not _lacks_float64(values):
+            found = _even_bins(values, copy_of(edges, common if common.kind == "f" else FLOAT64))
+        else:
+            disorder = "`bins` must increase monotonically, when an array"
+            found = searchsorted(_refused_if(edges[:-1] > edges[1:], edges[:-1], disorder), values, "right") - 1
     return edges, found, (values >= ends[0]) & (values <= ends[1])
 
 
@@ -225,7 +247,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     edges, found, inside = _binned(values, kept, bins, range)
     if weights is not None:
         dtype = weights.dtype
-        widest = FLOAT32 if "float64" in placement_of([values, weights]).backend.info.lacks else FLOAT64
+        widest = FLOAT32 if _lacks_float64(values, weights) else FLOAT64
         weights = weights.astype(np.promote_types(dtype, widest) if dtype.kind == "f" else INT64, copy=False)
     totals = _totals(found, edges.size - 1, weights, inside if kept is None else inside & kept).astype(
         dtype, copy=False
