@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from fusion.core.kernel import MOVES, WRITES
-from fusion.core.operations import Op
+from fusion.core.kernel import MOVES, WRITES, Kernel
+from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement
 from fusion.cpu_kernels.code import BIT, CACHE_LINE, WORD, Operand, Value, Word, WordCell
@@ -30,7 +30,7 @@ _SETTLING_TERMS = 1024
 # Independent registers in a step hide the latency of long chains, but multiply the time to compile. Four
 # registers of a float64 haversine ran 1.4 times as fast as one; four of Black-Scholes were no faster than two.
 _INTERLEAVED_REGISTERS = 4
-_LARGEST_STEP_COST = 800
+_LARGEST_STEP_COST = 800  # or twice this for one long chain: nine rounds of a Julia set then ran 1.4 times as fast
 # A flat map this light is held up by the branches of each step, so even its bytes take several registers at a time.
 _LIGHT_STEP_COST = 16
 # A page ahead and into L2 took layer norm of 2**24 elements from 5.0 to 2.7 ms; 1 KiB ahead, or into L1, did less.
@@ -61,6 +61,16 @@ def flatten(statements: Sequence[Statement]) -> Iterator[int]:
 
 def _settles(reducers: Iterable[VectorReducer]) -> bool:
     return {reducer.name for reducer in reducers} == {Reducer.SETTLED_PROD}
+
+
+def _is_long_chain(kernel: Kernel) -> bool:
+    """Whether plain arithmetic mostly waits for itself, as the rounds of an unrolled iteration do."""
+    costs = [operation_cost(step.op, 1) for step in kernel.instructions]
+    depths: list[int] = []
+    for step, cost in zip(kernel.instructions, costs, strict=True):
+        depths.append(cost + max((depths[arg] for arg in step.args), default=0))
+    is_plain = not any(step.op in PRIMITIVES and PRIMITIVES[step.op].transcendental for step in kernel.instructions)
+    return is_plain and 2 * max(depths) > sum(costs)
 
 
 class Passes:
@@ -419,7 +429,8 @@ class Passes:
                 cost += each * math.prod(k for axis, k in self.values.unrolls.items() if axis in self.values.varies[n])
         # The copies of a longer unrolled axis hide each other's latency, and their shuffles are slow to compile.
         registers = 1 if max(self.values.unrolls.values(), default=1) > SHORT else _INTERLEAVED_REGISTERS
-        while registers > 1 and registers * cost > _LARGEST_STEP_COST:
+        largest = _LARGEST_STEP_COST * (2 if _is_long_chain(variant.kernel) else 1)
+        while registers > 1 and registers * cost > largest:
             registers //= 2
         if variant.axis_count == 1 and self.narrow == MOST_LANES and cost <= _LIGHT_STEP_COST:
             return self.narrow * registers

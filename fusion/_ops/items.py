@@ -22,7 +22,8 @@ def as_items(value: Any, dtype: DType) -> Any:
         return on_numbers(functools.partial(_as_item, dtype), value)
     if isinstance(value, list | tuple):
         return [_as_part(item, dtype) for item in value] if holds_array(value) else np.array(value, dtype)
-    if isinstance(value, Array) and value._is_scalar and dtype.kind in "iu" and not np.can_cast(value.dtype, dtype):
+    is_real = isinstance(value, Array) and value._is_scalar and value.dtype.kind != "c"
+    if is_real and dtype.kind in "iu" and not np.can_cast(value.dtype, dtype):
         return elementwise(functools.partial(_checked_to_fit, dtype), [value], [value.dtype])
     return value
 
