@@ -171,3 +171,23 @@ def test_a_view_as_another_dtype_crosses_every_border(device):
     assert (part.strides, part.itemsize, part[1].item(), complex(a[1])) == ((8,), 4, z.imag[1], z[1])
     np.trim_zeros(a.real)[0] = 7  # NumPy's own function, which gives a view
     assert a[1].real == 7
+
+
+def test_a_view_sees_the_bytes_that_the_caller_has(device):
+    swapped = np.arange(6, dtype=">u4")
+    np.testing.assert_array_equal(fx.jit(lambda x: x[1:].view("u1") + 1)(swapped), swapped[1:].view("u1") + 1)
+    with pytest.raises(ValueError, match="contiguous"):
+        fx.jit(lambda x: x.view("u1") + 1)(np.arange(12, dtype="u4")[::2])
+
+
+def test_views_take_sizes_that_vary(recordings):
+    def function(z):
+        z.imag[1:] *= 2
+        return z.real + z.view("f8")[:, ::2], z.view("u1") + 1, z.view("f8").sum(1)
+
+    jitted = fx.jit(function, strict=True)
+    for n in range(5, 15):
+        z = np.arange(2.0 * n * (n + 3)).view(complex).reshape(n, -1)
+        for got, wanted in zip(jitted(z.copy()), function(z), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+    assert len(recordings) <= 3

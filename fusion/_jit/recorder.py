@@ -117,6 +117,8 @@ class ArrayRecorder(Reader):
         if any(is_ref(each, Sort.DATA) for each in leaves):
             dtype = next(each.target_.dtype for each in leaves if is_ref(each, Sort.DATA))
             implementation = _refusing(f"there are no kernels for {dtype} data")
+        elif name == "view" and len(leaves) > 1 and any(map(self._is_rearranged, arrays)):
+            implementation = _refusing("the bytes of an array are looked at, of which kernels get a converted copy")
         before, steps = (self.numpy_time, self.numpy_growth), len(self.tape.steps)
         self._serials.append(graph.empty((), np.dtype(bool)).serial)
         self._lines.append(self.line)
@@ -218,6 +220,10 @@ class ArrayRecorder(Reader):
             return False
         self.require(self.script.call(overlap, self.tape.inputs[first].label, self.tape.inputs[second].label))
         return True
+
+    def _is_rearranged(self, array: Array) -> bool:
+        given = self.tape.inputs.get(array._storage) if type(array) is Array else None
+        return id(array) in self.odd or (given is not None and given.form == "packed")
 
     def _as_odd(self, value: Any) -> Any:
         """What is made from a `memmap` or from big-endian data may be that again, or may be the same array."""
