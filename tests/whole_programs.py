@@ -43,6 +43,11 @@ def deposits(x, cells):
     return totals, x, np.bincount(cells.ravel(), minlength=5)
 
 
+def complexes(x, y):
+    z = x + 1j * y
+    return np.exp(z.T * 1j) / (z.T + 9), z[:, ::-1] * z[0], z.max(1), z.argmin(), z[:, :5].prod(1), z.view(np.uint8)[1:]
+
+
 def convolved(images, weights):
     windows = sliding_window_view(np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
     return np.maximum(np.einsum("nhwcij,oijc->nhwo", windows, weights), 0)
@@ -62,6 +67,7 @@ def programs(rows, columns):
         "integers": (integers, ((x * 1000).astype(np.int32),), None),
         "halves": (halves, (x.astype(np.float16),), None),
         "layouts": (layouts, (x, y), None),
+        "complexes": (complexes, (x, y), None),
         "gather": (lambda x, positions: x[positions] * 2, (x, rng.integers(-rows, rows, 13)), None),
         "deposits": (deposits, (x, codes % 7 // 2), None),
         "table": (lambda codes: (np.tanh(codes * np.float32(0.01)) * 99).astype(np.uint8), (codes,), None),
@@ -90,7 +96,7 @@ def check(function, args, reference):
     expected = (reference or function)(*[arg.copy() for arg in args])
     pairs = zip(results, expected, strict=True) if type(expected) is tuple else [(results, expected)]
     for result, wanted in pairs:
-        tolerance = 1e-4 if wanted.dtype == np.float32 else 0
+        tolerance = 1e-4 if wanted.dtype in (np.float32, np.complex64) else 0
         np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance, strict=True)
 
 

@@ -11,6 +11,7 @@ from fusion._array.retyping import coarser, finer
 from fusion._array.trace import Unfused
 from fusion._ops.creation import full_like
 from fusion._ops.elementwise import apply_ufunc
+from fusion._ops.positions import fits
 from fusion.core.dtypes import BOOL, DType, part_of
 from fusion.core.layout import Layout
 
@@ -27,6 +28,8 @@ def view(array: Array, dtype: Any = _OWN) -> Any:
     array = as_array(array)
     dtype = array.dtype if dtype is _OWN else supported(dtype)
     layout = _retyped_layout(array, dtype)
+    if dtype != array.dtype and not fits(array, array._node.nbytes):
+        raise Unfused("the array that is seen as another dtype is too large for the device")
     if array._node.dtype == BOOL != dtype and array.size and not array._is_scalar:
         _free_bytes_of_bools(array)
     return _seen_as(array, layout, dtype)
