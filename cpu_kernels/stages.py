@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from fusion.core.kernel import Launch
 from fusion.core.operations import Op
 from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
-from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
+from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, ThinVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
@@ -14,7 +14,7 @@ from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, spe
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
+AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | ThinVariant | DepthwiseVariant
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -48,7 +48,7 @@ def dense_stage(launch: Launch, target: Target) -> Stage:
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
-    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, tiles
+    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, thin, tiles
     from fusion.cpu_kernels.products.frame import Frame
     from fusion.cpu_kernels.scatter_skeleton import build_scatter
     from fusion.cpu_kernels.skeletons import build_kernel
@@ -66,6 +66,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case TileVariant():
             kind = tiles.Tiles if variant.panel.narrow is None else expanding.ExpandingTiles
             return frame.over_items(kind(frame, variant).write)
+        case ThinVariant():
+            return frame.over_items(thin.Thin(frame, variant).write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

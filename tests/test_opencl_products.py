@@ -139,7 +139,7 @@ def test_unaligned_operands(op, weights):
 
 @pytest.mark.parametrize(("op", "weights"), [("conv", (4, 3, 3, 8)), ("depthwise", (3, 3, 8))])
 def test_offsets_of_64_bits(op, weights, monkeypatch):
-    monkeypatch.setattr(generate, "_NARROW_LIMIT", 0)
+    monkeypatch.setattr(generate, "NARROW_LIMIT", 0)
     check(op, numbers((2, 5, 5, 8), "e"), numbers(weights, "e"), Window(padding=(1, 1)))
 
 

@@ -11,8 +11,9 @@ from fusion.cpu_kernels.products.tiles import Tiles
 from fusion.cpu_kernels.products.variants import ZEROS, TileVariant
 from fusion.cpu_kernels.vector import Vector
 
-# How many steps before their use the weights are asked for.
-_STEPS_AHEAD = 64
+# How many steps before their use the weights are asked for. From memory, one row took 1.3 times as long with none, and
+# 1.1 times with 64.
+_STEPS_AHEAD = 128
 
 
 class ExpandingTiles(Tiles):

@@ -19,6 +19,7 @@ from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, S
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
+    is_streamed,
     pack_stage,
     product_of,
     tile_height,
@@ -56,7 +57,9 @@ class ProductPlan:
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         weights = weights_of(launch, target)
-        if weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
+        if is_streamed(product):
+            self._thin()
+        elif weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
         elif product.kind == ProductKind.DEPTHWISE and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
             self._depthwise()
@@ -104,9 +107,12 @@ class ProductPlan:
             return left if is_ready and not launches.is_padded(self._product) else self._padded(arithmetic.left)
         if is_ready and (left.layout.strides[-1] == 1 or (arithmetic.depth == 1 and weights.panels <= _FEW_PANELS)):
             return left
-        size = arithmetic.left.itemsize
-        offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * size) // size
-        left, copy = launches.copy_matrices(self._launch, left, arithmetic.left, self._scratch, offset)
+        return self._dense_left(arithmetic.left)
+
+    def _dense_left(self, dtype: DType) -> Operand:
+        left = self._product.left
+        offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * dtype.itemsize) // dtype.itemsize
+        left, copy = launches.copy_matrices(self._launch, left, dtype, self._scratch, offset)
         self.stages.append(ordinary_stage(copy, self._target))
         return left
 
@@ -139,7 +145,7 @@ class ProductPlan:
         right, left = self._tiled_right(weights), self._tiled_left(weights)
         walk = (_walk_matrices if product.kind == ProductKind.MATMUL else _walk_images)(product, left, weights, right)
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
-        height = tile_height(panel, self._target)
+        height = tile_height(panel, self._target, product.blocks is not None)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
         blocks = product.blocks
         segments, per_chunk = (_blocks(walk, blocks), 1) if blocks else _segments(walk, weights)
@@ -180,6 +186,20 @@ class ProductPlan:
         variant = variants.TileVariant(panel, height, left_shift, right_shift, blocks.per_byte if blocks else 0)
         self._finish(variant, (*operands, *words, *tables), items, cycles)
 
+    def _thin(self) -> None:
+        left, right, total = self._product.left, self._product.right, sum_dtype(self._product.left.dtype)
+        if left.dtype != total or left.layout.strides[-1] != 1:
+            left = self._dense_left(total)
+        rows, (terms, columns) = int(left.layout.shape[0]), right.layout.shape
+        lanes, along_terms = self._target.vector_bytes // total.itemsize, bool(right.layout.strides[1] != 1)
+        unit = CACHE_LINE // right.dtype.itemsize
+        share = -(-columns // ((os.cpu_count() or 1) * unit)) * unit
+        width = _even_part(share, BLOCK_BYTES // (rows * total.itemsize), unit)
+        words = variants.ThinWords(columns, terms, width, left.layout.strides[0], right.layout.strides[along_terms])
+        variant = variants.ThinVariant(total, right.dtype, lanes, rows, along_terms)
+        operands = (*_place(left), *_place(right), self._scratch, 0)
+        self._finish(variant, (*operands, *words), -(-columns // width), (rows + 2) * terms * columns / lanes)
+
     def _depthwise(self) -> None:
         product = self._product
         left, right, window = product.left, product.right, product.window
@@ -214,7 +234,7 @@ class ProductPlan:
 
     def _finish(
         self,
-        variant: variants.TileVariant | variants.DepthwiseVariant,
+        variant: variants.TileVariant | variants.ThinVariant | variants.DepthwiseVariant,
         words: tuple[int, ...],
         items: int,
         cycles: float,

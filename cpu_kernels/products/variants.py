@@ -167,6 +167,26 @@ class TileWords(NamedTuple, Generic[Number]):
     scales_pitch: Number
 
 
+class ThinVariant(NamedTuple):
+    """`rows` dense rows of the type `total`, by a matrix that is dense `along_terms` or else along its columns."""
+
+    total: DType
+    right: DType
+    lanes: int
+    rows: int
+    along_terms: bool
+
+
+class ThinWords(NamedTuple, Generic[Number]):
+    """An item is `width` columns, a whole number of registers. The strides are those that are not 1, in elements."""
+
+    columns: Number
+    terms: Number
+    width: Number
+    left_stride: Number
+    right_stride: Number
+
+
 class DepthwiseVariant(NamedTuple):
     """With `unrolled`, the (width, stride) of an undilated window are fixed, and neighbours share their loads."""
 

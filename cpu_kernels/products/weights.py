@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import FLOAT32, DType
 from fusion.core.kernel import Launch
-from fusion.core.products import Product, ProductKind
+from fusion.core.products import Product, ProductKind, is_thin
 from fusion.cpu_kernels.products import launches, variants
 from fusion.cpu_kernels.products.variants import Panel
 from fusion.cpu_kernels.stages import Stage
@@ -53,11 +53,17 @@ class Weights(NamedTuple):
         return math.prod(extent for extent, _ in self.groups) * self.panels * self.panel_bytes
 
 
+def is_streamed(product: Product) -> bool:
+    """Whether it is for the kernels of `thin`."""
+    is_of_floats = product.kind == ProductKind.MATMUL and product.right.dtype.kind == "f"
+    return is_of_floats and is_thin(product.shape[-2], product.right.layout)
+
+
 def weights_of(launch: Launch, target: Target) -> Weights | None:
     """None for a product that is not worth tiles even if its right operand is packed already."""
     product = product_of(launch)
     layout, columns = product.right.layout, product.shape[-1] // product.window.groups
-    if product.kind == ProductKind.DEPTHWISE or columns <= _THIN_COLUMNS[product.kind]:
+    if product.kind == ProductKind.DEPTHWISE or columns <= _THIN_COLUMNS[product.kind] or is_streamed(product):
         return None
     panel = _choose_panel(launch, columns, target)
     if product.kind == ProductKind.MATMUL:
@@ -107,9 +113,12 @@ def _registers(target: Target) -> int:
     return 32 if target.has("avx512f") or target.is_arm else 16
 
 
-def tile_height(panel: Panel, target: Target) -> int:
-    """Beside the sums there are a step of the panel, a term, and a product that waits to be added."""
-    return min((_registers(target) - panel.registers - 2) // panel.registers, _TALLEST_TILE)
+def tile_height(panel: Panel, target: Target, has_blocks: bool) -> int:
+    """Beside the sums there are a step of the panel, a term, and a product that waits to be added.
+
+    With blocks there are also the codes and the zero points. Spilling for them took 2.5 times as long.
+    """
+    return min((_registers(target) - panel.registers * (3 if has_blocks else 1) - 2) // panel.registers, _TALLEST_TILE)
 
 
 def product_of(launch: Launch) -> Product:

@@ -124,7 +124,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     dtype = supported(np.result_type(INT64, *today((start, stop, step))) if dtype is None else dtype)
     is_whole = all(isinstance(bound, int) for bound in (start, stop, step))
     count = max(0, -((start - stop) // step) if is_whole and step in (1, -1) else math.ceil((stop - start) / step))
-    if dtype.kind in "bc" or dtype == FLOAT16 or count < 3:
+    if dtype.kind in "bc" or dtype == FLOAT16 or count < (1 if is_whole and dtype == INT64 else 3):
         raise Unfused("numpy.arange has no kernel for these arguments")
     # NumPy sets the first two elements, and goes on by their difference.
     if is_whole and dtype == INT64:

@@ -22,9 +22,10 @@ from fusion._ops.products import Factors, check_bias, factors, finished, for_eac
 from fusion._ops.reductions import reduce
 from fusion._ops.retyped_views import view
 from fusion._ops.views import broadcast_to, moveaxis
+from fusion._ops.widened import is_in_memory
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape, part_of
 from fusion.core.layout import reshaped
-from fusion.core.products import ProductKind
+from fusion.core.products import ProductKind, is_thin
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
 
@@ -44,6 +45,11 @@ def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
     return reduce(Reducer.SUM, terms, (axis % terms.ndim,))
 
 
+def _is_worth_streaming(matrix: Array, rows: int) -> bool:
+    """A reduction is better on a device, and where it saves storing the matrix."""
+    return matrix._placement.home is None and is_in_memory(matrix) and is_thin(rows, matrix._layout)
+
+
 def _stacked(operands: Factors, batch: Shape) -> Any:
     """The sums (*batch, m, n) of operands with two axes or more."""
     left, right = operands.left, operands.right
@@ -53,6 +59,11 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
     # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
     # packed weights and 1800 us without; the reduction took 150 to 320 us.
     has_vector = n == 1 or (rows if shares_right else m) == 1
+    if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind == "f":
+        if shares_right and _is_worth_streaming(right.reshape(k, n), rows):
+            has_vector = False
+        elif n == 1 and not batch and _is_worth_streaming(left.T, 1):
+            return product(ProductKind.MATMUL, Factors(right.T, left.T), (1, m)).reshape(m, 1)
     if left.dtype.kind == "c" and not has_vector and k > _SHORT_COMPLEX_SUM and left.size and right.size:
         return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):

@@ -26,6 +26,10 @@ def _uncopied(node: Node) -> Node:
     return node
 
 
+def is_in_memory(array: Array) -> bool:
+    return _uncopied(array._node).op == Op.BUFFER and array.dtype == array._node.dtype
+
+
 def _before_cast(node: Node, dtypes: tuple[DType, ...]) -> Node | None:
     """The same values in one of these dtypes, if the node has them so or was cast from there."""
     node = _uncopied(node)

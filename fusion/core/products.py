@@ -30,6 +30,8 @@ from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, Shap
 from fusion.core.layout import Layout
 
 EXPANDED = (FLOAT16, INT8, UINT8)
+# Smaller products gain more from fusing into a reduction. Longer sums are compensated there, and shared among threads.
+_THIN_ROWS, _THIN_SIDE, _THIN_SIZE, _MOST_THIN_TERMS = 4, 128, 1 << 16, 1 << 14
 
 
 class ProductKind(StrEnum):
@@ -93,6 +95,14 @@ class Product(NamedTuple):
         left, right, *rest = operands
         blocks = self.blocks._replace(scales=rest[0], zeros=rest[1]) if self.blocks else None
         return self._replace(left=left, right=right, blocks=blocks)
+
+
+def is_thin(rows: int, right: Layout) -> bool:
+    """Whether so few rows meet one large, dense matrix that a CPU does best to read it where it lies."""
+    if len(right.shape) != 2 or rows > _THIN_ROWS or 1 not in right.strides:
+        return False
+    terms, columns = right.shape
+    return _THIN_SIDE <= terms <= _MOST_THIN_TERMS and columns >= _THIN_SIDE and terms * columns >= _THIN_SIZE
 
 
 class Packing(NamedTuple):
