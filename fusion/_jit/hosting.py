@@ -76,7 +76,7 @@ class Host:
             reader.give_up(f"{name_of(function)} gives a view that kernels cannot follow")
         if is_known and self._keeps(parts):
             return map_leaves(lambda x: from_host(x) if type(x) is np.ndarray else x, outcome)
-        if not all(map(_is_data, parts)):
+        if not all(map(_is_data, parts)) or reader.filters:  # a replay would show the warnings that a library hides
             reader.give_up(reason)
         data = [each for each in leaves if is_ref(each, Sort.DATA) and each.label_ not in reader.late]
         if data and reader.has_written:  # which may be to the same memory, seen as another dtype

@@ -30,7 +30,7 @@ class KernelReport:
 
     @property
     def kind(self) -> str:
-        """One of "map", "table", "reduce", "scan", "matmul", "conv", "scatter" and "sort"."""
+        """One of "map", "table", "reduce", "scan", "matmul", "conv", "scatter", "sort" and "fft"."""
         return self._step.launch.kernel.kind
 
     @property
@@ -69,8 +69,9 @@ class KernelReport:
     @property
     def _heading(self) -> str:
         outer, *inner = (" x ".join(f"{extent:,}" for extent in each) for each in self._step.launch.extents)
+        is_folded = self.kind not in ("sort", "fft")
         verb = "scanning" if self.kind == "scan" else "reducing"
-        reduced = f", {verb} {' and '.join(dict.fromkeys(inner))} for each" if inner and self.kind != "sort" else ""
+        reduced = f", {verb} {' and '.join(dict.fromkeys(inner))} for each" if inner and is_folded else ""
         return f"{self.kind} on {self.device} over {outer} position{'s' * (outer != '1')}{reduced}"
 
     @property

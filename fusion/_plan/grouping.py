@@ -25,6 +25,7 @@ _NEEDS_MEMORY = {
     Op.UPDATE: (1, "part of the value is overwritten next"),
     Op.SCATTER: (1, "the value is written to at indices next"),
     Op.SORT: (1, "the value is sorted next"),
+    Op.FFT: (1, "the value is transformed next"),
     Op.GATHER: (1, "the value is indexed by an array"),
     Op.LOOKUP: (1, "the value is a table"),
 }
@@ -92,9 +93,9 @@ class _Grouping:
             self.store_placed(node, uses)
         elif entry.op == Op.SCATTER:
             self.store_scatter(node)
-        elif entry.op == Op.SORT:
-            group = self.new_group(((), _APART), "the value is sorted")
-            group.sort = node
+        elif entry.op in (Op.SORT, Op.FFT):
+            group = self.new_group(((), _APART), f"the value is {'sorted' if entry.op == Op.SORT else 'transformed'}")
+            group.apart = node
             self.want(entry.args[0], Use(group, None))
         elif entry.op not in IN_MEMORY:
             if reason := self.must_store.get(node) or self.reason_to_store(node, places):

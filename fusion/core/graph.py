@@ -18,6 +18,7 @@ place     offsets, keep, value  Layout           memory that holds each value th
 gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
 scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
 sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
+fft       source            Transform            the Fourier transform of complex numbers
 lookup    table, codes      -                    `table[codes]`
 product   operands[, zeros] Product              a matmul or a convolution; the zero points have its size, or 1
 guard     value, fault      Failure              the value; the run raises if any `fault` is not 0
@@ -35,7 +36,7 @@ import numpy as np
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan, Scattering, Sorting
+from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan, Scattering, Sorting, Transform
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -316,6 +317,11 @@ def sort(source: Node, shape: Shape, gives_positions: bool) -> Node:
     """Along the last axis of `shape`, which has the size of `source`."""
     dtype = INT32 if gives_positions else source.dtype
     return Node(Op.SORT, (source,), shape, dtype, Sorting(shape[-1], gives_positions))
+
+
+def transform(source: Node, shape: Shape, axes: int, is_inverse: bool) -> Node:
+    """Along so many of the last axes of `shape`, which has the size of `source`."""
+    return Node(Op.FFT, (source,), shape, source.dtype, Transform(shape[-axes:], is_inverse))
 
 
 def lookup(table: Node, codes: Node) -> Node:
