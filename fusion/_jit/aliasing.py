@@ -81,9 +81,11 @@ def any_overlap(written: Sequence[Any], read: Sequence[Any]) -> bool:
     if any(storages[each._storage] > 1 for each in written if isinstance(each, Array)):
         return True
     memories = [(memory, n < len(written)) for n, each in enumerate(arrays) if (memory := _memory(each)) is not None]
-    if all(memory.base is None for memory, _ in memories):
-        counts = collections.Counter(id(memory) for memory, _ in memories)
-        return any(counts[id(memory)] > 1 for memory, is_written in memories if is_written)
+    owners = [_owner(memory) for memory, _ in memories]
+    if None not in owners:
+        counts = collections.Counter(owners)
+        if all(counts[owner] == 1 for owner, (_, is_written) in zip(owners, memories, strict=True) if is_written):
+            return False
     mapped = [each for each in memories if mapping_of(each[0]) is not None]
     if any(_may_be_one_file(memory, other) for memory, is_written in mapped if is_written for other, _ in mapped):
         return True
