@@ -72,11 +72,12 @@ def main():
         {name: timed(run(prompt, options.tokens)) for name, run in contestants.items()} for _ in range(options.rounds)
     ]
     medians = {name: min(np.median(each[name][1]) for each in rounds) for name in contestants}
-    print(f"{'':24}ms a token     least   speed-up   NumPy's tokens")
+    print(f"{'':24}ms a token     least   speed-up  mean of first round   NumPy's tokens")
     for name, median in medians.items():
         least, gain = min(each[name][1].min() for each in rounds), min(map(medians.get, peers)) / median
         same = np.cumprod(np.equal(rounds[0][name][0], rounds[0]["NumPy"][0])).sum()
-        print(f"{name:24}{median:10.2f}{least:10.2f}{gain:11.2f}   the first {same} of {options.tokens}")
+        first = rounds[0][name][1].mean()  # which includes recording, and planning for new lengths
+        print(f"{name:24}{median:10.2f}{least:10.2f}{gain:11.2f}{first:21.2f}   the first {same} of {options.tokens}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from fusion.core.kernel import Launch
 from fusion.core.operations import Op
 from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
-from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, ThinVariant, TileVariant
+from fusion.cpu_kernels.products.variants import (
+    DepthwiseVariant,
+    EpilogueVariant,
+    PackVariant,
+    ThinVariant,
+    TileVariant,
+)
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
@@ -14,7 +20,9 @@ from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, spe
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | ThinVariant | DepthwiseVariant
+AnyVariant: TypeAlias = (
+    Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | ThinVariant | DepthwiseVariant
+)
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24

@@ -9,12 +9,12 @@ import pytest
 
 from fusion.core.counters import counters
 from fusion.core.layout import Layout
-from fusion.core.products import Operand, Product, Window
+from fusion.core.products import Blocks, Operand, Product, Window
 from fusion.cpu_kernels import compiler, runtime, stages
 from fusion.cpu_kernels.backend import CpuBackend
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.variants import sum_dtype
-from fusion.cpu_kernels.products.weights import pack_stage, weights_of
+from fusion.cpu_kernels.products.weights import is_streamed, pack_stage, weights_of
 from fusion.cpu_kernels.target import parse_target
 from tests.launches import Builder, assert_same
 from tests.test_cpu_skeletons import HOST, guarded
@@ -248,3 +248,29 @@ def test_kernels_compile_for_other_processors(op, name, types, instruction):
     last = ProductPlan(finish(build, product), target, 9).stages[-1]
     assert instruction in compiler.assembly(stages.build(last.variant, target), target)
     assert compiler.compile_module(stages.build(last.epilogue, target), target)
+
+
+@pytest.mark.parametrize(("name", "types"), [("host", "ff"), ("host", "dd"), ("avx2", "fe"), ("generic", "ee")])
+def test_thin_products(name, types):
+    target, rng = runnable(name), np.random.default_rng(8)
+    for m, k, n in [(1, 2051, 131), (4, 129, 1601)][types == "dd" :][: 2 if name == "host" else 1]:
+        left = numbers(rng, (k, m), types[0]).T
+        for right in (numbers(rng, (k, n), types[1])[::-1], numbers(rng, (n, k), types[1]).T):
+            assert is_streamed(begin(rng, "matmul", left, right, (m, n))[1])
+            check(target, rng, "matmul", left, right, (m, n))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("host", "B"), ("avx2", "b"), ("generic", "B")])
+def test_narrow_weights(name, dtype):
+    target, rng = runnable(name), np.random.default_rng(9)
+    left, pairs = numbers(rng, (7, 48), "f"), numbers(rng, (24, 67), dtype)
+    check(target, rng, "matmul", left[:, :24], pairs, (7, 67))
+    scales, zeros = numbers(rng, (3, 67), "f"), numbers(rng, (3, 67), dtype) >> 4
+    codes = np.stack([pairs << 4 >> 4, pairs >> 4], 1).reshape(48, 67).astype(np.float32)
+    build = Builder((7, 67))
+    blocks = Blocks(16, 2, operand(build, scales), operand(build, zeros))
+    product = Product("matmul", (7, 67), operand(build, left), operand(build, pairs), blocks=blocks)
+    build.result(build.emit("product", np.float32, [], "matmul"))
+    expected = left @ ((codes - zeros.repeat(16, 0)) * scales.repeat(16, 0))
+    for buffers in run(target, build, finish(build, product)):
+        np.testing.assert_array_equal(buffers[len(build.arrays) - 1], expected, strict=True)

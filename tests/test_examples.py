@@ -74,3 +74,24 @@ def test_the_readme_lists_every_example_by_a_command_that_works():
     assert {name for name in names if f"]({name}.py)" not in readme} == set()
     command = [sys.executable, "-m", "examples.adam_step", "--help"]
     assert "--device" in subprocess.run(command, cwd=FOLDER.parent, capture_output=True, text=True, check=True).stdout
+
+
+def small_gpt(rng, width=96):
+    shapes = {"attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width), "ln_1": (width,), "ln_2": (width,)}
+    shapes |= {"mlp.c_fc": (width, 4 * width), "mlp.c_proj": (4 * width, width)}
+    shapes = {f"h.0.{name}": shape for name, shape in shapes.items()} | {"ln_f": (width,)}
+    named = {f"{name}.weight": shape for name, shape in shapes.items()}
+    named |= {f"{name}.bias": shape[-1] for name, shape in shapes.items()}
+    named |= {"wte.weight": (300, width), "wpe.weight": (32, width)}
+    return {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in named.items()}
+
+
+@pytest.mark.parametrize("scheme", ["float32", "4-bit"])
+def test_decoding_gives_numpys_tokens_from_a_few_records(scheme, monkeypatch):
+    example = run("generate", monkeypatch)
+    weights = example["prepared"](small_gpt(np.random.default_rng(0)), scheme)
+    values, plain = {name: np.array(w) for name, w in weights.items()}, example["next_token"].__wrapped__
+    step = fx.jit(plain, strict=True)
+    expected = list(example["generate"](values, [5, 7, 11], 16, plain))
+    assert list(example["generate"](weights, [5, 7, 11], 16, step)) == expected and len(set(expected)) > 3
+    assert step._site._recordings <= 3

@@ -6,16 +6,16 @@ import os
 from typing import NamedTuple
 
 from fusion.core.dtypes import INT32, DType, Shape
-from fusion.core.kernel import Launch
+from fusion.core.kernel import Access, Launch
 from fusion.core.layout import contiguous, merge_axes
 from fusion.core.operations import Op
-from fusion.core.product_loops import as_reduction, window_shape
+from fusion.core.product_loops import Factor, as_reduction, summing, window_shape
 from fusion.core.products import Blocks, Operand, Product, ProductKind, sum_dtype
 from fusion.core.sizes import least, most
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, variants
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STREAMS, STRIP, Panel
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
@@ -45,6 +45,9 @@ _CACHED_BYTES = 512 << 10
 _ITEMS_PER_CORE = 8
 # A depthwise block shares the first-level cache with a window's rows of the image.
 _DEPTHWISE_BLOCK_BYTES = 8 << 10
+# The elements in an item of a thin product, and the terms for each sum that it stores. Sharing out whole rows of a
+# matrix of 768 columns was 1.25 times as fast as sharing out its columns.
+_THIN_ITEM, _THIN_TERMS = 1 << 17, 96
 Axes = list[tuple[int, int]]
 
 
@@ -192,13 +195,23 @@ class ProductPlan:
             left = self._dense_left(total)
         rows, (terms, columns) = int(left.layout.shape[0]), right.layout.shape
         lanes, along_terms = self._target.vector_bytes // total.itemsize, bool(right.layout.strides[1] != 1)
-        unit = CACHE_LINE // right.dtype.itemsize
-        share = -(-columns // ((os.cpu_count() or 1) * unit)) * unit
-        width = _even_part(share, BLOCK_BYTES // (rows * total.itemsize), unit)
-        words = variants.ThinWords(columns, terms, width, left.layout.strides[0], right.layout.strides[along_terms])
+        unit, room = CACHE_LINE // total.itemsize, BLOCK_BYTES // (rows * total.itemsize)
+        if along_terms:
+            width, depth = _even_part(columns, most(_THIN_ITEM // terms, 4 * unit), unit), terms
+        else:
+            width, parts = _even_part(columns, room, unit), 1
+            while 2 * parts * most(_THIN_ITEM // width, _THIN_TERMS * rows) <= terms:
+                parts *= 2  # which most numbers of cores divide
+            depth = -(-terms // (parts * STREAMS)) * STREAMS
+        parts, pitch = -(-terms // depth), -(-columns // unit) * unit
+        start = self._reserve(parts * rows * pitch * total.itemsize)
+        strides = left.layout.strides[0], right.layout.strides[along_terms]
+        words = (*_place(left), *_place(right), self._scratch, start, columns, terms, width, depth, pitch, *strides)
         variant = variants.ThinVariant(total, right.dtype, lanes, rows, along_terms)
-        operands = (*_place(left), *_place(right), self._scratch, 0)
-        self._finish(variant, (*operands, *words), -(-columns // width), (rows + 2) * terms * columns / lanes)
+        cycles = (rows + 2) * terms * columns / lanes
+        self.stages.append(Stage(variant, variants.ThinWords(*words), parts * -(-columns // width), cycles))
+        sums = Factor(total, Access(self._scratch, start // total.itemsize, ((pitch, 1), (rows * pitch,))))
+        self.stages.append(ordinary_stage(summing(self._launch, (self._product.shape, (parts,)), [sums]), self._target))
 
     def _depthwise(self) -> None:
         product = self._product
@@ -234,7 +247,7 @@ class ProductPlan:
 
     def _finish(
         self,
-        variant: variants.TileVariant | variants.ThinVariant | variants.DepthwiseVariant,
+        variant: variants.TileVariant | variants.DepthwiseVariant,
         words: tuple[int, ...],
         items: int,
         cycles: float,

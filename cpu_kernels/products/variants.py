@@ -20,6 +20,8 @@ BLOCK_BYTES = 24 << 10
 MOST_BLOCK_ROWS = 192
 # The pixels whose sums a depthwise kernel holds in registers: enough to hide the latency of two FMA units.
 STRIP = 8
+# Those of a thin product. From memory, 4 to 12 were within a tenth of each other, and prefetching gained nothing.
+STREAMS = 6
 
 
 class Arithmetic(NamedTuple):
@@ -178,11 +180,23 @@ class ThinVariant(NamedTuple):
 
 
 class ThinWords(NamedTuple, Generic[Number]):
-    """An item is `width` columns, a whole number of registers. The strides are those that are not 1, in elements."""
+    """Buffers with offsets in bytes, and then counts of elements. The strides are those that are not 1.
 
+    An item is `depth` terms of `width` columns. The sums of each part and row are `pitch` apart. That and `width` are
+    whole registers.
+    """
+
+    left: Number
+    left_offset: Number
+    right: Number
+    right_offset: Number
+    sums: Number
+    sums_offset: Number
     columns: Number
     terms: Number
     width: Number
+    depth: Number
+    pitch: Number
     left_stride: Number
     right_stride: Number
 
