@@ -4,8 +4,10 @@ Each line is tried in NumPy before it is kept. Floats stay small whole numbers, 
 and every comparison can be for equality.
 """
 
+import contextlib
 import math
 import random
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +31,11 @@ class Program:
 
     def data(self, data_set):
         rng = np.random.default_rng([self.seed, data_set])
-        return [rng.integers(0 if dtype == "uint8" else -9, 10, shape).astype(dtype) for shape, dtype in self.bases]
+
+        def whole(shape, dtype):
+            return rng.integers(0 if dtype == "uint8" else -9, 10, shape).astype(dtype)
+
+        return [whole(*base) + 1j * whole(*base) if "complex" in base[1] else whole(*base) for base in self.bases]
 
     def arguments_over(self, bases):
         return [eval(argument, {"bases": bases}) for argument in self.arguments]
@@ -48,8 +54,8 @@ class Program:
         return f"seed {self.seed}: {self.arguments} over {self.bases}\n{self.source()}"
 
 
-def random_program(seed, length):
-    writer = _Writer(seed)
+def random_program(seed, length, is_complex=False):
+    writer = _ComplexWriter(seed) if is_complex else _Writer(seed)
     while len(writer.lines) < length:
         writer.try_line()
     names = list(writer.values)
@@ -58,11 +64,13 @@ def random_program(seed, length):
 
 
 class _Writer:
+    dtypes = DTYPES
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         shape = [rng.choice((1, 2, 3, 3, 4, 5, 6, 8)) for _ in range(rng.choice((1, 2, 2, 3)))]
         shape[rng.randrange(len(shape))] = rng.choice((4, 6, 12, 17, 32, 70))
-        bases = tuple((tuple(shape), rng.choice(DTYPES)) for _ in range(2))
+        bases = tuple((tuple(shape), rng.choice(self.dtypes)) for _ in range(2))
         looks = ("", "", "", ".T", "[::-1]", "[..., ::2]", "[..., ::-1]")
         arguments = tuple(f"bases[{n}]{rng.choice(looks)}" for n in (0, 1, rng.randrange(2))[: rng.choice((2, 2, 3))])
         self.start = Program(seed, bases, arguments, (), ())
@@ -77,7 +85,7 @@ class _Writer:
 
     def try_line(self):
         makers = (self.view, self.arithmetic, self.join, self.gather, self.reduction, self.creation, self.write)
-        maker = self.rng.choices(makers, (5, 4, 2, 1, 3, 1, 6))[0]
+        maker = self.rng.choices((*makers, self.scan, self.selection), (5, 4, 2, 1, 3, 1, 6, 2, 2))[0]
         line = maker(self.pick())
         line = line if maker == self.write else f"v{len(self.values)} = {line}"
         try:
@@ -232,6 +240,36 @@ class _Writer:
             )
         )
 
+    def scan(self, a):
+        rng, axis = self.rng, self.axis(a)
+        ufunc = rng.choice(("maximum", "minimum", "fmax", "logical_xor"))
+        return rng.choice(
+            (
+                *[f"{a}.cumsum({rng.choice((axis, axis, None))}, {a}.dtype)"] * 2,
+                f"np.cumprod({a} % 2 * 2 - 1.0, {axis})",
+                f"np.{ufunc}.accumulate({a}, {axis})",
+                f"{a} - np.maximum.accumulate(np.cumsum({a}, {axis}), {axis})",
+            )
+        )
+
+    def masked(self, a):
+        """An index with a mask over some neighbouring axes."""
+        shape = self.shape(a)
+        first = self.rng.randrange(len(shape))
+        return ":, " * first + self.mask(shape[first : self.rng.randint(first + 1, len(shape))])
+
+    def selection(self, a):
+        rng, index = self.rng, self.masked(a)
+        return rng.choice(
+            (
+                *[f"{a}[{index}]"] * 2,
+                f"{a}[{index}] * ({a} + 1)[{index}]",
+                f"{a}[{index}].{rng.choice(('sum', 'max'))}({rng.choice((0, -1))}).copy()",
+                f"np.nonzero({a} > 1)[{self.axis(a)}].copy()",
+                f"{a}[np.where({self.mask(self.shape(a))})]",
+            )
+        )
+
     def creation(self, a):
         return self.rng.choice(
             (f"np.zeros_like({a})", f"np.full_like({a}, 3)", f"np.ones_like({a}, 'float32', order='F')")
@@ -262,7 +300,7 @@ class _Writer:
             return self.scatter(a)
         target = f"{a}[{self.index(a)}, ...]" if rng.random() < 0.7 else a
         shape = self.shape(target)
-        value, mask = self.operand(shape), self.mask(whole)
+        value, mask, rows = self.operand(shape), self.mask(whole), self.masked(a)
         return rng.choice(
             (
                 *[f"{target}[...] = {value}"] * 2,
@@ -271,6 +309,7 @@ class _Writer:
                 f"{target}[...] = {value} + {self.fitting(shape)}",
                 f"{a}[{mask}] = {rng.randrange(9)}",
                 f"{a}[{mask}] += 1",
+                f"{a}[{rows}] = {self.fitting(whole, exactly=True)}[{rows}]{rng.choice(('', '[::-1]'))}",
                 f"np.add({self.fitting(shape)}, {value}, out={target})",
                 f"np.subtract({target}, {value}, out={target}, where={self.mask(shape)})",
                 f"np.copyto({target}, {value}, where={self.mask(shape)})",
@@ -278,7 +317,28 @@ class _Writer:
         )
 
 
+class _ComplexWriter(_Writer):
+    """With views as other dtypes too."""
+
+    dtypes = ("complex64", "complex128", "complex128", "float32", "int16")
+
+    def try_line(self):
+        warning = np.exceptions.ComplexWarning
+        with contextlib.suppress(warning), warnings.catch_warnings(action="error", category=warning):
+            super().try_line()
+
+    def view(self, a):
+        others = {"complex64": ["float32"], "complex128": ["float64"], "float32": ["complex64"]}
+        others |= {"float64": ["complex128"], "int16": ["int8"], "int64": ["int8", "int16"], "int8": ["int16", "uint8"]}
+        retyped = [f"{a}.view({other!r})" for other in others.get(str(self.values[a].dtype), ())]
+        return self.rng.choice((*[super().view(a)] * 3, f"{a}.real", f"{a}.imag", *retyped))
+
+    def arithmetic(self, a):
+        plain = super().arithmetic(a)
+        return self.rng.choice((plain, plain, f"{a} * (1 - 2j)", f"np.conj({a})", f"{a} + 1j * {a}.real"))
+
+
 def _is_tame(value):
     if not 0 < value.size <= LARGEST_SIZE or value.ndim > 5:
         return False
-    return np.abs(value.astype(np.float64)).max() <= LARGEST_VALUE
+    return np.abs(value.astype(complex)).max() <= LARGEST_VALUE

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
-from bench.programs import effects, loops
+from bench.programs import effects, library, loops
 from fusion.gpu_kernels.backend import OpenCLBackend
 
 X = np.linspace(0, 1, 1000, dtype=np.float32)
@@ -217,6 +217,15 @@ def moved(monkeypatch):
     return sizes
 
 
+def test_particles_are_counted_into_cells_on_the_device(device, moved):
+    if device == "cpu":
+        pytest.skip("the CPU works where the arrays lie")
+    x, v = np.random.default_rng(0).uniform(0, 16, (2, 900))
+    results = fx.jit(library.particles_in_cells, device=device, strict=True)(x, v, 16, 2)
+    assert [sum(size > 10 for size in sizes) for sizes in moved.values()] == [2, 2]
+    assert_allclose(results, library.particles_in_cells(x, v, 16, 2), rtol=1e-9)
+
+
 @pytest.mark.real_costs
 @pytest.mark.parametrize(("function", "stop"), [(effects.conjugate_gradient, 1.0), (effects.logged_diffusion, 45)])
 def test_no_whole_array_leaves_the_device_between_steps(device, moved, function, stop):
@@ -233,3 +242,14 @@ def test_no_whole_array_leaves_the_device_between_steps(device, moved, function,
         assert [sum(size > 100 for size in sizes) for sizes in moved.values()] == [1, 1]
         assert_allclose(ours, theirs, rtol=1e-12)
         assert result == expected if type(expected) is str else np.allclose(result, expected, rtol=1e-6)
+
+
+@pytest.mark.real_costs
+@pytest.mark.parametrize("rounds", [12, 150])
+def test_complex_arrays_stay_on_the_device(device, moved, rounds):
+    if device == "cpu":
+        pytest.skip("the CPU works where the arrays lie")
+    z = library.plane(96, 1.3)
+    counts, expected = fx.jit(library.julia, device=device)(z.copy(), rounds), library.julia(z, rounds)
+    assert np.array_equal(counts, expected)
+    assert [sum(size >= z.size for size in moved[way]) for way in ("upload", "download")] == [1, 2]

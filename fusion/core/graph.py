@@ -15,7 +15,7 @@ reduce    value[, position] Reduction            one result for each run of `sha
 scan      value             Scan                 each element combined with those before it in its line
 place     offsets, keep, value  Layout           memory that holds each value that is kept, at the layout's address plus
                                                  its offset; no two share one, and the rest is unspecified
-gather    source, offsets   Layout               the source at the layout's addresses plus the offsets
+gather    source, offsets   Layout               the source, as the node's dtype, at the layout plus the offsets
 scatter   base, value, offsets Scattering        the base with the value written at such addresses, in its own memory
 sort      source            Sorting              its runs in order, or int32 positions; only an OpenCL device has it
 fft       source            Transform            the Fourier transform of complex numbers
@@ -36,7 +36,7 @@ import numpy as np
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
 from fusion.core.layout import Layout, covers
-from fusion.core.operations import PRIMITIVES, Failure, Op, Reduction, Scan, Scattering, Sorting, Transform
+from fusion.core.operations import PRIMITIVES, Failure, Mark, Op, Reduction, Scan, Scattering, Sorting, Transform
 from fusion.core.products import Product, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import Size, pinned, varies
@@ -234,12 +234,17 @@ def apply(op: Op, *operands: Node | float) -> Node:
     return Node(op, args, _widest(args), BOOL if primitive.compares else dtype)
 
 
-def where(condition: Node, chosen: Node | float, other: Node | float) -> Node:
+def where(condition: Node, chosen: Node | float, other: Node | float, mark: Mark | None = None) -> Node:
     dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Node))
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
     if dtype.kind == "c":
-        return pair(*(where(condition, *both) for both in zip(parts(args[1]), parts(args[2]), strict=True)))
-    return Node(Op.WHERE, args, _widest(args), dtype)
+        return pair(*(where(condition, a, b, mark) for a, b in zip(parts(args[1]), parts(args[2]), strict=True)))
+    return Node(Op.WHERE, args, _widest(args), dtype, mark)
+
+
+def masked(mask: Node, chosen: Node | float, other: Node | float) -> Node:
+    """As `where`, for a mask that may select few elements."""
+    return where(mask, chosen, other, Mark.SELDOM)
 
 
 def pair(real: Node, imag: Node) -> Node:
@@ -311,6 +316,11 @@ def gather(source: Node, offsets: Node, layout: Layout) -> Node:
 def scatter(base: Node, value: Node, offsets: Node, scattering: Scattering) -> Node:
     """Overwrites `base`, as an update does."""
     return Node(Op.SCATTER, (base, value, offsets), base.shape, base.dtype, scattering)
+
+
+def reinterpreted(source: Node, layout: Layout, dtype: DType) -> Node:
+    """The source's bytes as elements of another dtype, in which the layout counts."""
+    return Node(Op.GATHER, (source, constant(0, INT32)), layout.shape, dtype, layout)
 
 
 def sort(source: Node, shape: Shape, gives_positions: bool) -> Node:
