@@ -83,7 +83,9 @@ def small_gpt(rng, width=96):
     named = {f"{name}.weight": shape for name, shape in shapes.items()}
     named |= {f"{name}.bias": shape[-1] for name, shape in shapes.items()}
     named |= {"wte.weight": (300, width), "wpe.weight": (32, width)}
-    return {name: rng.standard_normal(shape, np.float32) / 3 for name, shape in named.items()}
+    return {
+        name: rng.standard_normal(shape, np.float32) / (30 if "bias" in name else 1) for name, shape in named.items()
+    }
 
 
 @pytest.mark.parametrize("scheme", ["float32", "4-bit"])

@@ -120,7 +120,7 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
     channel_axis = -1 if len(second) > 1 else None
     check_bias(bias, second[-1] if channel_axis else 1, call)
     rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
-    tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
+    tiles = np.promote_types(x1.dtype, x2.dtype).kind in "iu" and columns > _FEW and (rows > _FEW or columns >= _WIDE)
     row_axis = -2 if len(first) > 1 else None
     operands = (
         of_codes(x1, x2, channel_axis, depth, row_axis)

@@ -99,10 +99,10 @@ class Product(NamedTuple):
 
 def is_thin(rows: int, right: Layout) -> bool:
     """Whether so few rows meet one large, dense matrix that a CPU does best to read it where it lies."""
-    if len(right.shape) != 2 or rows > _THIN_ROWS or 1 not in right.strides:
+    if len(right.shape) != 2 or right.size < _THIN_SIZE or rows > _THIN_ROWS:
         return False
     terms, columns = right.shape
-    return _THIN_SIDE <= terms <= _MOST_THIN_TERMS and columns >= _THIN_SIDE and terms * columns >= _THIN_SIZE
+    return _THIN_SIDE <= terms <= _MOST_THIN_TERMS and columns >= _THIN_SIDE and 1 in right.strides
 
 
 class Packing(NamedTuple):
