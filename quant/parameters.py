@@ -38,6 +38,7 @@ class QParams:
 
     # One `bytes` keeps its hash, so that parameters are cheap to find among a jitted function's signatures.
     _key: bytes = field(init=False)
+    _form: tuple[Any, ...] = field(init=False)  # the fields that are no arrays, and whether all zero points are 0
     _held: tuple[Buffer, Buffer] | None = field(init=False)  # the arrays of blocks, so that a device gets them once
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "QParams":
@@ -71,6 +72,7 @@ class QParams:
         scale, zero_point = (scales[()], int(zero_points)) if axis is None else (scales, zero_points)
         values = {"scale": scale, "zero_point": zero_point, "dtype": dtype, "axis": axis, "rounding": rounding}
         values |= {"block_size": block_size, "bits": bits, "_key": key, "_held": held}
+        values["_form"] = dtype, axis, rounding, block_size, bits, not zero_points.any()
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
@@ -83,6 +85,10 @@ class QParams:
     def __reduce__(self) -> Any:
         blocks = () if self.block_size is None else (self.block_size, self.bits)
         return QParams, (self.scale, self.zero_point, self.dtype.name, self.axis, self.rounding, *blocks)
+
+    def _pinned(self) -> "QParams":
+        """The real parameters, if this is a stand-in that can give them."""
+        return self
 
     def _with(self, scale: Any, zero_point: Any, axis: int | None) -> "QParams":
         """For the same kind of codes."""

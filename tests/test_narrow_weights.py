@@ -20,8 +20,8 @@ def in_blocks(rng, shape, dtype, axis, size, bits):
     return fx.QArray(codes, fx.QParams(scales, zeros, dtype, axis, block_size=size, bits=bits)), values
 
 
-def weights(kind, depth, columns):
-    rng = np.random.default_rng(depth)
+def weights(kind, depth, columns, seed=0):
+    rng = np.random.default_rng(seed)
     if kind in ("float16", "int8"):
         values = (rng.standard_normal((depth, columns)) * 30).astype(kind)
         return values, values
@@ -178,3 +178,27 @@ FOUR_BITS = fx.QParams([[1.0]], 0, "uint8", axis=1, block_size=4, bits=4)
 def test_what_cannot_work_says_why(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", ["symmetric", "one scale", "uint8 32 4"])
+@pytest.mark.parametrize("use", ["product", "transposed", "codes", "values"])
+def test_one_function_serves_many_layers(kind, use):
+    def layer(x, w):
+        x = fx.quantize(x, fx.QParams(2**-4)) if use == "codes" else x
+        return x @ (w.T if use == "transposed" else w + 0 if use == "values" else w)
+
+    jitted, rng = fx.jit(layer, strict=True), np.random.default_rng(6)
+    for n in range(8):
+        w, values = weights(kind, (64, 96)[n > 4], 70, seed=n)
+        x = rng.integers(-99, 99, (5, len(values))).astype(np.float32) / 16
+        assert_product(jitted(x, w.T if use == "transposed" else w), x, values)
+    assert use == "values" or jitted._site._recordings <= 4
+
+
+def test_layers_on_a_device_and_their_parameters(device):
+    layer, whole = fx.jit(lambda x, w: x @ w, strict=True), fx.jit(lambda w: (w.T, w.params), strict=True)
+    x = np.ones((1, 160), np.float32)
+    for n in range(4):
+        w, values = weights("uint8 32 4", 160, 132, seed=n)
+        assert_product(layer(x, w), x, values)
+        assert whole(w)[0].params == w.T.params and whole(w)[1] == w.params

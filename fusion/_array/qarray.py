@@ -57,7 +57,7 @@ class QArray:
     _codes: Any  # in pairs, if they have 4 bits
     _params: QParams
     _held: Buffer  # keeps what is prepared from codes on the host, such as packed weights
-    _transposed: "QArray | None"  # kept, so that `x @ q.T` prepares its weights once
+    _transposed: "QArray | Callable[[], QArray] | None"  # kept, so that `x @ q.T` prepares its weights once
 
     def __init__(self, codes: Any, params: QParams) -> None:
         own = _own_codes(codes, checked(params).dtype)
@@ -94,7 +94,7 @@ class QArray:
 
     @property
     def params(self) -> QParams:
-        return self._params
+        return self._params._pinned()
 
     @property
     def shape(self) -> Shape:
@@ -159,7 +159,7 @@ class QArray:
     @property
     def T(self) -> "QArray":
         if self._transposed is not None:
-            return self._transposed
+            return self._transposed() if callable(self._transposed) else self._transposed
         transposed = self.transpose()
         if active.get() is None:
             self._transposed = transposed
@@ -170,7 +170,7 @@ class QArray:
         return self.swapaxes(-1, -2)
 
     def __reduce__(self) -> Any:
-        return QArray.from_packed if self._params.bits == 4 else QArray, (self._codes, self._params)
+        return QArray.from_packed if self._params.bits == 4 else QArray, (self._codes, self.params)
 
     def __repr__(self) -> str:
         if type(self._codes) is Spec:
@@ -208,6 +208,9 @@ class QArray:
         __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = METHOD
         __divmod__ = __rdivmod__ = __pow__ = __rpow__ = METHOD
         all = any = argmax = argmin = max = min = mean = std = var = prod = sum = dot = astype = clip = round = METHOD
+
+
+QArray.from_packed.__module__ = "fusion"  # as pickles name it
 
 
 def holding(codes: Any, params: QParams) -> QArray:
@@ -272,5 +275,5 @@ def _own_codes(codes: Any, dtype: DType) -> Any:
 
 
 CONTAINERS[QArray] = Container(
-    lambda array: array._params, lambda array: [array._codes], lambda _, params, items: holding(items[0], params)
+    lambda array: array.params, lambda array: [array._codes], lambda _, params, items: holding(items[0], params)
 )

@@ -1,5 +1,6 @@
-"""The stand-in for parameters that a region chooses from its data."""
+"""The stand-ins for parameters that a region chooses from its data, or is given anew on each call."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -44,6 +45,26 @@ class RecordedParams(QParams):
         raise RuntimeError("these parameters are a stand-in from a region that has ended")
 
     __eq__ = __hash__ = __reduce__ = __repr__ = _needs_values
+
+
+class GivenParams(QParams):
+    """Those of a `QArray` argument that has had others, as when one function serves every layer of a model.
+
+    Products `read` the scale and the zero point at run time, by their names. Any other use pins them to today's.
+    """
+
+    __slots__ = ("_pinned", "is_symmetric", "read")
+    _pinned: Callable[[], QParams]
+    is_symmetric: bool
+    read: Callable[[str], Any]
+
+    def __init__(self, form: tuple[Any, ...], pinned: Callable[[], QParams], read: Callable[[str], Any]) -> None:
+        names = ("dtype", "axis", "rounding", "block_size", "bits", "is_symmetric", "_pinned", "read")
+        for name, value in zip(names, (*form, pinned, read), strict=True):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pinned(), name)
 
 
 def _as_in_numpy(array: Array) -> Array:

@@ -5,6 +5,7 @@ leads to it, so a replay keeps none alive.
 """
 
 import collections
+import functools
 import math
 import operator
 import types
@@ -16,6 +17,7 @@ import numpy as np
 from fusion._array.array import Array, Role
 from fusion._array.operands import PLAIN_ARRAYS
 from fusion._array.qarray import QArray, holding
+from fusion._array.recorded_params import GivenParams
 from fusion._array.registry import name_of
 from fusion._array.storage import Storage
 from fusion._array.trace import Fallback, run_under, user_frame
@@ -179,10 +181,7 @@ class Reader:
     def _stand_in(self, label: str, value: Any, holder: str | None = None) -> Any:
         kind, layout, memory = type(value), None, None
         if kind is QArray:
-            params = self.read(f"{label}._params", value._params)
-            codes = self.script.assign(f"{label}._codes")
-            self.require(f"type({codes}) is {self.script.name(type(value._codes))}")
-            return holding(self._stand_in(codes, value._codes, f"{label}._held"), params)
+            return self._of_qarray(label, value)
         if issubclass(kind, Array):
             if value._role is not Role.ARRAY:
                 self.give_up("an array is left over from another region")
@@ -207,6 +206,25 @@ class Reader:
         if kind is np.memmap or (kind is np.ndarray and not host.is_addressable(value)):
             self.odd.add(id(stand_in))
         return stand_in
+
+    def _of_qarray(self, label: str, value: QArray) -> QArray:
+        codes, params, own = self.script.assign(f"{label}._codes"), value._params, f"{label}._params"
+        self.require(f"type({codes}) is {self.script.name(type(value._codes))}")
+        stand_in = self._stand_in(codes, value._codes, f"{label}._held")
+        if self.variety(params) == 1 or type(value._codes) is Spec:
+            return holding(stand_in, self.read(own, params))
+
+        @functools.cache
+        def read(name: str) -> Any:
+            if params._held is None:
+                return self.read(f"{own}.{name}", getattr(params, name))
+            held = f"{own}._held[{('scale', 'zero_point').index(name)}]"
+            return self._stand_in(self.script.assign(f"{own}.{name}"), getattr(params, name), held)
+
+        self.require(f"{own}._form == {self.script.name(params._form)}")
+        array = holding(stand_in, GivenParams(params._form, lambda: self.read(own, params), read))
+        array._transposed = lambda: self.read(f"{label}.T", run_under(None, getattr, value, "T"))
+        return array
 
     def require_form(self, label: str, array: Any, sized: Layout | None = None) -> None:
         """`sized` is its layout, if that varies."""

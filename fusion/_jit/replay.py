@@ -175,7 +175,8 @@ class Writer:
 
     def launch(self, step: Launches, following: Launches | HostCall | None) -> None:
         plan, home = step.work.plan, step.work.home
-        weights = {each.launch.product.right.buffer for each in plan.steps if each.launch.product is not None}
+        products = [each.launch.product for each in plan.steps if each.launch.product is not None]
+        weights = {operand.buffer for product in products for operand in product.operands[1:]}
         inputs = [self.operand(source, home, n in weights) for n, source in enumerate(step.inputs)]
         holders = {n: self.holder(step.inputs[n]) for n in plan.program.lasting}
         slots = dict(zip(plan.results, step.outputs, strict=True))

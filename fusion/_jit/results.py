@@ -102,7 +102,7 @@ class Describer:
         if kind is functools.partial:
             return call(kind, self._items([value.func, *value.args]) + f"**{self._pairs(value.keywords)}")
         parts: dict[type, Callable[[], tuple[Any, ...]]] = {
-            QArray: lambda: (holding, value._codes, value._params),
+            QArray: lambda: (holding, value._codes, value.params),
             RecordedParams: lambda: (QParams, *value.arguments()),
             Truth: lambda: (bool, value.array),
             slice: lambda: (slice, value.start, value.stop, value.step),

@@ -8,6 +8,7 @@ import numpy as np
 from fusion._array.array import Array
 from fusion._array.operands import as_array, unplaced
 from fusion._array.qarray import QArray
+from fusion._array.recorded_params import GivenParams
 from fusion.core import graph
 from fusion.core.dtypes import FLOAT32, INT32
 from fusion.core.layout import contiguous
@@ -43,15 +44,21 @@ class Coded:
         return steps.astype(FLOAT32, copy=False) * self.scale
 
 
-def coded(value: Any, channel_axis: int | None) -> Coded | None:
-    """The parts of a `QArray` whose parameters vary along `channel_axis` at most; None for anything else."""
+def coded(value: Any, channel_axis: int | None, late: bool = False) -> Coded | None:
+    """The parts of a `QArray` whose parameters vary along `channel_axis` at most; None for anything else.
+
+    With `late`, parameters that change from call to call are read at run time.
+    """
     if not is_quantized(value):
         return None
-    params, rank = value.params, len(value.shape)
+    params, rank = value._params, len(value.shape)
     if params.block_size is not None:
         return None
     if params.axis is not None and (channel_axis is None or (params.axis - channel_axis) % rank):
         return None
+    if late and type(params) is GivenParams:
+        zero = np.zeros((), INT32) if params.is_symmetric else as_array(params.read("zero_point"))
+        return Coded(as_array(value.codes), as_array(params.read("scale")), zero)
     parts = zip((params.scale, params.zero_point), (FLOAT32, INT32), strict=True)
     scale, zero = (each if isinstance(each, Array) else np.asarray(each, dtype) for each, dtype in parts)
     return Coded(as_array(value.codes), scale, zero)
@@ -59,6 +66,8 @@ def coded(value: Any, channel_axis: int | None) -> Coded | None:
 
 def block_arrays(params: QParams) -> list[Array]:
     """The scales and the zero points of blocks, which are too many to copy."""
+    if type(params) is GivenParams:
+        return [params.read("scale"), params.read("zero_point")]
     nodes = [graph.buffer(each, each.memory.shape, each.memory.dtype) for each in params._held or ()]
     return [unplaced(graph.filled(node, node.shape), contiguous(node.shape)) for node in nodes]
 

@@ -22,7 +22,7 @@ def with_narrow_weights(left: Any, right: Any, has_vector: bool) -> Factors | No
     if not is_quantized(right):
         weights = right if has_vector else narrowed(right, EXPANDED)
         return None if has_vector or weights.dtype not in EXPANDED else Factors(_real(left), weights)
-    params, depth = right.params, right.shape[-2]
+    params, depth = right._params, right.shape[-2]
     if params.dtype not in EXPANDED:
         return None
     if params.block_size is not None:
@@ -31,7 +31,7 @@ def with_narrow_weights(left: Any, right: Any, has_vector: bool) -> Factors | No
             return None
         blocks = BlockArrays(size, 8 // params.bits, *block_arrays(params))
         return Factors(_real(left), as_array(right.packed), blocks=blocks)
-    if (parts := coded(right, -1)) is None:
+    if (parts := coded(right, -1, late=True)) is None:
         return None
     if parts.is_symmetric:
         return Factors(_real(left), parts.codes, scale=parts.scale)

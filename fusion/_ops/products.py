@@ -87,8 +87,8 @@ def factors(
 
 def of_codes(left: Any, right: Any, channel_axis: int | None, terms: int, row_axis: int | None) -> Factors | None:
     """As `factors`, for two `QArray`s whose codes can be summed exactly."""
-    first = coded(left, row_axis) if terms <= _MOST_EXACT_TERMS else None
-    second = first and coded(right, channel_axis)
+    first = coded(left, row_axis, late=True) if terms <= _MOST_EXACT_TERMS else None
+    second = first and coded(right, channel_axis, late=True)
     if first and second and first.codes.itemsize == second.codes.itemsize == 1:
         return Factors(first.codes, second.codes, (first, second))
     return None
