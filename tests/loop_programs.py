@@ -73,7 +73,8 @@ CHOICES = {
     "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])",
     "T": "$N < $N|$E > $K|$L % 2|$L == $L|$N != $N|not $N|$K <= $N < $K|$T and $T|$T or $T|$J in (1, 2, 5)|z is None",
     "V": "$A|$A[:$I]|$A[$I:]|$A[$I:$I]|$A[::-1]|$A[$I::2]|$M[$I]|$M[:, $I]|$M[$I, :$L]|$M.T[$L]|$A[ids[:$L]]"
-    "|$A[:: $L + 1]|np.diff($A)|$A[$A > 2]|np.concatenate(($V, $V))|$A[[$I, $I]]",
+    "|$A[:: $L + 1]|np.diff($A)|$A[$A > 2]|np.concatenate(($V, $V))|$A[[$I, $I]]"
+    "|$M[$I, ids[:$L]]|$M[[$I, $I], $I]|$M[:, ids[:2]][$I]|$M[$A > 2, $I]|np.flatnonzero($V > 2)",
     "W": "ids|ids[::-1]|(ids * $L)|(ids % 3 - $K)",  # whose sums are exact
     # A vector of the full length.
     "F": "$A|$M[$I]|$M[:, $L]|$A[::-1]|($F + $F)|($F * $K)|($F - $E)|np.minimum($F, $F)|np.where($F > 2, $F, $F)"
@@ -86,6 +87,7 @@ CHOICES = {
     "|$A[:$L] = $F[:$L]|$M[$L, $L:] $O= $E|u, v = v, u|u = u + u|v = v[::-1]|u = v.copy()|swap($A, $I, $I)|z = $N"
     "|z = None|log.append($N)|log.append(($L, $N))|model.step($E)|table[$I] = float($N)|e = $N|$S = e|r = $V"
     "|r = $F * 2|$A[$L] = halves($A)[1][0]|$M[...] = $M.T|$S = sum([$E, $E, 1])|$A[$A > 3] = $K|assert $T|$S = z"
+    "|log.append($F * 2)|log.append(u)|log.append($V.copy())|$M[$I, ids[:$L]] = $E|$M[$A > 3, $I] += $K"
     "|$A[[$I, $I]] = $A[[$I, $I]]|$A[ids[:$L]] += 1|z = 'long' if $T else 'x'|$P += z == 'x'",
     "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|c[i] = $S|g[i, $L] = $S|g[i, :$L] $O= $E|c[$I] = $E",
     "H": "range(n)|range(n)|range(1, n - 1)|range(n - 1, -1, -1)|range(0, n, 2)|reversed(range(n))|range(k)"

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 STYLES = {}
-IN_PYTHON = {"trajectory_in_a_list", "random_walk"}
+IN_PYTHON = {"random_walk"}
 MASK, NEIGHBOURS = (1 << 64) - 1, ((-1, 0), (1, 0), (0, -1), (0, 1))
 Point = collections.namedtuple("Point", "x y")
 
@@ -467,3 +467,13 @@ def adaptive_filter(rows):
         weights += 0.01 * np.conj(error) * row
         power += abs(error) ** 2 + np.angle(error) * (1j * row[1].real).imag
     return weights, power, error
+
+
+@style(lambda rng: (rng.random(3), 400))
+def states_in_a_list(state, steps):
+    history = []
+    for step in range(steps):
+        state = state + 0.001 * _lorenz(state)
+        if step % 3:
+            history.append(state)
+    return history

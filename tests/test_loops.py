@@ -325,3 +325,81 @@ def test_other_threads_run_meanwhile_and_ctrl_c_stops_a_loop(name, tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.stdout.read() == "True\n"
         watchdog.cancel()
+
+
+def changed_later(y, out):
+    for n in range(300):
+        y = y + 1
+        out.append(y)
+        y[n % 3] = 0
+
+
+def kept_twice(y, out):
+    for n in range(300):
+        y = y + 1 if n % 2 else y
+        out.append(y)
+
+
+def kept_in_an_inner_loop(y, out):
+    for _ in range(150):
+        y = y + 1
+        for _ in range(len(y) - 1):
+            out.append(y)
+
+
+def returned_too(y, out):
+    for _ in range(300):
+        y = y + 1
+        out.append(y)
+    out.append(y)
+
+
+def parts_of_it(y, out):
+    for n in range(300):
+        y = y + 1
+        out.append(y[n % 3 :])
+        out.append(y)
+
+
+def copies_of_every_length(y, out):
+    for n in range(300):
+        y += 1
+        out.append(y[: n % 4].copy())
+
+
+@pytest.mark.parametrize(
+    "function", [changed_later, kept_twice, kept_in_an_inner_loop, returned_too, parts_of_it, copies_of_every_length]
+)
+def test_arrays_in_a_list_share_memory_as_in_python(function, runs):
+    got, expected = [], []
+    fx.jit(function)(np.zeros(3), got)
+    function(np.zeros(3), expected)
+    for items in (got, expected):
+        for each in items:
+            each += 1
+    assert_same(got, expected)
+    assert runs == [True] * (function is copies_of_every_length)
+
+
+def suppression(boxes, scores):
+    order, kept = np.argsort(scores)[::-1], []
+    while order.size:
+        best, rest = order[0], order[1:]
+        kept.append(best)
+        overlap = np.minimum(boxes[best, 1], boxes[rest, 1]) - np.maximum(boxes[best, 0], boxes[rest, 0])
+        order = order[np.where(overlap < 0.3)[0] + 1]
+    return kept
+
+
+def marked(boxes, scores):
+    for (row, column), value in np.ndenumerate(boxes):
+        boxes[[row, -row], column] += value * scores[row]
+        boxes[row, boxes[row] > 9] = 0
+    return boxes
+
+
+@pytest.mark.parametrize("function", [suppression, marked])
+def test_a_vector_among_other_indices(function, runs):
+    boxes, scores = np.random.default_rng(0).random((300, 2)).cumsum(1), np.linspace(1, 0, 300)
+    assert_same(fx.jit(function)(boxes.copy(), scores), function(boxes.copy(), scores))
+    assert runs == [True]

@@ -80,6 +80,11 @@ class Builder:
     def block(self) -> list[Statement]:
         return self._block
 
+    @property
+    def round(self) -> Hashable:
+        """Stands for the innermost loop."""
+        return self._round
+
     def emit(self, statement: Any) -> Any:
         self._block.append(statement)
         return statement

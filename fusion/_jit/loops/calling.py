@@ -12,7 +12,7 @@ from fusion._jit.driver import JUMP, JUMP_VALUE
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.builder import Fault, Place
 from fusion._jit.loops.flow import RESULT
-from fusion._jit.loops.outputs import Memories, decoder_of, records_decoder
+from fusion._jit.loops.outputs import Memories, decoder_of
 from fusion._jit.loops.recording import RecordedLoop
 from fusion._jit.pieces import HIDDEN
 from fusion._jit.regions import GONE, RESIDENCE
@@ -65,12 +65,12 @@ class NativeLoop:
         self._faults = {number: (tracer.builder.faults[number - 1], text) for number, text in formats.items()}
         self._homes = [(loop.key(name), decoder_of(carrier)) for name, carrier in recorded.homes.items()]
         self._cells = [(name, decoder_of(carrier)) for _, name, carrier in tracer.cells.values()]
-        self._logs = [records_decoder(log.carrier) for log in tracer.logs.values()]
+        self._logs = [log.decoder() for log in tracer.logs.of.values()]
         self._result = loop.key(RESULT)
         unread = bound_by([loop.node]) - loop.always
         self._gone = {name: GONE for name in unread - loop.live if name[0] != HIDDEN}
         self._gone_on_error = {name: GONE for name in unread if name[0] != HIDDEN}
-        owners = [x.label_ for x, _, _ in tracer.cells.values()] + [x.target.label_ for x in tracer.logs.values()]
+        owners = [x.label_ for x, _, _ in tracer.cells.values()] + [x.target.label_ for x in tracer.logs.of.values()]
         owners += [arrays[n].source or "" for n in self._lists]
         groups = (tracer.inputs.parameters, [each.label for each in arrays], owners)
         self.arguments = [*("(" + "".join(f"{text}, " for text in group) + ")" for group in groups), RESIDENCE]
@@ -128,9 +128,8 @@ class NativeLoop:
             rest = iter(owners)
             for name, value in cells:
                 setattr(next(rest), name, value)
-            for records in self._logs:
-                address, count = next(words), next(words)
-                next(rest).extend(records(ending.buffers[address], count) if count else ())
+            for items_of in self._logs:
+                next(rest).extend(items_of(words, ending.buffers))
             for items, n in zip(rest, self._lists, strict=True):
                 items[:] = list(arrays[n]) if isinstance(items[0], np.generic) else arrays[n].tolist()
         return variables

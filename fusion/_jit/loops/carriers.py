@@ -199,8 +199,9 @@ class Carrier:
             yield from each.all_slots
 
     @property
-    def holds_arrays(self) -> bool:
-        return isinstance(self.form, ViewForm) or any(each.holds_arrays for each in self.inner)
+    def roots(self) -> Roots:
+        """Of the arrays that it may hold."""
+        return self.form.roots if isinstance(self.form, ViewForm) else frozenset().union(*(x.roots for x in self.inner))
 
     def assign(self, value: Any) -> None:
         builder = self.forms.builder

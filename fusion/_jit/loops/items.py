@@ -17,7 +17,7 @@ from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.inputs import TEXTS
 from fusion._jit.loops.recorder import LoopRecorder, is_dynamic
 from fusion._jit.loops.scalars import Number, Scalar
-from fusion._jit.loops.spelled import SPELLED, put, taken
+from fusion._jit.loops.spelled import SPELLED, put, taken, within
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
 from fusion.core.dtypes import BOOL
@@ -54,8 +54,30 @@ def _part(tracer: LoopRecorder, array: View, index: Any, writes: bool = False) -
     )
 
 
+def _by_vector(tracer: LoopRecorder, array: View, index: Any) -> tuple[View, Any, int] | None:
+    """If one item of the index is a vector: the array by the other items, with that vector's axis first; the vector;
+    and where NumPy puts its axis."""
+    items = list(index) if type(index) is tuple else [index]
+    places = [n for n, item in enumerate(items) if type(item) in (*ARRAYS, list)]
+    if array.kind is not None or len(places) != 1 or any(item is None or item is ... for item in items):
+        return None
+    vector, items[places[0]] = tracer.settled(tracer.library.asarray(items[places[0]])), slice(None)
+    if len(items) > 1 and (len(vector.shape) != 1 or len(items) > len(array.shape)):
+        return None
+    picking = [n for n, item in enumerate(items) if type(item) is not slice or n == places[0]]
+    axis = sum(type(item) is slice for item in items[: places[0]])
+    # NumPy's error would name the axis as it is in the whole array, so Python finds it.
+    part = array if len(items) == 1 else tracer.sweeps.indexed(array, _index(tracer, tuple(items)), None)
+    moved = tracer.sweeps.transposed(part, [axis, *(n for n in range(len(part.shape)) if n != axis)]) if axis else part
+    return moved, vector, axis if picking[-1] - picking[0] < len(picking) else 0
+
+
 def _beyond(container: Any, writes: bool, *operands: Any) -> None:
     (operator.setitem if writes else operator.getitem)(container(), *[0] * (1 + writes))
+
+
+def _in_bounds(tracer: LoopRecorder, whole: View, rows: View, vector: Any) -> Any:
+    return vector if rows is whole else tracer.spell(within, vector, tracer.whole(rows.shape[0]))
 
 
 def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
@@ -68,8 +90,14 @@ def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
 def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
     owner = _as_array(tracer, owner, type(index) is Scalar)
     if type(owner) is View:
-        if type(index) in (*ARRAYS, list) and owner.kind is None:
-            return tracer.spell(taken, owner, tracer.library.asarray(index))
+        if (picked := _by_vector(tracer, owner, index)) is not None:
+            rows, vector, axis = picked
+            value = tracer.spell(taken, rows, _in_bounds(tracer, owner, rows, vector))
+            return (
+                tracer.sweeps.transposed(value, [*range(1, axis + 1), 0, *range(axis + 1, len(value.shape))])
+                if axis
+                else value
+            )
         if (part := _part(tracer, owner, index)).shape:
             return part
         value = tracer.sweeps.element(part, [])
@@ -112,8 +140,8 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         for pair in zip(owner.shape, index.shape, strict=True):
             tracer.library.same_extent(*pair)
         return tracer.library.assign(owner, tracer.library.where(index, item, owner))
-    if type(index) in (*ARRAYS, list) and owner.kind is None:
-        return tracer.spell(put, owner, tracer.library.asarray(index), value)
+    if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value)):
+        return tracer.spell(put, picked[0], _in_bounds(tracer, owner, *picked[:2]), value)
     part = _part(tracer, owner, index, writes=True)
     if owner.kind is None:
         return tracer.library.assign(part, tracer.opened(value))

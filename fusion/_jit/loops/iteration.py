@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.bounds import Limits
 from fusion._jit.loops.carriers import is_sequence
@@ -155,6 +157,14 @@ def indices(tracer: LoopRecorder, *shape: Any) -> Rounds:
         if not tracer.integers.is_natural(each):
             tracer.integers.narrow(each, 0)
     return combined(tracer, *(counted(tracer, each) for each in extents))
+
+
+def placed(tracer: LoopRecorder, array: Any) -> Rounds:
+    """`np.ndenumerate`."""
+    if type(array := tracer.settled(array)) is not View:
+        tracer.lacks(np.ndenumerate)
+    inner = indices(tracer, tuple(map(tracer.whole, array.shape)))
+    return Rounds(inner.count, lambda n: (at := inner.item(n), tracer.call(operator.getitem, array, at)), (), [array])
 
 
 def like(rounds: Rounds, *inner: Rounds) -> Rounds:

@@ -238,6 +238,7 @@ def _slice(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
 
 def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One of `FUNCTIONS`, or a ufunc."""
+    function = np.nonzero if function is np.where and len(args) == 1 else function
     if function in SPELLED:
         return _spelled(tracer, function, *args, **kwargs)
     is_ufunc = isinstance(function, np.ufunc) and function not in FUNCTIONS
@@ -282,7 +283,7 @@ _OTHERS: dict[Any, Meaning] = {
     **{operator.getitem: items.get_item, operator.setitem: items.set_item},
     **{getattr: items.get_attribute, setattr: items.set_attribute},
     **{range: iteration.counted, enumerate: iteration.numbered, zip: iteration.zipped, reversed: iteration.backwards},
-    **{itertools.product: iteration.combined, np.ndindex: iteration.indices},
+    **{itertools.product: iteration.combined, np.ndindex: iteration.indices, np.ndenumerate: iteration.placed},
 }
 MEANINGS |= {id(function): _without_function(meaning) for function, meaning in _OTHERS.items()}
 MEANINGS = {id(each): numpy_function for each in (*FUNCTIONS, *SPELLED) if callable(each)} | MEANINGS

@@ -179,8 +179,13 @@ class LoopRecorder(Tracer):
         self.is_needless = True
         self.give_up(reason)
 
-    def held_bases(self, root: int) -> list[Value]:
-        values = [[x for name, x in frame.values.items() if name in frame.piece.needed] for frame in self.frames]
+    def held_bases(self, root: int, afterwards: bool = False) -> list[Value]:
+        """`afterwards` leaves out what only the current piece needs."""
+        names = [x.piece.live if afterwards and x is self.frames[-1] else x.piece.needed for x in self.frames]
+        values = [
+            [x for name, x in frame.values.items() if name in own]
+            for frame, own in zip(self.frames, names, strict=True)
+        ]
         parts = parts_in([values, self.held, [carrier.read() for _, _, carrier in self.cells.values()]])
         arrays = [part.current if type(part) is Formula else part for part in parts]
         views = [view for each in arrays if type(each) in (View, Formula) for view in each.sources]

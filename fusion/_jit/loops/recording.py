@@ -132,7 +132,7 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
             break
         grid.append((loop, bound + 1))
     items = math.prod((rounds for _, rounds in grid), start=Polynomial.of(1))
-    has_outputs = tracer.logs or tracer.cells or frame.homes
+    has_outputs = tracer.logs.of or tracer.cells or frame.homes
     is_plain = all(
         x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays)
     )
@@ -163,8 +163,9 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     tracer.require_unchanged_apart()
     carriers = [*frame.homes.values(), *(carrier for _, _, carrier in tracer.cells.values())]
     outputs = [slot for each in carriers for slot in each.all_slots]
-    outputs += [slot for log in tracer.logs.values() for slot in (log.address, log.length)]
-    keeps = bool(tracer.logs or (sweeps.roots and any(each.holds_arrays for each in carriers)))
+    outputs += [slot for log in tracer.logs.of.values() for slot in (*log.records, *log.elements)]
+    tracer.logs.require_unchanged(kept := frozenset[int]().union(*(each.roots for each in carriers)))
+    keeps = bool(tracer.logs.of or (sweeps.roots and kept))
     nest = pruned(Nest([*builder.start, *builder.body], [*tracer.inputs.parameters.values()], outputs, keeps))
     kernel = None if device is None else _on_device(tracer, nest, frame, device)
     checks = [each for each in statements_in(nest.body) if isinstance(each, Check)]

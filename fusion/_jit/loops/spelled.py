@@ -262,8 +262,31 @@ def taken(a: Any, index: Any) -> Any:
     return part
 
 
+def within(index: Any, extent: Any) -> Any:
+    if index.dtype.kind != "b":
+        for position in index:
+            if not -extent <= position < extent:
+                raise IndexError
+    return index
+
+
+@_spells(np.flatnonzero)
+def _flatnonzero(a: Any) -> Any:
+    (count,) = a.shape
+    return taken(np.arange(count), a != 0)
+
+
+@_spells(np.nonzero, "nonzero")
+def _nonzero(a: Any) -> Any:
+    return (_flatnonzero(a),)
+
+
 def put(a: Any, index: Any, value: Any) -> None:
-    """`a[index] = value`, for a vector of integers."""
+    """`a[index] = value`, for a vector of integers or of bools."""
+    if index.dtype.kind == "b":
+        if len(index) != len(a):
+            raise IndexError
+        index = _flatnonzero(index)
     index, parts = index.copy(), np.empty((len(index), *a.shape[1:]), a.dtype)
     parts[:] = value
     for position in index:

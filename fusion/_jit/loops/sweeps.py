@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,6 +40,8 @@ class Sweeps(Indexing):
         self.operations = Polynomial.of(0)  # that NumPy or Python would dispatch
         self.has_guessed = False  # a count
         self.roots: list[int] = []  # of the arrays that have been made
+        self.rewritten: set[int] = set()  # the roots of those that are assigned to
+        self.unlisted: dict[int, tuple[View, Hashable]] = {}  # by id, those in no list, each with its round
         self.serial_sizes: list[Polynomial] = []
         self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
 
@@ -171,9 +173,11 @@ class Sweeps(Indexing):
 
         reserve(len(held))
         identity = self.integers.constant(NEW)
-        return View(dtype, builder.read(base), self.zero, tuple(shape), tuple(strides), frozenset([root]), identity)
+        view = View(dtype, builder.read(base), self.zero, tuple(shape), tuple(strides), frozenset([root]), identity)
+        self.unlisted[id(view)] = view, builder.round
+        return view
 
-    def _fill(self, target: View, array: ArrayValue) -> None:
+    def fill(self, target: View, array: ArrayValue) -> None:
         """The two do not overlap, unless element for element."""
 
         def body(index: Index) -> None:
@@ -185,7 +189,7 @@ class Sweeps(Indexing):
     def copy(self, array: ArrayValue, dtype: DType | None = None) -> View:
         self._note(array)
         target = self.new(dtype or array.dtype, array.shape)
-        self._fill(target, array)
+        self.fill(target, array)
         return target
 
     def stored(self, array: ArrayValue) -> View:
@@ -211,7 +215,7 @@ class Sweeps(Indexing):
         if isinstance(array, View) and array.roots & target.roots and not risks:
             return  # onto itself
         if not risks:
-            self._fill(target, array)
+            self.fill(target, array)
         else:
             is_safe = functools.reduce(builder.both, (self.are_apart(each, target) for each in risks))
             branch, cost = builder.emit(Branch(is_safe, [], [])), self.cost
@@ -219,8 +223,9 @@ class Sweeps(Indexing):
                 self._assign_overlapping(target, array)
             self.cost = cost
             with builder.inside(branch.then):
-                self._fill(target, array)
+                self.fill(target, array)
         builder.stores += 1
+        self.rewritten |= target.roots
 
     def _assign_overlapping(self, target: View, array: ArrayValue) -> None:
         """NumPy copies one vector to another with no temporary unless their directions differ, and that shows."""
@@ -233,7 +238,7 @@ class Sweeps(Indexing):
             with builder.inside(branch.otherwise):
                 self._copy_in_order(target, array)
         with builder.inside(copied):
-            self._fill(
+            self.fill(
                 target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array))
             )
 
@@ -305,7 +310,7 @@ class Sweeps(Indexing):
         if lane_axis is None or lane_axis in axes:
             self.visit(result.shape, None, fold, is_independent=True)
             return result
-        self._fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
+        self.fill(result, self.formula(dtype, result.shape, lambda _: self.identity(op, dtype)))
         lanes = kept.index(lane_axis)
 
         def accumulate(outer: Index, places: list[Index]) -> None:

@@ -2,15 +2,16 @@
 
 import operator
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fusion._jit import objects, purity
 from fusion._jit.loops import meanings, spelled
-from fusion._jit.loops.carriers import Carrier, Form, Maybe, MaybeForm, ScalarForm, TupleForm, is_sequence
+from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.flow import Flow
 from fusion._jit.loops.functions import ARRAYS
+from fusion._jit.loops.logs import Logs
 from fusion._jit.loops.recorder import LoopFrame, LoopRecorder, is_dynamic, parts_in
 from fusion._jit.loops.scalars import Scalar
 from fusion._jit.namespaces import Surroundings
@@ -20,36 +21,17 @@ from fusion._jit.splitting import is_reflective, split_of
 from fusion._jit.statements import bind
 from fusion._jit.tracer import SYNTAX
 from fusion._jit.values import Method, Ref, Sort, is_ref
-from fusion.core.dtypes import INT64
-from fusion.core.nest import Origin, Slot, word_dtype
-from fusion.core.operations import Op
 from fusion.core.trees import is_named_tuple
 
-_LOGS = "lists"  # the place of their lessons
 _TAKE_NONE = (operator.is_, operator.is_not, operator.not_, bool, setattr)
 _CHANGING = (next, iter, operator.delitem, object.__setattr__)
 _MOST_DEPTH = 16
 
 
-class Log(NamedTuple):
-    """What is appended to one of the caller's lists: `length` records at `address`, each with the carrier's slots."""
-
-    target: Ref
-    carrier: Carrier
-    address: Slot
-    length: Slot
-
-
-def _holds_only_numbers(form: Form) -> bool:
-    if isinstance(form, TupleForm | MaybeForm):
-        return all(map(_holds_only_numbers, form.items if isinstance(form, TupleForm) else [form.present]))
-    return isinstance(form, ScalarForm)
-
-
 class LoopTracer(LoopRecorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.logs: dict[int, Log] = {}  # by the id of the list
+        self.logs = Logs(self)
         self.seen: set[int] = set()  # the ids of the caller's lists that the replay reads before the loop
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,41 +82,13 @@ class LoopTracer(LoopRecorder):
             self.require_unshared(owner)
             return owner.append(*map(self.settled, args), **kwargs)
         if name == "append" and is_ref(owner, Sort.OBJECT) and type(owner.target_) is list:
-            return self._append(owner, *args, **kwargs)
+            return self.logs.append(owner, *args, **kwargs)
         if is_dynamic((owner, args, kwargs)) or (
             type(owner) in objects.CONTAINERS and name not in purity.READING_METHODS
         ):
             self.give_up(f"there is no machine code for the method {name!r}")
         self._note_read((owner, args))
         return super()._method(owner, name, args, kwargs)
-
-    def _append(self, target: Ref, value: Any, /) -> None:
-        builder, key, value = self.builder, id(target.target_), self.settled(value)
-        form = self.lessons.learn(_LOGS, key, self.forms.of(value))
-        if not _holds_only_numbers(form) or type(value) is list:
-            self.give_up("something other than numbers is appended to a list")
-        if key not in self.logs:
-            self.logs[key] = Log(target, Carrier(self.forms, form), Slot(INT64), Slot(INT64))
-        _, carrier, address, count = self.logs[key]
-        self.effects += 1
-        if form != carrier.form:
-            return
-        carrier.assign(value)
-        slots, earlier = list(carrier.all_slots), builder.read(count)
-        builder.assign(count, later := builder.apply(Op.ADD, INT64, earlier, self.sweeps.one))
-        size = builder.apply(Op.MULTIPLY, INT64, later, builder.constant(8 * max(len(slots), 1)))
-        builder.assign(
-            address, base := builder.fresh(Origin.RESERVE, INT64, size, attribute=(_LOGS, list(self.logs).index(key)))
-        )
-        start = builder.apply(Op.MULTIPLY, INT64, earlier, builder.constant(len(slots)))
-        for n, slot in enumerate(slots):
-            offset = builder.apply(Op.ADD, INT64, start, builder.constant(n))
-            builder.store(
-                builder.cast(builder.read(slot), word_dtype(slot.dtype)),
-                frozenset([self.lessons.root(_LOGS)]),
-                base,
-                offset,
-            )
 
     def inline(self, function: Ref, args: Any, kwargs: dict[str, Any]) -> Any:
         target, label = function.target_, function.label_
@@ -162,7 +116,7 @@ class LoopTracer(LoopRecorder):
 
     def require_unchanged_apart(self) -> None:
         """What the replay has read of an object that the nest changes would be out of date."""
-        lists = {id(each.target.target_): each.target for each in self.logs.values()}
+        lists = {id(each.target.target_): each.target for each in self.logs.of.values()}
         copied = {id(each.target_): each for each in self.inputs.lists}
         if lists.keys() & (self.seen | copied.keys()) or self.seen & self.lessons.changed & copied.keys():
             self.give_up("a list is both changed and read as a whole")
