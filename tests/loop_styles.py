@@ -386,7 +386,7 @@ def first_inside(points, centre, settings):
     return None
 
 
-@style(lambda rng: (rng.random((40, 6, 7)), rng.random(40)))
+@style(lambda rng: (rng.random((150, 6, 7)), rng.random(150)))
 def along_one_axis(field, decay):
     for k in range(1, len(field)):
         field[k] += decay[k] * field[k - 1]
