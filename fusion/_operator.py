@@ -140,7 +140,7 @@ class Creator(Operator):
 The result is an `Array`, on `device=` or else where `asarray` would put it. `to=params` quantizes it."""
 
     def _apply(self, implementation: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
-        return adopted(super()._apply(implementation, args, kwargs))
+        return map_leaves(adopted, super()._apply(implementation, args, kwargs))
 
     def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         if active.get() is not None:
@@ -156,6 +156,19 @@ class Clipper(Operator):
         if len(args) == 2 and not kwargs.keys() & {"a_max", "min"}:
             args, kwargs = args[:1], {"min": args[1], **kwargs}
         return super()._apply(implementation, args, kwargs)
+
+
+class ReplayedOperator(Operator):
+    """Our own Python, which runs on stand-ins as it is. It is replayed on `Array`s too, and its integers are sizes."""
+
+    def __init__(self, definition: Callable[..., Any]) -> None:
+        super().__init__(definition.__name__, definition, definition)
+        self._definition = definition
+        takes_sizes(self._function)
+
+    def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
+        with float_errors.unasked():
+            return self._call(verdict, args, kwargs, device)
 
 
 def _moved(value: Any, device: Any) -> Any:

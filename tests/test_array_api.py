@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusion as fx
+from fusion._array import calls
 from tests.snippets import assert_agrees, assert_all, inputs
 from tests.sources import run_source
 
@@ -40,7 +41,7 @@ MAKING = """
     xp.zeros(3), xp.zeros(()), xp.zeros((0, 2), dtype=xp.int16), xp.ones(shape=(2, 3), dtype=xp.bool, device=x.device)
     xp.full(2, 7), xp.full((2, 1), 0.5), xp.full(shape=(), fill_value=True), xp.full(3, 1, dtype=xp.float32)
     xp.empty((2, 3), device=x.device)[:0, :], xp.empty_like(x, dtype=xp.int8, device=x.device)[:0, :]
-    xp.eye(3), xp.eye(2, 4, k=1, dtype=xp.int32, device=x.device), xp.eye(0)
+    xp.eye(3), xp.eye(2, 4, k=1, dtype=xp.int32, device=x.device), xp.eye(0), xp.eye(3, 1, k=-2, dtype=xp.bool)
     xp.zeros_like(n), xp.ones_like(x, dtype=xp.uint8, device=x.device), xp.full_like(x, fill_value=2), xp.ones_like(x[0, 0])
     xp.meshgrid(v, v[:3]), xp.meshgrid(v, v[:3], indexing="ij"), xp.tril(x, k=-1), xp.triu(cube, k=1)
     xp.astype(x, xp.int32), xp.astype(n, xp.bool, copy=False, device=x.device), xp.astype(x, xp.float32, copy=False) is x
@@ -148,7 +149,7 @@ def assert_conforms(snippet, jitted=False):
     assert_same(actual, expected, fx.asarray(0).device)
 
 
-@pytest.mark.parametrize("snippets", [MAKING, ARRANGING, METHODS, LINALG], ids=range(4))
+@pytest.mark.parametrize("snippets", [MAKING, ARRANGING, METHODS, LINALG, COMPLEX], ids=range(5))
 @pytest.mark.parametrize("jitted", [False, True], ids=["lazily", "jit"])
 def test_results_are_those_of_the_reference(snippets, jitted, device):
     assert_all(assert_conforms, snippets, device, jitted=jitted)
@@ -190,7 +191,7 @@ def outcomes(function, *dtypes, number=()):
 
 def test_dtypes_follow_the_standard(device):
     """Nothing is computed, so that every pair of dtypes can be tried."""
-    dtypes = [name for name in fx.__array_namespace_info__().dtypes() if "complex" not in name]
+    dtypes = list(fx.__array_namespace_info__().dtypes())
     for name in (*UNARY, *REDUCING, *BINARY):
 
         def call(xp, *operands, name=name):
@@ -202,8 +203,8 @@ def test_dtypes_follow_the_standard(device):
                 results += outcomes(call, first)
                 continue
             results += [pair for second in dtypes for pair in outcomes(call, first, second)]
-            results += [pair for number in (True, 2, 2.5) for pair in outcomes(call, first, number=[number])]
-        assert results or name == "imag", name
+            results += [pair for number in (True, 2, 2.5, 1j) for pair in outcomes(call, first, number=[number])]
+        assert results, name
         for actual, expected in results:
             assert (actual.dtype, actual.shape) == (np.from_dlpack(expected).dtype, expected.shape), name
             assert isinstance(actual, fx.Array)
@@ -217,6 +218,12 @@ def test_elementwise_values(device):
         if name != "imag":
             with np.errstate(all="ignore"):
                 assert_conforms(f"xp.{name}({', '.join(operands[: 1 + (name in BINARY)])})")
+
+
+def test_data_that_an_array_cannot_hold_is_a_type_error():
+    with pytest.raises(TypeError) as raised:
+        fx.asarray(["yes", "no"])
+    assert isinstance(raised.value, fx.UnsupportedError)
 
 
 def test_the_namespace_and_its_versions():
@@ -254,6 +261,18 @@ def test_device_says_where_a_result_is(device):
             ]
         assert {each.device for each in made} == {target}
         assert made[-2].tolist() == [2, 2] and made[-1].tolist() == [1, 2]
+
+
+def test_results_of_unknown_length_stay_on_an_opencl_device(device, monkeypatch):
+    values, counts = np.int32([[3, 1, 3], [7, 1, 3]]), np.uint8([2, 0, 3])
+    x, repeats = fx.asarray(values), fx.asarray(counts)
+    with pytest.raises(ValueError):
+        fx.repeat(x, fx.asarray([1, -1]), axis=0)
+    if device != "cpu":
+        monkeypatch.delattr(calls, "fall_back")
+    actual = fx.repeat(x, repeats, axis=1), *fx.unique_all(x)
+    for got, wanted in zip(actual, (np.repeat(values, counts, 1), *np.unique_all(values)), strict=True):
+        assert_array_equal(np.asarray(got), wanted, strict=True)
 
 
 def test_a_new_array_that_names_no_device_goes_where_it_is_needed(device):

@@ -9,14 +9,25 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, from_host, is_constant, is_number, placement_of, result
+from fusion._array.fallback import read_value
+from fusion._array.operands import (
+    as_array,
+    copy_of,
+    elementwise,
+    from_host,
+    is_constant,
+    is_number,
+    number,
+    placement_of,
+    result,
+)
 from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Misjudged, Recorder, Unfused, active
-from fusion._array.varying import Varying, on_numbers, peek, pin
+from fusion._array.varying import Varying, peek
 from fusion._ops.creation import full
 from fusion._ops.indexing import picks_of
 from fusion._ops.masking import is_single
-from fusion._ops.positions import scatter
+from fusion._ops.positions import fits, scatter
 from fusion._ops.ranges import is_within
 from fusion._ops.reductions import unless
 from fusion._ops.scattering import unselected
@@ -28,19 +39,25 @@ from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
-from fusion.core.sizes import as_index
+from fusion.core.sizes import Size, as_index, varies
 
 _NEGATIVE = "'list' argument must have no negative elements"
 _OF_DATA_LENGTH = "the length of numpy.bincount depends on the data"
 # With more bins than this, a bin that is estimated in float32 may be off by more than one.
 _MOST_BINS_IN_FLOAT32, _MOST_BINS = 1 << 20, 1 << 30
+_LARGEST_EDGE = 2.0**52  # below which integers are exact as floats
+
+
+def _beside(array: Array, node: Node) -> Array:
+    """The node as an array, on the other's device."""
+    return result(graph.filled(node, node.shape), contiguous(node.shape), [array])
 
 
 def _totals(bins: Array, length: int, weights: Array | None, kept: Array | None) -> Array:
     """How often each bin is named where they are `kept`, or the sum of its weights. They are all in range there."""
     sources = [bins, weights, kept]
     if weights is None:
-        weights = elementwise(lambda _: graph.constant(1, INT64), [0], [INT64])
+        weights = _beside(bins, graph.constant(1, INT64))
     totals = full(length, 0, weights.dtype, like=max((x for x in sources if x is not None), key=lambda x: x._role))
     scatter(picks_of(totals, bins[...]), weights, Op.ADD, "trust", kept)
     return totals
@@ -51,12 +68,12 @@ def _totals(bins: Array, length: int, weights: Array | None, kept: Array | None)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     (x, weights), kept = unselected(x, weights)
     bins, weights = as_array(x), None if weights is None else as_array(weights)
-    fits = bins.dtype.kind in "biu" and np.can_cast(bins.dtype, np.intp) and (bins.ndim == 1 or kept is not None)
+    is_taken = bins.dtype.kind in "biu" and np.can_cast(bins.dtype, np.intp) and (bins.ndim == 1 or kept is not None)
     if weights is not None:
-        fits = fits and weights.shape == bins.shape and np.can_cast(weights.dtype, FLOAT64)
-    if not fits or not bins.size or not isinstance(minlength, int | np.integer) or minlength < 0:
+        is_taken = is_taken and weights.shape == bins.shape and np.can_cast(weights.dtype, FLOAT64)
+    if not is_taken or not bins.size or not isinstance(minlength, int | np.integer) or minlength < 0:
         raise Unfused("numpy.bincount has no kernel for these arguments")
-    if weights is not None and "float64" in placement_of([bins, weights]).backend.info.lacks:
+    if weights is not None and _lacks_float64(bins, weights):
         raise Unfused("numpy.bincount adds weights in float64, which the device lacks")
     length = as_index(minlength)
     bins = bins.astype(INT32) if bins.dtype == BOOL else bins
@@ -89,6 +106,8 @@ def _below(recorder: Recorder, length: int, bins: Node) -> Node:
 
 def _extremes(values: Array, kept: Array | None, dtype: DType) -> tuple[Array, Array]:
     """The range that NumPy finds for itself."""
+    if not fits(values, values.nbytes):
+        raise Unfused("the device has no room to find the range of a histogram")
     values = values.astype(dtype, copy=False)
     if kept is None:
         ends = values.min(), values.max()
@@ -102,12 +121,12 @@ def _extremes(values: Array, kept: Array | None, dtype: DType) -> tuple[Array, A
 
 def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtype: DType | None = None) -> Array:
     """Those of `count` equal bins, by NumPy's formulas. Without a `dtype` they get that of `np.histogram`."""
-    ends = [None, None] if limits is None else list(limits)
+    ends: list[Any] = [None, None] if limits is None else list(limits)
     if len(ends) != 2 or not 1 <= count <= _MOST_BINS or not (limits is None or all(map(is_single, ends))):
         raise Unfused("there is no kernel for these bins")
-    if all(is_number(end) and type(end) is not Varying for end in ends) and type(count) is int:
+    if all(is_number(end) and type(end) not in (Varying, Size) for end in ends) and type(count) is int:
         example = np.empty(0, dtype or values.dtype)
-        return from_host(np.histogram_bin_edges(example, count, (pin(ends[0]), pin(ends[1]))))
+        return from_host(np.histogram_bin_edges(example, count, (ends[0], ends[1])))
     kinds = (
         [values.dtype] * 2 if limits is None else [end.dtype if isinstance(end, Array) else peek(end) for end in ends]
     )
@@ -118,7 +137,7 @@ def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtyp
     if limits is None:
         first, last = _extremes(values, kept, spaced)
     else:
-        first, last = (as_array(on_numbers(spaced.type, end) if is_number(end) else end).astype(spaced) for end in ends)
+        first, last = (_beside(values, number(end, spaced)) if is_number(end) else end.astype(spaced) for end in ends)
         is_valid = (first <= last) & np.isfinite(first) & np.isfinite(last)
         first = unless(~is_valid, first, ValueError, "the range must be finite, and its max larger than its min")
     first, last = (where(first == last, end + margin, end) for end, margin in ((first, -0.5), (last, 0.5)))
@@ -127,16 +146,19 @@ def _even_edges(values: Array, kept: Array | None, count: int, limits: Any, dtyp
         steps, parts = graph.cast(position, spaced), graph.cast(count, spaced)
         return graph.cast(graph.where(position < count, steps * ((last - first) / parts) + first, last), dtype)
 
-    operands = [result(graph.iota(count + 1), contiguous((count + 1,)), [values]), first, last, count]
+    operands = [_beside(values, graph.iota(count + 1)), first, last, count]
     edges: Array = elementwise(edge, operands, [INT64, spaced, spaced, INT64])
     return _refused_if(edges[:-1] >= edges[1:], edges, "Too many bins for data range.")
 
 
 def _refused_if(faults: Array, edges: Array, message: str) -> Array:
-    """The edges, checked before the values are binned. Outside a region that is now."""
-    checked: Array = unless(faults.any(), edges, ValueError, message)
-    checked._storage.recording.evaluate([checked._storage])
-    return checked
+    """The edges, checked now unless only a replay can know them."""
+    fault = faults.any()
+    if active.get() is not None and (not is_constant(fault) or graph.is_sized(fault._node)):
+        return unless(fault, edges, ValueError, message)  # type: ignore[no-any-return]
+    if fault:
+        raise ValueError(message)
+    return edges
 
 
 def _even_bins(values: Array, edges: Array) -> Array:
@@ -158,6 +180,21 @@ def _even_bins(values: Array, edges: Array) -> Array:
         return minimum(moved, highest)  # type: ignore[no-any-return]
 
     return elementwise(corrected, [values, edges[0, ...], edges[-1, ...]], [edges.dtype] * 3)  # type: ignore[no-any-return]
+
+
+def _are_even(edges: Array) -> bool:
+    """Whether they are known, and so nearly even that `_even_bins` finds every bin, as those of `np.linspace` are."""
+    if not is_constant(edges) or varies(edges._layout) or graph.is_sized(edges._node):
+        return False
+    known = read_value(edges, "").astype(FLOAT64)
+    if not (abs(known) < _LARGEST_EDGE).all():
+        return False
+    even, width = np.linspace(known[0], known[-1], len(known), retstep=True)
+    return bool((abs(known - even) < width / 4).all())
+
+
+def _lacks_float64(*arrays: Array) -> bool:
+    return "float64" in placement_of(arrays).backend.info.lacks
 
 
 def _binned(
@@ -183,8 +220,12 @@ def _binned(
         edges = as_array(bins)
         if edges.ndim != 1 or edges.size < 2 or edges.dtype.kind not in "iuf":
             raise Unfused("there is no kernel for these bins")
-        checked = _refused_if(edges[:-1] > edges[1:], edges[:-1], "`bins` must increase monotonically, when an array")
-        ends, found = [edges[0, ...], edges[-1, ...]], searchsorted(checked, values, "right") - 1
+        ends, common = [edges[0, ...], edges[-1, ...]], np.promote_types(edges.dtype, values.dtype)
+        if _are_even(edges) and not _lacks_float64(values):
+            found = _even_bins(values, copy_of(edges, common if common.kind == "f" else FLOAT64))
+        else:
+            disorder = "`bins` must increase monotonically, when an array"
+            found = searchsorted(_refused_if(edges[:-1] > edges[1:], edges[:-1], disorder), values, "right") - 1
     return edges, found, (values >= ends[0]) & (values <= ends[1])
 
 
@@ -206,7 +247,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     edges, found, inside = _binned(values, kept, bins, range)
     if weights is not None:
         dtype = weights.dtype
-        widest = FLOAT32 if "float64" in placement_of([values, weights]).backend.info.lacks else FLOAT64
+        widest = FLOAT32 if _lacks_float64(values, weights) else FLOAT64
         weights = weights.astype(np.promote_types(dtype, widest) if dtype.kind == "f" else INT64, copy=False)
     totals = _totals(found, edges.size - 1, weights, inside if kept is None else inside & kept).astype(
         dtype, copy=False

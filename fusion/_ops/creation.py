@@ -125,7 +125,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     dtype = supported(np.result_type(INT64, *today((start, stop, step))) if dtype is None else dtype)
     is_whole = all(isinstance(bound, int) for bound in (start, stop, step))
     count = max(0, -((start - stop) // step) if is_whole and step in (1, -1) else math.ceil((stop - start) / step))
-    if dtype.kind in "bc" or dtype == FLOAT16 or count < 3:
+    if dtype.kind in "bc" or dtype == FLOAT16 or count < (1 if is_whole and dtype == INT64 else 3):
         raise Unfused("numpy.arange has no kernel for these arguments")
     # NumPy sets the first two elements, and goes on by their difference.
     if is_whole and dtype == INT64:
@@ -209,8 +209,11 @@ def _astype_method(
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
-    return _astype_method(as_array(x), dtype, copy=copy)
+def astype(
+    x: Any, dtype: Any, /, *, copy: bool = True, order: str = "K", casting: Any = "unsafe", subok: bool = True
+) -> Array:
+    """xarray hands the method's options on to `fusion.astype`."""
+    return _astype_method(as_array(x), dtype, order, casting, subok, copy)
 
 
 def _scalar_type(kind: type) -> None:

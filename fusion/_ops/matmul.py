@@ -1,7 +1,9 @@
 """Matrix products, with NumPy's shapes and dtypes."""
 
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -22,15 +24,17 @@ from fusion._ops.products import Factors, check_bias, factors, finished, for_eac
 from fusion._ops.reductions import reduce
 from fusion._ops.retyped_views import view
 from fusion._ops.views import broadcast_to, moveaxis
+from fusion._ops.widened import is_in_memory
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape, part_of
 from fusion.core.layout import reshaped
-from fusion.core.products import ProductKind
+from fusion.core.products import ProductKind, is_thin
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
 
 # Plain integers with few columns, or few rows that are not wide, are summed by a reduction, which all threads share.
 _FEW, _WIDE = 4, 64
-_SHORT_COMPLEX_SUM = 8
+# Written out, complex sums of 2 terms took a third of BLAS's time and those of 4 about as long (Zen 5).
+_SHORT_COMPLEX_SUM = 4
 
 
 def _operand(value: Any) -> Any:
@@ -44,16 +48,25 @@ def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
     return reduce(Reducer.SUM, terms, (axis % terms.ndim,))
 
 
+def _is_worth_streaming(matrix: Array, rows: int) -> bool:
+    """A reduction is better on a device, and where it saves storing the matrix."""
+    return matrix._placement.home is None and is_in_memory(matrix) and is_thin(rows, matrix._layout)
+
+
 def _stacked(operands: Factors, batch: Shape) -> Any:
     """The sums (*batch, m, n) of operands with two axes or more."""
     left, right = operands.left, operands.right
     (m, k), n = left.shape[-2:], right.shape[-1]
     rows = math.prod(batch) * m
     shares_right = math.prod(right.shape[:-2]) == 1
-    # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
-    # packed weights and 1800 us without; the reduction took 150 to 320 us.
+    # Tiles gain by using each operand many times. A vector is for a reduction, unless its matrix can be streamed.
     has_vector = n == 1 or (rows if shares_right else m) == 1
-    if left.dtype.kind == "c" and not has_vector and k > _SHORT_COMPLEX_SUM and left.size and right.size:
+    if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind == "f":
+        if shares_right and _is_worth_streaming(right.reshape(k, n), rows):
+            has_vector = False
+        elif n == 1 and not batch and _is_worth_streaming(left.T, 1):
+            return product(ProductKind.MATMUL, Factors(right.T, left.T), (1, m)).reshape(m, 1)
+    if left.dtype.kind == "c" and not has_vector and left.size and right.size:
         return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):
         sums = _sum_of_products(left[..., None], right[..., None, :, :], axis=-2)
@@ -66,10 +79,12 @@ def _stacked(operands: Factors, batch: Shape) -> Any:
 
 
 def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
-    """One real product, in which each element on the right is the 2 x 2 matrix that multiplies by it."""
+    """Short sums are written out. Others are one real product, by the 2 x 2 matrix of each element on the right."""
+    (k, n), part = right.shape[-2:], part_of(left.dtype)
+    if k <= _SHORT_COMPLEX_SUM:
+        return copy_of(functools.reduce(operator.add, (left[..., j, None] * right[..., None, j, :] for j in range(k))))
     if placement_of([left, right]).home is None:
         raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
-    (k, n), part = right.shape[-2:], part_of(left.dtype)
     turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
     blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
     return view(_stacked(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
@@ -105,7 +120,7 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
     channel_axis = -1 if len(second) > 1 else None
     check_bias(bias, second[-1] if channel_axis else 1, call)
     rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
-    tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
+    tiles = np.promote_types(x1.dtype, x2.dtype).kind in "iu" and columns > _FEW and (rows > _FEW or columns >= _WIDE)
     row_axis = -2 if len(first) > 1 else None
     operands = (
         of_codes(x1, x2, channel_axis, depth, row_axis)

@@ -193,13 +193,15 @@ class Carrier:
 
     @property
     def all_slots(self) -> Iterator[Slot]:
-        yield from self.slots.values()
+        for slot in self.slots.values():
+            yield from self.forms.builder.slots_of(slot)
         for each in self.inner:
             yield from each.all_slots
 
     @property
-    def holds_arrays(self) -> bool:
-        return isinstance(self.form, ViewForm) or any(each.holds_arrays for each in self.inner)
+    def roots(self) -> Roots:
+        """Of the arrays that it may hold."""
+        return self.form.roots if isinstance(self.form, ViewForm) else frozenset().union(*(x.roots for x in self.inner))
 
     def assign(self, value: Any) -> None:
         builder = self.forms.builder
