@@ -72,7 +72,7 @@ def test_a_function_that_only_checks_and_computes_is_one_region(function):
     [
         lambda x: stats.skew(x, axis=None),
         lambda x: metrics.r2_score(x.ravel(), x.ravel() * 0.9),
-        lambda x: SCALER.transform(x),
+        lambda x: SCALER.transform(np.tile(x, (4, 1))),
     ],
 )
 def test_others_are_split_and_keep_their_errors(function):

@@ -34,7 +34,7 @@ MOST_LOSS = 20_000
 
 RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
 SPLITTING, COMPILING = 700_000, 80_000_000  # a piece, and a kernel
-MOST_EFFORT_IN_LIBRARIES = 9e8  # in one call
+MOST_EFFORT_IN_LIBRARIES = 9e8  # in one call, and in all recordings that have not yet paid
 
 
 def replay_time(tape: Tape, guards: int) -> tuple[float, int]:

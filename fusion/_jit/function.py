@@ -203,6 +203,8 @@ class Jitted(Wrapper, Generic[P, R]):
         else:
             with use_device(device):
                 outcome = run.call(driver or self._function, args, kwargs)
+        if drivers.debt > 0:
+            drivers.debt -= max(run.gain, 0)
         if run.gain < 0 and device is None and not drivers.options.insists:
             self._rest(args, kwargs)
         return outcome

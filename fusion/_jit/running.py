@@ -70,6 +70,7 @@ class Drivers:
     def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
         self.function, self.package = function, purity.package_of(function)
+        self.debt = 0.0  # what recordings in libraries have cost, beyond what calls have gained since
         self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
         # By the ids of a function's code and globals, and the code that a library's wraps. The entry keeps them alive.
         self._found: dict[tuple[int, int, int], tuple[Driver | None, Any]] = {}
@@ -127,7 +128,7 @@ class Run:
     @property
     def is_spent(self) -> bool:
         """Whether the rest of the libraries' functions must run as written, so that the call does not take too long."""
-        return self.effort > costs.MOST_EFFORT_IN_LIBRARIES
+        return max(self.effort, self.drivers.debt) > costs.MOST_EFFORT_IN_LIBRARIES
 
     def call(self, driver: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.residence is None:
@@ -370,6 +371,7 @@ class Visitor:
             run.gain -= costs.GUARD * site.guards(key)
             return outcome  # type: ignore[no-any-return]
         if self.driver.is_library and run.is_spent:
+            run.gain -= costs.GUARD * site.guards(key)
             return Outcome(number, number + 1, _NOTHING, -costs.VISIT)
         region, pieces, arrays = record_pieces(
             split, split.pieces[number], self.function, variables, options, site.experience, run.residence
@@ -379,7 +381,9 @@ class Visitor:
         variant, script = self._variant(region, number, pieces), region.tracer.script
         variant = variant._replace(is_general=script.ledger.is_open, guards=len(script.lines))
         site.spent(key, size, variant, region.tracer.library_statements > 0)
-        run.effort += 2 * region.cost if self.driver.is_library else 0  # with the longer attempts before it
+        if self.driver.is_library:
+            run.effort += 2 * region.cost  # with the longer attempts before it
+            run.drivers.debt += 2 * region.cost
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
         if not has_raised or not options.insists:  # its guards do not show what raised
