@@ -19,7 +19,7 @@ import fusion as fx
 from tests.sources import run_source
 
 KINDS = ("pandas", "xarray", "pandas", "xarray", "frames", "dask", "lazy xarray")
-DTYPES = ["float64"] * 8 + ["float32", "int64", "int64", "int32", "uint8", "bool"]
+DTYPES = ["float64"] * 8 + ["float32", "int64", "int64", "int32", "uint8", "bool", "complex128"]
 NUMBERS = ["2", "0.5", "-1.25", "0", "k", "t", "np.float64(1.5)", "np.float32(0.25)", "np.int64(3)", "True", "np.nan"]
 LABELLED = ["{}.where({c})", "{}.where({c}, {n})", "{}.where({c}, other={})", "{}.fillna({n})", "({} - {}.mean())"]
 LABELLED += ["({} * {}.max())", "({} / {}.sum())", "({} + {}.std())", "{}.isnull()", "({} * w)", "(w - {})"]
@@ -94,7 +94,7 @@ def world(seed, call):
     def values(*shape):
         dtype = np.dtype(fixed.choice(DTYPES) if seed % 2 else "float64")
         made = np.round(rng.normal(1, 2, shape) * 64) / 64
-        if dtype.kind == "f":
+        if dtype.kind in "fc":
             made[rng.random(shape) < 0.1] = rng.choice([np.nan, np.nan, 0, np.inf])
         return np.abs(made).astype(dtype) if dtype.kind == "u" else made.astype(dtype)
 
@@ -143,7 +143,7 @@ def assert_same(got, expected):
     elif isinstance(expected, da.Array):
         assert (got.chunks, got.dtype) == (expected.chunks, expected.dtype)
         assert_same(*(np.asarray(each.compute(scheduler="sync")) for each in (got, expected)))
-    elif isinstance(expected, np.ndarray | np.generic) and expected.dtype.kind == "f":
+    elif isinstance(expected, np.ndarray | np.generic) and expected.dtype.kind in "fc":
         np.testing.assert_allclose(got, expected, 1e-5 if expected.itemsize > 2 else 1e-2, 1e-5, strict=True)
     else:
         np.testing.assert_array_equal(got, expected, strict=True)

@@ -103,6 +103,14 @@ def test_anything_else_stays_lazy(function):
     assert isinstance(assert_like_undecorated(fx.jit(function), da.from_array(X, (4, 3))), da.Array)
 
 
+def test_the_formulas_around_a_reduction_are_tasks():
+    x = da.from_array(X, (4, 3))
+    result = assert_like_undecorated(fx.jit(lambda x: abs(x * 2 - (x * x + 1).max(0)) / 4), x)
+    before = fx.stats().launches
+    result.compute()
+    assert fx.stats().launches - before == 4 + 4
+
+
 def test_masked_blocks_keep_their_masks():
     masked = np.ma.masked_less(X, -1)
     for function in (fx.jit(lambda x: x * 2), fx.relu):

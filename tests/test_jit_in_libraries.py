@@ -58,7 +58,7 @@ def spoilt(value):
         lambda x: stats.norm.logpdf(x, 1, 2).sum(1),
         lambda x: special.softmax(x, axis=1),
         lambda x: special.logsumexp(x, axis=1),
-        lambda x: stats.zscore(x, axis=None),
+        lambda x: stats.zscore(x, axis=None, ddof=1),
     ],
 )
 def test_a_function_that_only_checks_and_computes_is_one_region(function):

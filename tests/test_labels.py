@@ -1,6 +1,7 @@
 """pandas, xarray and masked arguments give what they would undecorated."""
 
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -138,6 +139,59 @@ def test_pandas_decides_the_promotion(dtype, size):
     for function in (lambda x: x * 0.1, lambda x: x * np.float64(0.1), lambda x: x > np.float64(0.1), lambda x: x / x):
         fuses(function, x)
     fuses(lambda x: np.clip(x, 0.3, 2), x)
+
+
+def test_formulas_between_the_librarys_calls_are_fused():
+    def features(model):
+        table = model.table
+        middle = (table["p"] + table.q) / 2
+        table["r"] = abs(middle - middle.cummax()) * SCALE
+        return table.pipe(lambda t: t["r"] * t["p"] - 1)
+
+    ours, theirs = (types.SimpleNamespace(table=frame().assign(text="a")) for _ in range(2))
+    before = fx.stats().launches
+    assert_same(fx.jit(features)(ours), features(theirs))
+    assert_same(ours.table, theirs.table)
+    assert fx.stats().launches - before == 3
+
+
+def test_one_record_serves_all_names_and_attributes(recordings):
+    function = fx.jit(lambda x, y: x * y + 1)
+    for name, other, unit in [("a", "a", "m"), ("a", "b", "s"), (1, 1.0, [1]), (None, ("t", 2), np.arange(2))]:
+        x, y = series(name=name), series(name=other)
+        x.attrs["unit"] = y.attrs["unit"] = unit
+        result, expected = function(x, y), x * y + 1
+        assert repr((result.name, result.attrs)) == repr((expected.name, expected.attrs))
+    assert len(recordings) == 1
+
+
+def test_labels_that_change_between_calls_are_seen():
+    function, x, y = fx.jit(lambda x, y: x * y + 1), series(), series(index=LABELS.copy())
+    one, other = field(), field()
+    for change in (lambda: setattr(y.index, "name", "other"), lambda: setattr(y, "index", LABELS[::-1])):
+        function(x, y)
+        change()
+        assert_same(function(x, y), x * y + 1)
+    for name, value in [("height", 3.0), ("t", [20, 30])]:
+        function(one, other)
+        other.coords[name] = value
+        assert_same(function(one, other), one * other + 1)
+
+
+def test_stacked_dimensions_keep_their_index():
+    assert fuses(lambda x, y: (x * y - 1).where(x > 0), *(field().stack(cell=("t", "x")) for _ in range(2)))
+
+
+def test_a_result_shares_nothing_that_it_would_not_undecorated():
+    def function(table):
+        return table["p"], table["p"], table["p"].astype(float), table["p"] * 2
+
+    table = frame()
+    first, *others = fx.jit(function)(table)
+    for each in (first, others[1]):
+        each.iloc[0] = 9
+    assert_same(table, frame())
+    assert_same(others[0], frame()["p"])
 
 
 def test_errors_are_the_librarys_own():

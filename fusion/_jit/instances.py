@@ -6,7 +6,7 @@ import operator
 import types
 from typing import Any
 
-from fusion._jit import objects, purity
+from fusion._jit import libraries, objects, purity
 from fusion._jit.inspection import Inspector
 from fusion._jit.values import ARITHMETIC, COMPARISONS, IN_PLACE, MISSING, PROTOCOLS, Ref, Sort, actual
 from fusion.core.trees import is_named_tuple
@@ -20,7 +20,8 @@ def construct(tracer: Inspector, kind: Any, args: Any, kwargs: dict[str, Any]) -
         tracer.refuse(kind)
     if _is_generated_tuple(kind):
         return kind(*args, **kwargs)
-    if kind.__new__ is not object.__new__ or purity.package_of(kind) in purity.NEVER_ENTERED:
+    is_closed = purity.package_of(kind) in purity.NEVER_ENTERED  # which a library's class may claim to be
+    if kind.__new__ is not object.__new__ or (is_closed and not any(map(libraries.is_library, vars(kind).values()))):
         tracer.refuse(kind)
     made = Ref(tracer, Sort.MADE, "", object.__new__(kind))
     if _has_generated_init(kind):

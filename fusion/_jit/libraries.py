@@ -3,7 +3,6 @@
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +12,7 @@ from fusion._jit import purity
 from fusion._jit.reader import Reader
 
 PACKAGES = ("scipy", "sklearn", "skimage", "array_api_compat", "array_api_extra")
-NUMPY_INFO = getattr(np, "__array_namespace_info__", object)()  # since NumPy 2.1
 MEMOISED = type(functools.lru_cache(len))
-# These look only at what a function or a class is.
-REFLECTING = (inspect.isclass, inspect.isfunction, inspect.ismethod)
 
 
 def is_library(function: Any) -> bool:
@@ -40,11 +36,6 @@ def bare(function: Any) -> Any:
 def only_checks(function: types.FunctionType) -> bool:
     """By its name. Such a function is long and gains nothing, so to try a driver would only slow the first call."""
     return function.__code__.co_name.lstrip("_").startswith(("check_", "validate_", "assert_"))
-
-
-def describes_numpy(function: Any) -> bool:
-    """Whether this is a method of the object that tells a library what NumPy can do."""
-    return any(function is each for each in vars(type(NUMPY_INFO)).values())
 
 
 def calls_back(function: Any) -> bool:
@@ -108,15 +99,3 @@ class WarningState:
 
     def __exit__(self, *error: object) -> None:
         self.reader.filters -= 1
-
-
-def on_warnings(reader: Reader, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A library's call of one of `WARNING_FUNCTIONS`."""
-    if function is warnings.catch_warnings and not args and not kwargs:
-        return WarningState(reader)
-    if function is not warnings.catch_warnings and reader.filters and args and reader.pin(args[0]) == "ignore":
-        return None
-    return reader.refuse(function)
-
-
-WARNING_FUNCTIONS = (warnings.catch_warnings, warnings.simplefilter, warnings.filterwarnings)

@@ -21,7 +21,7 @@ from fusion._array.qarray import QArray
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._array.trace import run_under
 from fusion._array.varying import Varying, peek
-from fusion._jit import instances, libraries, objects, purity, sourceless
+from fusion._jit import allowances, instances, libraries, objects, purity, sourceless
 from fusion._jit.expressions import StackFrame
 from fusion._jit.inspection import Inspector
 from fusion._jit.namespaces import Surroundings
@@ -46,7 +46,6 @@ from fusion._jit.values import (
 from fusion._jit.wrappers import is_bound, is_function, is_jitted, is_operator
 from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
-from fusion._ops.formulas import TRUTHS
 from fusion._ops.standard import RECORDABLE
 from fusion._run.devices import checked_name
 from fusion.core.errors import DeviceError, UnsupportedError
@@ -111,46 +110,13 @@ class Tracer(Inspector):
             function = libraries.bare(function.target_)
         elif not purity.is_fixed(function):
             self.refuse(function)
-        if self.in_library and (outcome := self._for_library(function, args, kwargs)) is not MISSING:
+        if self.in_library and (outcome := allowances.call(self, function, args, kwargs)) is not MISSING:
             return outcome
         if (question := _QUESTIONS.get(id(function))) is not None:
             return question(self, *args, **kwargs)
         if id(function) in SYNTAX and args and not kwargs:
             return self._syntax(function, *args)
         return self._fixed(function, args, kwargs)
-
-    def _for_library(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """What a library may do in a region, and the user's code may not. `MISSING` for anything else."""
-        if function is bool and args and type(args[0]) is Array:
-            return self.assumptions.truth(args[0])
-        if (function is any or function is all) and len(args) == 1:
-            return function(self.call(bool, each) for each in self.opened(args[0]))
-        if any(function is each for each in TRUTHS):
-            return self.call(bool, self.operate(TRUTHS[function], function, args, kwargs))
-        if function is np.place and not kwargs:
-            return self._place(*self.lower(args))
-        if any(function is each for each in libraries.WARNING_FUNCTIONS):
-            return libraries.on_warnings(self, function, args, kwargs)
-        if function is type(libraries.NUMPY_INFO) and function is not object:
-            return self.known(libraries.NUMPY_INFO)
-        if type(function) is types.FunctionType and libraries.describes_numpy(function):
-            return self.hoist(function, *args, **kwargs) if self.is_static((*args[1:], *kwargs.values())) else MISSING
-        if any(function is each for each in libraries.REFLECTING):
-            return function(actual(*args)) if type(args[0]) is Ref else MISSING
-        return MISSING
-
-    def _place(self, target: Any, mask: Any, values: Any) -> Any:
-        """`np.place` is `np.putmask` if there is one value, or one for each element and the mask leaves none out."""
-        if type(target) is not Array or type(mask) is not Array:
-            return MISSING
-        values = self.call(np.asarray, values) if not self.is_static(values) else values
-        if type(values) is Array and values.size == 1:
-            values = values.reshape(())
-        elif type(values) is Array and values.size == target.size == mask.size and self.call(bool, mask.all()):
-            return self.call(np.copyto, target, values.reshape(target.shape), "safe")
-        elif not isinstance(actual(values), float):
-            return MISSING
-        return self.call(np.putmask, target, mask, values) if target.dtype == np.float64 else MISSING
 
     def _object(self, function: Ref, args: Any, kwargs: dict[str, Any]) -> Any:
         target, label = function.target_, function.label_
