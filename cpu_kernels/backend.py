@@ -10,10 +10,11 @@ from fusion.core.backend import DeviceInfo, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
-from fusion.core.products import Packing
+from fusion.core.products import Packing, Product
 from fusion.core.sizes import later, least, most
 from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
+from fusion.cpu_kernels.attention.plan import AttentionPlan, is_worth_joining
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
@@ -72,18 +73,21 @@ class CpuBackend:
         if launch.scattering is not None:
             stages = scatter_stages(launch, host_target(), _buffer_count([launch])).stages
         elif launch.product is not None:
-            stages = ProductPlan(launch, host_target(), _buffer_count([launch])).stages
+            stages = _product_plan(launch, _buffer_count([launch])).stages
         else:
             stages = [ordinary_stage(launch, host_target())]
-        variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, stage.epilogue) if variant)
+        variants = dict.fromkeys(variant for stage in stages for variant in (stage.variant, *stage.epilogues))
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
-        cells = max((cell for launch in launches for cell in launch.scalars), default=-1) + 1
+        cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
         planned = [_tasks(launch, buffers) for launch in launches]
         tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
+
+    def takes_attention(self, first: Product, second: Product, /) -> bool:
+        return is_worth_joining(first, second)
 
     def has_transforms(self) -> bool:
         return False
@@ -116,16 +120,21 @@ def make_task(launch: Launch) -> runtime.Task:
 
 
 def _buffer_count(launches: Sequence[Launch]) -> int:
+    launches = [part for launch in launches for part in launch.parts]
     numbers = [access.buffer for launch in launches for access in launch.accesses]
     products = [launch.product for launch in launches if launch.product is not None]
     numbers += [operand.buffer for product in products for operand in product.operands]
     return max(numbers, default=-1) + 1
 
 
+def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
+    return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
+
+
 def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
     """With the bytes that they need in the buffer numbered `scratch`."""
     if launch.product is not None:
-        plan = ProductPlan(launch, host_target(), scratch)
+        plan = _product_plan(launch, scratch)
         return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
     if launch.scattering is not None:
         stages, scratch_bytes = scatter_stages(launch, host_target(), scratch)

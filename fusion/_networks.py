@@ -1,9 +1,10 @@
-"""The public names for matrix products, convolutions, pooling and resizing."""
+"""The public names for matrix products, attention, convolutions, pooling and resizing."""
 
 from fusion._operator import numpy_operator, own_operator
-from fusion._ops import convolution, pooling, resizing, volumes
+from fusion._ops import attending, convolution, pooling, resizing, volumes
 
 __all__ = [
+    "attention",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -26,6 +27,7 @@ __all__ = [
     "vecdot",
 ]
 
+attention = own_operator(attending.attention)
 conv1d, conv_transpose1d = map(own_operator, volumes.of_rank(1))
 conv2d, conv_transpose2d = map(own_operator, [convolution.conv2d, volumes.of_rank(2)[1]])
 conv3d, conv_transpose3d = map(own_operator, volumes.of_rank(3))

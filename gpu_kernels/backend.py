@@ -14,7 +14,7 @@ from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
 from fusion.core.operations import Op
-from fusion.core.products import Packing
+from fusion.core.products import Packing, Product
 from fusion.core.sizes import later, most, pinned, varies
 from fusion.gpu_kernels import transforms
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
@@ -110,6 +110,9 @@ class OpenCLBackend:
 
     def _with_workspaces(self, runner: QueueRunner, *sizes: int) -> Callable[..., None]:
         return lambda scalars, *buffers: runner(scalars, *buffers, *[self.allocate((size,), UINT8) for size in sizes])
+
+    def takes_attention(self, first: Product, second: Product, /) -> bool:
+        return False
 
     def has_transforms(self) -> bool:
         # Work on a device without float64 may yet move to the CPU, which has none.

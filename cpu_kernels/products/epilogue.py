@@ -34,13 +34,17 @@ def build_epilogue(epilogue: EpilogueVariant, target: Target) -> ir.Module:
         with values.at(lane_axis, first_column + column, span):
             values.hoist(body)
             with code.loop(0, count) as row, values.at(row_axis, top + row):
-                place = values.memory.at(code.pointer(block), (done + row) * pitch + column, dtype)
+                element = (done + row) * pitch + column
+                place = values.memory.at(code.pointer(block), element, dtype)
                 values.define(product, values.memory.read(place, dtype, span.lanes))
                 for n in body:
-                    if steps[n].op in WRITES:
+                    if steps[n].op not in WRITES:
+                        values.compute(n)
+                    elif epilogue.kept_at is None:
                         values.write(n, None)
                     else:
-                        values.compute(n)
+                        kept = values.memory.at(code.pointer(block + epilogue.kept_at), element, steps[n].dtype)
+                        values.memory.write(kept, values.get(steps[n].args[0], span.lanes))
 
     progress = code.variable(0)
     with code.forever() as finished, ExitStack() as places:

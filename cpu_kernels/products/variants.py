@@ -95,9 +95,11 @@ class EpilogueVariant(NamedTuple):
     """A function of (parameters, buffers, scalars, block, pitch, first row, rows, first column, columns).
 
     Columns lie along the launch's last axis, and rows count through all the others. `pitch` is in elements.
+    With `kept_at`, its store goes to a block of the same pitch, that many bytes after the first.
     """
 
     variant: Variant
+    kept_at: int | None = None
 
 
 class PackVariant(NamedTuple):

@@ -50,7 +50,11 @@ def _graph(kernel: KernelReport) -> list[_Node]:
         if op in READS:
             sources.insert(0, read(launch.accesses[attribute].buffer, dtype))
         elif op == Op.PRODUCT and launch.product is not None:
-            sources += [read(each.buffer, each.dtype) for each in launch.product.operands]
+            sources += [read(each.buffer, each.dtype) for each in launch.product.operands if each.buffer >= 0]
+            for scores in launch.parts[1:]:
+                loads = [each for each in scores.kernel.instructions if each.op in READS]
+                sources += [read(scores.accesses[each.attribute].buffer, each.dtype) for each in loads]
+                sources += [read(each.buffer, each.dtype) for each in scores.product.operands] if scores.product else []
         if op == Op.STORE:
             nodes[n] = _Node(f"write {dtype}", "write", sources, kernel._buffer(launch.accesses[attribute].buffer))
         elif op in (Op.LOAD, Op.BITCAST) and sources:

@@ -30,7 +30,7 @@ class KernelReport:
 
     @property
     def kind(self) -> str:
-        """One of "map", "table", "reduce", "scan", "matmul", "conv", "scatter", "sort" and "fft"."""
+        """One of "map", "table", "reduce", "scan", "matmul", "conv", "attention", "scatter", "sort" and "fft"."""
         return self._step.launch.kernel.kind
 
     @property
@@ -51,15 +51,15 @@ class KernelReport:
     @property
     def operations(self) -> tuple[str, ...]:
         """The primitives that it computes, in order."""
-        instructions = self._step.launch.kernel.instructions
+        instructions = [each for part in reversed(self._step.launch.parts) for each in part.kernel.instructions]
         return tuple(name_of_instruction(each) for each in instructions if each.op not in _UNREMARKABLE)
 
     @property
     def bytes_read(self) -> int:
         """From memory. An element that is broadcast counts once."""
-        product = self._step.launch.product
-        operands = () if product is None else product.operands
-        return _bytes(self._step.launch, READS) + sum(each.layout.size * each.dtype.itemsize for each in operands)
+        parts = self._step.launch.parts
+        operands = [each for part in parts if part.product for each in part.product.operands if each.buffer >= 0]
+        return sum(_bytes(part, READS) for part in parts) + sum(x.layout.size * x.dtype.itemsize for x in operands)
 
     @property
     def bytes_written(self) -> int:

@@ -149,13 +149,15 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
 
 
 def buffers_of(launch: Launch) -> list[int]:
-    """That of each access, and then those of the product's operands."""
+    """That of each access, then those of the product's operands, and then those of its scores."""
     operands: tuple[Access | Operand, ...] = () if launch.product is None else launch.product.operands
-    return [each.buffer for each in (*launch.accesses, *operands)]
+    own = [each.buffer for each in (*launch.accesses, *operands)]
+    return own if launch.attention is None else own + buffers_of(launch.attention.scores)
 
 
 def renumber(launch: Launch, numbers: dict[int, int]) -> Launch:
     accesses = tuple(access._replace(buffer=numbers[access.buffer]) for access in launch.accesses)
     if (product := launch.product) is not None:
         product = product.with_operands([each._replace(buffer=numbers[each.buffer]) for each in product.operands])
-    return dataclasses.replace(launch, accesses=accesses, product=product)
+    attention = launch.attention and launch.attention._replace(scores=renumber(launch.attention.scores, numbers))
+    return dataclasses.replace(launch, accesses=accesses, product=product, attention=attention)

@@ -8,6 +8,7 @@ import operator
 
 import numpy as np
 
+from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
@@ -40,7 +41,7 @@ class Plan:
     def __init__(self, program: Program, backend: Backend) -> None:
         self.program = program
         self.backend = backend
-        buffers, lowered = self._lower(program)
+        buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
@@ -54,8 +55,21 @@ class Plan:
         ]
         steady = program.lasting.difference(entry.attribute for entry in updated if entry.op == Op.BUFFER)
         self.steps = [self._with_packing(step, steady) for step in steps]
-        self.kernels = frozenset(step.launch.kernel for step in self.steps)
+        self.kernels = frozenset(part.kernel for step in self.steps for part in step.launch.parts)
         check_kernels(self.kernels)
+
+    def _with_attention(self, program: Program) -> tuple[Buffers, list[Step]]:
+        softmaxes = find_softmaxes(program, self.backend)
+        while True:
+            buffers, steps = self._lower(without_softmaxes(program, softmaxes))
+            results, taken = [buffers.home(n) for n in program.outputs], []
+            for softmax in softmaxes:
+                if fewer := joined(steps, buffers.home(softmax.scores), softmax, results):
+                    steps = fewer
+                    taken.append(softmax)
+            if len(taken) == len(softmaxes):
+                return buffers, steps
+            softmaxes = taken
 
     def _lower(self, program: Program) -> tuple[Buffers, list[Step]]:
         alone: dict[int, str] = {}
@@ -76,7 +90,7 @@ class Plan:
         return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
 
     def _with_packing(self, step: Step, steady: frozenset[int]) -> Step:
-        product = step.launch.product
+        product = None if step.launch.attention else step.launch.product
         if product is None or product.right.buffer not in steady or not (how := self.backend.packing(step.launch)):
             return step
         wanted, known = (product.right.buffer, how.key), [(buffer, each.key) for buffer, each in self.packings]

@@ -25,7 +25,7 @@ from fusion.core.kernel import ACCESSES, MOVES, WRITES, Access, Launch
 from fusion.core.layout import Layout, without_repeats
 from fusion.core.nest import Nest, NestRunner
 from fusion.core.operations import Op
-from fusion.core.products import Packing
+from fusion.core.products import Packing, Product
 from fusion.core.sizes import later, most, varies
 
 # For each operand. Transfers to a GPU pass through pinned memory from 32 MB on, and are then four times as fast.
@@ -132,6 +132,9 @@ class Streamed:
 
     def source(self, launch: Launch, /) -> str:
         return (cpu() if _stays_on_host(launch) else self.device).source(launch)
+
+    def takes_attention(self, first: Product, second: Product, /) -> bool:
+        return self.device.takes_attention(first, second)
 
     def has_transforms(self) -> bool:
         return self.device.has_transforms()

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
-from fusion.core.products import Packing
+from fusion.core.products import Packing, Product
 
 # A block of a device's memory, freed when the last reference goes. On the CPU it is an aligned, C-contiguous ndarray
 # of any shape; elsewhere only the back end looks inside.
@@ -78,6 +78,9 @@ class Backend(Protocol):
 
         The launches may hold sizes that vary, and the runner is then one that is made `later`.
         """
+
+    def takes_attention(self, first: Product, second: Product, /) -> bool:
+        """Whether two matmuls with a softmax between them are better off as one launch."""
 
     def has_transforms(self) -> bool:
         """Whether it has Fourier transforms at all."""

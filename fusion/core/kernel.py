@@ -74,7 +74,7 @@ class Kernel(NamedTuple):
         """The name that `explain` gives to this sort of kernel."""
         for instruction in self.instructions:
             if instruction.op == Op.PRODUCT:
-                return "matmul" if instruction.attribute == ProductKind.MATMUL else "conv"
+                return "conv" if instruction.attribute == ProductKind.DEPTHWISE else str(instruction.attribute)
             if instruction.op in (Op.SCATTER, Op.SORT, Op.FFT):
                 return str(instruction.op)
         if len(self.parents) > 1:
@@ -140,6 +140,21 @@ class Access(NamedTuple):
     strides: tuple[tuple[int, ...], ...]
 
 
+class Attention(NamedTuple):
+    """Stands for the left operand of a matmul, which is then in no buffer: it is the softmax of each row of `scores`.
+
+    That is the launch of another matmul of floats, with as many matrices and rows. Its one write is its last
+    instruction, a store without a buffer, in the dtype in which the second product is summed.
+
+    Unless it `is_shifted`, a softmax is NaN or 0 where its exponentials overflow or all vanish. With a `diagonal`, a
+    score is -inf if its column is greater than its row plus that. A weight of 0 times an infinite value is still NaN.
+    """
+
+    scores: "Launch"
+    is_shifted: bool
+    diagonal: int | None
+
+
 @dataclass(frozen=True, slots=True)
 class Launch:
     """One run of a kernel.
@@ -160,6 +175,12 @@ class Launch:
     last_extent: int | None = None
     product: Product | None = None
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
+    attention: Attention | None = None
+
+    @property
+    def parts(self) -> tuple["Launch", ...]:
+        """The launch itself, and that of its scores if it has any."""
+        return (self,) if self.attention is None else (self, self.attention.scores)
 
     def iterations(self, loop: int) -> int:
         """How often the body of `loop` runs in the whole launch."""

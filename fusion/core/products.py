@@ -36,6 +36,7 @@ class ProductKind(StrEnum):
     MATMUL = auto()
     CONV = auto()
     DEPTHWISE = auto()
+    ATTENTION = auto()  # only of the instruction, in a launch that has `attention`
 
 
 def sum_dtype(operand: DType) -> DType:

@@ -1,0 +1,1 @@
+"""Attention, with scores that never leave the stack. `plan` chooses the stages, and `blocks` writes the code."""
