@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from fusion.core.kernel import Launch
 from fusion.core.operations import Op
+from fusion.cpu_kernels.attention.variants import AttentionVariant
 from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
 from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
 from fusion.cpu_kernels.runtime import Task
@@ -14,7 +15,7 @@ from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, spe
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant
+AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant | AttentionVariant
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -22,16 +23,21 @@ _CYCLES_PER_INSTRUCTION = 0.7
 
 
 class Stage(NamedTuple):
-    """The address of the `epilogue`, if there is one, goes before the parameters."""
+    """The addresses of the `epilogue` and of that for `scoring`, if there are such, go before the parameters."""
 
     variant: AnyVariant
     parameters: tuple[int, ...]
     items: int
     cycles: float
     epilogue: EpilogueVariant | None = None
+    scoring: EpilogueVariant | None = None
+
+    @property
+    def epilogues(self) -> list[EpilogueVariant]:
+        return [each for each in (self.epilogue, self.scoring) if each is not None]
 
     def task(self, address_of: Callable[[AnyVariant], int]) -> Task:
-        called = () if self.epilogue is None else (address_of(self.epilogue),)
+        called = map(address_of, self.epilogues)
         return Task(address_of(self.variant), (*called, *self.parameters), self.items, self.cycles)
 
 
@@ -48,6 +54,7 @@ def dense_stage(launch: Launch, target: Target) -> Stage:
 def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
+    from fusion.cpu_kernels.attention.blocks import QueryBlocks
     from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, tiles
     from fusion.cpu_kernels.products.frame import Frame
     from fusion.cpu_kernels.scatter_skeleton import build_scatter
@@ -66,6 +73,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case TileVariant():
             kind = tiles.Tiles if variant.panel.narrow is None else expanding.ExpandingTiles
             return frame.over_items(kind(frame, variant).write)
+        case AttentionVariant():
+            return frame.over_items(QueryBlocks(frame, variant).write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

@@ -157,3 +157,15 @@ ushort half_tanh(ushort bits) { return @narrow(@exact_tanh(@widen(bits))); }
 HALF_OPERATION(add, "add.rn.f16", +)
 HALF_OPERATION(subtract, "sub.rn.f16", -)
 HALF_OPERATION(multiply, "mul.rn.f16", *)
+
+//# rough_exp
+// For a result that is rounded to float16.
+float rough_exp_$T(float x) {
+#ifdef HAS_PTX_HALF
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+    return power;
+#else
+    return @exact_exp(x);
+#endif
+}

@@ -7,7 +7,7 @@ total of its weights and its sums of values; when the first grows, the other two
 import math
 from collections.abc import Callable
 
-from fusion.core.dtypes import BOOL, DType
+from fusion.core.dtypes import DType
 from fusion.cpu_kernels.attention.variants import (
     FINISHING,
     MOST_ROWS,
@@ -142,12 +142,12 @@ class QueryBlocks:
         left = code.variable(rows)
         with code.forever() as finished:
             row = left.get() - 1
-            peak, counts = self._of_row(self.peaks, row), Sum(self.memory, BOOL, self.lanes)
+            peak, counts = self._of_row(self.peaks, row), Sum(self.memory, self.dtype, self.lanes)
             with code.loop(0, count, self.lanes) as key:
                 score = self._get(self.scores, row * pitch + key)
                 vanishes = (score - peak < -SATURATED[self.dtype.itemsize]) | score.equals(-math.inf)
-                counts.set(counts.get() | ~vanishes)
-            code.leave(finished, counts.get().any())
+                counts.set(vanishes.select(counts.get(), 1))
+            code.leave(finished, counts.get().differs(0).any())
             left.set(row)
             code.leave(finished, row.equals(0))
         return left.get().equals(0)

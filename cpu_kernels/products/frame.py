@@ -56,10 +56,10 @@ class Frame:
             rest.set(rest.get() // extent)
         return total.get()
 
-    def finish_block(self, block: Value, pitch: Operand, row: Word, rows: Word, column: Word, columns: Word) -> None:
-        """Run the epilogue on a block of sums."""
+    def finish_block(self, block: Value, pitch: Operand, row: Word, rows: Word, column: Word, columns: Word, named_by: tuple[int, int] = (EPILOGUE_ADDRESS, EPILOGUE_WORDS)) -> None:
+        """Run an epilogue on a block of sums."""
         code = self.code
-        address, start = (code.cell(self.parameters, word).get() for word in (EPILOGUE_ADDRESS, EPILOGUE_WORDS))
+        address, start = (code.cell(self.parameters, word).get() for word in named_by)
         words = code.advance(self.parameters, start * WORD_BYTES)
         place = code.address(block), pitch, row, rows, column, columns
         code.call(address, VOID, words, self._buffers, self._scalars, *place)

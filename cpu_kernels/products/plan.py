@@ -194,8 +194,8 @@ class ProductPlan:
             left.dtype, right.dtype, lanes, unrolled, self._launch.kernel.has_right_zero
         )
         room = _DEPTHWISE_BLOCK_BYTES // size
-        block_channels = _even_part(channels, room // STRIP, lanes)
-        block_pixels = _even_part(result_width, room // block_channels, STRIP)
+        block_channels = even_part(channels, room // STRIP, lanes)
+        block_pixels = even_part(result_width, room // block_channels, STRIP)
         operands = (*_place(left), *_place(right), *self._zero_points(variant.has_right_zero))
         words = variants.DepthwiseWords(
             height,
@@ -220,7 +220,7 @@ class ProductPlan:
         items: int,
         cycles: float,
     ) -> None:
-        epilogue, epilogue_words = _epilogue(self._launch)
+        epilogue, epilogue_words = epilogue_of(self._launch)
         lanes = register_lanes(self._launch.kernel, self._target)
         cost = sum(operation_cost(step.op, lanes) for step in self._launch.kernel.instructions)
         cycles += cost * math.prod(self._product.shape) / lanes
@@ -287,12 +287,12 @@ def _merged(extents: Shape, strides: tuple[int, ...]) -> Axes:
 def _segments(walk: _Walk, weights: Weights) -> tuple[Axes, int]:
     """The runs cut to fit a chunk, as (offset, steps), and how many of them make a chunk."""
     room, size = _CHUNK_BYTES // weights.panel.step_bytes, weights.panel.arithmetic.total.itemsize
-    steps = _even_part(weights.run_steps, room, CACHE_LINE // size)
+    steps = even_part(weights.run_steps, room, CACHE_LINE // size)
     starts = [n * steps for n in range(-(-weights.run_steps // steps))]
     segments = [
         (run + start * walk.step, least(steps, weights.run_steps - start)) for run in walk.runs for start in starts
     ]
-    return segments, _even_part(len(segments), room // segments[0][1], 1)
+    return segments, even_part(len(segments), room // segments[0][1], 1)
 
 
 def _blocks(walk: _Walk, blocks: Blocks) -> Axes:
@@ -301,7 +301,7 @@ def _blocks(walk: _Walk, blocks: Blocks) -> Axes:
     return [(n * blocks.size * walk.step, blocks.size // blocks.per_byte) for n in range(count)]
 
 
-def _even_part(total: int, room: int, unit: int) -> int:
+def even_part(total: int, room: int, unit: int) -> int:
     """The size, a multiple of `unit` and at most `room`, that cuts `total` into few parts of nearly equal size."""
     units = -(-total // unit)
     parts = -(-units // (room // unit))
@@ -313,10 +313,10 @@ def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:
     cores = os.cpu_count() or 1
     wanted, needed = (-(-rows // -(-items // panels)) for items in (_ITEMS_PER_CORE * cores, cores))
     fitting = min(BLOCK_BYTES // panel.row_bytes, MOST_BLOCK_ROWS)
-    return _even_part(rows, least(fitting, most(wanted, least(needed, 10 * height) + height - 1)), height)
+    return even_part(rows, least(fitting, most(wanted, least(needed, 10 * height) + height - 1)), height)
 
 
-def _epilogue(launch: Launch) -> tuple[variants.EpilogueVariant, tuple[int, ...]]:
+def epilogue_of(launch: Launch) -> tuple[variants.EpilogueVariant, tuple[int, ...]]:
     steps = [
         step._replace(args=(), attribute=None) if step.op == Op.PRODUCT else step for step in launch.kernel.instructions
     ]

@@ -9,7 +9,7 @@ from fusion._array.array import Array
 from fusion._array.operands import as_array, broadcast_shapes, elementwise, result
 from fusion._ops.activations import softmax
 from fusion._ops.elementwise import operand
-from fusion._ops.matmul import matmul, stacked_sums
+from fusion._ops.matmul import stacked_sums
 from fusion._ops.products import Factors
 from fusion._ops.views import broadcast_to
 from fusion.core import graph
@@ -34,8 +34,6 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     (rows, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
     if scale is not None and np.ndim(scale):
         raise ValueError(f"attention: scale must be a single number, not of shape {today(np.shape(scale))}")
-    if keys == 0:
-        return matmul(broadcast_to(query, (*batch, rows, depth))[..., :0], broadcast_to(value.sum(-3, keepdims=True) if group > 1 else value, (*batch, 0, width)))
     inner = batch if group == 1 else (*batch[:-1], batch[-1] // group, group)
     query = broadcast_to(query, (*batch, rows, depth)).reshape(*inner, rows, depth)
     key, value = (each if group == 1 else each[..., None, :, :] for each in (key, value))
@@ -49,7 +47,9 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     if causal:
         position = result(graph.iota(rows + keys), contiguous((rows + keys,)), [scores])
         scores = _kept(broadcast_to(position[rows:], scores.shape) <= position[keys:, None], scores)
-    return matmul(softmax(scores).astype(dtype, copy=False), value).reshape(*batch, rows, width)
+    weights = softmax(scores) if keys else scores
+    sums = stacked_sums(Factors(weights.astype(dtype, copy=False), value), inner)
+    return sums.astype(dtype, copy=False).reshape(*batch, rows, width)
 
 
 def _kept(mask: Array, scores: Array) -> Any:

@@ -47,7 +47,7 @@ def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
     return reduce(Reducer.SUM, terms, (axis % terms.ndim,))
 
 
-def _stacked(operands: Factors, batch: Shape) -> Any:
+def stacked_sums(operands: Factors, batch: Shape) -> Any:
     """The sums (*batch, m, n) of operands with two axes or more."""
     left, right = operands.left, operands.right
     (m, k), n = left.shape[-2:], right.shape[-1]
@@ -77,17 +77,17 @@ def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
         raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
     turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
     blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
-    return view(_stacked(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
+    return view(stacked_sums(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
 
 
 def _sums(operands: Factors, batch: Shape) -> Any:
     """The kernels know one zero point on the left. Those of single rows are taken off afterwards, still in int32."""
     if not operands.quantized or not operands.quantized[0].zero.ndim or not operands.left.size:
-        return _stacked(operands, batch)
+        return stacked_sums(operands, batch)
     first, second = operands.quantized
     is_known = not isinstance(first.zero, Array)
     shared = first.zero[0, ...] if is_known else np.zeros((), INT32)
-    sums = _stacked(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
+    sums = stacked_sums(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
     if is_known and (first.zero == shared).all():
         return sums
     columns = reduce(Reducer.SUM, second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)

@@ -1,0 +1,1 @@
+"""Attention in one kernel. `choice` says when and in which tiles, and `tiles` puts the code together."""
