@@ -7,7 +7,13 @@ from fusion.core.kernel import Launch
 from fusion.core.operations import Op
 from fusion.cpu_kernels.attention.variants import AttentionVariant
 from fusion.cpu_kernels.layout import Arrangement, LaneLayout, choose_layout
-from fusion.cpu_kernels.products.variants import DepthwiseVariant, EpilogueVariant, PackVariant, TileVariant
+from fusion.cpu_kernels.products.variants import (
+    DepthwiseVariant,
+    EpilogueVariant,
+    PackVariant,
+    ThinVariant,
+    TileVariant,
+)
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
@@ -15,7 +21,9 @@ from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, spe
 if TYPE_CHECKING:
     from llvmlite import ir
 
-AnyVariant: TypeAlias = Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | DepthwiseVariant | AttentionVariant
+AnyVariant: TypeAlias = (
+    Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | ThinVariant | DepthwiseVariant | AttentionVariant
+)
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
 _BYTES_PER_CYCLE = 24
@@ -55,7 +63,7 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
     """The module of the variant's function `kernel`."""
     # A process that finds its kernels in the cache does not pay for importing the generators.
     from fusion.cpu_kernels.attention.blocks import QueryBlocks
-    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, tiles
+    from fusion.cpu_kernels.products import depthwise, epilogue, expanding, panels, thin, tiles
     from fusion.cpu_kernels.products.frame import Frame
     from fusion.cpu_kernels.scatter_skeleton import build_scatter
     from fusion.cpu_kernels.skeletons import build_kernel
@@ -75,6 +83,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
             return frame.over_items(kind(frame, variant).write)
         case AttentionVariant():
             return frame.over_items(QueryBlocks(frame, variant).write)
+        case ThinVariant():
+            return frame.over_items(thin.Thin(frame, variant).write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

@@ -1,12 +1,24 @@
 """`fx.attention`, and its formula in NumPy, against that formula in float64."""
 
+import os
+
 import numpy as np
 import pytest
 import scipy.special
 
 import fusion as fx
+from fusion._plan import plan
+from fusion._run.devices import choose
+from fusion.gpu_kernels.attention import choice
 
 TOLERANCES = {"float16": 3e-3, "float32": 4e-6, "float64": 1e-14}
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(choice, "is_quicker", lambda *args: True)
+    yield
+    plan._plan_of_fixed_sizes.cache_clear()
 
 
 def normal(*shapes, dtype="float32"):
@@ -78,6 +90,26 @@ def test_masks(device, shape):
 def test_shared_heads(device, shared):
     q, k, v, bias = normal((2, 6, 37, 16), (*shared, 45, 16), (*shared, 45, 16), (6, 1, 45))
     check(q, k, v, bias, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "causal"), [((150, 200, 64, 64), False), ((130, 330, 72, 24), True), ((40, 17, 16, 128), True)]
+)
+def test_tensor_cores(device, monkeypatch, sizes, causal):
+    """A device that has none runs their twins."""
+    if device == "cpu":
+        pytest.skip("only OpenCL has them")
+    backend = choose(device, []).backend
+    if backend.limits.has_tensor_cores and not (choice.USES_TENSOR_CORES or os.environ.get("FUSION_TEST_TENSOR_CORES")):
+        pytest.skip("the PTX is not in use")
+    monkeypatch.setattr(choice, "USES_TENSOR_CORES", True)
+    monkeypatch.setattr(backend, "limits", backend.limits._replace(has_tensor_cores=True, units=1))
+    q, k, v = heads(*sizes, batch=(3,), dtype="float16")
+    v[1, -1, 3], k[2, 0, 1] = np.inf, np.nan
+    mask = normal(sizes[:2])[0] > -1
+    jitted = fx.jit(lambda *args: fx.attention(*args, causal=causal))
+    assert_close(jitted(q, k, v, mask), reference(q, k, v, mask, causal), "float16")
+    assert "ldmatrix" in jitted.explain(q, k, v, mask).kernels[0].source
 
 
 def test_layouts(device):

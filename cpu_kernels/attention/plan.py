@@ -54,7 +54,7 @@ class AttentionPlan:
         keys, values = weights_of(scores, target), weights_of(launch, target)
         assert keys is not None and values is not None
         operands = self._queries(scores), self._panels(first, keys), self._panels(second, values)
-        heights = tile_height(keys.panel, target), tile_height(values.panel, target)
+        heights = [tile_height(each.panel, target, has_blocks=False) for each in (keys, values)]
         variant = AttentionVariant(keys.panel, heights[0], values.panel, heights[1], is_shifted)
 
         matrices, rows = math.prod(first.shape[:-2]), first.shape[-2]

@@ -6,19 +6,20 @@ import os
 from typing import NamedTuple
 
 from fusion.core.dtypes import INT32, DType, Shape
-from fusion.core.kernel import Launch
+from fusion.core.kernel import Access, Launch
 from fusion.core.layout import contiguous, merge_axes
 from fusion.core.operations import Op
-from fusion.core.product_loops import as_reduction, window_shape
+from fusion.core.product_loops import Factor, as_reduction, summing, window_shape
 from fusion.core.products import Blocks, Operand, Product, ProductKind, sum_dtype
 from fusion.core.sizes import least, most
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, variants
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STREAMS, STRIP, Panel
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
+    is_streamed,
     pack_stage,
     product_of,
     tile_height,
@@ -44,6 +45,9 @@ _CACHED_BYTES = 512 << 10
 _ITEMS_PER_CORE = 8
 # A depthwise block shares the first-level cache with a window's rows of the image.
 _DEPTHWISE_BLOCK_BYTES = 8 << 10
+# The elements in an item of a thin product, and the terms for each sum that it stores. Sharing out whole rows of a
+# matrix of 768 columns was 1.25 times as fast as sharing out its columns.
+_THIN_ITEM, _THIN_TERMS = 1 << 17, 96
 Axes = list[tuple[int, int]]
 
 
@@ -56,7 +60,9 @@ class ProductPlan:
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         weights = weights_of(launch, target)
-        if weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
+        if is_streamed(product):
+            self._thin()
+        elif weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
         elif product.kind == ProductKind.DEPTHWISE and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
             self._depthwise()
@@ -104,9 +110,12 @@ class ProductPlan:
             return left if is_ready and not launches.is_padded(self._product) else self._padded(arithmetic.left)
         if is_ready and (left.layout.strides[-1] == 1 or (arithmetic.depth == 1 and weights.panels <= _FEW_PANELS)):
             return left
-        size = arithmetic.left.itemsize
-        offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * size) // size
-        left, copy = launches.copy_matrices(self._launch, left, arithmetic.left, self._scratch, offset)
+        return self._dense_left(arithmetic.left)
+
+    def _dense_left(self, dtype: DType) -> Operand:
+        left = self._product.left
+        offset = self._reserve(math.prod(launches.distinct_shape(left.layout)) * dtype.itemsize) // dtype.itemsize
+        left, copy = launches.copy_matrices(self._launch, left, dtype, self._scratch, offset)
         self.stages.append(ordinary_stage(copy, self._target))
         return left
 
@@ -139,7 +148,7 @@ class ProductPlan:
         right, left = self._tiled_right(weights), self._tiled_left(weights)
         walk = (_walk_matrices if product.kind == ProductKind.MATMUL else _walk_images)(product, left, weights, right)
         rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
-        height = tile_height(panel, self._target)
+        height = tile_height(panel, self._target, product.blocks is not None)
         block_rows = _block_rows(rows, groups * weights.panels, panel, height)
         blocks = product.blocks
         segments, per_chunk = (_blocks(walk, blocks), 1) if blocks else _segments(walk, weights)
@@ -180,6 +189,30 @@ class ProductPlan:
         cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * per_step * panel.registers
         variant = variants.TileVariant(panel, height, left_shift, right_shift, blocks.per_byte if blocks else 0)
         self._finish(variant, (*operands, *words, *tables), items, cycles)
+
+    def _thin(self) -> None:
+        left, right, total = self._product.left, self._product.right, sum_dtype(self._product.left.dtype)
+        if left.dtype != total or left.layout.strides[-1] != 1:
+            left = self._dense_left(total)
+        rows, (terms, columns) = int(left.layout.shape[0]), right.layout.shape
+        lanes, along_terms = self._target.vector_bytes // total.itemsize, bool(right.layout.strides[1] != 1)
+        unit, room = CACHE_LINE // total.itemsize, BLOCK_BYTES // (rows * total.itemsize)
+        if along_terms:
+            width, depth = even_part(columns, most(_THIN_ITEM // terms, 4 * unit), unit), terms
+        else:
+            width, parts = even_part(columns, room, unit), 1
+            while 2 * parts * most(_THIN_ITEM // width, _THIN_TERMS * rows) <= terms:
+                parts *= 2  # which most numbers of cores divide
+            depth = -(-terms // (parts * STREAMS)) * STREAMS
+        parts, pitch = -(-terms // depth), -(-columns // unit) * unit
+        start = self._reserve(parts * rows * pitch * total.itemsize)
+        strides = left.layout.strides[0], right.layout.strides[along_terms]
+        words = (*_place(left), *_place(right), self._scratch, start, columns, terms, width, depth, pitch, *strides)
+        variant = variants.ThinVariant(total, right.dtype, lanes, rows, along_terms)
+        cycles = (rows + 2) * terms * columns / lanes
+        self.stages.append(Stage(variant, variants.ThinWords(*words), parts * -(-columns // width), cycles))
+        sums = Factor(total, Access(self._scratch, start // total.itemsize, ((pitch, 1), (rows * pitch,))))
+        self.stages.append(ordinary_stage(summing(self._launch, (self._product.shape, (parts,)), [sums]), self._target))
 
     def _depthwise(self) -> None:
         product = self._product

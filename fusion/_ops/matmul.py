@@ -24,9 +24,10 @@ from fusion._ops.products import Factors, check_bias, factors, finished, for_eac
 from fusion._ops.reductions import reduce
 from fusion._ops.retyped_views import view
 from fusion._ops.views import broadcast_to, moveaxis
+from fusion._ops.widened import is_in_memory
 from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, Shape, part_of
 from fusion.core.layout import reshaped
-from fusion.core.products import ProductKind
+from fusion.core.products import ProductKind, is_thin
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import today
 
@@ -47,15 +48,24 @@ def _sum_of_products(left: Array, right: Array, axis: int) -> Any:
     return reduce(Reducer.SUM, terms, (axis % terms.ndim,))
 
 
+def _is_worth_streaming(matrix: Array, rows: int) -> bool:
+    """A reduction is better on a device, and where it saves storing the matrix."""
+    return matrix._placement.home is None and is_in_memory(matrix) and is_thin(rows, matrix._layout)
+
+
 def stacked_sums(operands: Factors, batch: Shape) -> Any:
     """The sums (*batch, m, n) of operands with two axes or more."""
     left, right = operands.left, operands.right
     (m, k), n = left.shape[-2:], right.shape[-1]
     rows = math.prod(batch) * m
     shares_right = math.prod(right.shape[:-2]) == 1
-    # A product kernel gains by using each operand many times. A vector by a 2000 x 2000 matrix took it 450 us with
-    # packed weights and 1800 us without; the reduction took 150 to 320 us.
+    # Tiles gain by using each operand many times. A vector is for a reduction, unless its matrix can be streamed.
     has_vector = n == 1 or (rows if shares_right else m) == 1
+    if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind == "f":
+        if shares_right and _is_worth_streaming(right.reshape(k, n), rows):
+            has_vector = False
+        elif n == 1 and not batch and _is_worth_streaming(left.T, 1):
+            return product(ProductKind.MATMUL, Factors(right.T, left.T), (1, m)).reshape(m, 1)
     if left.dtype.kind == "c" and not has_vector and left.size and right.size:
         return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):
@@ -110,7 +120,7 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
     channel_axis = -1 if len(second) > 1 else None
     check_bias(bias, second[-1] if channel_axis else 1, call)
     rows, columns = math.prod(first[:-1] if len(second) < 3 else first[-2:-1]), second[-1] if channel_axis else 1
-    tiles = columns > _FEW and (rows > _FEW or columns >= _WIDE)
+    tiles = np.promote_types(x1.dtype, x2.dtype).kind in "iu" and columns > _FEW and (rows > _FEW or columns >= _WIDE)
     row_axis = -2 if len(first) > 1 else None
     operands = (
         of_codes(x1, x2, channel_axis, depth, row_axis)

@@ -194,13 +194,19 @@ class _Formula:
         if entry.op == Op.WHERE:
             (chosen, path), (other, more) = map(self.unrounded, args[1:])
             if chosen == other:
-                return chosen, [n, args[0], *path, *more]
+                return chosen, [n, *self.made_of(args[0], chosen), *path, *more]
         elif entry.op in (Op.COPY, Op.CAST):
             source = self.entries[args[0]]
             if entry.dtype.kind == source.dtype.kind == "f" and source.size == entry.size:
                 found, path = self.unrounded(args[0])
                 return found, [n, *path]
         return n, []
+
+    def made_of(self, n: int, source: int) -> list[int]:
+        """The elementwise work for an entry that comes after `source`."""
+        if n <= source or self.entries[n].op not in PRIMITIVES:
+            return []
+        return [n, *(each for arg in set(self.entries[n].args) for each in self.made_of(arg, source))]
 
     def take(self, n: int, op: Op) -> int | None:
         """The unrounded entry, if it is of this operation."""

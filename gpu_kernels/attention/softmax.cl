@@ -25,14 +25,14 @@ for (int i = 0; i < $own_rows; i++) {
         values[i] = COMBINE(values[i], other); \
     }
 #else
-__local Sum shared[$own_rows][$group_size];
+__local Sum exchanged[$own_rows][$group_size];
 #define SHARE(values, COMBINE) \
     barrier(CLK_LOCAL_MEM_FENCE); \
-    for (int i = 0; i < $own_rows; i++) shared[i][item] = values[i]; \
+    for (int i = 0; i < $own_rows; i++) exchanged[i][item] = values[i]; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     for (int i = 0; i < $own_rows; i++) { \
-        values[i] = shared[i][item - member]; \
-        for (int other = 1; other < $across; other++) values[i] = COMBINE(values[i], shared[i][item - member + other]); \
+        values[i] = exchanged[i][item - member]; \
+        for (int other = 1; other < $across; other++) values[i] = COMBINE(values[i], exchanged[i][item - member + other]); \
     }
 #endif
 
