@@ -22,7 +22,14 @@ if TYPE_CHECKING:
     from llvmlite import ir
 
 AnyVariant: TypeAlias = (
-    Variant | ScatterVariant | EpilogueVariant | PackVariant | TileVariant | ThinVariant | DepthwiseVariant | AttentionVariant
+    Variant
+    | ScatterVariant
+    | EpilogueVariant
+    | PackVariant
+    | TileVariant
+    | ThinVariant
+    | DepthwiseVariant
+    | AttentionVariant
 )
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.

@@ -9,6 +9,7 @@ import scipy.special
 import fusion as fx
 from fusion._plan import plan
 from fusion._run.devices import choose
+from fusion.cpu_kernels.attention import plan as on_cpu
 from fusion.gpu_kernels.attention import choice
 
 TOLERANCES = {"float16": 3e-3, "float32": 4e-6, "float64": 1e-14}
@@ -16,7 +17,8 @@ TOLERANCES = {"float16": 3e-3, "float32": 4e-6, "float64": 1e-14}
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(choice, "is_quicker", lambda *args: True)
+    for module in (choice, on_cpu):
+        monkeypatch.setattr(module, "is_quicker", lambda *args: True)
     yield
     plan._plan_of_fixed_sizes.cache_clear()
 
@@ -210,6 +212,11 @@ def test_spellings_in_float16(device, name):
     args = *heads(dtype="float16"), None
     assert_close(fx.jit(SPELLINGS[name])(*args), SPELLINGS[name](*args), "float16")
     assert kinds(SPELLINGS[name], *args) == ["attention"]
+
+
+def test_large_exponentials_of_float16_get_no_table():
+    spec = fx.Spec((2, 1024, 64), "float16")
+    assert kinds(SPELLINGS["plain"], spec, spec, spec, None) == ["attention"]
 
 
 def test_a_softmax_that_is_not_shifted_overflows(device):

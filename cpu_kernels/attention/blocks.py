@@ -124,7 +124,9 @@ class QueryBlocks:
                 starts = [code.advance(left[0], (row + n) * left[1]) for n in range(size)]
                 with code.loop(0, terms) as term:
                     step = code.advance(right[0], term * right[1])
-                    weights = [memory.read(memory.at(step, n * lanes, dtype), dtype, lanes) for n in range(panel.vectors)]
+                    weights = [
+                        memory.read(memory.at(step, n * lanes, dtype), dtype, lanes) for n in range(panel.vectors)
+                    ]
                     for start, own in zip(starts, sums, strict=True):
                         factor = self._repeated(code.advance(start, term * left[2]), dtype, lanes)
                         for weight, each in zip(weights, own, strict=True):

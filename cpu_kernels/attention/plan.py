@@ -16,7 +16,10 @@ from fusion.cpu_kernels.products.weights import Weights, axis_table, pack_stage,
 from fusion.cpu_kernels.stages import Stage, ordinary_stage
 from fusion.cpu_kernels.target import Target
 
-_FEWEST_ROWS, _FEWEST_KEYS, _FEWEST_COLUMNS, _MOST_COLUMNS = 5, 5, 5, 512
+# Thinner products have no tiles.
+_SHORTEST_SIDE, _MOST_COLUMNS = 5, 512
+# 16 queries by 1,024 keys took 1.3 times as long as apart, and only the queries are shared among threads.
+_FEW_KEYS, _ENOUGH_ROWS, _ENOUGH_ROWS_IN_ALL = 256, 32, 256
 _MOST_ROWS_IN_PLACE = 256
 _ITEMS_PER_CORE = 4
 _CYCLES_PER_REGISTER_OF_SCORES = 12
@@ -24,7 +27,12 @@ _CYCLES_PER_REGISTER_OF_SCORES = 12
 
 def is_worth_joining(first: Product, second: Product) -> bool:
     (rows, keys), columns = first.shape[-2:], second.shape[-1]
-    return rows >= _FEWEST_ROWS and keys >= _FEWEST_KEYS and _FEWEST_COLUMNS <= columns <= _MOST_COLUMNS
+    return least(rows, keys, columns) >= _SHORTEST_SIDE and columns <= _MOST_COLUMNS and is_quicker(first)
+
+
+def is_quicker(first: Product) -> bool:
+    *batch, rows, keys = first.shape
+    return keys <= _FEW_KEYS or (rows >= _ENOUGH_ROWS and math.prod(batch) * rows >= _ENOUGH_ROWS_IN_ALL)
 
 
 class _Matrices(NamedTuple):
@@ -59,7 +67,7 @@ class AttentionPlan:
 
         matrices, rows = math.prod(first.shape[:-2]), first.shape[-2]
         unit, blocks = max(heights), -(-_ITEMS_PER_CORE * (os.cpu_count() or 1) // matrices)
-        fitting = least(MOST_ROWS, int(os.environ.get("MR", 96)), SUM_BYTES // (values.panels * values.panel.row_bytes))
+        fitting = least(MOST_ROWS, SUM_BYTES // (values.panels * values.panel.row_bytes))
         block_rows = even_part(rows, least(fitting, most(-(-rows // blocks), 3 * unit)), unit)
         sizes = rows, block_rows, keys.columns, keys.run, values.columns, keys.columns if diagonal is None else diagonal
         words = [*AttentionWords(*sizes, *(word for each in operands for word in each.words))]
@@ -94,7 +102,9 @@ class AttentionPlan:
         self.stages.append(pack_stage(weights, right.buffer, self._scratch, offset))
         distinct = launches.distinct_shape(right.layout)[:-2]
         size = weights.panels * weights.panel_bytes
-        strides = [n * size if extent > 1 else 0 for extent, n in zip(distinct, contiguous(distinct).strides, strict=True)]
+        strides = [
+            n * size if extent > 1 else 0 for extent, n in zip(distinct, contiguous(distinct).strides, strict=True)
+        ]
         return _Matrices(self._scratch, offset, _axes(right, strides), weights.panel_bytes, panel.step_bytes)
 
 

@@ -9,9 +9,9 @@ Number = TypeVar("Number")
 
 # For the epilogue of the results and for that of the scores: the word with its address, and that with its words' place.
 FINISHING, SCORING, OWN_WORDS = (0, 2), (1, 3), 4
-MOST_ROWS = 96
-import os
-KEY_BYTES = int(os.environ.get("KB", 1024))
+# A block is on the stack: this many rows, with so many bytes of scores each, and of sums in all. Twice the scores or
+# half the rows were no faster.
+MOST_ROWS, KEY_BYTES = 96, 512
 SUM_BYTES = 48 << 10
 
 

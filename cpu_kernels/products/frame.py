@@ -56,7 +56,16 @@ class Frame:
             rest.set(rest.get() // extent)
         return total.get()
 
-    def finish_block(self, block: Value, pitch: Operand, row: Word, rows: Word, column: Word, columns: Word, named_by: tuple[int, int] = (EPILOGUE_ADDRESS, EPILOGUE_WORDS)) -> None:
+    def finish_block(
+        self,
+        block: Value,
+        pitch: Operand,
+        row: Word,
+        rows: Word,
+        column: Word,
+        columns: Word,
+        named_by: tuple[int, int] = (EPILOGUE_ADDRESS, EPILOGUE_WORDS),
+    ) -> None:
         """Run an epilogue on a block of sums."""
         code = self.code
         address, start = (code.cell(self.parameters, word).get() for word in named_by)

@@ -22,9 +22,9 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     """`softmax(query @ key.mT * scale + mask) @ value`, without storing the scores.
 
     The shapes are (..., heads, queries, depth), (..., heads, keys, depth) and (..., heads, keys, width). The keys and
-    the values may have fewer heads, each of which then serves several neighbours. `scale` is `depth ** -0.5` by default.
-    A boolean `mask` is True where a key counts. With `causal` the last query sees all keys, and each before it one fewer.
-    A query that sees no key gives NaN.
+    the values may have fewer heads, each of which then serves several neighbours. `scale` defaults to `depth ** -0.5`.
+    A boolean `mask` is True where a key counts. With `causal` the last query sees all keys, and each query before it
+    one fewer. A query that sees no key gives NaN.
     """
     arrays = [as_array(each) for each in (query, key, value)]
     dtype = np.result_type(*(each.dtype for each in arrays), FLOAT16)

@@ -87,7 +87,9 @@ def _of_complex(left: Array, right: Array, batch: Shape) -> Any:
         raise Unfused("NumPy's BLAS multiplies complex matrices faster on the CPU")
     turned = elementwise(on_parts(lambda z: Parts(-z.imag, z.real)), [right], [right.dtype])
     blocks = stack([right, turned], -2).reshape(*right.shape[:-2], 2 * k, n)
-    return view(stacked_sums(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype)
+    return view(
+        stacked_sums(Factors(*(view(ascontiguousarray(each), part) for each in (left, blocks))), batch), left.dtype
+    )
 
 
 def _sums(operands: Factors, batch: Shape) -> Any:
@@ -97,7 +99,9 @@ def _sums(operands: Factors, batch: Shape) -> Any:
     first, second = operands.quantized
     is_known = not isinstance(first.zero, Array)
     shared = first.zero[0, ...] if is_known else np.zeros((), INT32)
-    sums = stacked_sums(dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch)
+    sums = stacked_sums(
+        dataclasses.replace(operands, quantized=(dataclasses.replace(first, zero=shared), second)), batch
+    )
     if is_known and (first.zero == shared).all():
         return sums
     columns = reduce(Reducer.SUM, second.steps(operands.right), (operands.right.ndim - 2,), keepdims=True)

@@ -116,6 +116,9 @@ def _suits_fragments(first: Product, second: Product) -> bool:
     return first.left.dtype == second.left.dtype == FLOAT16 and all(
         strides[-1] == 1
         and shape[-1] <= _DEEPEST_FRAGMENTS
-        and all(each % PIECE == 0 for each in (shape[-1], offset, *(s for n, s in zip(shape, strides[:-1], strict=False) if n > 1)))
+        and all(
+            each % PIECE == 0
+            for each in (shape[-1], offset, *(s for n, s in zip(shape, strides[:-1], strict=False) if n > 1))
+        )
         for shape, strides, offset in (first.left.layout, keys, second.right.layout)
     )

@@ -84,7 +84,12 @@ class _AttentionWriter:
         source, tiling, first, second = self.source, self.tiling, self.first, self.second
         (rows, keys), columns = first.shape[-2:], second.shape[-1]
         down, across = -(-rows // tiling.rows), -(-columns // tiling.columns)
-        for name, size in (("rows", rows), ("keys", keys), ("columns", columns), ("depth", first.left.layout.shape[-1])):
+        for name, size in (
+            ("rows", rows),
+            ("keys", keys),
+            ("columns", columns),
+            ("depth", first.left.layout.shape[-1]),
+        ):
             source.size(name, size)
         source.helper("exchange", unsigned_like(FLOAT32))
         source.line(f"typedef {c_type(sum_dtype(first.left.dtype))} Product;")
@@ -187,7 +192,9 @@ class _AttentionWriter:
             "deposit_queries": deposit("queries", self.first.left, True, lines="sizes.rows", **of_queries, **depths),
             "deposit_keys": deposit("keys", self.first.right, False, lines="sizes.keys", **of_keys, **depths),
             "deposit_values": deposit("values", self.second.right, False, lines="sizes.columns", **of_values),
-            "multiply_keys": multiply(self.first, into="products", left="query_tile", own=fields["own_keys"], **of_keys),
+            "multiply_keys": multiply(
+                self.first, into="products", left="query_tile", own=fields["own_keys"], **of_keys
+            ),
             "multiply_values": multiply(self.second, into="sums", left=weights, own=fields["own_columns"], **of_values),
         }
 
