@@ -128,7 +128,7 @@ def put(
     values, size = to_stored(values), values.dtype.itemsize
     kept = keep & memory.active(span)
     compresses = target.has("avx512f" if size >= 4 else "avx512vbmi2") and values.lanes * size >= 16
-    if is_packed and stride == 0 and compresses and memory.emitter.has_avx512 and values.dtype.kind != "c":
+    if is_packed and stride == 0 and compresses and memory.emitter.has_avx512:
         first = pick([offsets], [0]) + (~pick([kept], [0])).convert("zext", offsets.dtype)
         start = builder.sext(builder.extract_element(first.value, INT(0)), WORD)
         _compress(memory, memory.at(pointer, start, values.dtype), kept, values)
@@ -145,6 +145,8 @@ def put(
 def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector) -> None:
     """In a register: the instruction that compresses into memory is microcode on Zen 4."""
     builder, emitter = memory.builder, memory.emitter
+    if values.dtype.kind == "c":
+        values, kept = values.parts, pick([kept], [lane // 2 for lane in range(2 * kept.lanes)])
     values = values.view(signed_like(values.dtype))
     width = min(values.lanes, 64 // values.dtype.itemsize)
     for start in range(0, values.lanes, width):

@@ -15,7 +15,7 @@ from fusion._jit import purity
 from fusion._jit.reader import Reader
 from fusion._jit.tape import Returned, Selected
 from fusion._jit.values import Method, Ref, Sort, Truth
-from fusion._ops.masking import Selection, packed, whole_of
+from fusion._ops.masking import Selection, counted, packed, same_mask, whole_of
 from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
 from fusion.quant.parameters import QParams
@@ -31,6 +31,7 @@ class Describer:
         self.script = reader.script
         self.arrays: dict[str, Array] = {}
         self.selections: dict[str, tuple[Array, Array, tuple[int, ...]]] = {}  # each one's room, count and axes
+        self._counts: list[tuple[Array, Array]] = []  # each with its mask
         self.nests_arrays = False  # whether one of them ends up inside another object
         self._names: dict[int, tuple[Any, str | None]] = {}  # by id; None while it is being described
 
@@ -46,7 +47,7 @@ class Describer:
             return self._names[id(value)][1] or self.reader.give_up("a container holds itself")
         name = self.script.variable()
         if whole_of(value) is not None and value.origin is None:
-            room, count = packed(value)
+            room, count = packed(value), self._count_of(value.mask)
             self._names[id(value)] = value, name
             self.selections[name] = room, count, axes_in_memory(room, value.selected_axis)
             return name
@@ -58,6 +59,12 @@ class Describer:
         text = self._built(value)
         self._names[id(value)] = value, name
         return f"({name} := {text})"
+
+    def _count_of(self, mask: Array) -> Array:
+        count = next((count for count, other in self._counts if same_mask(mask, other)), None)
+        if count is None:
+            self._counts.append((count := counted(mask), mask))
+        return count
 
     def _check(self, array: Array) -> None:
         storage = array._storage

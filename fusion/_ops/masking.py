@@ -100,38 +100,42 @@ def running_count(mask: Array) -> Node:
 
 
 @reading
-def packed(selection: Selection) -> tuple[Array, Array]:
-    """An array with room for all that could be selected, whose memory begins with what is; and the count."""
+def counted(mask: Array) -> Array:
+    """How many elements hold, as the kernel that picks them finds it."""
+    rank = running_count(mask)
+    is_last = graph.iota(mask.size) >= graph.scalar(mask.size - 1, rank.dtype)
+    count = graph.place(graph.constant(0, rank.dtype), is_last, rank, Layout(mask.shape, (0,) * mask.ndim), ())
+    return result(count, contiguous(()), [mask])
+
+
+@reading
+def packed(selection: Selection) -> Array:
+    """An array with room for all that could be selected, whose memory begins with what is."""
     whole, mask, axis = selection.whole, selection.mask, selection.selected_axis
     assert whole is not None
     selected = range(axis, axis + mask.ndim)
     others = [each for each in by_stride(whole._layout) if each not in selected]
     row = tuple(whole.shape[each] for each in others)
-    rank, keep = running_count(mask), read(mask)
-    is_last = graph.iota(mask.size) >= graph.scalar(mask.size - 1, rank.dtype)
-    nowhere = (0,) * mask.ndim
-    count = graph.place(graph.constant(0, rank.dtype), is_last, rank, Layout(mask.shape, nowhere), ())
-    width = math.prod(row)
+    rank, keep, width = running_count(mask), read(mask), math.prod(row)
     if width != 1:
         each_row = Layout((*mask.shape, *row), (*contiguous(mask.shape).strides, *(0,) * len(row)))
         dtype = graph.index_dtype(whole.size + width)
         rank, keep = graph.view(rank, each_row), graph.view(keep, each_row)
         rank = graph.cast(rank, dtype) * graph.scalar(width, dtype)
-    places = Layout((*mask.shape, *row), (*nowhere, *contiguous(row).strides), -width)
+    places = Layout((*mask.shape, *row), (*(0,) * mask.ndim, *contiguous(row).strides), -width)
     room = graph.place(rank, keep, read(whole, order=[*selected, *others]), places, (mask.size, *row))
     shape = (*whole.shape[:axis], mask.size, *whole.shape[selected.stop :])
     order = [axis, *(each if each < axis else each - mask.ndim + 1 for each in others)]
-    sources = [whole, mask]
-    return result(room, in_order(shape, order), sources), result(count, contiguous(()), sources)
+    return result(room, in_order(shape, order), [whole, mask])
 
 
 def _picked(selection: Selection) -> Array:
     recorder, axis = active.get(), selection.selected_axis
     if recorder is not None and not is_constant(selection.mask):
         recorder.give_up("the length of a selection is needed, and depends on the data")
-    room, count = packed(selection)
+    room = packed(selection)
     if recorder is None:
-        return trimmed_array(room, count, axis)
+        return trimmed_array(room, counted(selection.mask), axis)
     length = int(np.count_nonzero(read_value(selection.mask, "")))
     front = room._view(room._layout._replace(shape=(*room.shape[:axis], length, *room.shape[axis + 1 :])))
     return copy_of(front, order=by_stride(room._layout))
