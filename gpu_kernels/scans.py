@@ -116,7 +116,7 @@ class Scanner:
         source.line(_BARRIER)
 
     def _shared(self, count: int) -> str:
-        """So many values for each item. Without `volatile`, PoCL 7 moves a load past a barrier to where it is used."""
+        """So many values for each item. Without `volatile`, a compiler has been seen to move a load past a barrier."""
         return self.source.local_array(f"scanned_{self.type}", f"volatile {self.type}", count * self.layout.group_size)
 
     def _take_in(self, other: str, variables: list[str]) -> None:

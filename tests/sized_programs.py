@@ -117,7 +117,7 @@ def check(seed, length=5, calls=12, same_bits=True):
             continue
         about = f"seed {seed}, call {call} with {[getattr(x, 'shape', x) for x in arguments(seed, call)]}\n{text}"
         pairs = [[outcome(each, arguments(seed, call)) for each in (jitted, function)]]
-        if same_bits and call % 3 == 2 and "sort" not in text and "cumsum" not in text:
+        if same_bits and call % 3 == 2 and "sort" not in text:
             fresh = fx.jit(function, device=fx.asarray(0).device)
             pairs.append([outcome(each, arguments(seed, call, whole=False)) for each in (jitted, fresh)])
         for actual, expected in pairs:

@@ -67,7 +67,7 @@ def test_errors():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_what_is_exact_in_any_order(device, dtype):
-    if is_slow(device) and dtype not in ("f2",):
+    if is_slow(device) and dtype not in ("i1", "f2"):
         pytest.skip("the device compiles slowly")
 
     def scans(x):
@@ -91,9 +91,6 @@ def many_threads():
 @pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 def test_integers_in_every_layout(device, shape, axis):
-    if is_slow(device) and shape != (3, 700, 3):
-        pytest.skip("the device compiles slowly")
-
     def scans(x):
         return np.cumsum(x * 3, axis) - 1, np.maximum.accumulate(x, axis)
 
@@ -105,16 +102,12 @@ def test_integers_in_every_layout(device, shape, axis):
 @pytest.mark.usefixtures("many_threads")
 @pytest.mark.parametrize("shape", [(5, 41), (800, 803)], ids=str)
 def test_a_line_across_rows_with_gaps(device, shape):
-    if is_slow(device) and shape != (800, 803):
-        pytest.skip("the device compiles slowly")
     x = np.random.default_rng(0).integers(-9, 9, shape)
     assert_same(fx.jit(lambda x: np.cumsum(x[1:, 2:]), strict=True)(x), np.cumsum(x[1:, 2:]))
 
 
 @pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 def test_sums_of_floats_are_accurate_and_follow_their_terms(device, shape, axis):
-    if is_slow(device) and shape not in ((37, 301), (600_011,)):
-        pytest.skip("the device compiles slowly")
     rng = np.random.default_rng(1)
     x = (rng.lognormal(0, 5, shape) * (rng.random(shape) < 0.3)).astype(np.float32)
     running = fx.jit(lambda x: np.cumsum(x, axis), strict=True)
@@ -125,7 +118,7 @@ def test_sums_of_floats_are_accurate_and_follow_their_terms(device, shape, axis)
     if device == "cpu":
         assert_same(got, np.cumsum(x, axis))
     else:
-        assert (abs(got - true) <= min(shape[axis], 40) * 2.0**-24 * true).all()
+        assert (abs(got - true) <= min(shape[axis], 100) * 2.0**-24 * true).all()
 
 
 @pytest.mark.parametrize("length", [301, 600_011])

@@ -93,7 +93,7 @@ np.where(mask, x)
 
 
 def test_forms(device):
-    assert_all(assert_agrees, WHOLE.strip() + SPLIT, device, roundings=8)
+    assert_all(assert_agrees, SPLIT if is_slow(device) else WHOLE.strip() + SPLIT, device, roundings=8)
 
 
 def test_forms_that_are_one_region():

@@ -34,15 +34,15 @@ def scan_layout(launch: Launch, group_size: int, most: int, is_cpu: bool) -> Gro
     order, last = tuple(range(len(outer))), len(extents) - 1
     is_cut, length = launch.last_extent is not None, math.prod(extents)
     column = _column_axis(launch)
-    if column is not None or length <= _SERIAL_LINE:
+    # A CPU gains nothing by teams, and PoCL took minutes to compile some of their loops with barriers.
+    if column is not None or length <= _SERIAL_LINE or is_cpu:
         tiles = ((), (Tile(last, min(most, _NEIGHBOURS)),))
         return GroupLayout(tiles, order if column is None else to_end(order, column), group_size)
     widest = max(launch.kernel.instructions[n].dtype.itemsize for n in launch.kernel.scans)
     vector = min(_NEIGHBOURS, VECTOR_BYTES // widest)
     group_size = min(group_size, _TEAM)
-    runs = 2 if is_cpu else _RUNS
-    is_long = not last and length >= group_size * vector * runs
-    repeat = runs if is_long and (is_cut or most >= vector * runs) else 1
+    is_long = not last and length >= group_size * vector * _RUNS
+    repeat = _RUNS if is_long and (is_cut or most >= vector * _RUNS) else 1
     team = min(group_size, ceiling_power(-(-length // vector)))
     tiles = ((), (Tile(last, vector, repeat),))
     return GroupLayout(tiles, order, group_size, "rows", team, fitted=repeat > 1)
