@@ -78,7 +78,7 @@ def scatter(x):
     x[[0, 2], [1, 1]] = 7
     np.add.at(x, (0, 0), 1)
     np.fill_diagonal(x, 9)
-    np.cumsum(x, 0, None, x)
+    np.subtract.accumulate(x, 0, None, x)
     return before, x * 2
 
 

@@ -1,5 +1,7 @@
 """Selections whose length depends on the data, against NumPy."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,7 @@ s = x[mask]; s[0] = 7; s
 rows = x[v[:5] > 0]; column = rows[:, 1]; rows[0] = 7; column
 y[mask] = x[mask[::-1]]; y
 n[mask] ** abs(n[mask])
+s = n[mask]; np.isin(s, s)
 """
 IN_NUMPY = """
 x[v[:5] > 0, ids[:1]], x[mask[:, 0], np.flatnonzero(mask[:, 0])]
@@ -144,6 +147,32 @@ def test_large_arrays_at_any_density(device, shape):
         assert_same(values, np.sqrt(x[draws < share]))
         assert_same(positions, np.flatnonzero(draws < share))
         assert values.flags.owndata and values.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 299_997][:, None] * x,
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, 150_000)[x[:150_001] < 2],
+        lambda x: np.broadcast_to(x, (300_000, 300_000))[np.flatnonzero(x < 2) + 1],
+    ],
+)
+def test_few_long_rows_need_no_room_for_all(function):
+    x = np.arange(300_000.0)
+    assert_same(fx.jit(function)(x), function(x))
+    assert_same(np.asarray(function(fx.asarray(x, device="cpu"))), function(x))
+
+
+def test_numpy_picks_from_an_array_that_there_is_no_room_for(monkeypatch):
+    x, cpu = np.arange(1000.0).reshape(10, 100), fx.asarray(0, device="cpu")._placement.backend
+    monkeypatch.setattr(cpu, "info", dataclasses.replace(cpu.info, memory=x.nbytes))
+
+    def picked(x):
+        return x[:, x[0] > 90], x[x > 5].sum()
+
+    assert fx.jit(picked).explain(x).fallbacks
+    np.testing.assert_equal(fx.jit(picked)(x), picked(x))
+    np.testing.assert_equal([*map(np.asarray, picked(fx.asarray(x, device="cpu")))], picked(x))
 
 
 def test_a_new_count_is_neither_recorded_nor_compiled(device, recordings):

@@ -15,7 +15,7 @@ from fusion._jit import purity
 from fusion._jit.reader import Reader
 from fusion._jit.tape import Returned, Selected
 from fusion._jit.values import Method, Ref, Sort, Truth
-from fusion._ops.masking import Selection, counted, packed, same_mask, whole_of
+from fusion._ops.masking import Selection, counted, has_room, packed, same_mask, whole_of
 from fusion.core.sizes import Size
 from fusion.core.trees import instance, is_named_tuple
 from fusion.quant.parameters import QParams
@@ -46,12 +46,12 @@ class Describer:
         if id(value) in self._names:
             return self._names[id(value)][1] or self.reader.give_up("a container holds itself")
         name = self.script.variable()
-        if whole_of(value) is not None and value.origin is None:
+        if has_room(value) and value.origin is None:
             room, count = packed(value), self._count_of(value.mask)
             self._names[id(value)] = value, name
             self.selections[name] = room, count, axes_in_memory(room, value.selected_axis)
             return name
-        if issubclass(kind, Array) and whole_of(value) is None:
+        if issubclass(kind, Array) and (whole_of(value) is None or value.origin is None):
             self._check(value)
             self._names[id(value)], self.arrays[name] = (value, name), value
             return name

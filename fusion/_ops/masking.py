@@ -1,12 +1,14 @@
 """`x[mask]`, whose length depends on the data. While it only meets its like, the work is done on whole arrays."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.calls import call_as
 from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_constant, is_number, read, reading, result
 from fusion._array.trace import active
@@ -16,8 +18,12 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout, by_stride, contiguous, in_order
 from fusion.core.operations import OVERWRITING, Op
 from fusion.core.reducers import Reducer
+from fusion.core.sizes import most
 
 _MOST_COMPARED = 200
+_MOST_GROWTH, _SMALL = 8, 1 << 16
+# The room for a selection may take one part in this many of a device's memory.
+_SHARE_OF_MEMORY = 4
 # The means of 50 classes among rows of 8 took as long as in NumPy, and among rows of 30 six times as long.
 _WIDEST_UNPICKED = 16
 
@@ -129,8 +135,17 @@ def packed(selection: Selection) -> Array:
     return result(room, in_order(shape, order), [whole, mask])
 
 
+def has_room(value: Any) -> bool:
+    """Whether this is an unpicked selection for whose whole there is memory to spare. It may lie in a file."""
+    whole = whole_of(value)
+    return whole is not None and whole.nbytes * _SHARE_OF_MEMORY <= whole._placement.backend.info.memory
+
+
 def _picked(selection: Selection) -> Array:
     recorder, axis = active.get(), selection.selected_axis
+    if not has_room(selection):
+        index = (*(slice(None),) * axis, selection.mask)
+        return call_as(None, operator.getitem, (selection.whole, index), {})  # type: ignore[no-any-return]
     if recorder is not None and not is_constant(selection.mask):
         recorder.give_up("the length of a selection is needed, and depends on the data")
     room = packed(selection)
@@ -188,16 +203,23 @@ def on_wholes(function: Callable[..., Any], operands: Sequence[Any]) -> Selectio
     first = next((each for each in operands if whole_of(each) is not None), None)
     if first is None:
         return None
-    wholes = [each if each is None else beside(each, first.mask, first.trailing) for each in operands]
+    mask, trailing = first.mask, first.trailing  # the function may pick it, if it is given it in another place too
+    wholes = [each if each is None else beside(each, mask, trailing) for each in operands]
     if any(whole is None and each is not None for whole, each in zip(wholes, operands, strict=True)):
         return None
     try:
-        broadcast_shapes(*(each.shape for each in wholes if isinstance(each, Array)))
+        size = math.prod(broadcast_shapes(*(each.shape for each in wholes if isinstance(each, Array))))
     except ValueError:
         return None  # the message should name the selection's own shape
+    if outgrows(size, most(*(each.whole.size for each in operands if whole_of(each) is not None)), mask):
+        return None
     outcome = function(*wholes)
-    given = (each for each in operands if whole_of(each) is outcome)
-    return next(given, Selection(outcome, first.mask, first.trailing))
+    return next((each for each in operands if whole_of(each) is outcome), Selection(outcome, mask, trailing))
+
+
+def outgrows(size: int, source: int, mask: Array) -> bool:
+    """Whether a whole array of this size would be too much larger than its source, were only few rows selected."""
+    return size > source and size > _MOST_GROWTH * mask.size and size > _SMALL
 
 
 def _cannot_fail(base: Any, exponent: Any) -> bool:

@@ -22,6 +22,7 @@ from fusion._ops.masking import (
     is_better_picked,
     is_single,
     on_wholes,
+    outgrows,
     running_count,
     same_mask,
     select,
@@ -113,6 +114,9 @@ def _at_selected_indices(array: Array, items: list[Any]) -> Selection | None:
         return None
     mask = found[0].mask
     safe = (where(mask, item.whole, 0) if isinstance(item, Array) else item for item in items)
+    basic = indexing.getitem(array, tuple(0 if isinstance(item, Array) else item for item in items))
+    if outgrows(basic.size * mask.size, 0, mask):
+        return None
     whole = indexing.getitem(array, tuple(safe))
     return Selection(whole, mask, whole.ndim - _place_in_result(items) - mask.ndim)
 
@@ -146,7 +150,9 @@ def getitem(array: Any, index: Any) -> Any:
         return indexing.getitem(array, index)
     array = as_array(array)
     items = _with_mask_for_coordinates(array, indexing.expanded(array.shape, index)[0])
-    if (masked := _under_mask(array, items)) is not None:
+    # Overlapping windows and broadcast rows may be far more than the memory that they are read from.
+    masked = _under_mask(array, items)
+    if masked is not None and not outgrows(masked[0].size, array._node.nbytes // array.itemsize, masked[1]):
         view, mask, trailing = masked
         if not view.size and mask.size:
             raise Unfused("an empty array is indexed by a mask")
