@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from tests.launches import best_backend
+from tests.processes import python
 from tests.window_references import assert_close, interpreted, random_qarray, real
 
 
@@ -202,3 +204,13 @@ def test_layers_on_a_device_and_their_parameters(device):
         w, values = weights("uint8 32 4", 160, 132, seed=n)
         assert_product(layer(x, w), x, values)
         assert whole(w)[0].params == w.T.params and whole(w)[1] == w.params
+
+
+def test_blocks_with_pocls_own_settings():
+    """The tests otherwise keep it from compiling a kernel for its group size."""
+    program = f"""
+from tests.test_narrow_weights import assert_product, weights
+(w, values), x = weights("int8 16 4 T", 160, 77), np.eye(15, 160, dtype="f") + 1
+assert_product(fx.matmul(x, w, device={best_backend().info.name!r}), x, values)
+"""
+    python(program, POCL_WORK_GROUP_SPECIALIZATION="1")
