@@ -14,9 +14,11 @@ from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
 from fusion.core.operations import Op
-from fusion.core.products import Packing
+from fusion.core.products import Packing, Product
 from fusion.core.sizes import later, most, pinned, varies
 from fusion.gpu_kernels import transforms
+from fusion.gpu_kernels.attention.choice import is_worth_joining
+from fusion.gpu_kernels.attention.tiles import generate_attention
 from fusion.gpu_kernels.driver import DriverGuard, pyopencl
 from fusion.gpu_kernels.generate import generate
 from fusion.gpu_kernels.layouts.base import floor_power
@@ -111,6 +113,9 @@ class OpenCLBackend:
     def _with_workspaces(self, runner: QueueRunner, *sizes: int) -> Callable[..., None]:
         return lambda scalars, *buffers: runner(scalars, *buffers, *[self.allocate((size,), UINT8) for size in sizes])
 
+    def takes_attention(self, first: Product, second: Product, /) -> bool:
+        return is_worth_joining(first, second, self.limits, self.group_size, self.info.memory)
+
     def has_transforms(self) -> bool:
         # Work on a device without float64 may yet move to the CPU, which has none.
         return "float64" not in self.info.lacks and transforms.library() is not None
@@ -147,6 +152,8 @@ class OpenCLBackend:
             return Recipe(foreign=[launch])
         if launch.kernel.kind == Op.SORT:
             return sort_recipe(launch, self.limits)
+        if launch.attention is not None:
+            return Recipe([later(partial, generate_attention, launch, self.limits)])
         launches, workspace_bytes = cut_depth(launch)
         return Recipe([self._skeleton(part) for part in launches], [workspace_bytes] if workspace_bytes else [])
 

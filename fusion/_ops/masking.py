@@ -1,12 +1,14 @@
 """`x[mask]`, whose length depends on the data. While it only meets its like, the work is done on whole arrays."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.calls import call_as
 from fusion._array.fallback import read_value
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, is_constant, is_number, read, reading, result
 from fusion._array.trace import active
@@ -16,8 +18,12 @@ from fusion.core.graph import Node
 from fusion.core.layout import Layout, by_stride, contiguous, in_order
 from fusion.core.operations import OVERWRITING, Op
 from fusion.core.reducers import Reducer
+from fusion.core.sizes import most
 
 _MOST_COMPARED = 200
+_MOST_GROWTH, _SMALL = 8, 1 << 16
+# The room for a selection may take one part in this many of a device's memory.
+_SHARE_OF_MEMORY = 4
 # The means of 50 classes among rows of 8 took as long as in NumPy, and among rows of 30 six times as long.
 _WIDEST_UNPICKED = 16
 
@@ -100,38 +106,51 @@ def running_count(mask: Array) -> Node:
 
 
 @reading
-def packed(selection: Selection) -> tuple[Array, Array]:
-    """An array with room for all that could be selected, whose memory begins with what is; and the count."""
+def counted(mask: Array) -> Array:
+    """How many elements hold, as the kernel that picks them finds it."""
+    rank = running_count(mask)
+    is_last = graph.iota(mask.size) >= graph.scalar(mask.size - 1, rank.dtype)
+    count = graph.place(graph.constant(0, rank.dtype), is_last, rank, Layout(mask.shape, (0,) * mask.ndim), ())
+    return result(count, contiguous(()), [mask])
+
+
+@reading
+def packed(selection: Selection) -> Array:
+    """An array with room for all that could be selected, whose memory begins with what is."""
     whole, mask, axis = selection.whole, selection.mask, selection.selected_axis
     assert whole is not None
     selected = range(axis, axis + mask.ndim)
     others = [each for each in by_stride(whole._layout) if each not in selected]
     row = tuple(whole.shape[each] for each in others)
-    rank, keep = running_count(mask), read(mask)
-    is_last = graph.iota(mask.size) >= graph.scalar(mask.size - 1, rank.dtype)
-    nowhere = (0,) * mask.ndim
-    count = graph.place(graph.constant(0, rank.dtype), is_last, rank, Layout(mask.shape, nowhere), ())
-    width = math.prod(row)
+    rank, keep, width = running_count(mask), read(mask), math.prod(row)
     if width != 1:
         each_row = Layout((*mask.shape, *row), (*contiguous(mask.shape).strides, *(0,) * len(row)))
         dtype = graph.index_dtype(whole.size + width)
         rank, keep = graph.view(rank, each_row), graph.view(keep, each_row)
         rank = graph.cast(rank, dtype) * graph.scalar(width, dtype)
-    places = Layout((*mask.shape, *row), (*nowhere, *contiguous(row).strides), -width)
+    places = Layout((*mask.shape, *row), (*(0,) * mask.ndim, *contiguous(row).strides), -width)
     room = graph.place(rank, keep, read(whole, order=[*selected, *others]), places, (mask.size, *row))
     shape = (*whole.shape[:axis], mask.size, *whole.shape[selected.stop :])
     order = [axis, *(each if each < axis else each - mask.ndim + 1 for each in others)]
-    sources = [whole, mask]
-    return result(room, in_order(shape, order), sources), result(count, contiguous(()), sources)
+    return result(room, in_order(shape, order), [whole, mask])
+
+
+def has_room(value: Any) -> bool:
+    """Whether this is an unpicked selection for whose whole there is memory to spare. It may lie in a file."""
+    whole = whole_of(value)
+    return whole is not None and whole.nbytes * _SHARE_OF_MEMORY <= whole._placement.backend.info.memory
 
 
 def _picked(selection: Selection) -> Array:
     recorder, axis = active.get(), selection.selected_axis
+    if not has_room(selection):
+        index = (*(slice(None),) * axis, selection.mask)
+        return call_as(None, operator.getitem, (selection.whole, index), {})  # type: ignore[no-any-return]
     if recorder is not None and not is_constant(selection.mask):
         recorder.give_up("the length of a selection is needed, and depends on the data")
-    room, count = packed(selection)
+    room = packed(selection)
     if recorder is None:
-        return trimmed_array(room, count, axis)
+        return trimmed_array(room, counted(selection.mask), axis)
     length = int(np.count_nonzero(read_value(selection.mask, "")))
     front = room._view(room._layout._replace(shape=(*room.shape[:axis], length, *room.shape[axis + 1 :])))
     return copy_of(front, order=by_stride(room._layout))
@@ -184,16 +203,23 @@ def on_wholes(function: Callable[..., Any], operands: Sequence[Any]) -> Selectio
     first = next((each for each in operands if whole_of(each) is not None), None)
     if first is None:
         return None
-    wholes = [each if each is None else beside(each, first.mask, first.trailing) for each in operands]
+    mask, trailing = first.mask, first.trailing  # the function may pick it, if it is given it in another place too
+    wholes = [each if each is None else beside(each, mask, trailing) for each in operands]
     if any(whole is None and each is not None for whole, each in zip(wholes, operands, strict=True)):
         return None
     try:
-        broadcast_shapes(*(each.shape for each in wholes if isinstance(each, Array)))
+        size = math.prod(broadcast_shapes(*(each.shape for each in wholes if isinstance(each, Array))))
     except ValueError:
         return None  # the message should name the selection's own shape
+    if outgrows(size, most(*(each.whole.size for each in operands if whole_of(each) is not None)), mask):
+        return None
     outcome = function(*wholes)
-    given = (each for each in operands if whole_of(each) is outcome)
-    return next(given, Selection(outcome, first.mask, first.trailing))
+    return next((each for each in operands if whole_of(each) is outcome), Selection(outcome, mask, trailing))
+
+
+def outgrows(size: int, source: int, mask: Array) -> bool:
+    """Whether a whole array of this size would be too much larger than its source, were only few rows selected."""
+    return size > source and size > _MOST_GROWTH * mask.size and size > _SMALL
 
 
 def _cannot_fail(base: Any, exponent: Any) -> bool:
