@@ -1,6 +1,4 @@
-"""`fx.attention`, and its formula in NumPy, against that formula in float64."""
-
-import os
+"""`fx.attention`, and its formula in NumPy. OpenCL's kernel has tests of its own; FUSION_DEVICE runs these there too."""
 
 import numpy as np
 import pytest
@@ -8,11 +6,9 @@ import scipy.special
 
 import fusion as fx
 from fusion._plan import plan
-from fusion._run.devices import choose
 from fusion.cpu_kernels.attention import plan as on_cpu
 from fusion.gpu_kernels.attention import choice
-
-TOLERANCES = {"float16": 3e-3, "float32": 4e-6, "float64": 1e-14}
+from tests.attention_reference import TOLERANCES, assert_close, heads, kinds, normal, reference, softmax
 
 
 @pytest.fixture(autouse=True)
@@ -21,43 +17,6 @@ def at_any_size(monkeypatch):
         monkeypatch.setattr(module, "is_quicker", lambda *args: True)
     yield
     plan._plan_of_fixed_sizes.cache_clear()
-
-
-def normal(*shapes, dtype="float32"):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
-
-
-def heads(rows=37, keys=45, depth=16, width=16, batch=(2, 3), dtype="float32"):
-    return normal((*batch, rows, depth), (*batch, keys, depth), (*batch, keys, width), dtype=dtype)
-
-
-def softmax(x):
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def reference(q, k, v, mask=None, causal=False, scale=None):
-    q, k, v = (np.asarray(each, np.float64) for each in (q, k, v))
-    if min(q.ndim, k.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
-        k, v = (np.repeat(each, q.shape[-3] // k.shape[-3], -3) for each in (k, v))
-    with np.errstate(all="ignore"):
-        scores = np.einsum("...id,...jd->...ij", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
-        if mask is not None:
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-        if causal:
-            rows, keys = scores.shape[-2:]
-            scores = np.where(np.tri(rows, keys, keys - rows, bool), scores, -np.inf)
-        return np.einsum("...ij,...jd->...id", softmax(scores), v)
-
-
-def assert_close(got, wanted, dtype):
-    assert got.shape == wanted.shape
-    np.testing.assert_allclose(got, wanted, rtol=TOLERANCES[str(dtype)], atol=TOLERANCES[str(dtype)])
-
-
-def kinds(function, *args, **kwargs):
-    return [kernel.kind for kernel in fx.jit(function).explain(*args, **kwargs).kernels]
 
 
 def check(q, k, v, mask=None, is_fused=True, **options):
@@ -70,51 +29,31 @@ def check(q, k, v, mask=None, is_fused=True, **options):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("causal", [False, True])
-def test_dtypes(device, dtype, causal):
+def test_dtypes(dtype, causal):
     check(*heads(131, 300, batch=(2,), dtype=dtype), causal=causal)
 
 
 @pytest.mark.parametrize(
     "sizes", [(17, 17, 1, 8), (200, 64, 64, 64), (64, 513, 7, 33), (33, 20, 130, 130), (100, 256, 40, 80)]
 )
-def test_sizes(device, sizes):
+def test_sizes(sizes):
     check(*heads(*sizes, batch=()), causal=True)
 
 
 @pytest.mark.parametrize("shape", [(37, 45), (2, 1, 1, 45), (3, 37, 1), (2, 3, 37, 45)])
-def test_masks(device, shape):
+def test_masks(shape):
     (bias,) = normal(shape)
     check(*heads(), bias > -0.5)
     check(*heads(), bias, causal=True, scale=0.7)
 
 
 @pytest.mark.parametrize("shared", [(2, 2), (2, 1), (1, 3), (1, 1), ()])
-def test_shared_heads(device, shared):
+def test_shared_heads(shared):
     q, k, v, bias = normal((2, 6, 37, 16), (*shared, 45, 16), (*shared, 45, 16), (6, 1, 45))
     check(q, k, v, bias, causal=True)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "causal"), [((150, 200, 64, 64), False), ((130, 330, 72, 24), True), ((40, 17, 16, 128), True)]
-)
-def test_tensor_cores(device, monkeypatch, sizes, causal):
-    """A device that has none runs their twins."""
-    if device == "cpu":
-        pytest.skip("only OpenCL has them")
-    backend = choose(device, []).backend
-    if backend.limits.has_tensor_cores and not (choice.USES_TENSOR_CORES or os.environ.get("FUSION_TEST_TENSOR_CORES")):
-        pytest.skip("the PTX is not in use")
-    monkeypatch.setattr(choice, "USES_TENSOR_CORES", True)
-    monkeypatch.setattr(backend, "limits", backend.limits._replace(has_tensor_cores=True, units=1))
-    q, k, v = heads(*sizes, batch=(3,), dtype="float16")
-    v[1, -1, 3], k[2, 0, 1] = np.inf, np.nan
-    mask = normal(sizes[:2])[0] > -1
-    jitted = fx.jit(lambda *args: fx.attention(*args, causal=causal))
-    assert_close(jitted(q, k, v, mask), reference(q, k, v, mask, causal), "float16")
-    assert "ldmatrix" in jitted.explain(q, k, v, mask).kernels[0].source
-
-
-def test_layouts(device):
+def test_layouts():
     packed, wide, mask = normal((40, 3, 4, 16), (4, 32, 80), (40, 40))
     q, k, v = packed.transpose(1, 2, 0, 3)
     check(q, k, v)
@@ -122,12 +61,12 @@ def test_layouts(device):
 
 
 @pytest.mark.parametrize(("rows", "keys", "width"), [(1, 45, 16), (1, 1, 16), (9, 1, 16), (9, 9, 1), (2, 45, 16)])
-def test_thin_shapes_keep_their_kernels(device, rows, keys, width):
+def test_thin_shapes_keep_their_kernels(rows, keys, width):
     check(*heads(rows, keys, width=width), causal=True, is_fused=False)
 
 
 @pytest.mark.parametrize("sizes", [(0, 5, 4, 4), (5, 0, 4, 4), (5, 5, 0, 4), (5, 5, 4, 0)])
-def test_empty_axes(device, sizes):
+def test_empty_axes(sizes):
     q, k, v = heads(*sizes)
     wanted = reference(q, k, v, scale=1) if sizes[1] else np.zeros((2, 3, 5, 4))
     assert_close(fx.attention(q, k, v), wanted, "float32")
@@ -135,7 +74,7 @@ def test_empty_axes(device, sizes):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("masking", ["causal", "boolean", "infinite", "finite"])
-def test_special_values(device, dtype, masking):
+def test_special_values(dtype, masking):
     q, k, v = heads(140, 600, batch=(7,), dtype=dtype)
     q[0, 3, 0], q[0, 5, 1] = np.nan, np.inf
     k[1, 590, 2], k[2, 10, 3] = np.nan, -np.inf
@@ -146,7 +85,7 @@ def test_special_values(device, dtype, masking):
     check(q, k, v, masks.get(masking), causal=masking == "causal")
 
 
-def test_scores_that_rise_and_fall(device):
+def test_scores_that_rise_and_fall():
     q, k, v = heads(20, 900, batch=())
     check(q, k, v, np.float32([1, -1] * 10)[:, None] * np.arange(900, dtype=np.float32) // 300 * 8)
 
@@ -195,7 +134,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings(device, name):
+def test_spellings(name):
     args = *heads(), normal((37, 45))[0] > -0.5
     args[3][5] = False
     with np.errstate(invalid="ignore"):
@@ -208,7 +147,7 @@ def test_spellings(device, name):
 
 
 @pytest.mark.parametrize("name", ["plain", "ours", "divided last"])
-def test_spellings_in_float16(device, name):
+def test_spellings_in_float16(name):
     args = *heads(dtype="float16"), None
     assert_close(fx.jit(SPELLINGS[name])(*args), SPELLINGS[name](*args), "float16")
     assert kinds(SPELLINGS[name], *args) == ["attention"]
@@ -219,7 +158,7 @@ def test_large_exponentials_of_float16_get_no_table():
     assert kinds(SPELLINGS["plain"], spec, spec, spec, None) == ["attention"]
 
 
-def test_a_softmax_that_is_not_shifted_overflows(device):
+def test_a_softmax_that_is_not_shifted_overflows():
     def attend(q, k, v, bias):
         return unshifted(q @ k.T / 100 + bias) @ v
 
@@ -275,13 +214,13 @@ def twice(q, k, v):
     "function",
     [with_weights, with_scores, with_sums, down_columns, over_its_keys, with_a_write_between, transposed, twice],
 )
-def test_near_misses(device, function):
+def test_near_misses(function):
     sizes = 200, 200, 16, 16
     for got, wanted in zip(fx.jit(function)(*heads(*sizes, ())), function(*heads(*sizes, ())), strict=True):
         assert_close(got, wanted, "float32")
 
 
-def test_lengths_vary_without_a_new_recording(device, recordings):
+def test_lengths_vary_without_a_new_recording(recordings):
     attend = fx.jit(lambda q, k, v, mask: fx.attention(q, k, v, mask, causal=True))
     for n, (rows, keys) in enumerate([(20, 30), (21, 33), (24, 40), (50, 301), (3, 77), (130, 140), (64, 64)]):
         q, k, v, mask = normal((4, rows, 16), (2, keys, 16), (2, keys, 16), (keys,))
@@ -290,7 +229,24 @@ def test_lengths_vary_without_a_new_recording(device, recordings):
         assert n < 3 or len(recordings) == count
 
 
-def test_lazy_arrays(device):
+@pytest.mark.parametrize("seed", range(6))
+def test_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    rows, keys, depth = rng.integers(16, 260, 3).tolist()
+    q, k, v = heads(rows, keys, depth, int(rng.choice([8, 13, 16, 120, 128])), batch=(int(rng.integers(2, 5)),))
+    check(q, k, v, rng.random((rows, keys)) < rng.random(), causal=bool(seed % 2))
+
+
+def test_the_bits_do_not_depend_on_the_cores(monkeypatch):
+    args, results = heads(500, 500, batch=(2,)), []
+    for cores in (1, 64):
+        monkeypatch.setattr(on_cpu.os, "cpu_count", lambda cores=cores: cores)
+        plan._plan_of_fixed_sizes.cache_clear()
+        results.append(fx.jit(lambda *args: fx.attention(*args, causal=True))(*args))
+    np.testing.assert_array_equal(*results)
+
+
+def test_lazy_arrays():
     q, k, v = heads()
     got, before = softmax(fx.asarray(q) @ fx.asarray(k).swapaxes(-1, -2) / 4) @ fx.asarray(v), fx.stats().launches
     assert_close(np.asarray(got), reference(q, k, v), "float32")
@@ -298,7 +254,7 @@ def test_lazy_arrays(device):
     assert_close(np.asarray(fx.attention(fx.asarray(q), k, v)), reference(q, k, v), "float32")
 
 
-def test_mixed_dtypes(device):
+def test_mixed_dtypes():
     q, k, v = heads()
     got = fx.attention(q.astype(np.float16), k, v.round().astype(np.int8), scale=np.float64(0.25))
     assert got.dtype == np.float32
@@ -313,7 +269,7 @@ def test_the_scores_take_no_memory(device):
 
 
 @pytest.mark.parametrize("element", ["float", "float16"])
-def test_onnx(device, element):
+def test_onnx(element):
     parser = pytest.importorskip("onnx.parser")
     model = parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 18]>

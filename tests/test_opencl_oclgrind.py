@@ -1,4 +1,4 @@
-"""The skeleton, product and scan tests again, on a simulated device that checks every access for bounds and races."""
+"""The skeleton, product, attention and scan tests again, on a simulated device that checks every access for bounds and races."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("kind", ["skeletons", "products", "scans"])
+@pytest.mark.parametrize("kind", ["skeletons", "products", "attention", "scans"])
 def test_kernels_are_clean_under_oclgrind(kind, tmp_path):
     if not shutil.which("oclgrind") and not os.environ.get("CI"):
         pytest.skip("oclgrind is not installed")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import FLOAT16
 from fusion.core.products import Product, sum_dtype
-from fusion.gpu_kernels.products.tilings import WARP, Limits
+from fusion.gpu_kernels.products.tilings import Limits
 
 # The PTX of tensor.cl is used only once it is known to be right on a real GPU: `python -m bench.attention --tensor`.
 USES_TENSOR_CORES = False
@@ -50,8 +50,8 @@ class AttentionTiling(NamedTuple):
 
     @property
     def local_length(self) -> int:
-        """With the weights, which tensor cores take from registers."""
-        return self.chunk_length + self.keys * (self.rows + QUAD)
+        """With the weights, and a number for each row of each item."""
+        return self.chunk_length + self.keys * (self.rows + QUAD) + self.rows * self.across
 
 
 VECTOR_TILINGS = (
@@ -76,7 +76,8 @@ def is_worth_joining(first: Product, second: Product, limits: Limits, group_size
 
 def is_quicker(first: Product, second: Product, limits: Limits, group_size: int) -> bool:
     tiling, (rows, keys) = choose_tiling(first, second, limits, group_size), first.shape[-2:]
-    if limits.has_tensor_cores and second.left.dtype == FLOAT16 and not tiling.tensor:
+    # PoCL took 1 to 4 times as long as for three kernels, and those have tensor cores whenever the device does.
+    if limits.is_cpu or (limits.has_tensor_cores and second.left.dtype == FLOAT16 and not tiling.tensor):
         return False
     if second.shape[-1] > tiling.columns or 2 * rows < tiling.rows:
         return False
@@ -89,7 +90,7 @@ def choose_tiling(first: Product, second: Product, limits: Limits, group_size: i
         tiling = next(each for most, each in TENSOR_TILINGS.items() if depth <= most and columns <= most)
         if 2 * rows <= tiling.rows or _groups(first, tiling) < limits.units:
             tiling = FEW_ROWS_TENSOR_TILING
-        if WARP <= tiling.group_size <= group_size:
+        if tiling.group_size <= group_size:
             return tiling._replace(columns=padded(columns, FRAGMENT), tensor=True)
     itemsize = sum_dtype(second.left.dtype).itemsize
     for each in VECTOR_TILINGS:

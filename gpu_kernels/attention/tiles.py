@@ -169,7 +169,9 @@ class _AttentionWriter:
 
     def vector_fields(self) -> dict[str, object]:
         source, tiling, fields = self.source, self.tiling, self.fields
-        source.local_array("scratch", f"{c_type(self.dtype)}4", tiling.local_length // QUAD)
+        source.local_array(
+            "scratch", f"{c_type(self.dtype)}4", (tiling.local_length - tiling.rows * tiling.across) // QUAD
+        )
         fields |= {"chunk": CHUNK, "chunk_length": tiling.chunk_length}
 
         def deposit(name: str, operand: Operand, lines_first: bool, **own: object) -> str:
