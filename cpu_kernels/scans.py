@@ -1,4 +1,4 @@
-"""The steps of a scan, and the writing of the elements that a selection keeps.
+"""The steps of a scan.
 
 Floats are added and multiplied strictly in order, which gives NumPy's bits. An addition takes two to four cycles, and
 the work around it still has all lanes, so one core comes near what its memory can deliver.
@@ -6,13 +6,13 @@ the work around it still has all lanes, so one core comes near what its memory c
 
 from llvmlite import ir
 
-from fusion.core.dtypes import BOOL, INT64, UINT8, DType, signed_like
+from fusion.core.dtypes import BOOL, UINT8, DType
 from fusion.core.kernel import Instruction, Kernel, Launch
 from fusion.core.operations import COMBINED_BY, Op
 from fusion.core.reducers import Reducer, is_rounded, scan_identity
 from fusion.core.schedule import Pass
-from fusion.cpu_kernels.code import INT, VOID, WORD, Operand, Value
-from fusion.cpu_kernels.memory import Span, VectorMemory, pick, to_stored
+from fusion.cpu_kernels.code import WORD, Value
+from fusion.cpu_kernels.memory import Span, VectorMemory, pick
 from fusion.cpu_kernels.pool import get_num_threads
 from fusion.cpu_kernels.primitives import SPELLINGS
 from fusion.cpu_kernels.vector import Vector
@@ -92,70 +92,15 @@ def _across_lanes(reducer: Reducer, terms: Vector) -> Vector:
 
 def counted_up(memory: VectorMemory, mask: Vector, dtype: DType, carry: Value, along: Span) -> Vector:
     """As `scanned`, for a mask. The next step needs only the bits' count, so lanes that nothing reads cost nothing."""
-    builder, mask, so_far = memory.builder, mask & memory.active(along), memory.read(carry, dtype, 1)
-    memory.write(carry, so_far + memory.ramp(_count(builder, mask), 0, dtype, 1))
+    mask, so_far = mask & memory.active(along), memory.read(carry, dtype, 1)
+    memory.write(carry, so_far + memory.ramp(true_lanes(mask), 0, dtype, 1))
     within = _across_lanes(Reducer.SUM, mask.convert("zext", UINT8))
     return pick([so_far], [0] * mask.lanes) + (
         within.convert("zext", dtype) if dtype.itemsize > 1 else within.view(dtype)
     )
 
 
-def _count(builder: ir.IRBuilder, mask: Vector) -> Value:
+def true_lanes(mask: Vector) -> Value:
+    """How many there are, as a word."""
+    builder = mask.emitter.builder
     return builder.ctpop(builder.zext(builder.bitcast(mask.value, ir.IntType(mask.lanes)), WORD))
-
-
-def packs(kernel: Kernel, n: int) -> bool:
-    """Whether the offset of a place counts the elements that it keeps, so that they follow one another."""
-    steps = kernel.instructions
-    offset, keep, _ = steps[n].args
-    if steps[offset].op == Op.ADD and not steps[steps[offset].args[0]].loop:
-        offset = steps[offset].args[1]
-    return is_count(kernel, offset) and steps[steps[offset].args[0]].args == (keep,)
-
-
-def put(
-    memory: VectorMemory,
-    pointer: Value,
-    stride: Operand,
-    offsets: Vector,
-    keep: Vector,
-    values: Vector,
-    span: Span,
-    is_packed: bool,
-) -> None:
-    """Write the values that are kept, at `offsets` from positions `stride` apart. `is_packed` is as for `packs`."""
-    code, builder, target = memory.code, memory.builder, memory.emitter.target
-    values, size = to_stored(values), values.dtype.itemsize
-    kept = keep & memory.active(span)
-    compresses = target.has("avx512f" if size >= 4 else "avx512vbmi2") and values.lanes * size >= 16
-    if is_packed and stride == 0 and compresses and memory.emitter.has_avx512:
-        first = pick([offsets], [0]) + (~pick([kept], [0])).convert("zext", offsets.dtype)
-        start = builder.sext(builder.extract_element(first.value, INT(0)), WORD)
-        _compress(memory, memory.at(pointer, start, values.dtype), kept, values)
-        return
-    # What is not kept goes to scratch space, since a branch for each lane could not be predicted.
-    places = offsets.convert("sext", INT64) + memory.ramp(0, stride, INT64, span.lanes)
-    base, aside = (memory.ramp(code.address(each), 0, INT64, span.lanes) for each in (pointer, code.scratch(size)))
-    addresses = kept.select(base + places * size, aside)
-    for lane in range(span.lanes):
-        address = code.word(builder.extract_element(addresses.value, INT(lane)))
-        memory.write(code.pointer(address), pick([values], [lane]))
-
-
-def _compress(memory: VectorMemory, pointer: Value, kept: Vector, values: Vector) -> None:
-    """In a register: the instruction that compresses into memory is microcode on Zen 4."""
-    builder, emitter = memory.builder, memory.emitter
-    if values.dtype.kind == "c":
-        values, kept = values.parts, pick([kept], [lane // 2 for lane in range(2 * kept.lanes)])
-    values = values.view(signed_like(values.dtype))
-    width = min(values.lanes, 64 // values.dtype.itemsize)
-    for start in range(0, values.lanes, width):
-        piece, mask = (pick([each], range(start, start + width)) for each in (values, kept))
-        kind, count = piece.value.type, _count(builder, mask)
-        suffix = f"v{width}{kind.element.intrinsic_name}"
-        packed = emitter.intrinsic(
-            f"llvm.x86.avx512.mask.compress.{suffix}", kind, [piece.value, piece.value, mask.value]
-        )
-        front = (emitter.constants(range(width), values.dtype) < memory.ramp(count, 0, values.dtype, width)).value
-        emitter.intrinsic(f"llvm.masked.store.{suffix}.p0", VOID, [packed, pointer, INT(1), front])
-        pointer = memory.at(pointer, count, values.dtype)

@@ -17,8 +17,9 @@ from fusion.core.reducers import Reducer
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick
+from fusion.cpu_kernels.placing import packs, put
 from fusion.cpu_kernels.primitives import emit
-from fusion.cpu_kernels.scans import counted_up, is_count, packs, put, scanned, spared_scan
+from fusion.cpu_kernels.scans import counted_up, is_count, scanned, spared_scan
 from fusion.cpu_kernels.tables import prepare_lookup
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import EXTENTS, LAST_EXTENT, STAGED_COLUMNS, STREAMS, Variant

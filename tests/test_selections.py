@@ -7,7 +7,9 @@ import pytest
 
 import fusion as fx
 from bench.programs.library import k_means
+from fusion.cpu_kernels.target import host_target
 from tests.numerics import DTYPES, assert_same, ignore_warnings, random_values
+from tests.processes import python
 from tests.snippets import arguments, assert_agrees, assert_all, assert_raises_as_numpy, compiled, is_slow, leaves
 
 pytestmark = ignore_warnings
@@ -173,6 +175,17 @@ def test_numpy_picks_from_an_array_that_there_is_no_room_for(monkeypatch):
     assert fx.jit(picked).explain(x).fallbacks
     np.testing.assert_equal(fx.jit(picked)(x), picked(x))
     np.testing.assert_equal([*map(np.asarray, picked(fx.asarray(x, device="cpu")))], picked(x))
+
+
+@pytest.mark.skipif(not host_target().has("avx2"), reason="the processor lacks AVX2")
+def test_selections_with_avx2_alone():
+    script = (
+        "x = np.random.default_rng(0).random(1001)\n"
+        "pick = lambda x: (x[x > 0.5], x.astype('f4')[x > 0.5], (x * 1j)[x > 0.5], x.astype('f2')[x > 0.5])\n"
+        "np.testing.assert_equal(fx.jit(pick, device='cpu')(x), pick(x))\n"
+        "print(fx.stats().launches > 0)"
+    )
+    assert python(script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2") == ["True"]
 
 
 def test_a_new_count_is_neither_recorded_nor_compiled(device, recordings):
