@@ -35,7 +35,7 @@ class Epilogue(Renderer):
     """
 
     def __init__(self, launch: Launch, product: Product, down: Tile, across: Tile) -> None:
-        source = Source(needs_wide_offsets(launch, *_reaches(product)))
+        source = Source(needs_wide_offsets(launch, *reaches_of(product)))
         super().__init__(launch, GroupLayout(((down, across),), (), 1), source)
         self._axes = down.axis, across.axis
         self._position = launch.kernel.product_position
@@ -49,9 +49,7 @@ class Epilogue(Renderer):
         """Declare `Sum`, `MULTIPLY_ADD`, the pointers `left` and `right`, and `left_zero` if there is one."""
         source = self.source
         source.line(f"typedef {self.sum_type} Sum;")
-        of_floats = _CPU_MULTIPLY_ADD if is_cpu else _FLOAT_MULTIPLY_ADD
-        for line in (_INTEGER_MULTIPLY_ADD if self._zero_points else of_floats).splitlines():
-            source.line(line)
+        define_multiply_add(source, is_cpu, of_integers=bool(self._zero_points))
         source.line("const uint item = get_local_id(0);")
         for name, operand in (("left", product.left), ("right", product.right)):
             pointer = f"__global const {c_type(operand.dtype)} *"
@@ -96,6 +94,12 @@ class Epilogue(Renderer):
         return f"{self.source.helper('widen', FLOAT32)}({element})" if dtype == FLOAT16 else f"(Sum){element}"
 
 
+def define_multiply_add(source: Source, is_cpu: bool, of_integers: bool = False) -> None:
+    of_floats = _CPU_MULTIPLY_ADD if is_cpu else _FLOAT_MULTIPLY_ADD
+    for line in (_INTEGER_MULTIPLY_ADD if of_integers else of_floats).splitlines():
+        source.line(line)
+
+
 def describe_window(source: Source, product: Product) -> None:
     """Give the kernel the sizes of a convolution's image and window."""
     _, height, width, channels = product.left.layout.shape
@@ -106,7 +110,7 @@ def describe_window(source: Source, product: Product) -> None:
             source.size(f"{name}_{axis}", value)
 
 
-def _reaches(product: Product) -> list[int]:
+def reaches_of(product: Product) -> list[int]:
     """Bounds on the offsets that are computed for the operands, those of padding included."""
     layouts = [operand.layout for operand in product.operands]
     reaches = [abs(n) for layout in layouts for n in (*layout.bounds(), *layout.strides, *layout.shape)]
