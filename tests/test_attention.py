@@ -1,4 +1,4 @@
-"""`fx.attention`, and its formula in NumPy. OpenCL's kernel has tests of its own; FUSION_DEVICE runs these there too."""
+"""`fx.attention`, and its formula in NumPy. With FUSION_DEVICE these run on OpenCL, which has tests of its own."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The skeleton, product, attention and scan tests again, on a simulated device that checks every access for bounds and races."""
+"""The tests of OpenCL kernels again, on a simulated device that checks every access for bounds and races."""
 
 import os
 import shutil
