@@ -141,7 +141,7 @@ def test_nodes_may_be_out_of_order():
 
 def test_everything_that_is_missing_is_named():
     text = """
-        a = DFT (x)
+        a = TfIdfVectorizer (x)
         b = Cast <to = 8> (a)
         c = Pad <mode = "strange"> (b, zero)
         y = If (c) <then_branch = p () => (q) { q = com.microsoft.Unheard (x) },
@@ -149,7 +149,7 @@ def test_everything_that_is_missing_is_named():
     """
     with pytest.raises(fx.UnsupportedError) as raised:
         fx.onnx.InferenceSession(model_of(text, {"x": X}, INTEGERS))
-    for name in ("DFT", "string", "mode='strange'", "com.microsoft.Unheard", "Abs with the attribute odd"):
+    for name in ("TfIdfVectorizer", "string", "mode='strange'", "com.microsoft.Unheard", "Abs with the attribute odd"):
         assert name in str(raised.value)
     with pytest.raises(fx.UnsupportedError, match="Add of opset 6"):
         fx.onnx.InferenceSession(model_of("y = Add (x, x)", {"x": X}, opset=6))

@@ -10,4 +10,5 @@ from fusion.onnx._operators import (  # noqa: F401
     reductions,
     sampling,
     shapes,
+    spectra,
 )
