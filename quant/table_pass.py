@@ -156,7 +156,7 @@ class _Tabulator:
 
     def wants_table(self, node: Node, source: Node) -> bool:
         wide = source.dtype.itemsize == 2
-        if wide and node.size < _PAYS_FOR_WIDE_TABLE:
+        if wide and (node.size < _PAYS_FOR_WIDE_TABLE or _may_be_attention(node, source)):
             return False
         break_even = _BREAK_EVEN[source.dtype.itemsize][node.dtype.itemsize]
         varying, cost, looks_up = {source}, 0, False
@@ -170,6 +170,14 @@ class _Tabulator:
         if looks_up:
             return cost > break_even  # whatever is done beside one look-up can be done to its table
         return cost >= (_WIDE_BREAK_EVEN_ON_GPU if wide and self.device.type == "gpu" else break_even)
+
+
+def _may_be_attention(node: Node, source: Node) -> bool:
+    """A table would hide the exponentials of a softmax from the planner, which saves far more on them."""
+    if source.op != Op.SUBTRACT:
+        return False
+    own = {each.op for each in graph.ancestors([node], stop=[source])}
+    return own <= {Op.EXP, Op.CAST, Op.COPY} and any(each.op == Op.PRODUCT for each in graph.ancestors([source]))
 
 
 def _is_byte(node: Node) -> bool:
