@@ -62,7 +62,7 @@ def _by_vector(tracer: LoopRecorder, array: View, index: Any) -> tuple[View, Any
     if array.kind is not None or len(places) != 1 or any(item is None or item is ... for item in items):
         return None
     vector, items[places[0]] = tracer.settled(tracer.library.asarray(items[places[0]])), slice(None)
-    if len(items) > 1 and (len(vector.shape) != 1 or len(items) > len(array.shape)):
+    if len(vector.shape) != 1 or len(items) > len(array.shape):
         return None
     picking = [n for n, item in enumerate(items) if type(item) is not slice or n == places[0]]
     axis = sum(type(item) is slice for item in items[: places[0]])
