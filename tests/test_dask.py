@@ -111,6 +111,12 @@ def test_the_formulas_around_a_reduction_are_tasks():
     assert fx.stats().launches - before == 4 + 4
 
 
+def test_an_array_that_a_device_computed_is_given_to_dask(device):
+    plain = np.arange(8192.0)
+    function = fx.jit(lambda x, plain: x * abs(plain - 9) + 1, device=device)
+    assert_like_undecorated(function, da.from_array(plain, 4096), plain)
+
+
 def test_masked_blocks_keep_their_masks():
     masked = np.ma.masked_less(X, -1)
     for function in (fx.jit(lambda x: x * 2), fx.relu):

@@ -426,6 +426,8 @@ class Visitor:
             lines = [f"{RESIDENCE}.fetch({label})" for label in touched if reads]
             return Variant(script.function([*lines, f"return {script.name(as_written)}"]), otherwise, region.cost, 0)
         run.effort += costs.COMPILING * kernels
+        if tracer.translator is not None and run.residence is not None:  # the library may copy data among the guards
+            script.lines.insert(0, f"{RESIDENCE}.fetch_all(shared_only=False)")
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
         if region.exposes_arrays and run.residence is not None:
             lines.append(f"{RESIDENCE}.share()")
