@@ -51,6 +51,8 @@ def test_masks(shape):
 def test_shared_heads(shared):
     q, k, v, bias = normal((2, 6, 37, 16), (*shared, 45, 16), (*shared, 45, 16), (6, 1, 45))
     check(q, k, v, bias, causal=True)
+    last = q[:, :, -1:], k, v, bias
+    assert_close(fx.attention(*last, causal=True), reference(*last), "float32")
 
 
 def test_layouts():
@@ -206,13 +208,28 @@ def transposed(q, k, v):
     return (softmax(q @ k.T / 4).T @ v, softmax((q @ k.T / 4).T.copy()) @ v)
 
 
+def narrowed(q, k, v):
+    scores = q.astype(np.float64) @ k.T / 4
+    return softmax(scores.astype(np.float32)) @ v, softmax(q @ k.T / np.float64(4) - 1e9).astype(np.float32) @ v
+
+
 def twice(q, k, v):
     return (softmax(softmax(q @ k.T / 4) @ v @ k.T / 4) @ v, softmax(softmax(q @ k.T / 4) @ v) @ k.T)
 
 
 @pytest.mark.parametrize(
     "function",
-    [with_weights, with_scores, with_sums, down_columns, over_its_keys, with_a_write_between, transposed, twice],
+    [
+        with_weights,
+        with_scores,
+        with_sums,
+        down_columns,
+        over_its_keys,
+        with_a_write_between,
+        transposed,
+        narrowed,
+        twice,
+    ],
 )
 def test_near_misses(function):
     sizes = 200, 200, 16, 16
@@ -268,24 +285,48 @@ def test_the_scores_take_no_memory(device):
     assert "attention" in kernel.operations and kernel.source
 
 
-@pytest.mark.parametrize("element", ["float", "float16"])
-def test_onnx(element):
-    parser = pytest.importorskip("onnx.parser")
-    model = parser.parse_model(f"""
+def onnx_session(element, weights):
+    model = pytest.importorskip("onnx.parser").parse_model(f"""
         <ir_version: 10, opset_import: ["" : 18]>
-        attend ({element}[b, h, m, d] q, {element}[b, h, n, d] k, {element}[b, h, n, d] v, {element}[b, 1, 1, n] mask)
-            => ({element}[b, h, m, d] y) {{
+        attend ({element}[b, h, m, d] q, {element}[b, h, n, d] k, {element}[b, h, n, d] v, {element}[b, 1, m, n] mask)
+            => ({element}[b, h, m, d] y) <float[1] zero = {{0}}, float one = {{1}}> {{
             turned = Transpose <perm = [0, 1, 3, 2]> (k)
             sums = MatMul (q, turned)
             scores = Add (sums, mask)
-            weights = Softmax <axis = -1> (scores)
+            soft = Softmax <axis = -1> (scores)
+            is_nan = IsNaN (soft)
+            weights = {weights}
             y = MatMul (weights, v)
         }}""")
-    dtype = "float32" if element == "float" else element
-    q, k, v, mask = *heads(dtype=dtype), *normal((2, 1, 1, 45), dtype=dtype)
-    session, feeds = fx.onnx.InferenceSession(model.SerializeToString()), {"q": q / 4, "k": k, "v": v, "mask": mask}
+    return fx.onnx.InferenceSession(model.SerializeToString())
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("float", "float32"), ("float16", "float16")])
+def test_onnx(element, dtype):
+    q, k, v, mask = *heads(dtype=dtype), *normal((2, 1, 37, 45), dtype=dtype)
+    session, feeds = onnx_session(element, "Identity (soft)"), {"q": q / 4, "k": k, "v": v, "mask": mask}
     assert_close(session.run(None, feeds)[0], reference(q, k, v, mask), dtype)
     assert [kernel.kind for kernel in session.explain(feeds).kernels] == ["attention"]
+
+
+def test_onnx_with_zeros_in_place_of_nan(device):
+    assert len(with_weights_in_place_of_nan("zero")) == 1
+
+
+def test_onnx_with_another_number_in_place_of_nan():
+    assert len(with_weights_in_place_of_nan("one")) == 3
+
+
+def with_weights_in_place_of_nan(fill):
+    q, k, v, mask = *heads(20, 150), *normal((2, 1, 20, 150))
+    q, v = q / 4, v.round()
+    mask[0, 0, 1], mask[0, 0, 2, 3], mask[0, 0, 3, 70], mask[0, 0, 4, 149] = -np.inf, np.nan, np.inf, np.inf
+    v[0, 1, 100, 2] = np.inf
+    with np.errstate(invalid="ignore"):
+        wanted = np.nan_to_num(softmax(q @ k.swapaxes(-1, -2) + mask), nan=float(fill == "one")) @ v
+    session, feeds = onnx_session("float", f"Where (is_nan, {fill}, soft)"), {"q": q, "k": k, "v": v, "mask": mask}
+    assert_close(session.run(None, feeds)[0], wanted, "float32")
+    return session.explain(feeds).kernels
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,13 @@ def test_a_program_gives_numpys_answer(device, name):
     whole_programs.check(*PROGRAMS[name])
 
 
+def test_attention():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 150, 24), np.float32)
+    weights = np.exp(q @ k.swapaxes(1, 2) / 24**0.5) * np.tri(150)
+    wanted = weights @ v / weights.sum(-1, keepdims=True)
+    np.testing.assert_allclose(fx.attention(q, k, v, causal=True), wanted, atol=4e-6)
+
+
 def test_the_programs_reach_every_kind_of_kernel(device):
     explained = (fx.jit(function, strict=True).explain(*args) for function, args, _ in PROGRAMS.values())
     kernels = [kernel for each in explained for kernel in each.kernels]

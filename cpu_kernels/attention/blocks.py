@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from fusion.core.dtypes import DType
+from fusion.core.kernel import Weighting
 from fusion.cpu_kernels.attention.variants import (
     FINISHING,
     MOST_ROWS,
@@ -176,14 +177,14 @@ class QueryBlocks:
         with code.loop(0, rows, lanes) as row:
             peaks = self._get(self.shifts, row)
             shifts = peaks.equals(-math.inf).select(0, peaks)
-            self._put(self.decays, row, exp(self._get(self.peaks, row) - shifts))
+            self._put(self.decays, row, self._cleared(exp(self._get(self.peaks, row) - shifts)))
             self._put(self.peaks, row, peaks)
             self._put(self.shifts, row, shifts)
         with code.loop(0, rows) as row:
             shift, total = self._of_row(self.shifts, row), Sum(self.memory, self.dtype, lanes)
             with code.loop(0, count, lanes) as key:
                 weights = exp(self._get(self.scores, row * pitch + key) - shift)
-                self._put(self.scores, row * pitch + key, weights)
+                self._put(self.scores, row * pitch + key, self._cleared(weights))
                 total.set(total.get() + weights)
             earlier = self._get(self.totals, row * lanes)
             self._put(self.totals, row * lanes, earlier.multiply_add(self._of_row(self.decays, row), total.get()))
@@ -193,10 +194,18 @@ class QueryBlocks:
         with code.loop(0, rows) as row:
             self._put(self.shifts, row, _folded(self._get(self.totals, row * lanes), Vector.__add__))
         with code.loop(0, rows, lanes) as row:
-            unit = self._constant(1) if self.variant.is_shifted else exp(self._get(self.peaks, row))
-            self._put(self.decays, row, unit / (self._get(self.shifts, row) * unit))
+            totals, unit = self._get(self.shifts, row), self._constant(1)
+            if self.variant.weighting == Weighting.UNSHIFTED:
+                unit = exp(self._get(self.peaks, row))
+            elif self.variant.weighting == Weighting.CLEARED:
+                totals = (totals > 0).select(totals, math.inf)
+            self._put(self.decays, row, unit / (totals * unit))
         with code.loop(0, rows) as row, code.loop(row * self.sum_pitch, (row + 1) * self.sum_pitch, lanes) as n:
             self._put(self.sums, n, self._get(self.sums, n) * self._of_row(self.decays, row))
+
+    def _cleared(self, factors: Vector) -> Vector:
+        """Where a row of NaN stands for zeros, only its total may learn of a NaN."""
+        return factors.is_nan().select(0, factors) if self.variant.weighting == Weighting.CLEARED else factors
 
     def _constant(self, value: float) -> Vector:
         return self.frame.emitter.constant(value, self.dtype, self.lanes)

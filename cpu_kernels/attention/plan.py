@@ -18,8 +18,9 @@ from fusion.cpu_kernels.target import Target
 
 # Thinner products have no tiles.
 _SHORTEST_SIDE, _MOST_COLUMNS = 5, 512
-# 16 queries by 1,024 keys took 1.3 times as long as apart, and only the queries are shared among threads.
-_FEW_KEYS, _ENOUGH_ROWS, _ENOUGH_ROWS_IN_ALL = 256, 32, 256
+# 16 queries by 1,024 keys took 1.3 times as long as apart. Only the queries are shared among threads, long sums are not
+# cut to fit the cache, and the keys are packed on every call.
+_FEW_KEYS, _ENOUGH_ROWS, _ENOUGH_ROWS_IN_ALL, _DEEPEST, _MOST_PACKED_PER_ROW = 256, 32, 256, 512, 2048
 _MOST_ROWS_IN_PLACE = 256
 _ITEMS_PER_CORE = 4
 _CYCLES_PER_REGISTER_OF_SCORES = 12
@@ -31,8 +32,10 @@ def is_worth_joining(first: Product, second: Product) -> bool:
 
 
 def is_quicker(first: Product) -> bool:
-    *batch, rows, keys = first.shape
-    return keys <= _FEW_KEYS or (rows >= _ENOUGH_ROWS and math.prod(batch) * rows >= _ENOUGH_ROWS_IN_ALL)
+    (*batch, rows, keys), depth = first.shape, first.left.layout.shape[-1]
+    if rows >= _ENOUGH_ROWS and math.prod(batch) * rows >= _ENOUGH_ROWS_IN_ALL:
+        return depth <= _DEEPEST
+    return keys <= _FEW_KEYS and keys * depth <= rows * _MOST_PACKED_PER_ROW
 
 
 class _Matrices(NamedTuple):
@@ -57,13 +60,13 @@ class AttentionPlan:
         self._target, self._scratch = target, scratch
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
-        scores, is_shifted, diagonal = launch.attention
+        scores, weighting, diagonal = launch.attention
         first, second = product_of(scores), product_of(launch)
         keys, values = weights_of(scores, target), weights_of(launch, target)
         assert keys is not None and values is not None
         operands = self._queries(scores), self._panels(first, keys), self._panels(second, values)
         heights = [tile_height(each.panel, target, has_blocks=False) for each in (keys, values)]
-        variant = AttentionVariant(keys.panel, heights[0], values.panel, heights[1], is_shifted)
+        variant = AttentionVariant(keys.panel, heights[0], values.panel, heights[1], weighting)
 
         matrices, rows = math.prod(first.shape[:-2]), first.shape[-2]
         unit, blocks = max(heights), -(-_ITEMS_PER_CORE * (os.cpu_count() or 1) // matrices)

@@ -2,6 +2,7 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
+from fusion.core.kernel import Weighting
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.products.variants import Panel
 
@@ -22,7 +23,7 @@ class AttentionVariant(NamedTuple):
     key_height: int
     values: Panel
     value_height: int
-    is_shifted: bool
+    weighting: Weighting
 
     @property
     def block_keys(self) -> int:

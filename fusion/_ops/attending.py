@@ -34,22 +34,28 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, *, causal: boo
     (rows, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
     if scale is not None and np.ndim(scale):
         raise ValueError(f"attention: scale must be a single number, not of shape {today(np.shape(scale))}")
-    inner = batch if group == 1 else (*batch[:-1], batch[-1] // group, group)
-    query = broadcast_to(query, (*batch, rows, depth)).reshape(*inner, rows, depth)
+    shape, inner = (*batch, rows, width), batch if group == 1 else (*batch[:-1], batch[-1] // group, group)
+    query = broadcast_to(query, (*batch, rows, depth))
+    mask = None if mask is None else broadcast_to(mask, (*batch, rows, keys))
     key, value = (each if group == 1 else each[..., None, :, :] for each in (key, value))
+    if rows == 1 and inner and all(each.shape[-3:-2] in ((), (1,)) for each in (key, value)):
+        # The heads that share their keys are the rows of one product, which took a half to a fifth of the time.
+        key, value = (each.reshape(*each.shape[:-3], *each.shape[-2:]) for each in (key, value))
+        inner, rows, causal = inner[:-1], inner[-1], False
+    query = query.reshape(*inner, rows, depth)
     key, value = (broadcast_to(each, (*inner, *each.shape[-2:])) for each in (key, value))
     scores = stacked_sums(Factors(query, key.swapaxes(-1, -2)), inner)
     factor = 1 / math.sqrt(most(depth, 1)) if scale is None else operand(scale)
     scores = elementwise(lambda x, y: x * y, [scores, factor], [scores.dtype] * 2)
     if mask is not None:
-        mask = broadcast_to(mask, (*batch, rows, keys)).reshape(scores.shape)
+        mask = mask.reshape(scores.shape)
         scores = _kept(mask, scores) if mask.dtype == BOOL else scores + mask.astype(scores.dtype, copy=False)
     if causal:
         position = result(graph.iota(rows + keys), contiguous((rows + keys,)), [scores])
         scores = _kept(broadcast_to(position[rows:], scores.shape) <= position[keys:, None], scores)
     weights = softmax(scores) if keys else scores
     sums = stacked_sums(Factors(weights.astype(dtype, copy=False), value), inner)
-    return sums.astype(dtype, copy=False).reshape(*batch, rows, width)
+    return sums.astype(dtype, copy=False).reshape(shape)
 
 
 def _kept(mask: Array, scores: Array) -> Any:

@@ -14,7 +14,7 @@ from fusion._plan.memory import Step, buffers_of
 from fusion._plan.program import Program, ProgramEntry
 from fusion.core.backend import Backend
 from fusion.core.dtypes import FLOAT32, FLOAT64, DType, Shape, from_bits
-from fusion.core.kernel import WRITES, Access, Attention, Instruction, Launch
+from fusion.core.kernel import WRITES, Access, Attention, Instruction, Launch, Weighting
 from fusion.core.layout import Layout, broadcast, covers, merged, reshaped
 from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.products import Product, ProductKind
@@ -26,7 +26,7 @@ class Softmax(NamedTuple):
     """Of the entry `scores`. Its weights are those of the second of `products`, or `quotient` divides the sums."""
 
     scores: int
-    is_shifted: bool
+    weighting: Weighting
     products: dict[int, Product]
     quotient: int | None
 
@@ -89,7 +89,7 @@ def joined(steps: list[Step], scores: int, softmax: Softmax, results: Container[
         second,
         kernel=second.kernel._replace(instructions=tuple(instructions)),
         product=second.product._replace(left=second.product.left._replace(buffer=-1)),
-        attention=Attention(_unstored(first, instructions[position].dtype), softmax.is_shifted, _diagonal(first)),
+        attention=Attention(_unstored(first, instructions[position].dtype), softmax.weighting, _diagonal(first)),
     )
     return [*steps[:start], *steps[start + 1 : end], steps[end]._replace(launch=launch), *steps[end + 1 :]]
 
@@ -161,7 +161,8 @@ class _Formula:
         if second is None or not _is_plain(product := entries[second].attribute):
             return None
         weights = entries[second].args[0]
-        if (division := quotient or self.take(weights, Op.DIVIDE)) is None:
+        cleared = None if quotient else self.cleared(weights)
+        if (division := quotient or self.take(cleared or weights, Op.DIVIDE)) is None:
             return None
         self.rows, self.keys = math.prod(product.shape[:-1]), product.left.layout.shape[-1]
         powers = self.take(weights if quotient else entries[division].args[0], Op.EXP)
@@ -178,15 +179,16 @@ class _Formula:
         # Rounding is left out only where it is no coarser than that of the exponentials or of the product.
         widest, own = entries[second].dtype, (entries[powers].dtype, product.left.dtype)
         coarsest = min(entries[n].dtype for n in self.inside if entries[n].dtype.kind == "f")
-        if coarsest < min(own) or entries[scores].dtype > widest:
+        if coarsest < min(own) or max(entries[scores].dtype, entries[first].dtype) > widest:
             return None
-        if not is_shifted and own != (widest, widest):  # it would overflow elsewhere
+        if not is_shifted and (cleared or own != (widest, widest)):  # it would overflow elsewhere
             return None
+        weighting = Weighting.CLEARED if cleared else Weighting.SHIFTED if is_shifted else Weighting.UNSHIFTED
         products = {n: entries[n].attribute for n in (first, second)}
         if (shape := entries[scores].shape)[-1] == self.keys and len(shape) > 2:
             products = {n: _unfolded(each, shape[:-1]) for n, each in products.items()}
         is_alike = same(products[first].shape[-2:], (products[second].shape[-2], self.keys))
-        return Softmax(scores, is_shifted, products, quotient) if is_alike else None
+        return Softmax(scores, weighting, products, quotient) if is_alike else None
 
     def unrounded(self, n: int) -> tuple[int, list[int]]:
         """The entry that has this one's value but for changes of dtype, and the entries that lead there."""
@@ -215,6 +217,21 @@ class _Formula:
             return None
         self.inside.update([found, *path])
         return found
+
+    def cleared(self, n: int) -> int | None:
+        """`x`, if the entry is `where(isnan(x), 0, x)`."""
+        found, path = self.unrounded(n)
+        if self.entries[found].op != Op.WHERE:
+            return None
+        condition, fill, weights = self.entries[found].args
+        tests = self.made_of(condition, weights)
+        steps = [self.entries[each] for each in tests if self.entries[each].op != Op.COPY]
+        if [(each.op, each.args) for each in steps] != [(Op.NOT_EQUAL, (weights, weights))]:
+            return None
+        if self.entries[fill].op != Op.CONSTANT or self.entries[fill].attribute:
+            return None
+        self.inside.update([found, *path, *tests])
+        return weights
 
     def reduced(self, n: int, reducer: Reducer, length: int) -> int | None:
         """The operand, if the entry is such a reduction of each row, repeated `length` times."""

@@ -40,6 +40,7 @@ A kernel with a scatter has no other, and no inner loop. Nothing else in it addr
 import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
@@ -140,18 +141,26 @@ class Access(NamedTuple):
     strides: tuple[tuple[int, ...], ...]
 
 
+class Weighting(StrEnum):
+    """The forms of a softmax, which differ only in rows that are out of the ordinary."""
+
+    SHIFTED = auto()  # NaN in a row that has a NaN or +inf, or only -inf
+    CLEARED = auto()  # 0 in such a row
+    UNSHIFTED = auto()  # also NaN where an exponential overflows or all vanish, and 0 where only their total overflows
+
+
 class Attention(NamedTuple):
     """Stands for the left operand of a matmul, which is then in no buffer: it is the softmax of each row of `scores`.
 
     That is the launch of another matmul of floats, with as many matrices and rows. Its one write is its last
     instruction, a store without a buffer, in the dtype in which the second product is summed.
 
-    Unless it `is_shifted`, a softmax is NaN or 0 where its exponentials overflow or all vanish. With a `diagonal`, a
-    score is -inf if its column is greater than its row plus that. A weight of 0 times an infinite value is still NaN.
+    With a `diagonal`, a score is -inf if its column is greater than its row plus that. A weight of 0 times an infinite
+    value is still NaN.
     """
 
     scores: "Launch"
-    is_shifted: bool
+    weighting: Weighting
     diagonal: int | None
 
 

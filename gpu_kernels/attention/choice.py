@@ -20,6 +20,8 @@ _FEWEST_ROWS = _FEWEST_KEYS = 16
 _FEWEST_COLUMNS, _MOST_COLUMNS = 8, 256
 # Up to here three launches cost more than the idle units of one.
 _FEW_KEYS = 128
+# Longer sums are better off in the larger tiles of a matmul.
+_DEEPEST = 256
 # Scores that would take this share of the device's memory are never stored.
 _LARGE_SHARE = 32
 # What an item's registers hold of sums.
@@ -79,7 +81,7 @@ def is_quicker(first: Product, second: Product, limits: Limits, group_size: int)
     # PoCL took 1 to 4 times as long as for three kernels, and those have tensor cores whenever the device does.
     if limits.is_cpu or (limits.has_tensor_cores and second.left.dtype == FLOAT16 and not tiling.tensor):
         return False
-    if second.shape[-1] > tiling.columns or 2 * rows < tiling.rows:
+    if second.shape[-1] > tiling.columns or 2 * rows < tiling.rows or first.left.layout.shape[-1] > _DEEPEST:
         return False
     return keys <= _FEW_KEYS or _groups(first, tiling) >= limits.units
 

@@ -15,6 +15,8 @@ for (int i = 0; i < $own_rows; i++) {
     for (int j = 0; j < $own_columns; j++) sums[i][j] = 0;
 }
 #define GREATER(a, b) fmax(a, b)
+// Where a row of NaN stands for zeros, only its total may learn of a NaN.
+#define CLEARED(factor) ($is_cleared && isnan(factor) ? 0 : factor)
 #define PLUS(a, b) ((a) + (b))
 // Gives each of the items that share a row the combination of all their values.
 #if EXCHANGE_REACH >= $across
@@ -70,11 +72,15 @@ for (int i = 0; i < $own_rows; i++) {
     const Sum shift = greatest[i] == -INFINITY ? 0 : greatest[i], decay = EXP(peaks[i] - shift);
     Sum total = 0;
     $unroll
-    for (int j = 0; j < $own_keys; j++) total += scores[i][j] = EXP(scores[i][j] - shift);
+    for (int j = 0; j < $own_keys; j++) {
+        const Sum weight = EXP(scores[i][j] - shift);
+        total += weight;
+        scores[i][j] = CLEARED(weight);
+    }
     peaks[i] = greatest[i];
     totals[i] = totals[i] * decay + total;
     $unroll
-    for (int j = 0; j < $own_columns; j++) sums[i][j] *= decay;
+    for (int j = 0; j < $own_columns; j++) sums[i][j] *= CLEARED(decay);
 }
 
 //# divide
@@ -82,5 +88,5 @@ SHARE(totals, PLUS)
 $unroll
 for (int i = 0; i < $own_rows; i++) {
     const Sum unit = $is_shifted ? 1 : EXP(peaks[i]);
-    totals[i] = unit / (totals[i] * unit);
+    totals[i] = $is_cleared && !(totals[i] > 0) ? 0 : unit / (totals[i] * unit);
 }

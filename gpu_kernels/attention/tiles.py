@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import replace
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType, unsigned_like
-from fusion.core.kernel import ACCESSES, Launch
+from fusion.core.kernel import ACCESSES, Launch, Weighting
 from fusion.core.operations import Op
 from fusion.core.products import Operand, Product, sum_dtype
 from fusion.core.schedule import schedule
@@ -75,7 +75,8 @@ class _AttentionWriter:
             "own_columns": tiling.columns // tiling.across,
             "Sum": c_type(self.dtype),
             "Bits": c_type(unsigned_like(self.dtype)),
-            "is_shifted": int(self.attention.is_shifted),
+            "is_shifted": int(self.attention.weighting != Weighting.UNSHIFTED),
+            "is_cleared": int(self.attention.weighting == Weighting.CLEARED),
             "widen_value": self.widening(second.right.dtype),
             "unroll": "#pragma unroll 1" if self.is_cpu else "#pragma unroll",
         }

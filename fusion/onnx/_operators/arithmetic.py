@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fusion._array.array import Array
+from fusion._array.operands import elementwise
 from fusion._ops import activations
-from fusion.core.dtypes import unsigned_like
+from fusion.core import graph
+from fusion.core.dtypes import BOOL, unsigned_like
 from fusion.onnx._registry import MICROSOFT, ElementType, Known, Tensor, Trait, operator
 
 _ON_SIZES = {
@@ -87,7 +90,11 @@ def Mean(*values: Tensor) -> Any:
 
 
 @operator(Trait.ON_SIZES)
-def Where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
+def Where(condition: Tensor, x: Known, y: Tensor) -> Any:
+    """A zero becomes part of the kernel: the planner must see it, where PyTorch's attention puts it in place of NaN."""
+    is_single = type(x) is np.ndarray and x.dtype.kind == "f" and x.size == 1 and x.ndim <= y.ndim
+    if is_single and isinstance(y, Array) and not any(x.tobytes()):
+        return elementwise(lambda chosen, other: graph.where(chosen, 0, other), [condition, y], [BOOL, y.dtype], False)
     return np.where(condition, x, y)
 
 
