@@ -58,7 +58,7 @@ def spoilt(value):
         lambda x: stats.norm.logpdf(x, 1, 2).sum(1),
         lambda x: special.softmax(x, axis=1),
         lambda x: special.logsumexp(x, axis=1),
-        lambda x: stats.zscore(x, axis=None),
+        lambda x: stats.zscore(x, axis=None, ddof=1),
     ],
 )
 def test_a_function_that_only_checks_and_computes_is_one_region(function):
@@ -72,7 +72,7 @@ def test_a_function_that_only_checks_and_computes_is_one_region(function):
     [
         lambda x: stats.skew(x, axis=None),
         lambda x: metrics.r2_score(x.ravel(), x.ravel() * 0.9),
-        lambda x: SCALER.transform(x),
+        lambda x: SCALER.transform(np.tile(x, (4, 1))),
     ],
 )
 def test_others_are_split_and_keep_their_errors(function):
@@ -107,6 +107,13 @@ def test_parameters_that_vary_are_not_recorded_again(recordings):
         assert launches(jitted, X, scale)
     assert len(recordings) == 1
     launches(jitted, X, -1.0)
+
+
+def test_nor_are_sizes(recordings):
+    jitted = fx.jit(lambda x: special.logsumexp(stats.norm.logpdf(x)))
+    for size in range(100, 110):
+        assert launches(jitted, X.ravel()[:size])
+    assert len(recordings) == 2
 
 
 def test_a_librarys_settings_are_seen():

@@ -27,11 +27,14 @@ _MOST_PAIRS = 12  # for each array: beyond that they are sorted by address
 LEAST_GAIN = 1000
 # A library has many functions, and a call reaches dozens. One is split only if its arrays have this many elements.
 LEAST_GAIN_IN_LIBRARY, FEWEST_IN_LIBRARY = 20_000, 1 << 12
-LIBRARY_STATEMENT = 150  # of its Python, which a replay does not run
+COLD = 6  # how much longer a visit takes there, since each runs once, after large arrays have emptied the caches
+LIBRARY_STATEMENT = 400  # of its Python, which a replay does not run
 # A loop runs as written for the rest of a call, once its visits have cost this much more than its regions gained.
 MOST_LOSS = 20_000
 
 RECORDING, RECORDING_PER_OPERATION, TRIAL_ELEMENT = 300_000, 100_000, 10
+SPLITTING, COMPILING = 700_000, 80_000_000  # a piece, and a kernel
+MOST_EFFORT_IN_LIBRARIES = 9e8  # in one call, and in all recordings that have not yet paid
 
 
 def replay_time(tape: Tape, guards: int) -> tuple[float, int]:
@@ -59,6 +62,6 @@ def gain(numpy_time: float, numpy_growth: int, tape: Tape, guards: int) -> float
     return (tenths + round(10 * (numpy_time - time))) // 10
 
 
-def least_gain_in_library(largest: int) -> float:
+def least_gain_in_library(largest: int, kernels: int) -> float:
     """A single pass over an array is as quick in NumPy, and a library makes many that only check their input."""
-    return LEAST_GAIN_IN_LIBRARY + _KERNEL_ELEMENT * largest
+    return LEAST_GAIN_IN_LIBRARY * kernels + _KERNEL_ELEMENT * largest

@@ -135,8 +135,8 @@ class Jitted(Wrapper, Generic[P, R]):
         region = self._attempt(options, site.experience, args, kwargs)
         variant = self._variant(region, device)._replace(is_general=region.tracer.script.ledger.is_open)
         obstacle = region.tracer.obstacle
+        site.spent(key, size, variant, region.tracer.library_statements > 0)
         region.tracer.release()
-        site.spent(key, size, variant)
         if obstacle is not None:
             if obstacle.error is not None and self._is_operator:
                 raise obstacle.error
@@ -203,6 +203,8 @@ class Jitted(Wrapper, Generic[P, R]):
         else:
             with use_device(device):
                 outcome = run.call(driver or self._function, args, kwargs)
+        if drivers.debt > 0:
+            drivers.debt -= max(run.gain, 0)
         if run.gain < 0 and device is None and not drivers.options.insists:
             self._rest(args, kwargs)
         return outcome

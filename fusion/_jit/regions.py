@@ -49,6 +49,12 @@ class Region(NamedTuple):
         return any(isinstance(step, Launches) and step.work.plan.steps for step in self.tracer.tape.steps)
 
     @property
+    def kernels(self) -> int:
+        """How many different ones it has."""
+        plans = [step.work.plan for step in self.tracer.tape.steps if isinstance(step, Launches)]
+        return len({kernel for plan in plans for kernel in plan.kernels})
+
+    @property
     def has_own_arrays(self) -> bool:
         """Whether it is given `Array`s or `QArray`s, which NumPy cannot work on."""
         return any(each.holder is not None for each in self.tracer.tape.inputs.values())
@@ -61,8 +67,9 @@ class Region(NamedTuple):
     def gain(self, with_guards: bool) -> float:
         """What one replay saves. A function that is jitted itself would have made its own gain anyway."""
         tracer = self.tracer
-        guards = len(tracer.script.lines) if with_guards else 0
-        gain = costs.gain(tracer.numpy_time, tracer.numpy_growth, tracer.tape, guards)
+        guards = len(tracer.script.lines) if with_guards or tracer.library_statements else 0
+        python = costs.LIBRARY_STATEMENT * tracer.library_statements
+        gain = costs.gain(tracer.numpy_time + python, tracer.numpy_growth, tracer.tape, guards)
         if tracer.already_gained:
             return min(gain, tracer.numpy_time - tracer.already_gained + costs.LEAST_GAIN)
         return gain

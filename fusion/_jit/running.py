@@ -38,7 +38,6 @@ _INSISTED_GAIN = 1e6  # of a region whose kernels were asked for, so that its lo
 _NEWS = 10 * costs.MOST_LOSS  # while a call is explained, a loop goes on as long as it reaches new sites
 _FREE_ENTRIES = 64  # into one function while the call loses, as in a recursion that has no array work
 _MOST_FUNCTIONS = 1024
-_MOST_IN_LIBRARIES = 3000  # pieces, which take about a second to compile and record
 _NOTHING: dict[str, Any] = {}
 
 
@@ -71,21 +70,22 @@ class Drivers:
     def __init__(self, function: Any, options: RecordingOptions, strict: bool) -> None:
         self.options, self.strict = options, strict
         self.function, self.package = function, purity.package_of(function)
-        self.pieces_in_libraries = 0  # that have been compiled
+        self.debt = 0.0  # what recordings in libraries have cost, beyond what calls have gained since
         self.refusals: dict[Piece, Fallback] = {}  # why each loop is no machine code
-        # By the ids of a function's code and globals, which the entry keeps alive.
-        self._found: dict[tuple[int, int], tuple[Driver | None, Any]] = {}
+        # By the ids of a function's code and globals, and the code that a library's wraps. The entry keeps them alive.
+        self._found: dict[tuple[int, int, int], tuple[Driver | None, Any]] = {}
 
     def of(self, function: types.FunctionType, may_be_library: bool) -> Driver | None:
         code, namespace = function.__code__, function.__globals__
-        key = id(code), id(namespace)
+        wrapped = getattr(vars(function).get("__wrapped__"), "__code__", None) if may_be_library else None
+        key = id(code), id(namespace), id(wrapped if wrapped and libraries.is_library(function) else None)
         if (found := self._found.get(key)) is None:
             if len(self._found) > _MOST_FUNCTIONS:
                 self._found.clear()
             is_library = libraries.is_library(function) and function is not self.function
-            if is_library and (not may_be_library or self.pieces_in_libraries > _MOST_IN_LIBRARIES):
+            if is_library and not may_be_library:
                 return None
-            found = self._found[key] = self._compile(function, is_library), (code, namespace)
+            found = self._found[key] = self._compile(function, is_library), (code, namespace, wrapped)
         return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:
@@ -101,7 +101,6 @@ class Drivers:
         if definition is None or is_reflective(definition):
             return None
         split = split_of(definition)
-        self.pieces_in_libraries += is_library * len(split.pieces)
         driver = driver_of(split, code)
         if driver is None or VISITOR not in driver.co_freevars:
             return None
@@ -113,7 +112,7 @@ class Drivers:
 class Run:
     """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "drivers", "entries", "gain", "is_careful", "report", "residence")
+    __slots__ = ("accesses", "balances", "drivers", "effort", "entries", "gain", "is_careful", "report", "residence")
 
     def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
         home = drivers.options.placement.home
@@ -122,8 +121,14 @@ class Run:
         self.is_careful = home is not None or drivers.strict or report is not None
         self.gain = 0.0  # so far, over running undecorated
         self.accesses = 0
+        self.effort = 0.0  # that has gone into compiling the functions of libraries
         self.balances: dict[Piece, float] = {}  # of each loop
         self.entries: dict[int, int] = {}  # by the id of each driver
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the rest of the libraries' functions must run as written, so that the call does not take too long."""
+        return max(self.effort, self.drivers.debt) > costs.MOST_EFFORT_IN_LIBRARIES
 
     def call(self, driver: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.residence is None:
@@ -140,13 +145,15 @@ class Run:
         """
         kind = type(function)
         if kind is types.FunctionType:
-            is_open = prospect is not None and (not prospect.is_tried or prospect.worth > 0)
+            is_open = prospect is not None and (prospect.worth > 0 if prospect.is_tried else not self.is_spent)
             if (found := self.drivers.of(function, is_open)) is None:
                 return None
             entries = self.entries[id(found)] = self.entries.get(id(found), 0) + 1
             if entries > _FREE_ENTRIES and self.gain < -costs.MOST_LOSS and not self.is_careful:
                 return None
             trial = prospect if found.is_library and prospect is not None and not prospect.is_tried else None
+            if trial is not None and entries == 1:
+                self.effort += costs.SPLITTING * len(found.sites)
             cells = [*(function.__closure__ or ())]
             cells.insert(found.cell, types.CellType(Visitor(self, found, function, trial)))
             driver = types.FunctionType(found.code, function.__globals__, None, function.__defaults__, tuple(cells))
@@ -227,7 +234,7 @@ class Visitor:
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
         if self.prospect is not None:
-            self.prospect.gain += gain
+            self.prospect.gain += gain if gain > 0 else costs.COLD * gain
         if run.is_careful and done == number:
             self._before_python(outcome, variables)
         variables.clear()  # before Python 3.13 the frame keeps this dict, and so would keep its arrays
@@ -356,19 +363,27 @@ class Visitor:
         site, run, split = self.sites[number], self.run, self.driver.split
         key, size = shapes_of(map(variables.get, site.variables))
         outcome = site.find(verdict, key, variables, run.residence)
-        run.gain -= costs.SEARCH
+        run.gain -= costs.SEARCH if self.prospect is None else 0
         if not is_miss(outcome):
             return outcome  # type: ignore[no-any-return]
         options = run.drivers.options
         if not options.insists and (outcome := site.declines(key, size)) is not None:
+            run.gain -= costs.GUARD * site.guards(key)
             return outcome  # type: ignore[no-any-return]
+        if self.driver.is_library and run.is_spent:
+            run.gain -= costs.GUARD * site.guards(key)
+            return Outcome(number, number + 1, _NOTHING, -costs.VISIT)
         region, pieces, arrays = record_pieces(
             split, split.pieces[number], self.function, variables, options, site.experience, run.residence
         )
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
-        variant = self._variant(region, number, pieces)._replace(is_general=region.tracer.script.ledger.is_open)
-        site.spent(key, size, variant)
+        variant, script = self._variant(region, number, pieces), region.tracer.script
+        variant = variant._replace(is_general=script.ledger.is_open, guards=len(script.lines))
+        site.spent(key, size, variant, region.tracer.library_statements > 0)
+        if self.driver.is_library:
+            run.effort += 2 * region.cost  # with the longer attempts before it
+            run.drivers.debt += 2 * region.cost
         has_raised = region.tracer.obstacle is not None and region.tracer.obstacle.error is not None
         region.tracer.release()
         if not has_raised or not options.insists:  # its guards do not show what raised
@@ -385,8 +400,10 @@ class Visitor:
         is_array_work = bool(pieces) and region.has_kernels and tracer.largest > 1
         insists = run.drivers.options.insists and is_array_work
         is_needed = bool(pieces) and (insists or region.has_own_arrays or region.has_tasks)
-        least = costs.least_gain_in_library(tracer.largest) if self.driver.is_library else costs.LEAST_GAIN
-        pays = is_needed or (is_array_work and gain > least)
+        kernels = region.kernels if pieces and self.driver.is_library else 0
+        least = costs.least_gain_in_library(tracer.largest, kernels) if self.driver.is_library else costs.LEAST_GAIN
+        may_gain = is_array_work or (bool(pieces) and tracer.library_statements > 0 and not self.driver.is_library)
+        pays = is_needed or (may_gain and gain > least)
         if not pays and not run.drivers.options.insists:
             script.abridge()
         loss = -costs.VISIT - costs.GUARD * len(script.lines) - costs.PIECE * (stop - number)
@@ -408,6 +425,7 @@ class Visitor:
             reads = run.residence is not None and (tracer.tape.steps or tracer.element_accesses)
             lines = [f"{RESIDENCE}.fetch({label})" for label in touched if reads]
             return Variant(script.function([*lines, f"return {script.name(as_written)}"]), otherwise, region.cost, 0)
+        run.effort += costs.COMPILING * kernels
         lines = Writer(tracer, region.arrays, otherwise, RESIDENCE if run.residence is not None else None).lines
         if region.exposes_arrays and run.residence is not None:
             lines.append(f"{RESIDENCE}.share()")
