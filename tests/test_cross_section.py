@@ -44,7 +44,35 @@ def chain(h):
     return np.tanh(np.exp(np.sin(h.astype(np.float32))) - 1)
 
 
+def scans(x):
+    return np.cumsum(x, 1), np.maximum.accumulate(x), np.cumsum(x), x[x > 1], np.searchsorted(np.float32([-2, 0, 3]), x)
+
+
+def loops(x):
+    counts, peaks = np.zeros(x.shape, np.int32), []
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            z = x[i, j] / 4
+            while abs(z) < 2 and counts[i, j] < 9:
+                z, counts[i, j] = z * z + x[j, i] / 8, counts[i, j] + 1
+    for i in range(1, len(x)):
+        x[i] = (x[i] + x[i - 1]) % 7
+        peaks.append(x[i, :i].max())
+    return counts, np.array(peaks)
+
+
+def narrow_weights(x, codes):
+    return x @ fx.QArray(codes, fx.QParams(0.5, 1)), x[0] @ fx.QArray(codes, fx.QParams(0.25))
+
+
 PROGRAMS = whole_programs.programs(rows=257, columns=401) | {
+    "scans": (scans, (small_integers("f4", 257, 401),), None),
+    "loops": (loops, (small_integers("f4", 90, 90),), None),
+    "narrow weights": (
+        narrow_weights,
+        (small_integers("f4", 5, 515), small_integers("i1", 515, 301)),
+        lambda x, codes: (x @ (codes - 1) / 2, x[0] @ codes / 4),
+    ),
     "long sum": (lambda x: (x.sum(), x.argmax()), (small_integers("f4", 8 * SIZE + 3),), None),
     "short rows": (lambda x: x - x.max(1, keepdims=True), (small_integers("f4", 9001, 19),), None),
     "transpose": (lambda x: np.ascontiguousarray(x.T), (small_integers("i2", 515, 301),), None),
@@ -70,11 +98,27 @@ def test_a_program_gives_numpys_answer(device, name):
     whole_programs.check(*PROGRAMS[name])
 
 
+def test_sorting(device):
+    x = np.random.default_rng(0).standard_normal(20_011, np.float32)
+    assert_array_equal(fx.sort(fx.asarray(x)), np.sort(x))
+
+
 def test_the_programs_reach_every_kind_of_kernel(device):
     explained = (fx.jit(function, strict=True).explain(*args) for function, args, _ in PROGRAMS.values())
     kernels = [kernel for each in explained for kernel in each.kernels]
-    assert {kernel.kind for kernel in kernels} == {"map", "table", "reduce", "matmul", "conv"}
-    assert all(kernel.device.startswith("cpu" if device == "cpu" else "opencl") for kernel in kernels)
+    assert {kernel.kind for kernel in kernels} == {
+        "map",
+        "table",
+        "reduce",
+        "matmul",
+        "conv",
+        "scan",
+        "scatter",
+        "loop",
+    }
+    assert all(
+        kernel.device.startswith("cpu" if device == "cpu" else "opencl") for kernel in kernels if kernel.kind != "loop"
+    )
 
 
 @ignore_warnings
