@@ -237,6 +237,16 @@ def test_near_misses(function):
         assert_close(got, wanted, "float32")
 
 
+def test_a_long_run_of_choices_is_planned_promptly():
+    def swapped(q, k, v):
+        a, b = q @ k.T, np.exp(q[:, :1])
+        for _ in range(40):
+            a, b = np.where(a < b, a, b), np.where(a < b, b, a)
+        return a / b
+
+    assert "attention" not in kinds(swapped, *heads(batch=()))
+
+
 def test_lengths_vary_without_a_new_recording(recordings):
     attend = fx.jit(lambda q, k, v, mask: fx.attention(q, k, v, mask, causal=True))
     for n, (rows, keys) in enumerate([(20, 30), (21, 33), (24, 40), (50, 301), (3, 77), (130, 140), (64, 64)]):

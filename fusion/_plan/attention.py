@@ -17,7 +17,7 @@ from fusion.core.dtypes import FLOAT32, FLOAT64, DType, Shape, from_bits
 from fusion.core.kernel import WRITES, Access, Attention, Instruction, Launch, Weighting
 from fusion.core.layout import Layout, broadcast, covers, merged, reshaped
 from fusion.core.operations import PRIMITIVES, Op
-from fusion.core.products import Product, ProductKind
+from fusion.core.products import Product, ProductKind, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import same
 
@@ -77,7 +77,8 @@ def joined(steps: list[Step], scores: int, softmax: Softmax, results: Container[
         return None
     (store,), rows = _written(first), second.product.shape[-2]
     is_in_order = covers(Layout(first.product.shape, store.strides[0], store.offset), second.product.left.layout.size)
-    is_alike = _is_plain(first.product) and same(first.product.shape[-2:], (rows, second.product.left.layout.shape[-1]))
+    is_alike = same(first.product.shape[-2:], (rows, second.product.left.layout.shape[-1]))
+    is_alike &= _is_plain(first.product) and first.product.left.dtype <= sum_dtype(second.product.left.dtype)
     # The scores are now computed later, from memory that must still be as it was.
     changed = {access.buffer for step in steps[start + 1 : end + 1] for access in _written(step.launch)}
     if not (is_in_order and is_alike) or changed.intersection(buffers_of(first)):
@@ -179,7 +180,7 @@ class _Formula:
         # Rounding is left out only where it is no coarser than that of the exponentials or of the product.
         widest, own = entries[second].dtype, (entries[powers].dtype, product.left.dtype)
         coarsest = min(entries[n].dtype for n in self.inside if entries[n].dtype.kind == "f")
-        if coarsest < min(own) or max(entries[scores].dtype, entries[first].dtype) > widest:
+        if coarsest < min(own) or entries[scores].dtype > widest:
             return None
         if not is_shifted and (cleared or own != (widest, widest)):  # it would overflow elsewhere
             return None
@@ -190,25 +191,34 @@ class _Formula:
         is_alike = same(products[first].shape[-2:], (products[second].shape[-2], self.keys))
         return Softmax(scores, weighting, products, quotient) if is_alike else None
 
-    def unrounded(self, n: int) -> tuple[int, list[int]]:
+    def uncast(self, n: int) -> tuple[int, list[int]]:
         """The entry that has this one's value but for changes of dtype, and the entries that lead there."""
-        entry, args = self.entries[n], self.entries[n].args
-        if entry.op == Op.WHERE:
-            (chosen, path), (other, more) = map(self.unrounded, args[1:])
-            if chosen == other:
-                return chosen, [n, *self.made_of(args[0], chosen), *path, *more]
-        elif entry.op in (Op.COPY, Op.CAST):
-            source = self.entries[args[0]]
-            if entry.dtype.kind == source.dtype.kind == "f" and source.size == entry.size:
-                found, path = self.unrounded(args[0])
-                return found, [n, *path]
-        return n, []
+        path = []
+        while (entry := self.entries[n]).op in (Op.COPY, Op.CAST):
+            source = self.entries[entry.args[0]]
+            if not entry.dtype.kind == source.dtype.kind == "f" or source.size != entry.size:
+                break
+            path.append(n)
+            n = entry.args[0]
+        return n, path
 
-    def made_of(self, n: int, source: int) -> list[int]:
+    def unrounded(self, n: int) -> tuple[int, list[int]]:
+        """As `uncast`, but also past a choice between two roundings of one value."""
+        found, path = self.uncast(n)
+        if (entry := self.entries[found]).op == Op.WHERE:
+            (chosen, first), (other, second) = map(self.uncast, entry.args[1:])
+            if chosen == other:
+                return chosen, [*path, found, *self.made_of(entry.args[0], chosen), *first, *second]
+        return found, path
+
+    def made_of(self, n: int, source: int) -> set[int]:
         """The elementwise work for an entry that comes after `source`."""
-        if n <= source or self.entries[n].op not in PRIMITIVES:
-            return []
-        return [n, *(each for arg in set(self.entries[n].args) for each in self.made_of(arg, source))]
+        found, pending = set[int](), [n]
+        while pending:
+            if (n := pending.pop()) > source and n not in found and self.entries[n].op in PRIMITIVES:
+                found.add(n)
+                pending += self.entries[n].args
+        return found
 
     def take(self, n: int, op: Op) -> int | None:
         """The unrounded entry, if it is of this operation."""
