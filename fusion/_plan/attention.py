@@ -14,10 +14,10 @@ from fusion._plan.memory import Step, buffers_of
 from fusion._plan.program import Program, ProgramEntry
 from fusion.core.backend import Backend
 from fusion.core.dtypes import FLOAT32, FLOAT64, DType, Shape, from_bits
-from fusion.core.kernel import WRITES, Access, Attention, Instruction, Launch
+from fusion.core.kernel import WRITES, Access, Attention, Instruction, Launch, Weighting
 from fusion.core.layout import Layout, broadcast, covers, merged, reshaped
 from fusion.core.operations import PRIMITIVES, Op
-from fusion.core.products import Product, ProductKind
+from fusion.core.products import Product, ProductKind, sum_dtype
 from fusion.core.reducers import Reducer
 from fusion.core.sizes import same
 
@@ -26,7 +26,7 @@ class Softmax(NamedTuple):
     """Of the entry `scores`. Its weights are those of the second of `products`, or `quotient` divides the sums."""
 
     scores: int
-    is_shifted: bool
+    weighting: Weighting
     products: dict[int, Product]
     quotient: int | None
 
@@ -77,7 +77,8 @@ def joined(steps: list[Step], scores: int, softmax: Softmax, results: Container[
         return None
     (store,), rows = _written(first), second.product.shape[-2]
     is_in_order = covers(Layout(first.product.shape, store.strides[0], store.offset), second.product.left.layout.size)
-    is_alike = _is_plain(first.product) and same(first.product.shape[-2:], (rows, second.product.left.layout.shape[-1]))
+    is_alike = same(first.product.shape[-2:], (rows, second.product.left.layout.shape[-1]))
+    is_alike &= _is_plain(first.product) and first.product.left.dtype <= sum_dtype(second.product.left.dtype)
     # The scores are now computed later, from memory that must still be as it was.
     changed = {access.buffer for step in steps[start + 1 : end + 1] for access in _written(step.launch)}
     if not (is_in_order and is_alike) or changed.intersection(buffers_of(first)):
@@ -89,7 +90,7 @@ def joined(steps: list[Step], scores: int, softmax: Softmax, results: Container[
         second,
         kernel=second.kernel._replace(instructions=tuple(instructions)),
         product=second.product._replace(left=second.product.left._replace(buffer=-1)),
-        attention=Attention(_unstored(first, instructions[position].dtype), softmax.is_shifted, _diagonal(first)),
+        attention=Attention(_unstored(first, instructions[position].dtype), softmax.weighting, _diagonal(first)),
     )
     return [*steps[:start], *steps[start + 1 : end], steps[end]._replace(launch=launch), *steps[end + 1 :]]
 
@@ -161,7 +162,8 @@ class _Formula:
         if second is None or not _is_plain(product := entries[second].attribute):
             return None
         weights = entries[second].args[0]
-        if (division := quotient or self.take(weights, Op.DIVIDE)) is None:
+        cleared = None if quotient else self.cleared(weights)
+        if (division := quotient or self.take(cleared or weights, Op.DIVIDE)) is None:
             return None
         self.rows, self.keys = math.prod(product.shape[:-1]), product.left.layout.shape[-1]
         powers = self.take(weights if quotient else entries[division].args[0], Op.EXP)
@@ -180,33 +182,43 @@ class _Formula:
         coarsest = min(entries[n].dtype for n in self.inside if entries[n].dtype.kind == "f")
         if coarsest < min(own) or entries[scores].dtype > widest:
             return None
-        if not is_shifted and own != (widest, widest):  # it would overflow elsewhere
+        if not is_shifted and (cleared or own != (widest, widest)):  # it would overflow elsewhere
             return None
+        weighting = Weighting.CLEARED if cleared else Weighting.SHIFTED if is_shifted else Weighting.UNSHIFTED
         products = {n: entries[n].attribute for n in (first, second)}
         if (shape := entries[scores].shape)[-1] == self.keys and len(shape) > 2:
             products = {n: _unfolded(each, shape[:-1]) for n, each in products.items()}
         is_alike = same(products[first].shape[-2:], (products[second].shape[-2], self.keys))
-        return Softmax(scores, is_shifted, products, quotient) if is_alike else None
+        return Softmax(scores, weighting, products, quotient) if is_alike else None
+
+    def uncast(self, n: int) -> tuple[int, list[int]]:
+        """The entry that has this one's value but for changes of dtype, and the entries that lead there."""
+        path = []
+        while (entry := self.entries[n]).op in (Op.COPY, Op.CAST):
+            source = self.entries[entry.args[0]]
+            if not entry.dtype.kind == source.dtype.kind == "f" or source.size != entry.size:
+                break
+            path.append(n)
+            n = entry.args[0]
+        return n, path
 
     def unrounded(self, n: int) -> tuple[int, list[int]]:
-        """The entry that has this one's value but for changes of dtype, and the entries that lead there."""
-        entry, args = self.entries[n], self.entries[n].args
-        if entry.op == Op.WHERE:
-            (chosen, path), (other, more) = map(self.unrounded, args[1:])
+        """As `uncast`, but also past a choice between two roundings of one value."""
+        found, path = self.uncast(n)
+        if (entry := self.entries[found]).op == Op.WHERE:
+            (chosen, first), (other, second) = map(self.uncast, entry.args[1:])
             if chosen == other:
-                return chosen, [n, *self.made_of(args[0], chosen), *path, *more]
-        elif entry.op in (Op.COPY, Op.CAST):
-            source = self.entries[args[0]]
-            if entry.dtype.kind == source.dtype.kind == "f" and source.size == entry.size:
-                found, path = self.unrounded(args[0])
-                return found, [n, *path]
-        return n, []
+                return chosen, [*path, found, *self.made_of(entry.args[0], chosen), *first, *second]
+        return found, path
 
-    def made_of(self, n: int, source: int) -> list[int]:
+    def made_of(self, n: int, source: int) -> set[int]:
         """The elementwise work for an entry that comes after `source`."""
-        if n <= source or self.entries[n].op not in PRIMITIVES:
-            return []
-        return [n, *(each for arg in set(self.entries[n].args) for each in self.made_of(arg, source))]
+        found, pending = set[int](), [n]
+        while pending:
+            if (n := pending.pop()) > source and n not in found and self.entries[n].op in PRIMITIVES:
+                found.add(n)
+                pending += self.entries[n].args
+        return found
 
     def take(self, n: int, op: Op) -> int | None:
         """The unrounded entry, if it is of this operation."""
@@ -215,6 +227,21 @@ class _Formula:
             return None
         self.inside.update([found, *path])
         return found
+
+    def cleared(self, n: int) -> int | None:
+        """`x`, if the entry is `where(isnan(x), 0, x)`."""
+        found, path = self.unrounded(n)
+        if self.entries[found].op != Op.WHERE:
+            return None
+        condition, fill, weights = self.entries[found].args
+        tests = self.made_of(condition, weights)
+        steps = [self.entries[each] for each in tests if self.entries[each].op != Op.COPY]
+        if [(each.op, each.args) for each in steps] != [(Op.NOT_EQUAL, (weights, weights))]:
+            return None
+        if self.entries[fill].op != Op.CONSTANT or self.entries[fill].attribute:
+            return None
+        self.inside.update([found, *path, *tests])
+        return weights
 
     def reduced(self, n: int, reducer: Reducer, length: int) -> int | None:
         """The operand, if the entry is such a reduction of each row, repeated `length` times."""
