@@ -13,7 +13,7 @@ demo: $(VENV)/with-demo $(OPENCL)
 	$(BIN)/python -m examples.demo --device $(DEVICE) $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/with-test opencl
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # A cross-section of the tests on other platforms; `python -m tools.platforms --help` lists them.
 test-wine-mesa: ON = windows mesa

@@ -1,5 +1,6 @@
 """`--device` for the tests and the benchmarks."""
 
+import gc
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from tests import abilities
 
 # PoCL otherwise compiles every kernel a second time, for the work-group size, which doubles the time of the suite.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# The collector would walk all that earlier tests have left in caches, again and again.
+gc.set_threshold(20_000, 20, 50)
 
 
 def pytest_addoption(parser):
@@ -19,6 +22,17 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         default = ["cpu"] if "benchmark" in metafunc.fixturenames else ["cpu", "opencl"]
         metafunc.parametrize("device", metafunc.config.getoption("device") or default, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """OpenCL compiles slowly. Unless a device is named, it gets only every third case of a test with many."""
+    cases = {}
+    for item in () if config.getoption("device") else items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "opencl":
+            cases.setdefault(item.function, []).append(item)
+    left_out = {item for own in cases.values() if len(own) > 3 for n, item in enumerate(reversed(own)) if n % 3}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Times `fx.attention`, beside its three kernels and beside PyTorch's fused attention, where that is installed.
 
-python -m bench.attention [--device gpu] [--dtypes float16] [--cases 4096 decoding] [--tensor] [--always]
+python -m bench.attention [--device gpu] [--dtypes float16] [--cases 4096 decoding] [--always]
 """
 
 import argparse
@@ -72,10 +72,8 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
-    parser.add_argument("--tensor", action="store_true", help="use the tensor cores of an NVIDIA GPU")
     parser.add_argument("--always", action="store_true", help="on OpenCL, one kernel even where three are chosen")
     options = parser.parse_args()
-    choice.USES_TENSOR_CORES |= options.tensor
     if options.always:
         choice.is_quicker = lambda *args: True
     fx.set_device(options.device)

@@ -117,7 +117,7 @@ class VectorMemory:
                 self._store_whole(pointer, vector, stride, streams)
             with partial:
                 if stride == 1 and self._can_mask(vector.dtype):
-                    arguments = [vector.value, pointer, INT(1), self.active(span).value]
+                    arguments = [vector.value, pointer, INT(1), self.storing(span).value]
                     self.emitter.intrinsic(f"llvm.masked.store.{_suffix(vector.value)}.p0", VOID, arguments)
                 else:
                     buffer = self.code.scratch(span.lanes * vector.dtype.itemsize)
@@ -137,6 +137,13 @@ class VectorMemory:
             left = span.count * group - start
             with self.code.when(left > 0):
                 self.store(place, piece, 1, Span(span.lanes, left.at_most(span.lanes)))
+
+    def storing(self, span: Span) -> Vector:
+        """The mask of a store, which LLVM must not work out: with one lane, it forgets to narrow what it stores."""
+        assert span.count is not None
+        hide = ir.FunctionType(WORD, [WORD])
+        count = self.builder.asm(hide, "", "=r,0", [span.count.value], side_effect=False)
+        return self.active(Span(span.lanes, self.code.word(count)))
 
     def prefetch(self, pointer: Value, size: int) -> None:
         """Ask for the lines of `size` bytes. It cannot fault."""

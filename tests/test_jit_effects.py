@@ -58,11 +58,11 @@ def test_a_branch_on_data(device):
 
 def test_the_work_around_an_unknown_function_is_fused(device):
     def function(x):
-        return scipy.ndimage.minimum_filter(np.sort(x * -2 + 1) * 3 - 1, 2)
+        return scipy.ndimage.minimum_filter(np.unwrap(x * -2 + 1) * 3 - 1, 2)
 
     explanation = assert_agrees(function, X)
     assert [kernel.kind for kernel in explanation.kernels] == ["map", "map"]
-    assert "numpy.sort" in explanation.fallbacks[0] and "minimum_filter" in explanation.fallbacks[1]
+    assert "numpy.unwrap" in explanation.fallbacks[0] and "minimum_filter" in explanation.fallbacks[1]
     assert not fx.is_supported(fx.jit(function), X)
     assert fx.validate(fx.jit(function), fx.Spec((5, 2), "float32")) == fx.Spec((5, 2), "float32")
 
@@ -352,7 +352,7 @@ def test_explain_changes_and_runs_nothing(device):
     def function(x):
         x += 1
         with contextlib.suppress(ValueError):
-            return np.sort(x) * 2
+            return np.unwrap(x) * 2
 
     x, before = X.copy(), fx.stats()
     assert len(fx.jit(function).explain(x).kernels) == 2

@@ -159,9 +159,10 @@ def test_random_joins(at_any_size, seed):
 
 
 @pytest.mark.parametrize("seed", range(9000, 9006))
-def test_random_programs(at_any_size, seed):
+def test_random_programs(at_any_size, seed, request):
     program = random_program(seed, 10)
-    check_jitted(program, impure=False)
+    # A device gets a copy of an array with gaps, so NumPy must make a view of one that is returned.
+    check_jitted(program, impure=False, strict="device" not in request.node.callspec.id)
     check_lazy(program)
 
 

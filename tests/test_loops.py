@@ -157,10 +157,10 @@ def last_above(x, level):
 
 
 def test_a_variable_that_no_round_sets(runs):
-    function, x = fx.jit(last_above), np.arange(300.0)
-    assert function(x, 5.0) == 299
+    function, x = fx.jit(last_above), np.arange(3000.0)
+    assert function(x, 5.0) == 2999
     with pytest.raises(UnboundLocalError, match="last"):
-        function(x, 400.0)
+        function(x, 4000.0)
     assert runs == [True, True]
 
 
@@ -403,3 +403,16 @@ def test_a_vector_among_other_indices(function, runs):
     boxes, scores = np.random.default_rng(0).random((300, 2)).cumsum(1), np.linspace(1, 0, 300)
     assert_same(fx.jit(function)(boxes.copy(), scores), function(boxes.copy(), scores))
     assert runs == [True]
+
+
+def narrowed(out, grid, levels):
+    for _ in (0, 2):
+        for j in range(2):
+            out[:j] = (grid[:, :, None] > levels).sum(axis=(0, 1))[:j]
+
+
+def test_a_narrowed_store_of_one_element_leaves_its_neighbours():
+    out, grid = np.ones(8, np.uint8), np.arange(36, dtype=np.uint8).reshape(6, 6)
+    with loop_programs.eagerly() as outcomes:
+        fx.jit(narrowed)(out, grid, grid[:, 0] + 1)
+    assert outcomes and out.tolist() == [34, 1, 1, 1, 1, 1, 1, 1]

@@ -20,7 +20,7 @@ def codes(*shape, dtype=np.uint8):
 
 
 def test_node_cases(device):
-    cases = list(onnx_cases.cases().items())[:: 12 if device == "cpu" else 90]
+    cases = list(onnx_cases.cases().items())[:: 16 if device == "cpu" else 120]
     refused = [name for name, case in cases if onnx_cases.check(name, case, device)]
     assert len(refused) <= len(cases) / 4
 

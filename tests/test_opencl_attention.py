@@ -1,7 +1,5 @@
 """Each tiling of attention on OpenCL. A device without tensor cores runs their twins."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -55,8 +53,6 @@ def test_tilings(backend, monkeypatch, number, columns, dtype):
 @pytest.mark.parametrize(("own_rows", "depth", "width"), [(4, 32, 16), (2, 8, 24)])
 def test_tensor_cores(backend, monkeypatch, own_rows, depth, width):
     is_ptx = backend.limits.has_tensor_cores
-    if is_ptx and not (choice.USES_TENSOR_CORES or os.environ.get("FUSION_TEST_TENSOR_CORES")):
-        pytest.skip("the PTX is not in use")
     warps, keys = (4, 64) if is_ptx else (2, 32)  # a simulator is slow
     rows = 8 * own_rows * warps
     use_tiling(monkeypatch, backend, choice.AttentionTiling(rows, keys, own_rows, 4, choice.padded(width, 16), True))
@@ -91,11 +87,9 @@ def test_what_a_large_gpu_takes(monkeypatch):
     def takes(*sizes):
         return choice.is_worth_joining(*products(*sizes), LARGE_GPU, 256, 80 << 30)
 
-    monkeypatch.setattr(choice, "USES_TENSOR_CORES", False)
     assert takes(32, 4096, 4096, 64, "float32") and takes(96, 32, 32, 32, "float32")
-    assert not takes(1, 64, 4096, 64, "float32") and not takes(32, 4096, 4096, 64, "float16")
-    assert takes(32, 16384, 16384, 64, "float16")
-    monkeypatch.setattr(choice, "USES_TENSOR_CORES", True)
+    assert not takes(1, 64, 4096, 64, "float32")
+    assert takes(32, 16384, 16384, 60, "float16")
     assert takes(32, 4096, 4096, 64, "float16") and not takes(32, 4096, 4096, 60, "float16")
 
 

@@ -55,6 +55,7 @@ def test_dtypes_and_errors_of_two_operands(name):
     arrays = [np.ones(3, dtype) for dtype in DTYPES]
     pairs = [*itertools.product(arrays, arrays), *itertools.product(arrays, numbers_for(name))]
     pairs += itertools.product(numbers_for(name), arrays[1::3])
+    pairs = pairs if name in ("add", "power", "less") else pairs[len(name) % 5 :: 5]  # the others share their rules
     assert_none({f"{x!r:.40}, {y!r:.40}": disagreement(BINARY[name], x, y) for x, y in pairs})
 
 

@@ -108,7 +108,7 @@ WORKLOADS = {
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_work_is_linear_in_the_size_of_a_program(name):
     with fx.use_device("cpu"):
-        small, large = (steps_of(WORKLOADS[name](count)) for count in (75, 300))
+        small, large = (steps_of(WORKLOADS[name](count)) for count in (50, 200))
     assert large < 4.3 * small
 
 

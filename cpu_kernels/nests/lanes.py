@@ -40,7 +40,7 @@ class LaneWriter:
     def write(self, begin: Word, end: Word) -> None:
         with self.code.loop(begin, end, self.lanes, exact=True) as first:
             self.function.values[self.loop.counter] = Vector(self.emitter, first.value, INT64)
-            self.mask = self.memory.active(Span(self.lanes, (end - first).at_most(self.lanes)))
+            self.mask = self.memory.storing(Span(self.lanes, (end - first).at_most(self.lanes)))
             self._round(self.loop)
 
     def _get(self, key: Any, dtype: Any = BOOL) -> Vector:

@@ -39,14 +39,14 @@ class NotRecordable(BaseException):
     """Ends an attempt to record. Not an `Exception`, so that no handler on the way takes it for an error."""
 
 
-def foreseen(error: Exception) -> Exception:
+def foreseen(error: Exception, is_certain: bool = True) -> Exception:
     """Marks an error that the guards so far make certain. A library's handler may then catch it in a region."""
-    vars(error)[_FORESEEN] = True
+    vars(error)[_FORESEEN] = is_certain
     return error
 
 
 def is_foreseen(error: Exception) -> bool:
-    return _FORESEEN in vars(error)
+    return bool(vars(error).get(_FORESEEN))
 
 
 @dataclass(slots=True)

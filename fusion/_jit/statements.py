@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from fusion._jit.expressions import MOST_IN_LOOP, MOST_OVER_ITEMS, OPERATORS, Evaluator, StackFrame
 from fusion._jit.libraries import WarningState
-from fusion._jit.obstacles import Cause, is_foreseen
+from fusion._jit.obstacles import Cause, foreseen, is_foreseen
 from fusion._jit.recorder import ArrayRecorder
 from fusion._jit.scopes import parameters_of, scope_of, waits_for_warning
 from fusion._jit.source import Definition, body_of
@@ -212,7 +212,7 @@ class Interpreter(Evaluator):
         except Exception as error:
             if not self.is_library or not is_foreseen(error) or (handler := self._handler(node, error)) is None:
                 if node.finalbody or (node.handlers and not self.is_library):
-                    vars(error).clear()  # no handler further out may catch it, since this statement had its say first
+                    foreseen(error, False)  # no handler further out may catch it: this one had its say first
                 raise
             jump, sequel, self.tracer.calls = None, handler.body, calls
         self.tracer.handlers = handlers

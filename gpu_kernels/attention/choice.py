@@ -7,9 +7,6 @@ from fusion.core.dtypes import FLOAT16
 from fusion.core.products import Product, sum_dtype
 from fusion.gpu_kernels.products.tilings import Limits
 
-# The PTX of tensor.cl is used only once it is known to be right on a real GPU: `python -m bench.attention --tensor`.
-USES_TENSOR_CORES = False
-
 QUAD = 4
 # The terms that pass through local memory at a time, without tensor cores.
 CHUNK = 16
@@ -88,7 +85,7 @@ def is_quicker(first: Product, second: Product, limits: Limits, group_size: int)
 
 def choose_tiling(first: Product, second: Product, limits: Limits, group_size: int) -> AttentionTiling:
     (rows, depth), columns = first.left.layout.shape[-2:], second.shape[-1]
-    if USES_TENSOR_CORES and limits.has_tensor_cores and _suits_fragments(first, second):
+    if limits.has_tensor_cores and _suits_fragments(first, second):
         tiling = next(each for most, each in TENSOR_TILINGS.items() if depth <= most and columns <= most)
         if 2 * rows <= tiling.rows or _groups(first, tiling) < limits.units:
             tiling = FEW_ROWS_TENSOR_TILING

@@ -93,6 +93,9 @@ def _in_place(tracer: LoopRecorder, function: Any, target: Any, value: Any) -> A
         tracer.settle(tracer.frames[-1].piece.live)
         value = _right_operand(tracer, plain, tracer.opened(value))
         return tracer.library.ufunc(UFUNC_OF[plain], target := tracer.settled(target), value, out=target)
+    if type(target) is Scalar and plain in UFUNC_OF and tracer.as_scalar(value) is not None:
+        operands = target, tracer.scalar(_right_operand(tracer, plain, value))
+        return tracer.numbers.each(functools.partial(tracer.numbers.operate, plain), *operands, plain=function)
     is_immutable = type(target) is tuple or tracer.is_static(target) or type(target) is Scalar
     return tracer.call(plain, target, value) if is_immutable and type(target) is not list else tracer.lacks(function)
 
