@@ -29,7 +29,7 @@ if HOST.has("avx512f"):
 FLOATS = [FLOAT32, FLOAT64]
 INTEGERS = [dtype for dtype in DTYPES if dtype.kind in "iu"]
 TRANSCENDENTAL = [name for name, primitive in PRIMITIVES.items() if primitive.transcendental]
-EXACT = [name for name in SPELLINGS if name not in (*TRANSCENDENTAL, "where", "copy", "multiply_add")]
+EXACT = [name for name in SPELLINGS if name not in (*TRANSCENDENTAL, "where", "copy", "complex", "multiply_add")]
 PRECISE = {
     "erf": mpmath.erf,
     "erfc": mpmath.erfc,
