@@ -416,3 +416,16 @@ def test_a_narrowed_store_of_one_element_leaves_its_neighbours():
     with loop_programs.eagerly() as outcomes:
         fx.jit(narrowed)(out, grid, grid[:, 0] + 1)
     assert outcomes and out.tolist() == [34, 1, 1, 1, 1, 1, 1, 1]
+
+
+def wrapped_at_indices(out, ids, values):
+    for i in range(len(values)):
+        out[i % 2, ids] = values[i]
+    return out
+
+
+def test_a_scalar_that_is_stored_at_a_vector_wraps(runs):
+    args = np.array([0, 2]), np.arange(65_000, 65_500, dtype=np.uint16)
+    ours, theirs = (each(np.zeros((2, 3), np.int8), *args) for each in (fx.jit(wrapped_at_indices), wrapped_at_indices))
+    assert_same(ours, theirs)
+    assert runs == [True]

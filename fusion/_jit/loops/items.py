@@ -141,6 +141,8 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
             tracer.library.same_extent(*pair)
         return tracer.library.assign(owner, tracer.library.where(index, item, owner))
     if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value)):
+        if tracer.as_scalar(value) is not None:  # at a vector, a NumPy scalar that does not fit wraps
+            value = tracer.call(owner.dtype.type, value)
         return tracer.spell(put, picked[0], _in_bounds(tracer, owner, *picked[:2]), value)
     part = _part(tracer, owner, index, writes=True)
     if owner.kind is None:
