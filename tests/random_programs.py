@@ -218,6 +218,10 @@ class _Writer:
                 f"np.take({a}, {known}, {axis})",
                 f"np.take({a}, {indices}, {axis}, mode={self.rng.choice(('wrap', 'clip'))!r})",
                 f"np.take_along_axis({a}, np.argmax({a}, {axis}, keepdims=True), {axis})",
+                f"np.searchsorted(np.maximum.accumulate({self.pick()}.ravel()), {a}, 'right')",
+                f"np.digitize({a}, [4, 2, 2, -1])",
+                f"np.interp({a}, [-4, 0, 1, 5], [0, 8, 7, 3])",
+                f"np.convolve({a}.ravel().astype('int32'), {known}, {self.rng.choice(('full', 'same'))!r})",
             )
         )
         return f"{gathered}.copy()"  # NumPy leaves the order in memory of these unspecified
