@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -429,3 +430,15 @@ def test_a_scalar_that_is_stored_at_a_vector_wraps(runs):
     ours, theirs = (each(np.zeros((2, 3), np.int8), *args) for each in (fx.jit(wrapped_at_indices), wrapped_at_indices))
     assert_same(ours, theirs)
     assert runs == [True]
+
+
+def sorted_anew(model, x):
+    for k in range(300):
+        model.u, earlier = np.sort(x * k), model.u
+    return earlier
+
+
+def test_an_attribute_keeps_its_array_while_the_next_is_made(runs):
+    model = types.SimpleNamespace(u=np.zeros(3))
+    assert fx.jit(sorted_anew)(model, np.array([2.0, 1, 3])).tolist() == [298, 596, 894]
+    assert model.u.tolist() == [299, 598, 897] and runs == [True]

@@ -15,15 +15,13 @@ from fusion._jit.loops import thresholds
 from fusion._jit.loops.carriers import Carrier, is_sequence
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.inputs import TEXTS
-from fusion._jit.loops.recorder import LoopRecorder, is_dynamic
+from fusion._jit.loops.recorder import CELLS, LoopRecorder, is_dynamic
 from fusion._jit.loops.scalars import Number, Scalar
 from fusion._jit.loops.spelled import SPELLED, put, taken, within
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
 from fusion.core.dtypes import BOOL
 from fusion.core.operations import Op
-
-_CELLS = "attributes"  # the place of their lessons
 
 
 def _index(tracer: LoopRecorder, index: Any) -> list[Any]:
@@ -173,7 +171,10 @@ def _cell(tracer: LoopRecorder, owner: Ref, name: str) -> Carrier:
     key = id(owner.target_), name
     if key not in tracer.cells:
         value = tracer.settled(objects.attribute(tracer, owner, name))
-        carrier = Carrier(tracer.forms, tracer.lessons.learn(_CELLS, key, tracer.forms.of(value)))
+        form = tracer.lessons.learn(CELLS, key, tracer.forms.of(value))
+        if key not in tracer.attributes or tracer.attributes[key].form != form:
+            tracer.attributes[key] = Carrier(tracer.forms, form)
+        carrier = tracer.attributes[key]
         if carrier.form is None:
             tracer.give_up(f"the attribute {name!r} is set to what is no number and no array")
         with tracer.builder.at_start():
@@ -208,5 +209,5 @@ def set_attribute(tracer: LoopRecorder, owner: Any, name: Any, value: Any) -> No
     carrier = _cell(tracer, owner, name)
     tracer.lessons.note(key)
     tracer.effects += 1
-    if tracer.lessons.learn(_CELLS, key, tracer.forms.of(value)) == carrier.form:
+    if tracer.lessons.learn(CELLS, key, tracer.forms.of(value)) == carrier.form:
         carrier.assign(value)

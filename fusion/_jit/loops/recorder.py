@@ -37,6 +37,8 @@ from fusion._jit.tracer import Tracer
 from fusion._jit.values import MISSING, Method, Ref, Sort, is_ref
 from fusion.core.nest import Repeat, Statement, Value
 
+CELLS = "attributes"  # the place of their lessons
+
 
 @dataclass(slots=True)
 class Lessons:
@@ -152,6 +154,8 @@ class LoopRecorder(Tracer):
         self.path: list[Hashable] = []  # the calls and the unrolled rounds that lead to this point
         self.held: list[Any] = []  # by loops and by calls, beside what variables hold
         self.cells: dict[Hashable, tuple[Ref, str, Carrier]] = {}  # the attributes that are set
+        # Their carriers, also of those that are not yet reached: each holds what the last round left in it.
+        self.attributes = {key: Carrier(self.forms, form) for key, form in lessons.forms.get(CELLS, {}).items()}
         self.distinct: list[Value] = []  # integers that are another in each round of their loop
         self.shared: dict[Repeat, Sharing] = {}
         self.independent: dict[Repeat, tuple[str, int]] = {}  # the user's own loops among those, with their lines
@@ -186,7 +190,7 @@ class LoopRecorder(Tracer):
             [x for name, x in frame.values.items() if name in own]
             for frame, own in zip(self.frames, names, strict=True)
         ]
-        parts = parts_in([values, self.held, [carrier.read() for _, _, carrier in self.cells.values()]])
+        parts = parts_in([values, self.held, [*map(Carrier.read, self.attributes.values())]])
         arrays = [part.current if type(part) is Formula else part for part in parts]
         views = [view for each in arrays if type(each) in (View, Formula) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
