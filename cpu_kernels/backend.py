@@ -1,6 +1,7 @@
 """The CPU as a device: its memory is ndarrays, and its work is done when a runner returns."""
 
 import functools
+import itertools
 import platform
 from collections.abc import Callable, Sequence
 
@@ -26,6 +27,7 @@ from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
+from fusion.cpu_kernels.tiled_passes import TILE_BYTES, pass_tasks
 from fusion.cpu_kernels.variant import specialise
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
@@ -37,6 +39,8 @@ _LEAST_PART_PER_RESULT = 64
 
 class CpuBackend:
     """Implements `Backend`. Making one compiles nothing and starts no thread."""
+
+    tile_bytes = TILE_BYTES
 
     def __init__(self) -> None:
         target = host_target()
@@ -82,7 +86,9 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned = [_tasks(launch, buffers) for launch in launches]
+        planned: list[tuple[list[runtime.Task], int]] = []
+        for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
+            planned += [_tasks(each, buffers) for each in run] if number is None else [(pass_tasks([*run], _address), 0)]
         tasks = [task for own, _ in planned for task in own]
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 

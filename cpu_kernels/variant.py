@@ -152,6 +152,11 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     return Specialised(variant, words, items)
 
 
+def axis_order(launch: Launch, layout: LaneLayout) -> tuple[int, ...]:
+    """For each of the variant's axes of loop 0, that of the launch."""
+    return _stage_transposes(launch, layout.loops[0])[1].order
+
+
 def task_words(
     launch: Launch,
     extents: Sequence[int],

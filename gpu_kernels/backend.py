@@ -52,6 +52,8 @@ class OpenCLBackend:
     Work goes to `queue`, an in-order one of the user's, if that is given.
     """
 
+    tile_bytes = 0
+
     def __init__(self, device: Any, info: DeviceInfo, queue: Any = None) -> None:
         self.info = info
         self.largest_buffer: int = device.max_mem_alloc_size

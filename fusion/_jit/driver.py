@@ -160,7 +160,7 @@ class _Generator:
             ast.If(ast.BoolOp(ast.Or(), [load(flag), gives_up]), plain, _set_all([_DONE, _STOP], 0) + made.body)
         ]
         if isinstance(node, ast.For):
-            made.iter = ast.copy_location(_of_visitor("watched", _moved(node.iter)), node.iter)
+            made.iter = ast.copy_location(_of_visitor("watched", piece.number, _moved(node.iter)), node.iter)
         return [store(flag, _of_visitor("enters", piece.number, _compare(_STOP, ast.GtE(), piece.end))), made]
 
     def operation(self, node: ast.expr) -> Any:

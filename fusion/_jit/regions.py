@@ -147,18 +147,20 @@ class _Variables(StackFrame):
 
 def record_pieces(
     split: SplitFunction,
-    first: Piece,
+    pieces: list[Piece],
     function: types.FunctionType,
     variables: dict[str, Any],
     options: RecordingOptions,
     experience: Experience,
     residence: Residence | None,
+    shortens: bool = True,
 ) -> tuple[Region, list[Piece], tuple[str, ...]]:
-    """The longest region that begins with `first`, its pieces, and the variables in which it found arrays.
+    """The longest region that begins these pieces, its own pieces, and the variables in which it found arrays.
 
     The replay takes `variables` and `residence`, and its result is a dict of the variables that the region sets.
+    Unless it `shortens`, it takes all the pieces or none.
     """
-    pieces, keeps_all = first.following, False
+    keeps_all = False
     frames: list[_Variables] = []
 
     def record(sizes_vary: bool) -> Region:
@@ -172,7 +174,7 @@ def record_pieces(
     while True:
         region = with_sizes(experience, record)
         tracer, frame = region.tracer, frames.pop()
-        if tracer.obstacle is None or frame.position == 0:
+        if tracer.obstacle is None or frame.position == 0 or not shortens:
             return region, pieces if tracer.obstacle is None else [], tuple(frame.arrays)
         # If an error is about to be raised, its traceback should show every variable.
         keeps_all = tracer.obstacle.cause is Cause.ERROR

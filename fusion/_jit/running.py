@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusion._array.trace import Fallback
-from fusion._jit import costs, effects, libraries, measured, purity
+from fusion._jit import costs, effects, libraries, measured, purity, rounds
 from fusion._jit.driver import VISITOR, driver_of
 from fusion._jit.explanation import Report
 from fusion._jit.loops.recording import record_loop
@@ -62,6 +62,7 @@ class Driver(NamedTuple):
     sites: list[Site]
     loops: dict[int, Site]  # of the pieces at which a loop has been tried as machine code
     is_library: bool
+    rounds: dict[int, rounds.Rounds]  # of each loop whose rounds could go together, by the first piece of its body
 
 
 class Drivers:
@@ -106,7 +107,8 @@ class Drivers:
             return None
         if tuple(name for name in driver.co_freevars if name != VISITOR) != code.co_freevars:
             return None
-        return Driver(split, driver, driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces], {}, is_library)
+        cell, sites = driver.co_freevars.index(VISITOR), [Site() for _ in split.pieces]
+        return Driver(split, driver, cell, sites, {}, is_library, {} if is_library else rounds.of(split))
 
 
 class Run:
@@ -205,7 +207,10 @@ def _made(kind: type, initialise: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Visitor:
     """What one running driver calls."""
 
-    __slots__ = ("__weakref__", "driver", "function", "lends", "loops", "marks", "obstacle", "prospect", "run", "sites")
+    __slots__ = (
+        *("__weakref__", "counters", "driver", "function", "large", "lends"),
+        *("loops", "marks", "obstacle", "prospect", "run", "sites"),
+    )
     locals = locals
     gone = GONE
 
@@ -218,11 +223,15 @@ class Visitor:
         self.loops = driver.loops
         self.obstacle: Obstacle | None = None
         self.marks: dict[int, float] = {}
+        self.counters: dict[int, rounds.Counter | None] = {}  # of each `for` that is running
+        self.large = -1  # the piece at which a region with a large gain last began
 
     def visit(self, number: int, variables: dict[str, Any]) -> tuple[int, int, dict[str, Any]]:
         run = self.run
         if float_errors.are_asked_for():
             outcome = Outcome(number, number + 1, _NOTHING, -costs.VISIT)
+        elif number == self.large and (several := self._several_rounds(number, variables)):
+            outcome = several
         elif (native := self._loop(number, variables) if number in self.loops else None) and native[0] > number:
             outcome = native
         else:
@@ -233,6 +242,8 @@ class Visitor:
                 outcome = self._record_loop(outcome, number, variables)
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
+        if gain > rounds.LEAST_GAIN and number in self.driver.rounds and done == self.driver.rounds[number].end:
+            self.large = number
         if self.prospect is not None:
             self.prospect.gain += gain if gain > 0 else costs.COLD * gain
         if run.is_careful and done == number:
@@ -287,7 +298,11 @@ class Visitor:
             run.residence.fetch_all(shared_only=False)
         return True
 
-    def watched(self, iterable: Any) -> Any:
+    def watched(self, number: int, iterable: Any) -> Any:
+        if type(iterable) is range:
+            self.counters[number] = counter = iter(iterable), iterable.step
+            return counter[0]
+        self.counters[number] = None
         return iterable if self.run.residence is None or not effects.is_watched(iterable) else self._watching(iterable)
 
     def _watching(self, iterable: Any) -> Iterator[Any]:
@@ -330,6 +345,18 @@ class Visitor:
             run.fall_back(obstacle.fallback)
         elif run.report is not None and not piece.inner:
             run.report.python.setdefault((obstacle.fallback.filename, obstacle.fallback.line_number), obstacle.fallback)
+
+    def _several_rounds(self, number: int, variables: dict[str, Any]) -> Outcome | None:
+        run, loop = self.run, self.driver.rounds[number]
+        if run.residence is not None or run.report is not None:
+            return None
+
+        def record(pieces: list[Piece], site: Site) -> rounds.Recorded:
+            where = self.driver.split, pieces, self.function, variables
+            region, taken, arrays = record_pieces(*where, run.drivers.options, site.experience, None, shortens=False)
+            return region, arrays, functools.partial(self._variant, region, number, taken) if taken else None
+
+        return loop.run(self.counters.get(loop.number), variables, record)  # type: ignore[no-any-return]
 
     def _loop(self, number: int, variables: dict[str, Any]) -> Outcome | None:
         """What the loop that begins here gives as machine code. None if no replay applies."""
@@ -374,12 +401,11 @@ class Visitor:
             run.gain -= costs.GUARD * site.guards(key)
             return Outcome(number, number + 1, _NOTHING, -costs.VISIT)
         region, pieces, arrays = record_pieces(
-            split, split.pieces[number], self.function, variables, options, site.experience, run.residence
+            split, split.pieces[number].following, self.function, variables, options, site.experience, run.residence
         )
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
-        variant, script = self._variant(region, number, pieces), region.tracer.script
-        variant = variant._replace(is_general=script.ledger.is_open, guards=len(script.lines))
+        variant = self._variant(region, number, pieces)
         site.spent(key, size, variant, region.tracer.library_statements > 0)
         if self.driver.is_library:
             run.effort += 2 * region.cost  # with the longer attempts before it
@@ -394,6 +420,10 @@ class Visitor:
         return variant.otherwise if is_miss(outcome) else outcome  # type: ignore[no-any-return]
 
     def _variant(self, region: Region, number: int, pieces: list[Piece]) -> Variant:
+        variant, script = self._written(region, number, pieces), region.tracer.script
+        return variant._replace(is_general=script.ledger.is_open, guards=len(script.lines))
+
+    def _written(self, region: Region, number: int, pieces: list[Piece]) -> Variant:
         run, tracer, script = self.run, region.tracer, region.tracer.script
         stop = pieces[-1].end if pieces else number + 1
         gain = region.gain(with_guards=True) - costs.VISIT if pieces else 0

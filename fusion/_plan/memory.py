@@ -43,6 +43,11 @@ class Buffers:
             node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == Op.BUFFER
         }
 
+    @property
+    def forms(self) -> list[tuple[Shape, DType]]:
+        """The shape and the dtype of each."""
+        return [(entry.shape, entry.dtype) for entry in self.entries if entry.op == Op.BUFFER] + self.allocations
+
     def allocate(self, shape: Shape, dtype: DType) -> int:
         self.allocations.append((shape, dtype))
         return self.inputs + len(self.allocations) - 1
@@ -123,8 +128,13 @@ class _Addressing:
         return FAULTS, Map(self.buffers.guards.setdefault(node, len(self.buffers.guards)))
 
 
-def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -> tuple[list[Step], list[int]]:
-    """Renumber the buffers, so that one that is no longer needed serves again. Faults come after them."""
+def reuse_temporaries(
+    steps: list[Step], buffers: Buffers, results: list[int], keeps_shapes: bool
+) -> tuple[list[Step], list[int]]:
+    """Renumber the buffers, so that one that is no longer needed serves again. Faults come after them.
+
+    If it `keeps_shapes`, as tiles need, a buffer serves only for values of one shape and dtype.
+    """
     last_use = {buffer: n for n, step in enumerate(steps) for buffer in buffers_of(step.launch)}
     wanted, buffers.allocations = buffers.allocations, []
     numbers = {buffer: buffer for buffer in range(-1, buffers.inputs)}
@@ -138,7 +148,7 @@ def reuse_temporaries(steps: list[Step], buffers: Buffers, results: list[int]) -
         for buffer in used:
             if buffer not in numbers:
                 shape, dtype = wanted[buffer - buffers.inputs]
-                size = in_use[buffer] = spelling(math.prod(shape) * dtype.itemsize)
+                size = in_use[buffer] = spelling((shape, dtype) if keeps_shapes else math.prod(shape) * dtype.itemsize)
                 numbers[buffer] = free[size].pop() if free[size] else buffers.allocate(shape, dtype)
         for buffer in used:
             if last_use[buffer] == n and buffer in in_use:

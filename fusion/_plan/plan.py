@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.program import Program
 from fusion._plan.scan_parts import can_cut, cut_scans
 from fusion._plan.splitting import can_split, split
+from fusion._plan.tiles import in_tiles, is_large
 from fusion.core.backend import Backend
 from fusion.core.cases import Cases
 from fusion.core.dtypes import HostArray, Shape
@@ -25,6 +27,7 @@ from fusion.core.sizes import Unhashable, spelling
 
 # Stands for any shape. No single value has as many bytes, so none shares a temporary with such an array.
 _ANY_SHAPE = (1009,)
+_MOST_PINNED = 6
 
 
 class Plan:
@@ -38,12 +41,17 @@ class Plan:
 
     cases: "Cases[Program, Plan] | None" = None
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    def __init__(self, program: Program, backend: Backend, pins: Iterator[bool] | None = None) -> None:
+        """Tiles pin sizes. If those vary, `pins` has an item for each further plan that may do so."""
         self.program = program
         self.backend = backend
         buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
-        steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
+        results = [buffers.home(n) for n in program.outputs]
+        may_tile = bool(backend.tile_bytes) and len(steps) > 1 and is_large(buffers.forms)
+        steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
+        if may_tile and (pins is None or next(pins, False)):
+            steps = in_tiles(steps, [shape for shape, _ in buffers.forms], backend.tile_bytes)
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]
@@ -141,7 +149,8 @@ def plan_for(program: Program, backend: Backend) -> Plan:
     assert ledger is not None
     if (key := (spelling(program), backend)) not in ledger.kept:
         variables = variables_in(program)
-        cases = Cases(functools.partial(Plan, backend=backend), program, tuple(variables))
+        pins = iter([True] * _MOST_PINNED)
+        cases = Cases(functools.partial(Plan, backend=backend, pins=pins), program, tuple(variables))
         plan = ledger.kept[key] = copy.copy(cases(*variables.values()))
         allocations, steps = ledger.adopted((tuple(plan.allocations), tuple(plan.steps)))
         plan.program, plan.allocations, plan.steps, plan.cases = program, list(allocations), list(steps), cases

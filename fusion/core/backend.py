@@ -43,6 +43,7 @@ class Backend(Protocol):
     """One device. Work is ordered: whatever is asked of it sees the effect of all that was asked before."""
 
     info: DeviceInfo
+    tile_bytes: int  # what the tiles of a pass of several launches may take of a cache; 0 if it makes no such passes
 
     def __hash__(self) -> int:
         """Back ends are told apart by identity."""

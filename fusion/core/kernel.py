@@ -47,6 +47,7 @@ from fusion.core.dtypes import DType
 from fusion.core.operations import Op, Scattering
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
+from fusion.core.tiling import Tiling
 
 READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
 WRITES = (Op.STORE, Op.PLACE, Op.CHECK, Op.SCATTER)
@@ -185,6 +186,7 @@ class Launch:
     product: Product | None = None
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
     attention: Attention | None = None
+    tiling: Tiling | None = None
 
     @property
     def parts(self) -> tuple["Launch", ...]:

@@ -1,0 +1,129 @@
+"""Takes several rounds of a loop over large arrays as one region, so that they can share a pass over memory.
+
+That is tried once a round has been one region with a large gain. If a guard fails, as before a round that prints,
+the loop goes on round by round.
+"""
+
+import ast
+import collections
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from fusion._jit.pieces import load, store
+from fusion._jit.regions import Region
+from fusion._jit.scopes import bound_by, mentioned_in
+from fusion._jit.sites import Site, Variant, is_miss, shapes_of
+from fusion._jit.splitting import Piece, SplitFunction
+from fusion._jit.tape import Launches
+from fusion._plan.tiles import steps_worth_joining
+from fusion.core.kernel import Launch
+
+LEAST_GAIN = 200_000  # nanoseconds, of a round that may be worth a look
+_ATTEMPTS, _MOST_KEYS = 2, 256
+
+# A region, the variables that held arrays, and a maker of its replay if it took all the pieces.
+Recorded = tuple[Region, tuple[str, ...], Callable[[], Variant] | None]
+Record = Callable[[list[Piece], Site], Recorded]
+Counter = tuple[Iterator[int], int]  # what is left of the range that a `for` goes through, and its step
+
+
+def of(split: SplitFunction) -> dict[int, "Rounds"]:
+    """By the first piece of each loop's body."""
+    loops = [Rounds(piece) for piece in split.pieces if isinstance(piece.node, ast.For | ast.While)]
+    return {each.body[0].number: each for each in loops if each.is_possible}
+
+
+class Rounds:
+    """What is kept of one loop from call to call."""
+
+    def __init__(self, loop: Piece) -> None:
+        self.loop = loop
+        self.body = loop.inner[id(loop.node.body)]  # type: ignore[attr-defined]
+        self.number, self.end = loop.number, self.body[-1].end
+        self.variables: tuple[str, ...] = ()  # whose shapes make the key
+        self._counts: dict[Hashable, int] = {}  # of rounds to take at once, by key
+        self._sites: dict[tuple[int, int], Site] = {}  # by count and step
+        self._attempts = collections.Counter[Hashable]()
+
+    def run(self, counter: Counter | None, variables: dict[str, Any], record: Record) -> Any:
+        """The outcome of some rounds, of which the first begins now. None if there is none."""
+        if counter is None and self._target is not None:
+            return None
+        count, key = self._count(variables, record)
+        if counter is not None:
+            # The loop's own variable is left behind, so the last round runs alone if that may be read afterwards.
+            is_read = bool(self.loop.node.orelse) or self._target in self.loop.live  # type: ignore[attr-defined]
+            count = min(count, operator.length_hint(counter[0]) + 1 - is_read)
+        if count < 2:
+            return None
+        form = count, counter[1] if counter else 0
+        site = self._sites.get(form) or self._sites.setdefault(form, Site())
+        outcome = site.recent(variables, None)
+        if is_miss(outcome) and is_miss(outcome := site.find(outcome, key, variables, None)):
+            outcome = self._record(form, key, variables, record)
+        if outcome is None or is_miss(outcome) or outcome[0] != self.end:
+            return None
+        if counter is not None:
+            collections.deque(itertools.islice(counter[0], count - 1), 0)
+        return outcome
+
+    @property
+    def _target(self) -> str | None:
+        return getattr(getattr(self.loop.node, "target", None), "id", None)
+
+    @property
+    def is_possible(self) -> bool:
+        """Not if the body sets the loop's variable, or a handler could see it lag."""
+        name = self._target
+        is_free = name not in self.loop.always and name not in bound_by(piece.node for piece in self.body)
+        return isinstance(self.loop.node, ast.While) or (name is not None and is_free)
+
+    def _count(self, variables: dict[str, Any], record: Record) -> tuple[int, Hashable]:
+        key, _ = shapes_of(map(variables.get, self.variables))
+        if key not in self._counts:
+            if len(self._counts) > _MOST_KEYS:
+                return 1, key
+            region, arrays, variant = record(self.body, Site())
+            count = steps_worth_joining(_launches(region)) if variant else 1
+            region.tracer.release()
+            self.variables = self.variables or arrays
+            key, _ = shapes_of(map(variables.get, self.variables))
+            self._counts[key] = count
+        return self._counts[key], key
+
+    def _record(self, form: tuple[int, int], key: Hashable, variables: dict[str, Any], record: Record) -> Any:
+        if self._attempts[form, key] >= _ATTEMPTS:
+            return None
+        self._attempts[form, key] += 1
+        region, _, variant = record(self._pieces(*form), self._sites[form])
+        try:
+            if variant is None:
+                return None
+            launches = _launches(region)
+            if not launches or (len(launches) >= form[0] and not any(launch.tiling for launch in launches)):
+                self._counts[key] = 1
+                return None
+            made = variant()
+        finally:
+            region.tracer.release()
+        self._sites[form].keep(key, made)
+        return made.replay(variables, None)
+
+    def _pieces(self, count: int, step: int) -> list[Piece]:
+        name, first = self._target, self.body[0]
+        if name is None or name not in mentioned_in(piece.node for piece in self.body):
+            return self.body * count
+        advance = ast.copy_location(store(name, ast.BinOp(load(name), ast.Add(), ast.Constant(step))), self.loop.node)
+        between = dataclasses.replace(first, node=ast.fix_missing_locations(advance), live=first.needed | {name})
+        body = [dataclasses.replace(piece, live=piece.live | {name}) for piece in self.body]
+        return [*body, *[between, *body] * (count - 1)]
+
+
+def _launches(region: Region) -> list[Launch]:
+    """None at all if it has other steps too."""
+    steps = [step for step in region.tracer.tape.steps if isinstance(step, Launches) and not step.may_fail]
+    is_plain = len(steps) == len(region.tracer.tape.steps)
+    return [each.launch for step in steps for each in step.work.plan.steps if is_plain]

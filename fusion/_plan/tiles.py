@@ -1,0 +1,189 @@
+"""Gathers launches over large grids into passes, in which each tile goes through all of them while it is in the cache.
+
+They are the steps of a time loop, or the stages of a stencil. `core/tiling.py` has the rule that keeps their order.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusion._plan.grids import NO_AXIS, Placed, Reach, Rulers, axes_of, is_plain, placed, rulers_of
+from fusion._plan.memory import Step
+from fusion.core.dtypes import DType, Shape
+from fusion.core.kernel import MOVES, Access, Instruction, Launch
+from fusion.core.operations import PRIMITIVES
+from fusion.core.sizes import pinned, today
+from fusion.core.tiling import GridAxis, Tiling
+
+LEAST_BYTES = int(os.environ.get("LEAST", 8)) << 20  # that a pass touches
+_LEAST_REUSE = 1.5  # how often each of them would otherwise be moved
+_LEAST_RUN = int(os.environ.get("RUN", 4096))  # bytes in a row that a tile takes from a buffer, for the prefetcher's sake
+_CALL_BYTES = int(os.environ.get("CALL", 64)) << 10  # of a tile in all buffers, which repay the call of a kernel
+_WIDE = float(os.environ.get("WIDE", 2))
+_SWEEPS, _MOST_LAUNCHES = int(os.environ.get("SWEEPS", 16)), 256  # of the steps that are planned together: over large arrays, and in all
+_COST_OF_MOVING = 24  # vector instructions that take as long as a vector takes to come from memory
+
+Part = tuple[int, int]  # a buffer, and which of the grids that lie one after another in it
+
+
+class _Pass(NamedTuple):
+    """`ahead` has, by buffer, whether it was written, and axis, the least margins that a reach from 0 to 0 needs for
+    what was touched beyond and before the positions of earlier launches."""
+
+    extents: tuple[int, ...]
+    members: tuple[tuple[Placed, tuple[float, ...]], ...] = ()  # each with its margins
+    ahead: dict[tuple[int, bool, int], Reach] = {}  # noqa: RUF012
+    wraps: tuple[bool, ...] = (False, False)
+    touched: dict[Part, int] = {}  # noqa: RUF012
+    moved: int = 0
+    run: int = 0  # the bytes from one position of the second axis to the next
+
+    def joined_by(self, member: Placed, touched: dict[Part, int]) -> "_Pass":
+        margins, wraps, ahead = [0.0, 0.0], list(self.wraps), dict(self.ahead)
+        touches = []
+        for buffer, writes, reaches in member.touches:
+            for axis, (reach, extent) in enumerate(zip(reaches, self.extents, strict=True)):
+                turn = -extent if 2 * reach.low > extent else extent if 2 * reach.high < -extent else 0
+                low, high = reach.low + turn, reach.high + turn
+                wraps[axis] |= turn != 0
+                touches.append(((buffer, writes, axis), low, high))
+                for kind in (True, False) if writes else (True,):
+                    if earlier := self.ahead.get((buffer, kind, axis)):
+                        margins[axis] = max(margins[axis], earlier.high - low, earlier.low + high)
+        for key, low, high in touches:
+            earlier, margin = ahead.get(key, Reach(-math.inf, -math.inf)), margins[key[2]]
+            ahead[key] = Reach(max(earlier.low, margin - low), max(earlier.high, margin + high))
+        total = self.touched | {part: max(size, self.touched.get(part, 0)) for part, size in touched.items()}
+        members = (*self.members, (member, tuple(margins)))
+        run = self.run or member.rulers[1].unit * member.launch.kernel.instructions[-1].dtype.itemsize
+        return _Pass(self.extents, members, ahead, tuple(wraps), total, self.moved + sum(touched.values()), run)
+
+    def grid(self, cache: int) -> tuple[GridAxis, ...] | None:
+        """None if no tile fits into these bytes. A second axis that needs no cut gets one position."""
+        (height, width), size = self.extents, sum(self.touched.values()) / math.prod(self.extents)
+        down, across = (max(margins[axis] for _, margins in self.members) for axis in (0, 1))
+        if 4 * down > height:
+            return None
+        columns = int((cache - _CALL_BYTES) / ((down + 2) * size))
+        second = GridAxis(1, False, 0, 1)
+        if columns < width and 4 * across <= width:
+            if (columns := columns - int(across)) < max(_WIDE * across, _LEAST_RUN / self.run):
+                return None
+            second = GridAxis(width, self.wraps[1], int(across), columns)
+        elif columns < width:
+            return None
+        rows = max(1, int(_CALL_BYTES / (min(columns, width) * size)))
+        return GridAxis(height, self.wraps[0], int(down), rows), second
+
+    @property
+    def pays(self) -> bool:
+        """Threads share a pass by its first axis, so some launch must go along most of that."""
+        size = sum(self.touched.values())
+        spans = [
+            member.launch.extents[0][axis] * member.placings[0].step
+            for member, _ in self.members
+            if (axis := member.placings[0].axis) is not None
+        ]
+        return size >= LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
+
+
+def is_large(forms: Sequence[tuple[Shape, DType]]) -> bool:
+    """Whether buffers of these forms could have a pass."""
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms) >= LEAST_BYTES
+
+
+def in_tiles(steps: list[Step], shapes: Sequence[Shape], cache: int) -> list[Step]:
+    """`shapes` are those of the buffers, and `cache` the bytes that a tile may take. The sizes of a pass are pinned."""
+    launches = [today(step.launch) for step in steps]
+    rulers = _rulers(launches, [*map(today, shapes)])
+    members = [placed(launch, rulers) for launch in launches]
+    tiled, start = list(steps), 0
+    while start < len(steps):
+        found, grid = _longest(members[start:], rulers, cache)
+        if grid is None or not found.pays:
+            start += 1
+            continue
+        number, written = start, {buffer for buffer, writes, _ in found.ahead if writes}
+        for member, margins in found.members:
+            if grid[1].extent == 1:
+                member, margins = placed(launches[start], rulers, 1) or member, (margins[0], 0)
+            placings = (each._replace(margin=int(n)) for each, n in zip(member.placings, margins, strict=True))
+            accesses = _pinned(steps[start].launch, member.launch, written)
+            launch = dataclasses.replace(member.launch, accesses=accesses, tiling=Tiling(number, grid, (*placings,)))
+            tiled[start] = steps[start]._replace(launch=launch)
+            start += 1
+    return tiled
+
+
+def _pinned(sized: Launch, launch: Launch, written: set[int]) -> tuple[Access, ...]:
+    """The accesses of `launch`, which has today's sizes. Offsets into what the pass only reads may still vary."""
+    pinned((sized.extents, *[each if each.buffer in written else each.strides for each in sized.accesses]))
+    pairs = zip(launch.accesses, sized.accesses, strict=True)
+    return tuple(own if own.buffer in written else own._replace(offset=other.offset) for own, other in pairs)
+
+
+def _rulers(launches: list[Launch], shapes: list[Shape]) -> list[Rulers]:
+    spans = [0] * len(shapes)
+    for launch in launches:
+        for access in (each for each in launch.accesses if 0 <= each.buffer < len(shapes)):
+            span = 1 + sum(abs(stride) * (extent - 1) for extent, stride in axes_of(launch, access))
+            spans[access.buffer] = max(spans[access.buffer], span)
+    return [*map(rulers_of, shapes, spans)]
+
+
+def _longest(
+    members: list[Placed | None], rulers: list[Rulers], cache: int
+) -> tuple[_Pass, tuple[GridAxis, ...] | None]:
+    """The pass that begins with the first of them."""
+    if members[0] is None or members[0].rulers[0] == NO_AXIS:
+        return _Pass(()), None
+    # Staggered and padded grids differ a little in their extents.
+    extents = tuple(
+        max(each[axis].extent for each in rulers if 8 * each[axis].extent <= 9 * own.extent)
+        for axis, own in enumerate(members[0].rulers)
+    )
+    found, grid = _Pass(extents), None
+    for member in members:
+        if member is None or any(own.extent > extent for own, extent in zip(member.rulers, extents, strict=True)):
+            break
+        longer = found.joined_by(member, _touched(member.launch, rulers))
+        if (fitting := longer.grid(cache)) is None:
+            break
+        found, grid = longer, fitting
+    return found, grid
+
+
+def _touched(launch: Launch, rulers: list[Rulers]) -> dict[Part, int]:
+    """In bytes."""
+    touched: dict[Part, int] = {}
+    for step in launch.kernel.instructions:
+        if step.op in MOVES:
+            access = launch.accesses[step.attribute]
+            part = access.buffer, access.offset // rulers[access.buffer][0].period
+            touched[part] = max(_bytes(launch, step), touched.get(part, 0))
+    return touched
+
+
+def _bytes(launch: Launch, move: Instruction) -> int:
+    axes = axes_of(launch, launch.accesses[move.attribute])
+    return move.dtype.itemsize * math.prod(extent for extent, stride in axes if stride)
+
+
+def steps_worth_joining(launches: Sequence[Launch]) -> int:
+    """How many steps of a time loop to plan together, if each has these launches."""
+    sweeps = cost = arrays = 0
+    largest: dict[int, int] = {}
+    for launch in map(today, launches):
+        if not is_plain(launch):
+            return 1
+        moves = [step for step in launch.kernel.instructions if step.op in MOVES]
+        sizes = {launch.accesses[step.attribute].buffer: _bytes(launch, step) for step in moves}
+        largest |= {buffer: max(size, largest.get(buffer, 0)) for buffer, size in sizes.items()}
+        if large := sum(8 * size >= LEAST_BYTES for size in sizes.values()):
+            sweeps, arrays = sweeps + 1, arrays + large
+            cost += sum(PRIMITIVES[step.op].cost for step in launch.kernel.instructions if step.op in PRIMITIVES)
+    if sum(largest.values()) < LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
+        return 1
+    return min(_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches))
