@@ -47,6 +47,7 @@ class Recording:
         self.lock = threading.RLock()
         self._pending = Pending(deep=_DEPTH // 4)
         self._cut_site: Hashable = None
+        self._most_depth = _DEPTH
         self._until_look = _HELD_INTERVAL
 
     def track(self, storage: Storage) -> None:
@@ -58,10 +59,17 @@ class Recording:
         with self.lock:
             depth = storage.node.depth
             self._until_look -= depth >= _HELD_ARRAYS and self.writes_at_once
-            if depth > _DEPTH and self.may_loop:
+            if depth > self._most_depth and self.may_loop:
                 self._cut(storage)
             elif self._until_look <= 0 and self._holds_much(storage.node):
                 self.evaluate([storage])
+
+    def between_rounds(self) -> None:
+        """A loop that is being unrolled is best cut here, where no formula is half done."""
+        self._most_depth = 2 * _DEPTH
+        deepest = max(self._pending.deep.values(), key=lambda each: each.node.depth, default=None)
+        if deepest is not None and 4 * deepest.node.depth > 3 * _DEPTH and self.may_loop:
+            self._cut(deepest)
 
     def _holds_much(self, node: Node) -> bool:
         nodes = graph.ancestors([node])

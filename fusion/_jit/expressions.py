@@ -140,6 +140,9 @@ class Evaluator:
             guard = tracer.script.lines[lines:]
             for done, item in enumerate(self.do(node, iter, pinned), 1):
                 tracer.work += 1 / 8
+                if isinstance(node, ast.stmt):
+                    self.at(node)
+                    tracer.tape.between_rounds()
                 yield item
                 is_on_elements = tracer.element_accesses > before[0] and tracer.array_operations == before[1]
                 if is_on_elements and tracer.can_split and isinstance(node, ast.stmt):

@@ -158,14 +158,14 @@ def record_pieces(
     """The longest region that begins these pieces, its own pieces, and the variables in which it found arrays.
 
     The replay takes `variables` and `residence`, and its result is a dict of the variables that the region sets.
-    Unless it `shortens`, it takes all the pieces or none.
+    Unless it `shortens`, it takes all the pieces or none, and plans them whole.
     """
     keeps_all = False
     frames: list[_Variables] = []
 
     def record(sizes_vary: bool) -> Region:
         tracer = Tracer(Script(f"{VARIABLES}, {RESIDENCE}"), options, experience)
-        tracer.sizing.is_on = sizes_vary
+        tracer.sizing.is_on, tracer.tape.may_loop = sizes_vary, shortens
         if residence is not None:
             tracer.assumptions.fetch = residence.fetch
         frames.append(_Variables(tracer, split, function, variables))
