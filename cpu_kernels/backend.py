@@ -24,7 +24,7 @@ from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
-from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
+from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
 from fusion.cpu_kernels.variant import specialise
 
@@ -33,6 +33,8 @@ _ENOUGH_ITEMS = 64
 _LEAST_PART = 1 << 15
 # A part's results are written, read again by another core and combined, which costs as much as several of its rows.
 _LEAST_PART_PER_RESULT = 64
+
+_addresses: dict[AnyVariant, int] = {}
 
 
 class CpuBackend:
@@ -82,8 +84,8 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned = [_tasks(launch, buffers) for launch in launches]
-        tasks = [task for own, _ in planned for task in own]
+        planned = [_work(launch, buffers) for launch in launches]
+        tasks = _tasks([each for own, _ in planned for each in own])
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
@@ -116,7 +118,7 @@ class CpuBackend:
 
 def make_task(launch: Launch) -> runtime.Task:
     """The kernel of a launch without a product, compiled if it is new, with its sizes."""
-    return ordinary_stage(launch, host_target()).task(_address)
+    return _tasks([ordinary_stage(launch, host_target())])[0]
 
 
 def _buffer_count(launches: Sequence[Launch]) -> int:
@@ -131,28 +133,35 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
     return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
 
 
-def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
-    """With the bytes that they need in the buffer numbered `scratch`."""
+def _work(launch: Launch, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
+    """With the bytes that it needs in the buffer numbered `scratch`."""
     if launch.product is not None:
         plan = _product_plan(launch, scratch)
-        return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
+        return plan.stages, plan.scratch_bytes
     if launch.scattering is not None:
-        stages, scratch_bytes = scatter_stages(launch, host_target(), scratch)
-        return [stage.task(_address) for stage in stages], scratch_bytes
+        return scatter_stages(launch, host_target(), scratch)
     if joined := join_rows(launch, scratch):
-        tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
-        return tasks, joined.scratch_bytes
-    return [make_task(launch)], 0
+        stages = (ordinary_stage(part, host_target()) for part in joined.launches)
+        return [*joined.repetitions, *stages], joined.scratch_bytes
+    return [ordinary_stage(launch, host_target())], 0
+
+
+def _tasks(work: Sequence[Stage | runtime.Repetition]) -> list[runtime.Task]:
+    """The kernels that are new are compiled side by side."""
+    variants = (variant for each in work if isinstance(each, Stage) for variant in (each.variant, *each.epilogues))
+    if new := {variant: _unit(variant) for variant in variants if variant not in _addresses}:
+        compiler.prepare([runtime.UNIT, *new.values()])
+        _addresses.update({variant: compiler.load(unit)[0] for variant, unit in new.items()})
+    return [each.task(_addresses.__getitem__) if isinstance(each, Stage) else each.task() for each in work]
+
+
+def _unit(variant: AnyVariant) -> compiler.Unit:
+    return compiler.Unit(repr(variant), lambda: build(variant, host_target()), ["kernel"])
 
 
 @functools.lru_cache(maxsize=1024)
 def _packer(weights: Weights) -> Runner:
-    return runtime.make_runner([pack_stage(weights, 0, 1, 0).task(_address)], 2, 0)
-
-
-@functools.cache
-def _address(variant: AnyVariant) -> int:
-    return compiler.load(repr(variant), lambda: build(variant, host_target()), ["kernel"])[0]
+    return runtime.make_runner(_tasks([pack_stage(weights, 0, 1, 0)]), 2, 0)
 
 
 def _vendor() -> str:

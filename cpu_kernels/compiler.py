@@ -1,7 +1,4 @@
-"""From an llvmlite module to object code, and from object code to function addresses.
-
-Numba's code generator does the compiling, and this is the only file that touches it. It is handed a module directly,
-which skips type inference and wrappers. Loading needs llvmlite alone, so a warm cache never imports Numba.
+"""From llvmlite modules to object code, through the disk cache, and from object code to function addresses.
 
 All of it runs under the lock that a fork waits for, or the child would inherit LLVM's state half changed.
 """
@@ -9,8 +6,8 @@ All of it runs under the lock that a fork waits for, or the child would inherit 
 import ctypes
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -19,47 +16,60 @@ from llvmlite import ir
 from fusion.core import cache, first_use
 from fusion.core.counters import counters
 from fusion.core.interrupts import uninterrupted
+from fusion.core.side_by_side import side_by_side
+from fusion.cpu_kernels.compilation import Compilation
+from fusion.cpu_kernels.pool import get_num_threads
 from fusion.cpu_kernels.target import Target, host_target
 
+_objects: dict[str, bytes] = {}  # until they are linked
 _loaded: dict[str, tuple[int, ...]] = {}
 
 
-def load(
-    key: str, build: Callable[[], ir.Module], names: Sequence[str], *, counted: bool = True, is_scalar: bool = False
-) -> tuple[int, ...]:
-    """The addresses of the functions `names` in the module that `build` makes: from memory, from disk, or compiled.
+class Unit(NamedTuple):
+    """The module that `build` makes, and the `names` of the functions that are wanted from it.
 
     `key` must tell apart all that `build` depends on, other than the target and the source of this package.
     Code that `is_scalar` needs all of LLVM's passes.
     """
-    # Ctrl-C would be swallowed by llvmlite's finalizers, or leave Numba half imported.
+
+    key: str
+    build: Callable[[], ir.Module]
+    names: Sequence[str]
+    counted: bool = True
+    is_scalar: bool = False
+
+
+def load(unit: Unit) -> tuple[int, ...]:
+    """The addresses of its functions: from memory, from disk, or compiled."""
     with first_use.lock, uninterrupted():
-        if key not in _loaded:
-            disk_key = f"{_environment()} {key}"
-            prefix = f"fusion_{hashlib.sha256(disk_key.encode()).hexdigest()[:24]}_"
-            object_code = cache.load(disk_key)
-            if object_code is None:
-                object_code = compile_module(build(), host_target(), prefix, is_scalar)
-                cache.store(disk_key, object_code)
-                counters.compiles += counted
-            else:
-                counters.cache_loads += counted
-            _loaded[key] = link(object_code, [prefix + name for name in names])
-        return _loaded[key]
+        if unit.key not in _loaded:
+            prepare([unit])
+            _loaded[unit.key] = link(_objects.pop(unit.key), [_prefix(unit) + name for name in unit.names])
+        return _loaded[unit.key]
+
+
+def prepare(units: Iterable[Unit]) -> None:
+    """Have the object code of all ready for `load`. Those that the disk lacks are compiled side by side."""
+    with first_use.lock:
+        wanted = {unit.key: unit for unit in units if unit.key not in _loaded and unit.key not in _objects}
+        missing = [unit for unit in wanted.values() if not _from_disk(unit)]
+        while missing:
+            # Ctrl-C would be swallowed by llvmlite's finalizers. It waits only for the modules that were begun.
+            with uninterrupted() as interrupts:
+                _compile(missing, interrupts)
+            missing = [unit for unit in missing if unit.key not in _objects and unit.key not in _loaded]
 
 
 def compile_module(module: ir.Module, target: Target, prefix: str = "", is_scalar: bool = False) -> bytes:
     """Object code for `target`, with `prefix` before the name of each function that it exports."""
     with first_use.lock:
-        object_code: bytes = _library(module, target, prefix, is_scalar).emit_native_object()
-        return object_code
+        return Compilation(module, target, prefix, is_scalar).run().result()
 
 
 def assembly(module: ir.Module, target: Target, is_scalar: bool = False) -> str:
     """The machine code that `compile_module` gives, as text."""
     with first_use.lock:
-        text: str = _library(module, target, "", is_scalar).get_asm_str()
-        return text
+        return Compilation(module, target, "", is_scalar, as_text=True).run().result().decode()
 
 
 def link(object_code: bytes, names: Sequence[str]) -> tuple[int, ...]:
@@ -83,6 +93,41 @@ def provide_python(names: Sequence[str]) -> None:
     provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names})
 
 
+def _from_disk(unit: Unit) -> bool:
+    if (object_code := cache.load(_disk_key(unit))) is None:
+        return False
+    _objects[unit.key] = object_code
+    counters.cache_loads += unit.counted
+    return True
+
+
+def _compile(units: Sequence[Unit], interrupts: Sequence[object]) -> None:
+    def begun() -> Iterator[Callable[[], tuple[Unit, Compilation]]]:
+        for unit in units:
+            if not interrupts:
+                compilation = Compilation(unit.build(), host_target(), _prefix(unit), unit.is_scalar)
+                yield functools.partial(run, unit, compilation)
+
+    def run(unit: Unit, compilation: Compilation) -> tuple[Unit, Compilation]:
+        return unit, compilation.run()
+
+    def keep(done: tuple[Unit, Compilation]) -> None:
+        unit, compilation = done
+        _objects[unit.key] = compilation.result()
+        cache.store(_disk_key(unit), _objects[unit.key])
+        counters.compiles += unit.counted
+
+    side_by_side(begun(), keep, min(len(units), get_num_threads()))
+
+
+def _disk_key(unit: Unit) -> str:
+    return f"{_environment()} {unit.key}"
+
+
+def _prefix(unit: Unit) -> str:
+    return f"fusion_{hashlib.sha256(_disk_key(unit).encode()).hexdigest()[:24]}_"
+
+
 @functools.cache
 def _environment() -> str:
     target = host_target()
@@ -99,78 +144,3 @@ def _engine() -> Any:
     # Idle workers run its code, and dying arrays call it, until the very end of the process.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
-
-
-def _library(module: ir.Module, target: Target, prefix: str, is_scalar: bool) -> Any:
-    from numba.core.compiler_lock import global_compiler_lock
-
-    module.triple = target.triple
-    for function in module.functions:
-        if not function.is_declaration:
-            function.attributes.add("nounwind")
-            if target.has("avx512f"):
-                # LLVM splits vectors into 256-bit halves on Intel otherwise. llvmlite's `add` refuses these names.
-                set.update(function.attributes, ('"prefer-vector-width"="512"', '"min-legal-vector-width"="512"'))
-    with global_compiler_lock:
-        parsed = llvm.parse_assembly(str(module))
-        parsed.verify()
-        for function in parsed.functions:
-            if not function.is_declaration and function.linkage == llvm.Linkage.external:
-                function.name = prefix + function.name
-        library = _codegen(target).create_library("fusion")
-        library.is_scalar = is_scalar
-        library.add_llvm_module(parsed)
-        library.finalize()
-    return library
-
-
-@first_use.once
-def _codegen(target: Target) -> Any:
-    from numba.core import codegen
-
-    class Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
-        is_scalar = False
-
-        def _optimize_functions(self, module: Any) -> None:
-            module.data_layout = self._codegen._data_layout
-
-        def _optimize_final_module(self) -> None:
-            # The loops arrive vectorised and unrolled, and Numba has no public way to skip its two full pipelines. On
-            # Zen 4 they took the first call of a softmax from 77 to 165 ms, and that of a matmul from 0.18 to 1.2 s,
-            # for kernels of the same speed.
-            builder = llvm.create_pass_builder(
-                self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=2 + self.is_scalar)
-            )
-            if self.is_scalar:
-                builder.getModulePassManager().run(self._final_module, builder)
-                return
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_always_inliner_pass()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(self._final_module, builder)
-
-    class Codegen(codegen.AOTCPUCodegen):  # type: ignore[misc]
-        _library_class = Library
-
-        def _init(self, module: Any) -> None:
-            if target.triple != llvm.get_process_triple():
-                llvm.initialize_all_targets()
-                llvm.initialize_all_asmprinters()
-            self._tm = llvm.Target.from_triple(target.triple).create_target_machine(
-                cpu=target.cpu,
-                features=target.feature_string,
-                opt=2,
-                reloc="static" if target.is_x86 else "default",
-                codemodel="jitdefault",
-                jit=True,
-            )
-            self._data_layout = str(self._tm.target_data)
-
-        def _create_empty_module(self, name: str) -> ir.Module:
-            module = super()._create_empty_module(name)
-            module.triple = target.triple
-            return module
-
-    return Codegen("fusion")

@@ -144,14 +144,20 @@ def build_runtime(target: Target) -> ir.Module:
     return module
 
 
+UNIT = compiler.Unit(
+    f"runtime {DATA_OFFSET}",
+    lambda: build_runtime(host_target()),
+    ("run", "allocate", "repeat", "dispatch", *allocator.HOOKS),
+    counted=False,
+)
+
+
 @once
 def _addresses() -> dict[str, int]:
     functions = (*_PYTHON_FUNCTIONS, *pool.PYTHON_FUNCTIONS, *allocator.PYTHON_FUNCTIONS)
     compiler.provide_python(functions)
     compiler.provide({name: id(value) for name, value in _PYTHON_OBJECTS.items()})
-    names = ("run", "allocate", "repeat", "dispatch", *allocator.HOOKS)
-    key = f"runtime {DATA_OFFSET}"
-    return dict(zip(names, compiler.load(key, lambda: build_runtime(host_target()), names, counted=False), strict=True))
+    return dict(zip(UNIT.names, compiler.load(UNIT), strict=True))
 
 
 @once

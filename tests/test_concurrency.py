@@ -129,9 +129,9 @@ print(os.waitstatus_to_exitcode(os.wait()[1]), np.asarray(pending)[0])
 def test_a_fork_while_another_thread_compiles(tmp_path):
     script = """
 from fusion.cpu_kernels import compiler
-compiling, compile_module = threading.Event(), compiler.compile_module
+compiling, run = threading.Event(), compiler.Compilation.run
 exercise(0)
-compiler.compile_module = lambda *args: (compiling.set(), time.sleep(0.05), compile_module(*args))[-1]
+compiler.Compilation.run = lambda self: (compiling.set(), time.sleep(0.05), run(self))[-1]
 for dtype, call in [("i1", fx.square), ("i2", lambda x: np.asarray(fx.asarray(x, device="cpu") ** 2))]:
     compiling.clear()
     thread = threading.Thread(target=call, args=(np.ones(5, dtype),))

@@ -32,9 +32,12 @@ class CpuNest:
     """Implements `NestRunner`."""
 
     def __init__(self, nest: Nest) -> None:
-        self._header, module = _header(), build_nest(nest, host_target())
+        module = build_nest(nest, host_target())
         key = f"nest {hashlib.sha256(str(module).encode()).hexdigest()}"
-        function, release = compiler.load(key, lambda: module, ["nest", "release"], is_scalar=True)
+        unit = compiler.Unit(key, lambda: module, ["nest", "release"], is_scalar=True)
+        compiler.prepare([unit, runtime.UNIT])
+        self._header = _header()
+        function, release = compiler.load(unit)
         self._function, self._release = _NEST(function), _RELEASE(release)
         self._keeps, self._buffers = nest.keeps_buffers, len(buffers_in(nest.body))
         given, taken = (word_format(each.dtype for each in part) for part in (nest.parameters, nest.outputs))

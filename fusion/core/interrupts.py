@@ -3,20 +3,24 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import FrameType
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """An interrupt that arrives within the block is delivered at its end. Only the main thread ever gets one."""
+def uninterrupted() -> Iterator[Sequence[object]]:
+    """An interrupt that arrives within the block is delivered at its end. Only the main thread ever gets one.
+
+    Gives a list of those that have arrived, so that long work can end early.
+    """
     handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     if not callable(handler):
-        yield
+        yield ()
         return
-    arrived = []
+    arrived: list[FrameType | None] = []
     signal.signal(signal.SIGINT, lambda _, frame: arrived.append(frame))
     try:
-        yield
+        yield arrived
     finally:
         signal.signal(signal.SIGINT, handler)
         if arrived:
