@@ -194,7 +194,7 @@ a = fx.asarray(x)
 fx.negative(x)
 for call in (lambda: affine(x, 2), lambda: np.asarray(a + (a + 1))):
     def watch(frame, event, arg):
-        if event == "call" and frame.f_code.co_name in ("_optimize_final_module", "_build"):
+        if event == "call" and frame.f_code.co_name in ("_tidying", "_build"):
             sys.setprofile(None)
             press_control_c()
     sys.setprofile(watch)
