@@ -5,4 +5,9 @@ sets `NUMBA` if `numba.njit` takes the same source.
 """
 
 # The files of each kind. Each file is reported apart.
-KINDS = {"effects": ("effects", "more_effects"), "loops": ("loops", "more_loops"), "library": ("library",)}
+KINDS = {
+    "effects": ("effects", "more_effects"),
+    "loops": ("loops", "more_loops"),
+    "library": ("library",),
+    "products": ("products",),
+}
