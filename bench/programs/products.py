@@ -1,4 +1,4 @@
-"""Matrix products, where NumPy has its BLAS: by vectors, with few rows, symmetric, small, and inside larger programs."""
+"""Matrix products, where NumPy has its BLAS: by vectors, with few rows, symmetric, small, and in longer programs."""
 
 import numpy as np
 
