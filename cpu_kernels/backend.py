@@ -25,9 +25,9 @@ from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
-from fusion.cpu_kernels.stages import AnyVariant, build, ordinary_stage
+from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
-from fusion.cpu_kernels.tiled_passes import TILE_BYTES, pass_tasks
+from fusion.cpu_kernels.tiled_passes import PASS_UNIT, TILE_BYTES, TiledPass
 from fusion.cpu_kernels.variant import specialise
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
@@ -35,6 +35,10 @@ _ENOUGH_ITEMS = 64
 _LEAST_PART = 1 << 15
 # A part's results are written, read again by another core and combined, which costs as much as several of its rows.
 _LEAST_PART_PER_RESULT = 64
+
+_addresses: dict[AnyVariant, int] = {}
+
+_Job = Stage | runtime.Repetition | TiledPass
 
 
 class CpuBackend:
@@ -86,10 +90,10 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned: list[tuple[list[runtime.Task], int]] = []
+        planned: list[tuple[Sequence[_Job], int]] = []
         for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
-            planned += [_tasks(each, buffers) for each in run] if number is None else [(pass_tasks([*run], _address), 0)]
-        tasks = [task for own, _ in planned for task in own]
+            planned += [_work(each, buffers) for each in run] if number is None else [([TiledPass([*run])], 0)]
+        tasks = _tasks([each for own, _ in planned for each in own])
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
@@ -122,7 +126,7 @@ class CpuBackend:
 
 def make_task(launch: Launch) -> runtime.Task:
     """The kernel of a launch without a product, compiled if it is new, with its sizes."""
-    return ordinary_stage(launch, host_target()).task(_address)
+    return _tasks([ordinary_stage(launch, host_target())])[0]
 
 
 def _buffer_count(launches: Sequence[Launch]) -> int:
@@ -137,28 +141,43 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
     return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
 
 
-def _tasks(launch: Launch, scratch: int) -> tuple[list[runtime.Task], int]:
-    """With the bytes that they need in the buffer numbered `scratch`."""
+def _work(launch: Launch, scratch: int) -> tuple[Sequence[_Job], int]:
+    """With the bytes that it needs in the buffer numbered `scratch`."""
     if launch.product is not None:
         plan = _product_plan(launch, scratch)
-        return [stage.task(_address) for stage in plan.stages], plan.scratch_bytes
+        return plan.stages, plan.scratch_bytes
     if launch.scattering is not None:
-        stages, scratch_bytes = scatter_stages(launch, host_target(), scratch)
-        return [stage.task(_address) for stage in stages], scratch_bytes
+        return scatter_stages(launch, host_target(), scratch)
     if joined := join_rows(launch, scratch):
-        tasks = [*(repetition.task() for repetition in joined.repetitions), *map(make_task, joined.launches)]
-        return tasks, joined.scratch_bytes
-    return [make_task(launch)], 0
+        stages = (ordinary_stage(part, host_target()) for part in joined.launches)
+        return [*joined.repetitions, *stages], joined.scratch_bytes
+    return [ordinary_stage(launch, host_target())], 0
+
+
+def _tasks(work: Sequence[_Job]) -> list[runtime.Task]:
+    """The kernels that are new are compiled side by side."""
+    passes = [each for each in work if isinstance(each, TiledPass)]
+    stages = [each for each in work if isinstance(each, Stage)] + [stage for each in passes for stage in each.stages]
+    variants = (variant for each in stages for variant in (each.variant, *each.epilogues))
+    if new := {variant: _unit(variant) for variant in variants if variant not in _addresses}:
+        compiler.prepare([runtime.UNIT, *new.values(), *[PASS_UNIT] * bool(passes)])
+        _addresses.update({variant: compiler.load(unit)[0] for variant, unit in new.items()})
+    tasks = []
+    for each in work:
+        if isinstance(each, TiledPass):
+            tasks += each.tasks(_addresses.__getitem__)
+        else:
+            tasks.append(each.task(_addresses.__getitem__) if isinstance(each, Stage) else each.task())
+    return tasks
+
+
+def _unit(variant: AnyVariant) -> compiler.Unit:
+    return compiler.Unit(repr(variant), lambda: build(variant, host_target()), ["kernel"])
 
 
 @functools.lru_cache(maxsize=1024)
 def _packer(weights: Weights) -> Runner:
-    return runtime.make_runner([pack_stage(weights, 0, 1, 0).task(_address)], 2, 0)
-
-
-@functools.cache
-def _address(variant: AnyVariant) -> int:
-    return compiler.load(repr(variant), lambda: build(variant, host_target()), ["kernel"])[0]
+    return runtime.make_runner(_tasks([pack_stage(weights, 0, 1, 0)]), 2, 0)
 
 
 def _vendor() -> str:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from fusion.core.first_use import once
 from fusion.core.kernel import Launch
 from fusion.core.operations import Op
 from fusion.core.tiling import GridAxis, Placing
@@ -22,7 +21,7 @@ from fusion.cpu_kernels import compiler, pool
 from fusion.cpu_kernels.code import VOID, WORD, WORD_BYTES, Code, Word
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.runtime import Task
-from fusion.cpu_kernels.stages import AnyVariant, ordinary_stage
+from fusion.cpu_kernels.stages import AnyVariant, Stage, ordinary_stage
 from fusion.cpu_kernels.target import host_target
 from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, EXTENTS, STREAMS, Variant, axis_order
 
@@ -69,21 +68,24 @@ class _Member(NamedTuple):
     after_accesses: int
 
 
-def pass_tasks(launches: Sequence[Launch], address_of: Callable[[AnyVariant], int]) -> list[Task]:
-    """The jobs of one pass."""
-    tiling = launches[0].tiling
-    assert tiling is not None
-    table: list[int] = []
-    cycles = 0.0
-    for launch in launches:
-        words, own = _member(launch, address_of, _only_writer(launch, launches))
-        table, cycles = table + words, cycles + own
-    tasks = []
-    for kinds in itertools.product(*map(_stretches, tiling.grid, _share_counts(tiling.grid))):
-        if boxes := list(itertools.product(*kinds)):
-            stretches = [word for box in boxes for stretch in box for word in stretch]
-            tasks.append(Task(_address(), (len(launches), len(table), *table, *stretches), len(boxes), cycles))
-    return tasks
+class TiledPass:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+        self.stages = [ordinary_stage(launch, host_target()) for launch in launches]
+
+    def tasks(self, address_of: Callable[[AnyVariant], int]) -> list[Task]:
+        """The shares, and then the seams across each axis and where those meet."""
+        tiling, (address,) = self.launches[0].tiling, compiler.load(PASS_UNIT)
+        assert tiling is not None
+        table: list[int] = []
+        for launch, stage in zip(self.launches, self.stages, strict=True):
+            table += _member(launch, stage, address_of(stage.variant), _only_writer(launch, self.launches))
+        tasks, cycles = [], sum(stage.cycles for stage in self.stages)
+        for kinds in itertools.product(*map(_stretches, tiling.grid, _share_counts(tiling.grid))):
+            if boxes := list(itertools.product(*kinds)):
+                stretches = [word for box in boxes for stretch in box for word in stretch]
+                tasks.append(Task(address, (len(self.launches), len(table), *table, *stretches), len(boxes), cycles))
+        return tasks
 
 
 def _share_counts(grid: Sequence[GridAxis]) -> list[int]:
@@ -113,10 +115,8 @@ def _only_writer(launch: Launch, launches: Sequence[Launch]) -> bool:
     return not any(access.buffer in stored for other in launches if other is not launch for access in other.accesses)
 
 
-def _member(launch: Launch, address_of: Callable[[AnyVariant], int], may_stream: bool) -> tuple[list[int], float]:
-    """Its words, and its cycles."""
+def _member(launch: Launch, stage: Stage, address: int, may_stream: bool) -> list[int]:
     assert launch.tiling is not None
-    stage = ordinary_stage(launch, host_target())
     variant, parameters = stage.variant, list(stage.parameters)
     assert isinstance(variant, Variant)
     if not may_stream:
@@ -133,13 +133,8 @@ def _member(launch: Launch, address_of: Callable[[AnyVariant], int], may_stream:
     alongs = [*map(along, launch.tiling.placings)]
     items = stage.items // math.prod(-(-each.extent // each.per_item) for each in alongs)
     first, second, end = map(variant.access_word, (0, 1, len(launch.accesses)))
-    member = _Member(address_of(variant), len(parameters), items, first, second - first, end)
-    return [*member, *itertools.chain(*alongs), *parameters], stage.cycles
-
-
-@once
-def _address() -> int:
-    return compiler.load("tiled pass", build_pass, ["kernel"], counted=False)[0]
+    member = _Member(address, len(parameters), items, first, second - first, end)
+    return [*member, *itertools.chain(*alongs), *parameters]
 
 
 def _read(code: Code, kind: type[tuple[int, ...]], address: Word) -> tuple[list[Word], Word]:
@@ -194,3 +189,6 @@ def _ranges(code: Code, stretch: list[Word], corner: Word, along: list[Word]) ->
         first, end = (at_least(each - turn - origin, 0).divided_up(step).at_most(extent) for each in (start, stop))
         with code.when(first < end):
             yield first, end - first
+
+
+PASS_UNIT = compiler.Unit("tiled pass", build_pass, ["kernel"], counted=False)
