@@ -47,7 +47,7 @@ class _Cutter:
         self.joins = self._find_joins(nodes, least)
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
-        self.parts: dict[Hashable, Node] = {}
+        self.parts: defaultdict[Node, dict[Hashable, Node]] = defaultdict(dict)
         self.key = Keys()
 
     def _find_joins(self, nodes: list[Node], least: int) -> set[Node]:
@@ -89,6 +89,7 @@ class _Cutter:
         pays = node in self.outputs or sum(join.nbytes for join in self.open[node][1]) > node.nbytes
         boxed = self._in_boxes(node, copies) if pays else None
         del self.open[node]
+        self.parts.pop(node, None)  # its users read the stored boxes
         return boxed
 
     def _in_boxes(self, node: Node, copies: Copies) -> Node | None:
@@ -106,10 +107,10 @@ class _Cutter:
 
     def _part(self, node: Node, layout: Layout, copies: Copies) -> Node:
         """Those elements of the node."""
-        if (key := (node, self.key(layout, node))) not in self.parts:
+        if (key := self.key(layout, node)) not in self.parts[node]:
             part = self._through(node, layout, copies) if node in self.open else None
-            self.parts[key] = part or graph.view(copies[node], layout)
-        return self.parts[key]
+            self.parts[node][key] = part or graph.view(copies[node], layout)
+        return self.parts[node][key]
 
     def _through(self, node: Node, layout: Layout, copies: Copies) -> Node | None:
         if node.op in PRIMITIVES:

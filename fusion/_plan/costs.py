@@ -145,6 +145,11 @@ def is_long_scan(lines: int, length: int, across: bool) -> bool:
     return starves_device(lines, length, True) if across else length > 1 << 15 and lines < 64
 
 
+def is_edge(part: int, whole: int) -> bool:
+    """Whether so many elements are a thin slice of a large array."""
+    return whole >= _LARGE_MATRIX // 2 and 16 * part < whole
+
+
 def picking_limit(memory: int) -> int:
     """From how many elements a device with these bytes does not pick pieces: sources to pick from cannot stream."""
     return min(memory // 512, 1 << 29)

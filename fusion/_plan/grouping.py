@@ -35,9 +35,12 @@ Place = tuple[Group, Map]
 Places = list[tuple[Place, list[Use]]]
 
 
-def group_nodes(program: Program, alone: dict[int, str]) -> list[Group]:
-    """The kernels of a program, in the order in which they run. Products that are `alone` get no epilogue."""
-    grouping = _Grouping(program, alone)
+def group_nodes(program: Program, alone: dict[int, str], is_large: bool) -> list[Group]:
+    """The kernels of a program, in the order in which they run. Products that are `alone` get no epilogue.
+
+    If it `is_large`, its arrays do not fit into the cache of a device that takes launches tile by tile.
+    """
+    grouping = _Grouping(program, alone, is_large)
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
@@ -60,8 +63,9 @@ def _places(uses: list[Use]) -> Places:
 
 
 class _Grouping:
-    def __init__(self, program: Program, alone: dict[int, str]) -> None:
+    def __init__(self, program: Program, alone: dict[int, str], is_large: bool) -> None:
         self.entries = program.entries
+        self.is_large = is_large
         self.alone = alone
         self.must_store: dict[int, str] = {}
         for entry in self.entries:
@@ -325,10 +329,12 @@ class _Grouping:
             together = not uses and all(are_disjoint(layout, other) for other in written)
             barrier = max(barrier, successor.number - together)
         kind = layout.shape, self.estimates[entry.args[1]].product
-        group = self.open_group(kind, barrier)
+        # Opposite edges of a grid lie in different tiles.
+        is_edge = self.is_large and not kind[1] and costs.is_edge(layout.size, entry.size)
+        group = None if is_edge else self.open_group(kind, barrier)
         address = None if group is None else group.space.through(layout, group.space.identity)
         if group is None or address is None:
-            group = self.new_group(kind, "the value is written into an array")
+            group = self.new_group((kind[0], _APART) if is_edge else kind, "the value is written into an array")
             address = group.space.through(layout, group.space.identity)
             assert address is not None
         elif node in self.overwritten and group is successor:

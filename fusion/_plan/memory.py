@@ -44,9 +44,8 @@ class Buffers:
         }
 
     @property
-    def forms(self) -> list[tuple[Shape, DType]]:
-        """The shape and the dtype of each."""
-        return [(entry.shape, entry.dtype) for entry in self.entries if entry.op == Op.BUFFER] + self.allocations
+    def shapes(self) -> list[Shape]:
+        return [entry.shape for entry in self.entries if entry.op == Op.BUFFER] + [x for x, _ in self.allocations]
 
     def allocate(self, shape: Shape, dtype: DType) -> int:
         self.allocations.append((shape, dtype))

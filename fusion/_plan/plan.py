@@ -45,13 +45,14 @@ class Plan:
         """Tiles pin sizes. If those vary, `pins` has an item for each further plan that may do so."""
         self.program = program
         self.backend = backend
+        self._is_large = bool(backend.tile_bytes) and is_large(program)
         buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         results = [buffers.home(n) for n in program.outputs]
-        may_tile = bool(backend.tile_bytes) and len(steps) > 1 and is_large(buffers.forms)
+        may_tile = self._is_large and len(steps) > 1
         steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
         if may_tile and (pins is None or next(pins, False)):
-            steps = in_tiles(steps, [shape for shape, _ in buffers.forms], backend.tile_bytes)
+            steps = in_tiles(steps, buffers.shapes, backend.tile_bytes)
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]
@@ -83,7 +84,7 @@ class Plan:
         alone: dict[int, str] = {}
         while True:
             buffers, known = Buffers(program), len(alone)
-            steps = lower_groups(group_nodes(program, alone), buffers, alone)
+            steps = lower_groups(group_nodes(program, alone, self._is_large), buffers, alone)
             if len(alone) == known:
                 return buffers, steps
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from fusion._plan.grids import NO_AXIS, Placed, Reach, Rulers, axes_of, is_plain, placed, rulers_of
 from fusion._plan.memory import Step
-from fusion.core.dtypes import DType, Shape
+from fusion._plan.program import Program
+from fusion.core.dtypes import Shape
 from fusion.core.kernel import MOVES, Access, Instruction, Launch
-from fusion.core.operations import PRIMITIVES
+from fusion.core.operations import OVERWRITING, PRIMITIVES, Op
 from fusion.core.sizes import pinned, today
 from fusion.core.tiling import GridAxis, Tiling
 
@@ -24,6 +25,8 @@ _CALL_BYTES = int(os.environ.get("CALL", 64)) << 10  # of a tile in all buffers,
 _WIDE = float(os.environ.get("WIDE", 2))
 _SWEEPS, _MOST_LAUNCHES = int(os.environ.get("SWEEPS", 16)), 256  # of the steps that are planned together: over large arrays, and in all
 _COST_OF_MOVING = 24  # vector instructions that take as long as a vector takes to come from memory
+_SPILL = 6
+_MOST_COST = 512
 
 Part = tuple[int, int]  # a buffer, and which of the grids that lie one after another in it
 
@@ -66,15 +69,16 @@ class _Pass(NamedTuple):
         down, across = (max(margins[axis] for _, margins in self.members) for axis in (0, 1))
         if 4 * down > height:
             return None
-        columns = int((cache - _CALL_BYTES) / ((down + 2) * size))
-        second = GridAxis(1, False, 0, 1)
-        if columns < width and 4 * across <= width:
-            if (columns := columns - int(across)) < max(_WIDE * across, _LEAST_RUN / self.run):
-                return None
-            second = GridAxis(width, self.wraps[1], int(across), columns)
-        elif columns < width:
+        columns, second = width, GridAxis(1, False, 0, 1)
+        if 4 * across <= width:
+            least = max(_WIDE * across, _LEAST_RUN / self.run, 1)
+            wanted = max(least, (cache - _CALL_BYTES) / ((down + 2) * size) - across)
+            if 1.25 * wanted < width:
+                columns = -(-(width + int(across)) // round(width / wanted + 0.5))
+                second = GridAxis(width, self.wraps[1], int(across), columns)
+        if (down + 2) * (columns + second.margin) * size > _SPILL * cache:
             return None
-        rows = max(1, int(_CALL_BYTES / (min(columns, width) * size)))
+        rows = max(1, int(_CALL_BYTES / (columns * size)))
         return GridAxis(height, self.wraps[0], int(down), rows), second
 
     @property
@@ -89,9 +93,11 @@ class _Pass(NamedTuple):
         return size >= LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
 
 
-def is_large(forms: Sequence[tuple[Shape, DType]]) -> bool:
-    """Whether buffers of these forms could have a pass."""
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms) >= LEAST_BYTES
+def is_large(program: Program) -> bool:
+    """Whether its inputs and results could have a pass."""
+    arrays = {n for n, entry in enumerate(program.entries) if entry.op == Op.BUFFER}
+    arrays.update(n for n in program.outputs if program.entries[n].op not in OVERWRITING)
+    return 2 * sum(program.entries[n].size * program.entries[n].dtype.itemsize for n in arrays) >= LEAST_BYTES
 
 
 def in_tiles(steps: list[Step], shapes: Sequence[Shape], cache: int) -> list[Step]:
@@ -186,4 +192,4 @@ def steps_worth_joining(launches: Sequence[Launch]) -> int:
             cost += sum(PRIMITIVES[step.op].cost for step in launch.kernel.instructions if step.op in PRIMITIVES)
     if sum(largest.values()) < LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
         return 1
-    return min(_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches))
+    return min(_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1))

@@ -8,6 +8,7 @@ from fusion._plan.boxes import in_boxes
 from fusion._plan.picking import by_position
 from fusion._plan.plan import plan_for
 from fusion._plan.program import linearise
+from fusion._plan.stencils import borders_only, read_back
 from fusion._run.devices import Placement, cpu
 from fusion._run.executor import Work, prepared
 from fusion.core import graph
@@ -25,7 +26,7 @@ def dispatch(outputs: Sequence[Node], placement: Placement) -> list[Work]:
         tabled = _with_tables(outputs, cpu())
         if _needs_float64(tabled):
             placement = placement.for_float64()
-    forms = _without_joins(_with_tables(outputs, placement.backend), placement)
+    forms = _without_joins(read_back(_with_tables(outputs, placement.backend)), placement)
     return [_work(form, placement) for form in forms]
 
 
@@ -41,7 +42,7 @@ def _work(outputs: Sequence[Node], placement: Placement) -> Work:
 def _without_joins(outputs: list[Node], placement: Placement) -> list[list[Node]]:
     """Equal forms of the outputs. Many joins of one shape can share their launches, so picking does not always win."""
     if placement.home is None:
-        return [in_boxes(outputs, costs.BOXES_ON_HOST)]
+        return [borders_only(in_boxes(outputs, costs.BOXES_ON_HOST))]
     picked = by_position(outputs, costs.BOXES_ON_DEVICE, costs.picking_limit(placement.backend.info.memory))
     return [in_boxes(form, costs.BOXES_ON_DEVICE) for form in ([outputs] if picked == outputs else [outputs, picked])]
 

@@ -1,0 +1,86 @@
+"""Spares the writes that stencils would make in vain."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from fusion._plan.pieces import Box, box_of
+from fusion.core import graph
+from fusion.core.dtypes import Shape
+from fusion.core.graph import UPDATED, Node
+from fusion.core.layout import Layout, contiguous
+from fusion.core.operations import OVERWRITING, Op
+from fusion.core.rewrite import Copies, rewrite, with_args
+from fusion.core.sizes import same
+
+# A border takes up to two more kernels to compile, and a line of the cache from each end of each row.
+_LEAST_WITH_BORDER, _SHORTEST_ROW = 1 << 20, 256
+
+
+def _users(nodes: list[Node]) -> dict[Node, list[Node]]:
+    users = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    return users
+
+
+def read_back(outputs: Sequence[Node]) -> list[Node]:
+    """Equal outputs in which a value that was written to an array is read from there, if its neighbours are too.
+
+    It would otherwise be computed again, or be stored twice.
+    """
+    nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
+    users, sources = _users(nodes), dict[tuple[Node, Node], Node]()  # by user and value
+    for node in nodes:
+        if node.op == Op.UPDATE and len(users[value := node.args[1]]) > 1 and value.op != Op.BUFFER:
+            shape = node.attribute.shape
+            if any(user.op == Op.VIEW and same(user.shape, shape) for user in users[node]) and same(value.shape, shape):
+                overwriters = (user for user in users[node] if user.op in OVERWRITING and user.args[0] is node)
+                end = next((user.serial for user in overwriters), math.inf)
+                sources |= {(user, value): node for user in users[value] if node.serial < user.serial < end}
+
+    def visit(node: Node, copies: Copies) -> Node | None:
+        found = [sources.get((node, arg)) for arg in node.args]
+        if not any(found) or node.op in (*OVERWRITING, Op.GATHER, Op.LOOKUP, Op.PRODUCT):
+            return None
+        pairs = zip(node.args, found, strict=True)
+        return with_args(node, [graph.view(copies[it], it.attribute) if it else copies[arg] for arg, it in pairs])
+
+    return rewrite(outputs, visit) if sources else list(outputs)
+
+
+def borders_only(outputs: Sequence[Node]) -> list[Node]:
+    """Equal outputs in which a large copy, or an array of one value, is not filled where it is overwritten unread."""
+    nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
+    users, interiors = _users(nodes), dict[Node, Box]()
+    for start in (node for node in nodes if node.op == Op.COPY and node.shape):
+        node = start
+        while len(users[node]) == 1 and node not in outputs and start not in interiors:
+            (following,) = users[node]
+            if following.op != Op.UPDATE or following.args[0] is not node or start.size < _LEAST_WITH_BORDER:
+                break
+            if 8 * following.attribute.size > 7 * start.size and (box := box_of(following.attribute, start.shape)):
+                if box.extents[-1] >= _SHORTEST_ROW or box.extents[-1] == start.shape[-1]:
+                    interiors[start] = box
+            node = following
+
+    def visit(node: Node, copies: Copies) -> Node | None:
+        if node not in interiors:
+            return None
+        whole = graph.empty(node.shape, node.dtype)
+        for layout in _around(interiors[node], node.shape):
+            whole = graph.update(whole, graph.view(copies[node.args[0]], layout), layout)
+        return whole
+
+    return rewrite(outputs, visit) if interiors else list(outputs)
+
+
+def _around(box: Box, shape: Shape) -> Iterator[Layout]:
+    """The slabs that make up the rest of the array."""
+    strides, offset = contiguous(shape).strides, 0
+    for axis, (start, extent) in enumerate(zip(box.starts, box.extents, strict=True)):
+        for first, count in ((0, start), (start + extent, shape[axis] - start - extent)):
+            if count:
+                yield Layout((*box.extents[:axis], count, *shape[axis + 1 :]), strides, offset + first * strides[axis])
+        offset += start * strides[axis]
