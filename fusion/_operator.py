@@ -10,6 +10,7 @@ import numpy as np
 
 from fusion._array.adoption import adopted, with_scalars_adopted
 from fusion._array.array import Array
+from fusion._array.bfloat16 import TAKING_BFLOAT16, in_float32, takes_bfloat16
 from fusion._array.calls import call_as
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import PLAIN_ARRAYS, is_foreign, placements_among, refuse_complex
@@ -23,7 +24,7 @@ from fusion._ops.quantized import quantize
 from fusion._run.devices import choose, use_device
 from fusion.core import float_errors
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import SUPPORTED
+from fusion.core.dtypes import is_storable
 from fusion.core.errors import UnsupportedError
 from fusion.core.tracebacks import USER_ERRORS, trim, trimming
 from fusion.core.trees import leaves_of, map_tree
@@ -165,6 +166,7 @@ class ReplayedOperator(Operator):
         super().__init__(definition.__name__, definition, definition)
         self._definition = definition
         takes_sizes(self._function)
+        takes_bfloat16(definition)
 
     def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         with float_errors.unasked():
@@ -178,7 +180,7 @@ def _moved(value: Any, device: Any) -> Any:
 
 
 def _can_be_array(value: Any) -> bool:
-    return type(value) in PLAIN_ARRAYS and value.dtype.newbyteorder("=") in SUPPORTED
+    return type(value) in PLAIN_ARRAYS and is_storable(value.dtype.newbyteorder("="))
 
 
 def _in_host_memory(value: Any) -> Any:
@@ -201,6 +203,7 @@ def numpy_operator(name: str, module: Any = np, kind: type[Operator] = Operator)
 def respelled(name: str, spelling: Callable[..., Any], kind: type[Operator] = Operator) -> Operator:
     """A function whose arguments in the array API standard are not NumPy's. `spelling` calls NumPy's."""
     operator = kind(name, spelling, spelling)
+    takes_bfloat16(spelling)
     operator.__doc__ = f"{inspect.getdoc(spelling)}\n\n{operator._help}"
     return operator
 
@@ -209,11 +212,14 @@ def respelled(name: str, spelling: Callable[..., Any], kind: type[Operator] = Op
 def own_operator(definition: Callable[..., Any]) -> Operator:
     """An operator that NumPy lacks, from its definition on arrays of real numbers."""
 
+    widens = definition not in TAKING_BFLOAT16
+
+    @takes_bfloat16
     @functools.wraps(definition)
     def on_reals(*args: Any, **kwargs: Any) -> Any:
         for leaf in leaves_of((args, kwargs)):
             refuse_complex(leaf)
-        return definition(*args, **kwargs)
+        return in_float32(definition, *args, **kwargs) if widens else definition(*args, **kwargs)
 
     @functools.wraps(definition)
     def in_numpy(*args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion._array.bfloat16 import takes_bfloat16
 from fusion._array.fallback import map_leaves
 from fusion._array.operands import as_array, is_foreign, read_only
 from fusion._array.qarray import QArray
@@ -55,7 +56,7 @@ def on_real_values(function: Callable[..., Any]) -> Operator:
         args, kwargs = map_leaves(real, (args, kwargs))  # read-only, since a write would be lost
         return function(*args, **kwargs)
 
-    return Operator(function.__name__, definition, function)
+    return Operator(function.__name__, takes_bfloat16(definition), function)
 
 
 def quantization_report(function: Callable[[Any], Any], params: QParams, to: QParams) -> QuantizationReport:

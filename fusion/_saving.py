@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.bfloat16 import bfloat16
 from fusion._array.operands import is_foreign
 from fusion._array.qarray import QArray
 from fusion._array.transfer import asarray
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import HostArray
+from fusion.core.dtypes import HostArray, is_bfloat16
 from fusion.quant.parameters import QParams
 
 _KEY, _VERSION = "fusion", 1
@@ -69,6 +70,8 @@ def load_safetensors(path: str | os.PathLike[str], *, device: str | DeviceInfo |
     try:
         with library.safe_open(shown, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                bfloat16(f"{shown} holds")  # by which NumPy comes to know the name
             tensors = {name: file.get_tensor(name) for name in names}
     except library.SafetensorError as error:
         raise ValueError(f"{shown} is damaged, or is no safetensors file: {error}") from None
@@ -96,7 +99,7 @@ def _parts(name: str, value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return entry, {f"{name}.scale": value.scale, f"{name}.zero_point": np.asarray(value.zero_point, value.dtype)}
     if is_foreign(value) or not isinstance(value, np.ndarray | np.generic | Array):
         raise TypeError(f"{name!r} is a {type(value).__name__}, but only arrays, QArrays and QParams can be saved")
-    if value.dtype.kind not in "biufc" or value.dtype.itemsize > 8:
+    if (value.dtype.kind not in "biufc" and not is_bfloat16(value.dtype)) or value.dtype.itemsize > 8:
         raise TypeError(f"{name!r} has dtype {value.dtype}, which a safetensors file cannot hold")
     return {"kind": "array"}, {name: value}
 

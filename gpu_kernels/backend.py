@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import UINT8, DType, HostArray, Shape
+from fusion.core.dtypes import UINT8, UINT16, DType, HostArray, Shape, is_bfloat16
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
@@ -83,14 +83,14 @@ class OpenCLBackend:
         if host.size:
             with self._guard.lock:
                 session = self._open()
-                session.attempt("receive an array", partial(session.transfers.upload, memory.buffer, host))
+                session.attempt("receive an array", partial(session.transfers.upload, memory.buffer, _bits(host)))
         return memory
 
     def download(self, memory: DeviceMemory, host: HostArray, /) -> None:
         with self._guard.lock:
             if host.size:
                 session = self._open()
-                session.wait("return an array", partial(session.transfers.download, memory.buffer, host))
+                session.wait("return an array", partial(session.transfers.download, memory.buffer, _bits(host)))
                 self.pool.trim(self.pool.idle_limit)
 
     def reduction_parts(self, launch: Launch, /) -> int:
@@ -199,3 +199,8 @@ class OpenCLBackend:
             except pyopencl().Error as error:
                 raise DeviceError(f"{self.info.name} ({self.info.model}) could not be opened: {error}") from error
         return self._session
+
+
+def _bits(host: HostArray) -> HostArray:
+    """Python's buffers have no format for bfloat16."""
+    return host.view(UINT16) if is_bfloat16(host.dtype) else host

@@ -13,14 +13,14 @@ import numpy as np
 
 import fusion as fx
 import fusion.onnx
-from fusion.core.dtypes import SUPPORTED
+from fusion.core.dtypes import is_storable
 
 # What these expect is the draw of one generator, which the standard does not prescribe.
 RANDOM = ("test_bernoulli",)
 
 
 def is_plain(value):
-    return isinstance(value, np.ndarray | np.generic) and value.dtype in SUPPORTED
+    return isinstance(value, np.ndarray | np.generic) and is_storable(value.dtype)
 
 
 @functools.cache
@@ -57,6 +57,8 @@ def check(name, case, device):
         )
         if name.startswith(RANDOM):
             assert set(got.flat) <= {0, 1}
+        elif wanted.dtype.kind == "V":  # as ONNX's own runner compares bfloat16
+            np.testing.assert_allclose(got.astype(np.float32), wanted.astype(np.float32), max(rtol, 2**-6), atol)
         elif wanted.dtype.kind == "f":
             np.testing.assert_allclose(got, wanted, rtol, atol)
         else:

@@ -13,7 +13,7 @@ import fusion as fx
 
 ROOT = Path(__file__).parent.parent
 COMPILERS = {"numba": "cpu_kernels", "llvmlite": "cpu_kernels", "pyopencl": "gpu_kernels"}
-HEAVY = {*COMPILERS, "scipy", "matplotlib", "safetensors", "onnx"}
+HEAVY = {*COMPILERS, "scipy", "matplotlib", "safetensors", "ml_dtypes", "onnx"}
 PUBLIC = "*"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fusion.core.dtypes import FLOAT32, INT32, DType
+from fusion.core.products import UPPER_HALVES
 from fusion.cpu_kernels.code import Value, Word
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.memory import Span
@@ -44,6 +45,9 @@ class ExpandingTiles(Tiles):
 
     def _weights(self, step: Value, ahead: Word) -> Iterator[list[Vector]]:
         (held,) = super()._weights(step, ahead)
+        if self.panel.held == UPPER_HALVES:
+            yield [(cast(each, INT32) << 16).view(FLOAT32) for each in held]
+            return
         if not self.variant.per_byte:
             yield [cast(each, FLOAT32) for each in held]
             return

@@ -9,7 +9,7 @@ from fusion._array.fallback import map_leaves
 from fusion._array.operands import copy_of, from_host
 from fusion._array.trace import active
 from fusion._run.devices import Placement, default_name, resolve
-from fusion.core.dtypes import FLOAT64, SUPPORTED, part_of
+from fusion.core.dtypes import FLOAT64, is_storable, part_of
 from fusion.core.layout import memory_order
 
 
@@ -23,7 +23,7 @@ def adopted(value: Any, placement: Placement | None = None) -> Any:
         if value._role is Role.ARRAY:
             return value
         source, is_scalar = value, value._is_scalar
-    elif (kind is np.ndarray or issubclass(kind, np.generic)) and value.dtype in SUPPORTED:
+    elif (kind is np.ndarray or issubclass(kind, np.generic)) and is_storable(value.dtype):
         source, is_scalar = from_host(np.asarray(value)), kind is not np.ndarray
     else:
         return value

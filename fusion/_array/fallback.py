@@ -11,7 +11,7 @@ from fusion._array.operands import STANDS_FOR_ARRAY, as_array, copy_of, is_const
 from fusion._array.storage import Storage
 from fusion._array.trace import active, leave_region
 from fusion.core import host
-from fusion.core.dtypes import BOOL, SUPPORTED, HostArray
+from fusion.core.dtypes import BOOL, HostArray, is_storable
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import Op
 
@@ -185,7 +185,7 @@ class _HostCall:
         if not isinstance(value, np.ndarray):
             return value
         is_copied = False
-        fits = type(value) is np.ndarray and value.dtype in SUPPORTED and host.is_addressable(value)
+        fits = type(value) is np.ndarray and is_storable(value.dtype) and host.is_addressable(value)
         for storage, memory in self.memories.items():
             if np.may_share_memory(value, memory):
                 if fits and (view := self.view_of(storage, value)) is not None:

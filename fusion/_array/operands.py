@@ -14,7 +14,19 @@ from fusion._array.trace import Result, Unfused, active, leave_region
 from fusion._array.varying import Cell, Varying, number_type, on_numbers, peek, pin
 from fusion._run.devices import Placement, default_name, resolve
 from fusion.core import graph, host
-from fusion.core.dtypes import COMPLEX128, FLOAT64, SUPPORTED, DType, HostArray, Shape, part_of
+from fusion.core.dtypes import (
+    COMPLEX128,
+    FLOAT64,
+    SUPPORTED,
+    UINT16,
+    DType,
+    HostArray,
+    Shape,
+    is_bfloat16,
+    is_storable,
+    part_of,
+    to_bits,
+)
 from fusion.core.graph import Buffer, Node
 from fusion.core.layout import Layout, broadcast, contiguous, in_order, memory_order
 from fusion.core.operations import Op
@@ -46,6 +58,12 @@ def supported(dtype: Any) -> DType:
     if result not in SUPPORTED:
         raise Unfused(f"there are no kernels for {result} data")
     return result
+
+
+def storable(dtype: Any) -> DType:
+    """As `supported`, for work that only moves or casts elements."""
+    result: DType = np.dtype(dtype)
+    return result if is_storable(result) else supported(result)
 
 
 def refuse_complex(value: Any) -> None:
@@ -98,7 +116,7 @@ def as_array(value: Any) -> Array:
 
 def from_host(values: HostArray) -> Array:
     """A copy of host data, which goes wherever it is needed."""
-    supported(values.dtype.newbyteorder("="))
+    storable(values.dtype.newbyteorder("="))
     values = host.packed(values)
     node = graph.known(host.span(values)) if values.ndim else graph.scalar(values, values.dtype)
     node = graph.filled(node, node.shape) if values.size else graph.empty(values.shape, values.dtype)
@@ -197,6 +215,8 @@ def number(value: Any, dtype: DType) -> Node:
         return graph.pair(*(number(part, part_of(dtype)) for part in _parts_of_number(value)))
     if number_type(value) is complex:
         raise Unfused(_DISCARDS)
+    if is_bfloat16(dtype):
+        return graph.bitcast(number(on_numbers(functools.partial(_bits_in, dtype), value), UINT16), dtype)
     if type(value) is Varying:
         if dtype.kind in "iu" and number_type(value) is int:
             on_numbers(dtype.type, value)  # which a replay repeats, even if no kernel comes to read the number
@@ -207,6 +227,11 @@ def number(value: Any, dtype: DType) -> Node:
         with np.errstate(over="ignore"):
             return graph.scalar(value, dtype)
     return graph.scalar(value, dtype)
+
+
+def _bits_in(dtype: DType, value: Any) -> int:
+    with np.errstate(over="ignore"):
+        return to_bits(value, dtype)
 
 
 def _parts_of_number(value: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fusion._array.bfloat16 import suited
 from fusion._array.trace import Unfused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,7 +40,7 @@ def attempt(implementation: Callable[..., Any] | None, function: Any, args: Any,
     if implementation is None:
         return Unfused(f"{name_of(function)} has no kernel")
     try:
-        return implementation(*args, **kwargs)
+        return suited(implementation, function, args, kwargs)(*args, **kwargs)
     except Unfused as unfused:
         return Unfused(str(unfused))
     except TypeError as error:

@@ -19,7 +19,7 @@ from fusion._run.devices import Placement, default_name, resolve
 from fusion._run.memory import move
 from fusion.core import graph, host
 from fusion.core.backend import DeviceInfo
-from fusion.core.dtypes import FLOAT64, SUPPORTED, DType, HostArray, part_of
+from fusion.core.dtypes import FLOAT64, DType, HostArray, is_storable, part_of
 from fusion.core.errors import UnsupportedError
 from fusion.core.graph import Buffer
 from fusion.core.layout import is_dense
@@ -114,7 +114,7 @@ def _from_pyopencl(x: Any, dtype: Any, device: str | DeviceInfo | None, copy: bo
 
 
 def _for_dtype(placement: Placement, dtype: DType) -> Placement:
-    if dtype.newbyteorder("=") not in SUPPORTED:
+    if not is_storable(dtype.newbyteorder("=")):
         raise UnsupportedTypeError(f"an Array holds bool or numbers of the usual sizes, not {dtype}: keep it in NumPy")
     return placement.for_float64() if part_of(dtype.newbyteorder("=")) == FLOAT64 else placement
 

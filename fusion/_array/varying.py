@@ -14,9 +14,9 @@ import numpy as np
 
 from fusion.core.dtypes import DType
 from fusion.core.sizes import Size, pinned
-from fusion.core.trees import NUMBERS
+from fusion.core.trees import is_number_type
 
-_CONSTANTS = NUMBERS | {bool, np.bool_, str, type(None)}
+_CONSTANTS = frozenset({bool, np.bool_, str, type(None)})
 ABOUT_THE_TYPE = ("dtype", "shape", "ndim", "size", "itemsize")
 
 
@@ -74,7 +74,8 @@ def pin(value: Any) -> Any:
 
 def varies(values: tuple[Any, ...]) -> bool:
     """Whether these are all numbers or plain constants, and some of them vary."""
-    return Varying in map(type, values) and all(type(each) is Varying or type(each) in _CONSTANTS for each in values)
+    kinds = set(map(type, values))
+    return Varying in kinds and all(kind is Varying or kind in _CONSTANTS or is_number_type(kind) for kind in kinds)
 
 
 def on_numbers(function: Callable[..., Any], *args: Any) -> Any:

@@ -24,7 +24,7 @@ from fusion._jit.tape import HostCall, Input
 from fusion._jit.trials import try_out
 from fusion._jit.values import Ref, Sort, actual, flattened, is_ref
 from fusion.core import graph, host
-from fusion.core.dtypes import SUPPORTED, HostArray
+from fusion.core.dtypes import HostArray, is_storable
 from fusion.core.operations import Op
 from fusion.core.sizes import pinned, today, varies
 from fusion.core.trees import is_named_tuple
@@ -148,7 +148,7 @@ class Host:
 
     def _keeps(self, parts: list[Any]) -> bool:
         arrays = [each for each in parts if not purity.is_constant(each)]
-        if not all(type(x) is np.ndarray and x.dtype in SUPPORTED and x.nbytes <= _LARGEST_CONSTANT for x in arrays):
+        if not all(type(x) is np.ndarray and is_storable(x.dtype) and x.nbytes <= _LARGEST_CONSTANT for x in arrays):
             return False
         total = self.constant_bytes + sum(each.nbytes for each in arrays)
         if total > MOST_CONSTANT_BYTES or not all(x.flags.writeable and x.flags.forc for x in arrays):
@@ -203,7 +203,7 @@ class Host:
         if kind is np.ndarray:
             reader.require_form(label, value, sized)
         reader.late.add(label)
-        if value.dtype not in SUPPORTED or (kind is np.ndarray and not host.is_addressable(value)):
+        if not is_storable(value.dtype) or (kind is np.ndarray and not host.is_addressable(value)):
             return Ref(reader, Sort.DATA, label, value)
         stand_in = reader.tape.add_input(label, value, late=True, sized=sized)
         stand_in._storage.sealed = may_alias and value.base is not None

@@ -31,6 +31,7 @@ import numpy as np
 
 from fusion._array.registry import IMPLEMENTATIONS
 from fusion._jit.wrappers import is_operator
+from fusion.core.trees import is_number_type
 from fusion.quant.parameters import QParams
 
 
@@ -91,6 +92,7 @@ _PURE_IN_SCIPY = ("scipy.fft.", "scipy.linalg.", "scipy.ndimage.", "scipy.signal
 _SETTINGS_IN_SCIPY = ("set_", "get_", "register", "_", "seterr")
 
 SINGLETONS = (bool, np.bool_, NoneType, EllipsisType, NotImplementedType)
+_SCALAR_HOMES = ("numpy", "ml_dtypes")
 _CONSTANT_TYPES = (*SINGLETONS, int, float, complex, str, bytes, range, np.finfo, np.iinfo, GenericAlias, UnionType)
 _PLAIN_TYPES = (str, bytes, range, np.str_, np.datetime64, np.timedelta64)
 _BUILTIN_TYPES = _identities(bool, int, float, complex)
@@ -129,6 +131,8 @@ def is_array_function(value: Any) -> bool:
         return "O" * value.nin + "->" + "O" * value.nout != "".join(value.types)  # `frompyfunc` wraps any Python
     if type(value) is _HOOKED:
         return id(value) not in _WITH_EFFECTS
+    if type(value) is type and value.__module__ == "ml_dtypes":
+        return is_number_type(value)
     if type(value) in (BuiltinFunctionType, FunctionType, type) and value in IMPLEMENTATIONS:
         return package_of(value) == "numpy"
     module = f"{getattr(value, '__module__', None)}."
@@ -163,6 +167,8 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind in _CONSTANT_TYPES or kind is QParams or issubclass(kind, np.number | np.datetime64 | np.str_ | np.dtype):
         return True
+    if is_number_type(kind):
+        return True
     if kind in (tuple, frozenset):
         return all(map(is_constant, value))
     if kind is slice:
@@ -170,7 +176,7 @@ def is_constant(value: Any) -> bool:
     if issubclass(kind, enum.Enum):
         return _is_plain_member(value)
     if kind is type:
-        return id(value) in _BUILTIN_TYPES or (issubclass(value, np.generic) and value.__module__ == "numpy")
+        return id(value) in _BUILTIN_TYPES or (issubclass(value, np.generic) and value.__module__ in _SCALAR_HOMES)
     return value is np.s_ or value is np.index_exp or kind.__module__ == "typing"
 
 

@@ -31,12 +31,12 @@ from fusion._jit.translation import TRANSLATORS, Translator
 from fusion._jit.values import Ref, Sort, actual, is_ref
 from fusion._run.devices import Placement
 from fusion.core import host
-from fusion.core.dtypes import SUPPORTED, Shape
+from fusion.core.dtypes import Shape, is_storable
 from fusion.core.layout import Layout
 from fusion.core.libraries import labelling_library
 from fusion.core.operations import Op
 from fusion.core.sizes import Size
-from fusion.core.trees import NUMBERS, Spec, is_named_tuple, key_of
+from fusion.core.trees import NUMBERS, Spec, is_named_tuple, is_number_type, key_of
 
 SEQUENCES = (list, tuple, collections.deque)
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
@@ -152,9 +152,9 @@ class Reader:
 
     def admit(self, label: str, value: Any) -> Any:
         kind, name = type(value), self.script.name
-        if kind in NUMBERS or purity.is_plain(value):
+        if is_number_type(kind) or purity.is_plain(value):
             self.require(f"type({label}) is {name(kind)}")
-            return Varying(self, label, value) if kind in NUMBERS else Ref(self, Sort.PLAIN, label, value)
+            return Varying(self, label, value) if is_number_type(kind) else Ref(self, Sort.PLAIN, label, value)
         if kind is not tuple and purity.is_constant(value):
             by_value = isinstance(value, np.dtype) or purity.package_of(kind) == "fusion"
             alike = f" or type({label}) is {name(kind)} and {label} == {name(value)}" if by_value else ""
@@ -198,7 +198,7 @@ class Reader:
             return Ref(self, Sort.LABELLED, label, value)
         elif kind is not Spec:
             return Ref(self, Sort.OBJECT, label, value)
-        if value.dtype.newbyteorder("=") not in SUPPORTED:
+        if not is_storable(value.dtype.newbyteorder("=")):
             if value.dtype.hasobject or kind is np.memmap:
                 self.give_up(f"there are no kernels for {value.dtype} data")
             example = np.broadcast_to(np.ones((), value.dtype), value.shape) if kind is Spec else value

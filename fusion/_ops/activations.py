@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, elementwise, is_number, refuse_complex, supported
+from fusion._array.bfloat16 import takes_bfloat16, widened
+from fusion._array.operands import as_array, elementwise, is_number, refuse_complex, storable
 from fusion._array.varying import on_numbers
 from fusion._ops import reductions, ufuncs
 from fusion._ops.elementwise import apply_ufunc, operand
 from fusion._ops.selecting import common_dtype
 from fusion._ops.ufuncs import in_float32, maximum, minimum
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType, signed_like
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, UINT8, DType, is_bfloat16, signed_like
 from fusion.core.graph import Node, apply, where
 from fusion.core.operations import Op
 from fusion.core.reducers import Reducer
+
+_MOST_BFLOAT16 = 255 * 2.0**120
 
 
 def _floating(dtype: DType) -> DType:
@@ -183,13 +186,18 @@ def saturated(x: Node, dtype: DType) -> Node:
     return where(x < high + 1, graph.cast(x, dtype), high)  # `high` itself is not a float of this width
 
 
+@takes_bfloat16
 def cast(x: Any, dtype: Any, saturate: bool = False) -> Any:
     """`x.astype(dtype)`. With `saturate`: round ties to even, clamp to the range of `dtype`, and turn NaN into 0
     if that is an integer type."""
     array = as_array(x)
     if not saturate:
         return array.astype(dtype)
-    target = supported(dtype)
+    array, target = widened(array), storable(dtype)
+    if is_bfloat16(target):
+        return np.clip(array.astype(np.promote_types(array.dtype, FLOAT32)), -_MOST_BFLOAT16, _MOST_BFLOAT16).astype(
+            target
+        )
     refuse_complex(np.empty(0, target))
     return elementwise(lambda x: saturated(x, target), [array], [array.dtype])
 

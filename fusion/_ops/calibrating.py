@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fusion._array.array import Array
+from fusion._array.bfloat16 import widened
 from fusion._array.operands import as_array, holds_array
 from fusion._array.qarray import QArray
 from fusion._array.recorded_params import RecordedParams
@@ -102,7 +103,7 @@ class Calibrator:
 
 
 def _real_numbers(x: Any) -> Any:
-    values = x if isinstance(x, Array | QArray) else np.asanyarray(x)
+    values = widened(x if isinstance(x, Array | QArray) else np.asanyarray(x))
     if values.dtype.kind not in "biuf":
         raise TypeError(f"only real numbers can be quantized, not {values.dtype}")
     return values

@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, copy_of, elementwise, holds_array, is_number, is_weak, result, supported
+from fusion._array.operands import (
+    as_array,
+    copy_of,
+    elementwise,
+    holds_array,
+    is_number,
+    is_weak,
+    result,
+    storable,
+    supported,
+)
 from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused
 from fusion._array.varying import on_numbers
@@ -80,7 +90,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, li
 def _new(shape: Any, value: Any, dtype: Any, order: str, sources: list[Any]) -> Array:
     shape = as_shape(shape)
     axes = tuple(range(len(shape)))
-    return _filled(blank(shape, supported(dtype), axes if order == "C" else axes[::-1], sources), value)
+    return _filled(blank(shape, storable(dtype), axes if order == "C" else axes[::-1], sources), value)
 
 
 @implements(np.full_like)
@@ -93,7 +103,7 @@ def full_like(
     axes = axis_order(array, order)
     if len(shape) != array.ndim:
         axes = tuple(range(len(shape)))[:: -1 if order == "F" else 1]
-    return _filled(blank(shape, supported(array.dtype if dtype is None else dtype), axes, [array]), fill_value)
+    return _filled(blank(shape, storable(array.dtype if dtype is None else dtype), axes, [array]), fill_value)
 
 
 def _with_value(function: Callable[..., Any], like_function: Callable[..., Any], value: int | None) -> None:
@@ -148,10 +158,10 @@ def _converted(value: Any, dtype: Any, order: str | None, copy: bool | None, kee
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         # Only a copy that changes the layout is recorded, so the items are computed straight into their places.
-        value = as_items(value, supported(dtype)) if dtype is not None else value
+        value = as_items(value, storable(dtype)) if dtype is not None else value
         order, copy = "F" if order in ("F", "f") else "C", None
     array = as_array(value)
-    dtype = array.dtype if dtype is None else supported(dtype)
+    dtype = array.dtype if dtype is None else storable(dtype)
     axes, flags = axis_order(array, order), array.flags
     fits = {"C": flags.c_contiguous, "F": flags.f_contiguous}.get((order or "K").upper(), True)
     scalar = array._is_scalar

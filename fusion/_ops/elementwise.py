@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, is_number, is_weak, supported
+from fusion._array.operands import (
+    as_array,
+    broadcast_shapes,
+    copy_of,
+    elementwise,
+    is_number,
+    is_weak,
+    storable,
+)
 from fusion._array.registry import IMPLEMENTATIONS, implements
 from fusion._array.trace import Unfused, active
 from fusion._array.varying import number_type, on_numbers, pin
@@ -18,9 +26,9 @@ from fusion._array.writing import assign, destination
 from fusion._ops.complex_ufuncs import COMPLEX_UFUNCS, MULTIPLIED_POWERS, on_parts, power_by_logarithm, whole_power
 from fusion._ops.masking import Selection, on_selections
 from fusion._ops.special import FROM_SCIPY
-from fusion._ops.ufuncs import UFUNCS, Definition, equal
+from fusion._ops.ufuncs import UFUNCS, Definition, equal, in_float32
 from fusion.core import graph
-from fusion.core.dtypes import BOOL, FLOAT16, DType
+from fusion.core.dtypes import BOOL, FLOAT16, DType, is_bfloat16
 from fusion.core.graph import Node
 from fusion.core.operations import PRIMITIVES, Mark, Op
 
@@ -45,7 +53,7 @@ def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: DType | None, casting:
     if not any(isinstance(kind, np.dtype) for kind in kinds[: ufunc.nin]):
         kinds = tuple(kind if kind is None else np.dtype(kind) for kind in kinds)
     options: Any = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
-    return tuple(supported(each) for each in ufunc.resolve_dtypes(kinds, casting=casting, **options))
+    return tuple(storable(each) for each in ufunc.resolve_dtypes(kinds, casting=casting, **options))
 
 
 def _relaxed(definition: Definition) -> Definition:
@@ -138,7 +146,10 @@ def apply_ufunc(
     dtypes = _loop(ufunc, kinds, None if dtype is None else np.dtype(dtype), casting)
     name = ufunc.__name__
     definition = UFUNCS[name]
-    if dtypes[0].kind == "c":
+    if is_bfloat16(dtypes[0]):
+        if name in ("nextafter", "spacing"):
+            raise Unfused(f"{name} has no kernel for bfloat16")
+    elif dtypes[0].kind == "c":
         definition, inputs = _on_complex(name, inputs, dtypes[0])
     elif name in ("power", "float_power") and is_number(args[1]):
         if special := _scalar_power(args[1], dtypes[0], like_c=name == "float_power"):
@@ -150,6 +161,8 @@ def apply_ufunc(
         definition, inputs = lambda *_: graph.constant(answer, BOOL), [x for x in inputs if isinstance(x, Array)]
     if (trace := active.get()) is not None and trace.relaxed:
         definition = _relaxed(definition)
+    if is_bfloat16(dtypes[0]):
+        definition = in_float32(definition, dtypes[0])
     mask = None if where is True else as_mask(where)
     if mask is not None and name == "power" and dtypes[0].kind == "i" and isinstance(inputs[-1], Array):
         # A negative exponent is no error where it is masked out.

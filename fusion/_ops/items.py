@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.bfloat16 import widened
 from fusion._array.operands import as_array, elementwise, holds_array, is_number
 from fusion._array.varying import on_numbers
 from fusion._ops.ufuncs import isnan
@@ -22,6 +23,7 @@ def as_items(value: Any, dtype: DType) -> Any:
         return on_numbers(functools.partial(_as_item, dtype), value)
     if isinstance(value, list | tuple):
         return [_as_part(item, dtype) for item in value] if holds_array(value) else np.array(value, dtype)
+    value = widened(value) if dtype.kind in "iu" else value
     is_real = isinstance(value, Array) and value._is_scalar and value.dtype.kind != "c"
     if is_real and dtype.kind in "iu" and not np.can_cast(value.dtype, dtype):
         return elementwise(functools.partial(_checked_to_fit, dtype), [value], [value.dtype])

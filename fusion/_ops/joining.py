@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fusion._array.array import Array
 from fusion._array.calls import call
 from fusion._array.fallback import map_leaves
-from fusion._array.operands import as_array, copy_of, holds_array, is_weak, placement_of, supported
+from fusion._array.operands import as_array, copy_of, holds_array, is_weak, placement_of, storable
 from fusion._array.registry import implements, takes_sizes
 from fusion._array.trace import Unfused, active
 from fusion._array.writing import assign
@@ -43,7 +43,7 @@ def concatenate(
     holds(all(piece.shape[:axis] == before and piece.shape[axis + 1 :] == after for piece in pieces))
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
     moving = [[s if n != 1 else 0 for n, s in zip(p.shape, p._layout.strides, strict=True)] for p in pieces]
-    target = blank(shape, supported(joined.dtype), memory_order([Layout(shape, tuple(s)) for s in moving]), pieces)
+    target = blank(shape, storable(joined.dtype), memory_order([Layout(shape, tuple(s)) for s in moving]), pieces)
     start = 0
     for piece in pieces:
         assign(along(target, axis, slice(start, start + piece.shape[axis])), piece)
@@ -108,7 +108,7 @@ def _constants(values: Any, ndim: int, dtype: DType) -> list[list[Any]]:
     if holds_array(values):
         pairs = broadcast_to(values, (ndim, 2))
         return [[pairs[axis, side] for side in range(2)] for axis in range(ndim)]
-    supported(np.asarray(values).dtype)
+    storable(np.asarray(values).dtype)
     np.pad(np.zeros((1,) * ndim, dtype), 0, constant_values=values)  # raises NumPy's errors for those that do not fit
     return [list(pair) for pair in np.broadcast_to(values, (ndim, 2))]
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fusion._array.array import Array
+from fusion._array.bfloat16 import is_of_bfloat16, widened
 from fusion._array.operands import as_array, broadcast_shapes, copy_of, elementwise, placement_of, supported
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
@@ -143,7 +144,9 @@ def _multiplied(x1: Any, x2: Any, name: str, bias: Any = None) -> Any:
 def matmul(
     x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind", bias: Any = None
 ) -> Any:
-    x1, x2 = _operand(x1), _operand(x2)
+    if casting in ("no", "equiv") and any(map(is_of_bfloat16, (x1, x2))):
+        raise Unfused("a matrix product has no kernel for this casting=")
+    x1, x2, bias = widened(_operand(x1)), widened(_operand(x2)), widened(bias)
     if dtype is not None:
         x1, x2 = (as_array(each).astype(supported(dtype), casting=casting, copy=False) for each in (x1, x2))
     elif casting in ("no", "equiv") and as_array(x1).dtype != as_array(x2).dtype:

@@ -1,4 +1,4 @@
-"""A matmul of real values by weights that stay narrow in memory: float16, plain bytes, or the codes of a `QArray`."""
+"""A matmul of real values by weights that stay narrow in memory: 16-bit floats, bytes, or the codes of a `QArray`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from fusion._array.operands import as_array
 from fusion._ops.coded import block_arrays, coded, is_quantized
 from fusion._ops.products import BlockArrays, Factors
 from fusion._ops.widened import narrowed
-from fusion.core.dtypes import FLOAT32
+from fusion.core.dtypes import FLOAT32, is_bfloat16
 from fusion.core.products import EXPANDED
 
 # The sums of each block are scaled, which for shorter ones costs more than expanding all the weights first.
@@ -21,7 +21,8 @@ def with_narrow_weights(left: Any, right: Any, has_vector: bool) -> Factors | No
         return None
     if not is_quantized(right):
         weights = right if has_vector else narrowed(right, EXPANDED)
-        return None if has_vector or weights.dtype not in EXPANDED else Factors(_real(left), weights)
+        is_narrow = weights.dtype in EXPANDED or is_bfloat16(weights.dtype)
+        return Factors(_real(left), weights) if is_narrow and not has_vector else None
     params, depth = right._params, right.shape[-2]
     if params.dtype not in EXPANDED:
         return None

@@ -11,7 +11,7 @@ from fusion._ops.coded import Coded, coded, is_quantized, shape_of
 from fusion._ops.elementwise import kind_of, operand
 from fusion._ops.widened import plain_codes
 from fusion.core import graph
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT32, DType, Shape, in_kernels
 from fusion.core.graph import Node
 from fusion.core.layout import broadcast, contiguous
 from fusion.core.products import Blocks, Operand, Product, ProductKind, Window
@@ -136,7 +136,7 @@ def product(kind: ProductKind, operands: Factors, shape: Shape, window: Window =
         size, per_byte, arrays = operands.blocks.size, operands.blocks.per_byte, operands.blocks[2:]
         scales, zeros = (Operand(-1, x.dtype, broadcast(x._layout, (*shape[:-2], *x.shape))) for x in arrays)
         blocks, more = Blocks(size, per_byte, scales, zeros), tuple(each._storage.whole(each.dtype) for each in arrays)
-    described = (Operand(-1, each.dtype, each._layout) for each in (left, right))
+    described = (Operand(-1, in_kernels(each.dtype), each._layout) for each in (left, right))
     description = Product(kind, shape, next(described), next(described), window, blocks=blocks)
     node = graph.product(description, left._storage.whole(left.dtype), right._storage.whole(right.dtype), more)
     return result(node, contiguous(shape), [left, right])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array, Role
-from fusion._array.operands import as_array, supported
+from fusion._array.operands import as_array, storable
 from fusion._array.registry import implements
 from fusion._array.retyping import coarser, finer
 from fusion._array.trace import Unfused
@@ -26,7 +26,7 @@ def _seen_as(array: Array, layout: Layout, dtype: DType) -> Any:
 @implements(np.ndarray.view)
 def view(array: Array, dtype: Any = _OWN) -> Any:
     array = as_array(array)
-    dtype = array.dtype if dtype is _OWN else supported(dtype)
+    dtype = array.dtype if dtype is _OWN else storable(dtype)
     layout = _retyped_layout(array, dtype)
     if dtype != array.dtype and not fits(array, array._node.nbytes):
         raise Unfused("the array that is seen as another dtype is too large for the device")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusion._array.array import Array
-from fusion._array.operands import as_array, copy_of, elementwise, is_weak, supported
+from fusion._array.operands import as_array, copy_of, elementwise, is_weak, storable
 from fusion._array.registry import implements
 from fusion._array.trace import Unfused
 from fusion._array.varying import number_type, on_numbers, peek, pin
@@ -27,7 +27,7 @@ _MOST_INTEGERS, _MOST_FLOATS = 64, 1024
 
 
 def common_dtype(*operands: Any) -> DType:
-    return supported(np.result_type(*(each.dtype if isinstance(each, Array) else peek(each) for each in operands)))
+    return storable(np.result_type(*(each.dtype if isinstance(each, Array) else peek(each) for each in operands)))
 
 
 def _wrapping(value: Any, dtype: DType) -> Any:

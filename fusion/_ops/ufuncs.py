@@ -18,15 +18,15 @@ def primitive(op: Op, for_bool: Op | None = None) -> Definition:
     return lambda *x: apply(for_bool if for_bool and x[0].dtype == BOOL else op, *x)
 
 
-def in_float32(definition: Definition) -> Definition:
-    """Compute float16 in float32, and round once."""
+def in_float32(definition: Definition, narrow: DType = FLOAT16) -> Definition:
+    """Compute a narrow float in float32, and round once."""
 
     @functools.wraps(definition)
     def widened(*operands: Node) -> Any:
-        if operands[0].dtype != FLOAT16:
+        if operands[0].dtype != narrow:
             return definition(*operands)
-        outcome = definition(*(cast(x, FLOAT32) if x.dtype == FLOAT16 else x for x in operands))
-        narrowed = tuple(cast(x, FLOAT16) if x.dtype == FLOAT32 else x for x in _as_tuple(outcome))
+        outcome = definition(*(cast(x, FLOAT32) if x.dtype == narrow else x for x in operands))
+        narrowed = tuple(cast(x, narrow) if x.dtype == FLOAT32 else x for x in _as_tuple(outcome))
         return narrowed if isinstance(outcome, tuple) else narrowed[0]
 
     return widened

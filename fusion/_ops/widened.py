@@ -11,7 +11,7 @@ from fusion._array.storage import Storage
 from fusion._array.varying import Cell
 from fusion._ops.coded import Coded
 from fusion.core import graph
-from fusion.core.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from fusion.core.graph import Node
 from fusion.core.layout import Layout, broadcast, contiguous, is_dense
 from fusion.core.operations import Op
@@ -31,13 +31,15 @@ def is_in_memory(array: Array) -> bool:
 
 
 def _before_cast(node: Node, dtypes: tuple[DType, ...]) -> Node | None:
-    """The same values in one of these dtypes, if the node has them so or was cast from there."""
+    """The same values in one of these dtypes, if the node has them or was cast from them; or for float16, bfloat16."""
     node = _uncopied(node)
     if node.dtype in dtypes:
         return node
     if node.op == Op.VIEW:
         source = _before_cast(node.args[0], dtypes)
         return None if source is None else graph.view(source, node.attribute)
+    if FLOAT16 in dtypes and node.dtype == FLOAT32 and (halves := graph.bfloat16_under(node)) is not None:
+        return _uncopied(halves)
     is_widened = node.op == Op.CAST and node.args[0].dtype in dtypes and np.can_cast(node.args[0].dtype, node.dtype)
     return _uncopied(node.args[0]) if is_widened else None
 

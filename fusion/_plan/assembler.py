@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, to_bits
+from fusion.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, from_bits, in_kernels, to_bits
 from fusion.core.kernel import WRITES, Instruction, needed_for
 from fusion.core.operations import LoopReduction, Mark, Op
 from fusion.core.reducers import HEADROOM, Reducer
@@ -35,14 +35,14 @@ class Assembler:
         if op != Op.REDUCE:
             for arg in args:
                 loop = max(loop, self.instructions[arg].loop)
-        instruction = Instruction(op, dtype, args, attribute, loop)
+        instruction = Instruction(op, in_kernels(dtype), args, attribute, loop)
         position = self._positions.setdefault(instruction, len(self.instructions))
         if position == len(self.instructions):
             self.instructions.append(instruction)
         return position
 
     def primitive(self, op: Op, dtype: DType, args: tuple[int, ...], attribute: Any = None) -> int:
-        if op == Op.COPY:
+        if op == Op.COPY or (op == Op.BITCAST and in_kernels(dtype) == self.instructions[args[0]].dtype):
             return args[0]
         if op == Op.CAST:
             return self.cast(args[0], dtype)

@@ -8,7 +8,7 @@ from fusion._plan.assembler import Assembler
 from fusion._plan.group import Group, Use, Value
 from fusion._plan.program import ProgramEntry
 from fusion._plan.space import Map, Space
-from fusion.core.dtypes import INT64, DType, Shape
+from fusion.core.dtypes import INT64, DType, Shape, in_kernels
 from fusion.core.kernel import Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import PRIMITIVES, Op, Scattering
@@ -55,7 +55,7 @@ def _apart(node: int, entries: tuple[ProgramEntry, ...], addressing: Addressing)
 
 def copying(source: int, origin: Layout, target: int, destination: Layout, dtype: DType) -> Launch:
     """A launch that copies between two buffers."""
-    space = Space(origin.shape)
+    space, dtype = Space(origin.shape), in_kernels(dtype)
     load, store = space.through(origin, space.identity), space.through(destination, space.identity)
     assert load is not None and store is not None
     instructions = (Instruction(Op.LOAD, dtype, (), 0), Instruction(Op.STORE, dtype, (0,), 1))

@@ -29,6 +29,21 @@ COMPLEX_DTYPES = (COMPLEX64, COMPLEX128)
 SUPPORTED = frozenset(DTYPES + COMPLEX_DTYPES)
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    """It is that of `ml_dtypes`, which is imported only by whoever has such an array."""
+    return dtype.kind == "V" and dtype.type.__name__ == "bfloat16"
+
+
+def is_storable(dtype: DType) -> bool:
+    """Whether an `Array` can have it. Arithmetic is on `SUPPORTED` types alone."""
+    return dtype in SUPPORTED or (is_bfloat16(dtype) and dtype.isnative)
+
+
+def in_kernels(dtype: DType) -> DType:
+    """The type that back ends see. They know bfloat16 only as its bits."""
+    return UINT16 if is_bfloat16(dtype) else dtype
+
+
 def part_of(dtype: DType) -> DType:
     """The type of each part of a complex number, and any other type itself."""
     return dtype if dtype.kind != "c" else FLOAT32 if dtype.itemsize == 8 else FLOAT64

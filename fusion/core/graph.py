@@ -34,7 +34,22 @@ from typing import Any
 import numpy as np
 
 from fusion.core.backend import Backend, Memory
-from fusion.core.dtypes import BOOL, INT32, INT64, DType, HostArray, Shape, complex_of, part_of, to_bits
+from fusion.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    DType,
+    HostArray,
+    Shape,
+    complex_of,
+    is_bfloat16,
+    part_of,
+    to_bits,
+)
 from fusion.core.layout import Layout, covers
 from fusion.core.operations import PRIMITIVES, Failure, Mark, Op, Reduction, Scan, Scattering, Sorting, Transform
 from fusion.core.products import Product, sum_dtype
@@ -239,6 +254,8 @@ def where(condition: Node, chosen: Node | float, other: Node | float, mark: Mark
     args = (condition, *(each if isinstance(each, Node) else constant(each, dtype) for each in (chosen, other)))
     if dtype.kind == "c":
         return pair(*(where(condition, a, b, mark) for a, b in zip(parts(args[1]), parts(args[2]), strict=True)))
+    if is_bfloat16(dtype):
+        return bitcast(where(condition, bitcast(args[1], UINT16), bitcast(args[2], UINT16), mark), dtype)
     return Node(Op.WHERE, args, _widest(args), dtype, mark)
 
 
@@ -268,7 +285,41 @@ def cast(node: Node, dtype: DType) -> Node:
         return pair(real, imag) if dtype.kind == "c" else real | imag if dtype == BOOL else real
     if dtype.kind == "c":
         return pair(cast(node, part_of(dtype)), constant(0, part_of(dtype)))
+    if is_bfloat16(node.dtype):
+        return cast(bitcast(cast(bitcast(node, UINT16), UINT32) << 16, FLOAT32), dtype)
+    if is_bfloat16(dtype):
+        return bitcast(_upper_half(_rounded_to_odd(node)), dtype)
     return Node(Op.CAST, (node,), node.shape, dtype)
+
+
+def bfloat16_under(node: Node) -> Node | None:
+    """What `cast` made this float32 of, if that is bfloat16."""
+    for op in (Op.BITCAST, Op.LEFT_SHIFT, Op.CAST, Op.BITCAST):
+        if node.op != op or (op == Op.LEFT_SHIFT and (node.args[1].op, node.args[1].attribute) != (Op.CONSTANT, 16)):
+            return None
+        if op == Op.CAST and node.args[0].dtype != UINT16:
+            return None
+        node = node.args[0]
+    return node if is_bfloat16(node.dtype) else None
+
+
+def _upper_half(x: Node) -> Node:
+    """The bits of a float32 that is rounded to bfloat16, with ties to even."""
+    bits = bitcast(x, UINT32)
+    rounded = where(apply(Op.EQUAL, x, x), bits + 0x7FFF + (bits >> 16 & 1), bits & 0x8000_0000 | 0x7FC0_0000)
+    return cast(rounded >> 16, UINT16)
+
+
+def _rounded_to_odd(x: Node) -> Node:
+    """As float32, with a low bit set if any was lost, so that rounding on to bfloat16 rounds once."""
+    if x.dtype == FLOAT64:
+        back = cast(near := cast(x, FLOAT32), FLOAT64)
+        bits = bitcast(near, UINT32) - cast(abs(x) < abs(back), UINT32)
+        return bitcast(bits | cast(apply(Op.NOT_EQUAL, x, back), UINT32), FLOAT32)
+    for exponent in range(24, 8 * x.dtype.itemsize if x.dtype.kind in "iu" else 0, 14):
+        low = (1 << exponent - 9) - 1
+        x = where(abs(cast(x, FLOAT32)) < 2.0**exponent, x, (x | (x & low) + low) & ~constant(low, x.dtype))
+    return cast(x, FLOAT32)
 
 
 def bitcast(node: Node, dtype: DType) -> Node:

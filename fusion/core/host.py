@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusion.core.dtypes import DType, HostArray
+from fusion.core.dtypes import DType, HostArray, in_kernels
 from fusion.core.layout import Layout, contiguous
 
 _WRITEABLE = 0x400
@@ -43,7 +43,8 @@ def span(array: HostArray) -> HostArray:
         reach += (extent - 1) * abs(stride)
     if min(strides) < 0:
         array = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in strides)]
-    return as_strided(array, (reach // width + 1,), (width,))
+    bits = array.view(in_kernels(array.dtype))  # the array interface has no name for bfloat16
+    return as_strided(bits, (reach // width + 1,), (width,)).view(array.dtype)
 
 
 def packed(array: HostArray) -> HostArray:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import FLOAT32, INT32, DType, Shape, Strides, to_bits
+from fusion.core.dtypes import FLOAT32, INT32, UINT32, DType, Shape, Strides, to_bits
 from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import LoopReduction, Op
-from fusion.core.products import Blocks, Operand, Product, ProductKind
+from fusion.core.products import UPPER_HALVES, Blocks, Operand, Product, ProductKind
 from fusion.core.reducers import Reducer
 
 
@@ -106,7 +106,12 @@ def summing(
 
     def read(factor: Factor, dtype: DType, zero_point: Sequence[int]) -> int:
         access = writer.access(factor.access.buffer, factor.access.offset, *factor.access.strides)
-        value = writer.cast(writer.add(Op.LOAD, factor.dtype, attribute=access, loop=1), dtype)
+        value = writer.add(Op.LOAD, factor.dtype, attribute=access, loop=1)
+        if factor.dtype == UPPER_HALVES:
+            shift = writer.add(Op.CONSTANT, UINT32, attribute=16)
+            bits = writer.add(Op.LEFT_SHIFT, UINT32, writer.cast(value, UINT32), shift, loop=1)
+            value = writer.add(Op.BITCAST, FLOAT32, bits, loop=1)
+        value = writer.cast(value, dtype)
         is_code = zero_point and len(factors) == 2
         return writer.add(Op.SUBTRACT, dtype, value, *zero_point, loop=1) if is_code else value
 

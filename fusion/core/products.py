@@ -19,17 +19,18 @@ The `product` instruction then has two arguments: the zero points, int32 values 
 weights.
 
 The float32 left operand of a matmul may also meet float16, int8 or uint8 on the right. Those weights are expanded to
-float32 as they are read. Bytes may have `Blocks`.
+float32 as they are read. Bytes may have `Blocks`. Weights of uint16 are bfloat16: the upper halves of float32.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, DType, Shape
 from fusion.core.layout import Layout
 
 EXPANDED = (FLOAT16, INT8, UINT8)
+UPPER_HALVES = UINT16
 # Smaller products gain more from fusing into a reduction. Longer sums are compensated there, and shared among threads.
 _THIN_ROWS, _THIN_SIDE, _THIN_SIZE, _MOST_THIN_TERMS = 4, 128, 1 << 16, 1 << 14
 

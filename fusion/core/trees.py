@@ -57,6 +57,10 @@ _DATACLASS = Container(lambda value: tuple(_attributes(value)), lambda value: [*
 CONTAINERS: dict[type, Container] = {tuple: _SEQUENCE, list: _SEQUENCE, dict: _DICT, OrderedDict: _DICT}
 
 
+def is_number_type(kind: type) -> bool:
+    return kind in NUMBERS or (kind.__name__ == "bfloat16" and issubclass(kind, np.generic))
+
+
 def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 

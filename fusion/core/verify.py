@@ -15,13 +15,15 @@ from fusion.core.dtypes import (
     UINT8,
     UINT16,
     DType,
+    in_kernels,
+    is_storable,
     part_of,
 )
 from fusion.core.graph import Node, ancestors
 from fusion.core.kernel import Kernel
 from fusion.core.layout import Layout
 from fusion.core.operations import NUMBERS, Op, Primitive, Result, Scattering
-from fusion.core.products import EXPANDED, Product, ProductKind, sum_dtype
+from fusion.core.products import EXPANDED, UPPER_HALVES, Product, ProductKind, sum_dtype
 from fusion.core.reducers import EXTREME_OF, ORDERED, Reducer
 from fusion.core.scatters import COMBINERS
 
@@ -118,10 +120,10 @@ def _product_faults(node: Node, product: Product) -> Iterator[str]:
     yield from _size_faults("the description", math.prod(product.shape), node.size)
     operands, zero_points = product.operands, node.args[len(product.operands) :]
     for operand, memory in zip(operands, node.args, strict=False):
-        yield from _dtype_faults("an operand", memory.dtype, [operand.dtype])
+        yield from _dtype_faults("an operand", in_kernels(memory.dtype), [operand.dtype])
         yield from _bounds_faults(operand.layout, memory)
     may_expand = product.kind == ProductKind.MATMUL and product.left.dtype == FLOAT32
-    for operand in operands[: 1 if may_expand and product.right.dtype in EXPANDED else 2]:
+    for operand in operands[: 1 if may_expand and product.right.dtype in (*EXPANDED, UPPER_HALVES) else 2]:
         yield from _dtype_faults("the sum", node.dtype, [sum_dtype(operand.dtype)])
     if product.blocks and not (may_expand and product.right.dtype.itemsize == 1):
         yield "only bytes that are expanded have blocks"
@@ -156,7 +158,7 @@ def _type_faults(op: Op, dtype: DType, operands: list[DType], attribute: Any, in
         yield f"it takes {' or '.join(map(str, signature.arities))} operands, not {len(operands)}"
     if not isinstance(attribute, signature.attribute):
         yield f"its attribute must be {getattr(signature.attribute, '__name__', signature.attribute)}: {attribute!r}"
-    if dtype not in SUPPORTED:
+    if not (is_storable(dtype) if in_graph else dtype in SUPPORTED):
         yield f"kernels have no {dtype}"
     if signature.result is not Result.ANY:
         wanted = {Result.FIRST: operands[0], Result.LAST: operands[-1], Result.BOOL: BOOL}[signature.result]

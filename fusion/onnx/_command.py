@@ -22,7 +22,7 @@ def _made_up(wanted: NodeArg, sizes: dict[str, int]) -> HostArray:
         for axis, each in enumerate(wanted.shape or ())
     ]
     dtype = wanted.dtype or FLOAT32
-    return np.random.default_rng(0).random(shape).astype(dtype) if dtype.kind == "f" else np.ones(shape, dtype)
+    return np.random.default_rng(0).random(shape).astype(dtype) if dtype.kind not in "biu" else np.ones(shape, dtype)
 
 
 def _read(files: Sequence[str], inputs: list[NodeArg]) -> dict[str, HostArray]:

@@ -5,11 +5,13 @@ is a tensor of int64 with such sizes in it.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusion._array.array import Array
+from fusion._array.bfloat16 import in_float32
 from fusion._array.operands import as_array, elementwise
 from fusion._array.qarray import QArray
 from fusion.core.dtypes import INT64, DType, HostArray, Shape
@@ -90,8 +92,9 @@ def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[An
 
 def results(node: ModelNode, operands: Sequence[Any], attributes: dict[str, Any]) -> dict[str, Any]:
     """Those that have names. An error says which node it is from."""
+    function = node.operator.function
     try:
-        outcome = node.operator.function(*operands, **attributes)
+        outcome = (function if node.has(Trait.ANY_DTYPE) else partial(in_float32, function))(*operands, **attributes)
     except Exception as error:
         if not getattr(error, "__notes__", None):
             error.add_note(f"in {node}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion.core.dtypes import SUPPORTED, DType, HostArray
+from fusion.core.dtypes import DType, HostArray, is_storable
 from fusion.core.errors import UnsupportedError
 from fusion.onnx import _operators  # noqa: F401  (importing them registers them)
 from fusion.onnx._graph import ModelGraph, ModelNode, NodeArg
@@ -105,7 +105,7 @@ class _ModelReader:
     def dtype(self, code: int) -> DType | None:
         if code not in onnx.TensorProto.DataType.values():
             raise ValueError(f"there is no element type {code}")
-        if code and (dtype := onnx.helper.tensor_dtype_to_np_dtype(code)) in SUPPORTED and dtype.kind != "c":
+        if code and is_storable(dtype := onnx.helper.tensor_dtype_to_np_dtype(code)) and dtype.kind != "c":
             return dtype
         self.missing.update([f"tensors of {onnx.TensorProto.DataType.Name(code).lower()}"] if code else [])
         return None

@@ -42,6 +42,7 @@ class Trait(enum.Flag):
     MEASURES = enum.auto()  # it reads only the shape of its input
     GROWS = enum.auto()  # its result may be far larger than its inputs, so a kernel makes it even of known ones
     WEIGHTS = enum.auto()  # it is a product, and its function makes the right operand from the next three inputs
+    ANY_DTYPE = enum.auto()  # it is given bfloat16 as it is. The others work on float32, and are rounded once
     APART = enum.auto()  # it runs between regions, since it must look at data or is not pure
 
 

@@ -101,4 +101,4 @@ def _fed(wanted: NodeArg, given: Any) -> Any:
 
 
 # The kinds of Python's numbers that an input of each kind takes.
-_CONVERTED = {"b": "b", "i": "bi", "u": "biu", "f": "biuf"}
+_CONVERTED = {"b": "b", "i": "bi", "u": "biu", "f": "biuf", "V": "biuf"}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fusion.core.dtypes import FLOAT16, FLOAT32, DType
 from fusion.core.kernel import Launch, needed_for
-from fusion.core.products import Operand, Product, ProductKind
+from fusion.core.products import UPPER_HALVES, Operand, Product, ProductKind
 from fusion.core.schedule import schedule
 from fusion.gpu_kernels.accesses import extract, pack, wide_type
 from fusion.gpu_kernels.generate import needs_wide_offsets
@@ -91,6 +91,8 @@ class Epilogue(Renderer):
         return f"{total} - {left_total} * {self.value(self._zero_points[1], lane)}" if self.asymmetric else total
 
     def _widened(self, element: str, dtype: DType) -> str:
+        if dtype == UPPER_HALVES:
+            return f"as_float((uint){element} << 16)"
         return f"{self.source.helper('widen', FLOAT32)}({element})" if dtype == FLOAT16 else f"(Sum){element}"
 
 

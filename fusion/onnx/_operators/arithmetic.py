@@ -114,18 +114,18 @@ def BitShift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> An
     return x << y if direction == "LEFT" else x >> y
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Cast(x: Tensor, *, to: ElementType, saturate: int = 1, round_mode: str = "up") -> Any:
     """The last two are about floats of 8 bits."""
     return x if x.dtype.hasobject else x.astype(to, copy=False)
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def CastLike(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Any:
     return x.astype(like.dtype, copy=False)
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def BitCast(x: Tensor, *, to: ElementType) -> Any:
     return x.view(unsigned_like(to)) != 0 if to.kind == "b" else x.view(to)
 

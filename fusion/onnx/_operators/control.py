@@ -13,7 +13,7 @@ from fusion.onnx._registry import ElementType, Tensor, Trait, Values, operator
 Axes = list[int] | None
 
 
-@operator(Trait.APART)
+@operator(Trait.APART | Trait.ANY_DTYPE)
 def If(condition: Values, *, then_branch: Any, else_branch: Any) -> Any:
     return (then_branch if np.all(condition) else else_branch)()
 
@@ -25,7 +25,7 @@ def _stacked(items: list[Any], declared: Any, axis: int = 0) -> Any:
     return np.moveaxis(np.empty((0, *shape), declared.dtype), 0, axis)
 
 
-@operator(Trait.APART)
+@operator(Trait.APART | Trait.ANY_DTYPE)
 def Loop(most: Values = None, condition: Values = None, *carried: Tensor, body: Any) -> Any:
     count, goes_on = len(carried), np.array(condition is None or np.all(condition))
     rounds = itertools.count() if most is None else range(np.ravel(most)[0])
@@ -40,7 +40,7 @@ def Loop(most: Values = None, condition: Values = None, *carried: Tensor, body: 
     return [*carried, *map(_stacked, gathered, body.outputs[1 + count :])]
 
 
-@operator(Trait.APART, since=9)
+@operator(Trait.APART | Trait.ANY_DTYPE, since=9)
 def Scan(
     *values: Tensor,
     body: Any,
@@ -91,14 +91,14 @@ def RandomUniform(
     return np.minimum(values, np.nextafter(dtype.type(high), dtype.type(low)))  # which rounding may have reached
 
 
-@operator(Trait.APART)
+@operator(Trait.APART | Trait.ANY_DTYPE)
 def RandomNormalLike(
     x: Tensor, *, dtype: ElementType = None, mean: float = 0, scale: float = 1, seed: float | None = None
 ) -> Any:
     return RandomNormal(shape=x.shape, dtype=dtype or x.dtype, mean=mean, scale=scale, seed=seed)
 
 
-@operator(Trait.APART)
+@operator(Trait.APART | Trait.ANY_DTYPE)
 def RandomUniformLike(
     x: Tensor, *, dtype: ElementType = None, low: float = 0, high: float = 1, seed: float | None = None
 ) -> Any:

@@ -16,7 +16,7 @@ _COMBINING = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.mi
 Combining = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Gather(x: Coded, indices: Known, *, axis: int = 0) -> Any:
     if type(indices) is np.ndarray and not indices.ndim:
         return along(x, axis, indices.item())
@@ -31,14 +31,14 @@ def _grid(shape: Any, count: int) -> list[Any]:
     return [each.reshape(-1, *(1,) * (len(shape) - axis - 1)) for axis, each in enumerate(steps)]
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def GatherElements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
     axis = normalize_axis_index(axis, x.ndim)
     part = x[tuple(slice(None if n == axis else extent) for n, extent in enumerate(indices.shape))]
     return np.take_along_axis(part, indices, axis)
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def GatherND(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Any:
     return x[(*_grid(indices.shape[:-1], batch_dims), *(indices[..., n] for n in range(indices.shape[-1])))]
 

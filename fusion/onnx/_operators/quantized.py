@@ -43,8 +43,8 @@ def _spread(values: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     return values.reshape(-1, *(1,) * (x.ndim - 1 - normalize_axis_index(axis, x.ndim))) if values.ndim == 1 else values
 
 
-@operator()
-@operator(domain=MICROSOFT)
+@operator(Trait.ANY_DTYPE)
+@operator(Trait.ANY_DTYPE, domain=MICROSOFT)
 def QuantizeLinear(
     x: Tensor,
     scale: Known,
@@ -65,8 +65,8 @@ def QuantizeLinear(
     return activations.cast(steps if zero is None else steps + _spread(zero, x, axis, block_size), dtype, saturate=True)
 
 
-@operator()
-@operator(domain=MICROSOFT)
+@operator(Trait.ANY_DTYPE)
+@operator(Trait.ANY_DTYPE, domain=MICROSOFT)
 def DequantizeLinear(
     x: Tensor, scale: Known, zero: Known = None, *, axis: int = 1, block_size: int = 0, output_dtype: ElementType = None
 ) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from fusion._array.bfloat16 import widened
 from fusion._ops import activations
 from fusion.core.dtypes import FLOAT16, FLOAT32
 from fusion.onnx._operators.shapes import Flatten, along, made
@@ -14,7 +15,7 @@ from fusion.onnx._registry import MICROSOFT, Known, Tensor, Trait, Values, opera
 
 
 def wide(x: Any) -> Any:
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
+    return x.astype(FLOAT32) if x.dtype == FLOAT16 else widened(x)
 
 
 def _real(x: Any) -> Any:
@@ -149,7 +150,7 @@ def per_channel(values: Any, x: Any) -> Any:
     return values.reshape(-1, *(1,) * (x.ndim - 2))
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def LayerNormalization(
     x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
 ) -> Any:
@@ -158,8 +159,8 @@ def LayerNormalization(
     return value if bias is None else value + bias, mean.astype(FLOAT32), inverse.astype(FLOAT32)
 
 
-@operator()
-@operator(name="SimplifiedLayerNormalization")
+@operator(Trait.ANY_DTYPE)
+@operator(Trait.ANY_DTYPE, "SimplifiedLayerNormalization")
 def RMSNormalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
 ) -> Any:

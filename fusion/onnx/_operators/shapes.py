@@ -35,53 +35,53 @@ def made(function: Any, count: Any, *args: Any) -> Any:
     return function(*args) if not varies(count) and count <= _FEW else call(function, *args)
 
 
-@operator(Trait.MEASURES)
+@operator(Trait.MEASURES | Trait.ANY_DTYPE)
 def Shape(x: Coded, *, start: int = 0, end: int | None = None) -> Any:
     return of_sizes(x.shape[start:end])
 
 
-@operator(Trait.MEASURES)
+@operator(Trait.MEASURES | Trait.ANY_DTYPE)
 def Size(x: Coded) -> Any:
     return of_sizes([math.prod(x.shape)], ())
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Identity(x: Coded) -> Any:
     return x
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Reshape(x: Tensor, shape: Sizes, *, allowzero: int = 0) -> Any:
     return x.reshape(tuple(x.shape[n] if not allowzero and extent == 0 else extent for n, extent in enumerate(shape)))
 
 
-@operator()
+@operator(Trait.ANY_DTYPE)
 def Flatten(x: Tensor, *, axis: int = 1) -> Any:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Squeeze(x: Tensor, axes: Values = None) -> Any:
     return x.squeeze(tuple(np.ravel(axes).tolist()) if axes not in (None, []) else None)
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Unsqueeze(x: Tensor, axes: Values) -> Any:
     places = normalize_axis_tuple(axes, x.ndim + np.size(axes))
     return x[(*(None if n in places else slice(None) for n in range(x.ndim + len(places))), ...)]
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Transpose(x: Coded, *, perm: list[int] | None = None) -> Any:
     return x.transpose(perm or list(reversed(range(x.ndim))))
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Concat(*values: Tensor, axis: int) -> Any:
     return np.concatenate(values, axis)
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Split(x: Tensor, split: Sizes = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int) -> Any:
     extent = x.shape[axis]
     if split is None:
@@ -92,7 +92,7 @@ def Split(x: Tensor, split: Sizes = None, *, axis: int = 0, num_outputs: int | N
     return [along(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(split)])]
 
 
-@operator(Trait.ON_SIZES)
+@operator(Trait.ON_SIZES | Trait.ANY_DTYPE)
 def Slice(x: Tensor, starts: Sizes, ends: Sizes, axes: Values = None, steps: Values = None) -> Any:
     index = [slice(None)] * x.ndim
     parts = zip(range(len(starts)) if axes is None else axes, starts, ends, steps or [1] * len(starts), strict=True)
@@ -102,13 +102,13 @@ def Slice(x: Tensor, starts: Sizes, ends: Sizes, axes: Values = None, steps: Val
     return x[(*index, ...)]
 
 
-@operator(Trait.GROWS)
+@operator(Trait.GROWS | Trait.ANY_DTYPE)
 def Expand(x: Tensor, shape: Sizes) -> Any:
     pairs = itertools.zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
     return np.broadcast_to(x, tuple([own if wanted == 1 else wanted for own, wanted in pairs][::-1]))
 
 
-@operator(Trait.GROWS)
+@operator(Trait.GROWS | Trait.ANY_DTYPE)
 def Tile(x: Tensor, repeats: Sizes) -> Any:
     spaced = x.reshape(tuple(each for extent in x.shape for each in (1, extent)))
     pairs = list(zip(repeats, x.shape, strict=True))
@@ -124,13 +124,14 @@ def ConstantOfShape(shape: Sizes, *, value: Any = None) -> Any:
 @operator(Trait.GROWS)
 def Range(start: Number, limit: Number, delta: Number, *, stash_type: int = 1) -> Any:
     (first, dtype), (end, _), (step, _) = start, limit, delta
-    count = max(math.ceil((end - first) / step) if dtype.kind == "f" else -((first - end) // step), 0)
-    steps = made(np.arange, count, count).astype(np.promote_types(dtype, FLOAT32) if dtype.kind == "f" else dtype)
+    is_float = dtype.kind not in "iu"
+    count = max(math.ceil((end - first) / step) if is_float else -((first - end) // step), 0)
+    steps = made(np.arange, count, count).astype(np.promote_types(dtype, FLOAT32) if is_float else dtype)
     offset = scalar_of(first, dtype) if varies(first) else first
     return (steps * pinned(step) + offset).astype(dtype, copy=False)
 
 
-@operator(Trait.GROWS)
+@operator(Trait.GROWS | Trait.ANY_DTYPE)
 def EyeLike(x: Tensor, *, dtype: ElementType = None, k: int = 0) -> Any:
     rows, columns = (made(np.arange, extent, extent) for extent in x.shape)
     return (rows[:, None] + k == columns).astype(dtype or x.dtype)
