@@ -16,13 +16,14 @@ from fusion.cpu_kernels.scans import scans_in, start_scan
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.values import Values
-from fusion.cpu_kernels.variant import MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, Variant
+from fusion.cpu_kernels.variant import EXCEEDS_CACHE, MOST_LANES, STAGED_COLUMNS, STAGED_ROWS, Variant
 
 # The rows of a tile that are read side by side, between two updates of its accumulators. 4 were as fast, and 16
 # were 20% slower.
 _ROWS_PER_BLOCK = 8
 # Taking short rows together was twice as fast for float32 rows of 5 to 15, and level at 100.
-_LONG_ROW, _SHORT_ROWS_TOGETHER = 256, 32
+# In the cache, a stencil over rows of 200 to 500 gained a fifth too.
+_LONG_STREAMED_ROW, _LONG_ROW, _SHORT_ROWS_TOGETHER = 256, 768, 32
 
 
 def build_kernel(variant: Variant, target: Target) -> ir.Module:
@@ -117,7 +118,8 @@ def _map_rows(
                 values.hoist(flatten(body))
                 passes.steps(band.axis + 1, start, stop, lambda: passes.run(body, 0), body)
         return
-    height = code.select(stop - start < _LONG_ROW, _SHORT_ROWS_TOGETHER, 1)
+    long_row = code.select(values.parameter(EXCEEDS_CACHE).differs(0), _LONG_STREAMED_ROW, _LONG_ROW)
+    height = code.select(stop - start < long_row, _SHORT_ROWS_TOGETHER, 1)
     with _at(values, positions, body), code.loop(band.top, band.bottom, height) as top:
         rows = Band(band.axis, top, (top + height).at_most(band.bottom))
         passes.steps(band.axis + 1, start, stop, lambda: passes.run(body, 0), body, rows)

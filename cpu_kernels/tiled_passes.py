@@ -7,7 +7,6 @@ Within a share or a seam the tiles go in order, each launch lagging by its margi
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -25,9 +24,11 @@ from fusion.cpu_kernels.stages import AnyVariant, Stage, ordinary_stage
 from fusion.cpu_kernels.target import host_target
 from fusion.cpu_kernels.variant import ALIGNS, EXCEEDS_CACHE, EXTENTS, STREAMS, Variant, axis_order
 
-# What the tiles of one thread may take of its second cache.
-TILE_BYTES = int(os.environ.get("TILE", 640)) << 10
-_SHARES_PER_THREAD = int(os.environ.get("SHARES", 4))
+# What the tiles of one thread may take of its second cache. With 1 MiB of that, half as much was a tenth slower.
+TILE_BYTES = 800 << 10
+_SHARES_PER_THREAD = 4
+# Aligning the stores of rows of 2,000 float32 gained 12%, and of rows of 80 to 130 lost 30%.
+_ALIGNED_ROW = 256
 _SHARE_IN_MARGINS = 8  # then seams, which fetch their rows again, are at most an eighth of the work
 _NEVER = 1 << 60
 
@@ -119,10 +120,10 @@ def _member(launch: Launch, stage: Stage, address: int, may_stream: bool) -> lis
     assert launch.tiling is not None
     variant, parameters = stage.variant, list(stage.parameters)
     assert isinstance(variant, Variant)
+    order = axis_order(launch, choose_layout(launch, host_target()))
     if not may_stream:
         parameters[EXCEEDS_CACHE] = parameters[STREAMS] = 0
-        parameters[ALIGNS] = int(os.environ.get("ALIGNS", 0))
-    order = axis_order(launch, choose_layout(launch, host_target()))
+        parameters[ALIGNS] = int(variant.loops[0].vector and not variant.staged and launch.extents[0][order[-1]] >= _ALIGNED_ROW)
 
     def along(placing: Placing) -> _Along:
         if placing.axis is None:  # its extent goes into the word before the others, which only a split reduction reads

@@ -166,4 +166,4 @@ def _plan_of_fixed_sizes(program: Program, backend: Backend) -> Plan:
     return _plan_of_any_size(program.reshaped(shape, _ANY_SHAPE), backend).resized(program, shape)
 
 
-_plan_of_any_size = functools.lru_cache(maxsize=128)(Plan)
+_plan_of_any_size = functools.lru_cache(maxsize=128)(functools.partial(Plan, pins=iter(())))

@@ -5,7 +5,6 @@ They are the steps of a time loop, or the stages of a stencil. `core/tiling.py` 
 
 import dataclasses
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,22 +17,24 @@ from fusion.core.operations import OVERWRITING, PRIMITIVES, Op
 from fusion.core.sizes import pinned, today
 from fusion.core.tiling import GridAxis, Tiling
 
-LEAST_BYTES = int(os.environ.get("LEAST", 8)) << 20  # that a pass touches
+# The figures are those of stencils on float32, with 1 MiB of second cache and 32 MiB of third.
+_LEAST_BYTES = 16 << 20  # that a pass touches. Below that, tiles gained a fifth at best, and lost as much in 3-D.
 _LEAST_REUSE = 1.5  # how often each of them would otherwise be moved
-_LEAST_RUN = int(os.environ.get("RUN", 4096))  # bytes in a row that a tile takes from a buffer, for the prefetcher's sake
-_CALL_BYTES = int(os.environ.get("CALL", 64)) << 10  # of a tile in all buffers, which repay the call of a kernel
-_WIDE = float(os.environ.get("WIDE", 2))
-_SWEEPS, _MOST_LAUNCHES = int(os.environ.get("SWEEPS", 16)), 256  # of the steps that are planned together: over large arrays, and in all
+_LEAST_RUN = 4096  # bytes in a row that a tile takes from a buffer, for the prefetcher's sake
+_CALL_BYTES = 128 << 10  # of a tile in all buffers, which repay the call of a kernel
+_WIDTH_IN_MARGINS = 1.5  # since a tile fetches again what its margin takes from the tile before it
+# Tiles may spill into the third cache, if they are far smaller than the grid. In 3-D that beat fewer steps by 15%.
+_MOST_SPILLED, _GRID_IN_TILES = 10, 8
+# Of the steps that are planned together: the launches over large arrays, all launches, and the instructions.
+_MOST_SWEEPS, _MOST_LAUNCHES, _MOST_COST = 32, 256, 512
 _COST_OF_MOVING = 24  # vector instructions that take as long as a vector takes to come from memory
-_SPILL = 6
-_MOST_COST = 512
 
 Part = tuple[int, int]  # a buffer, and which of the grids that lie one after another in it
 
 
 class _Pass(NamedTuple):
-    """`ahead` has, by buffer, whether it was written, and axis, the least margins that a reach from 0 to 0 needs for
-    what was touched beyond and before the positions of earlier launches."""
+    """Launches that may go together. `ahead` is by buffer, whether it was written, and axis: the greatest margin less
+    a low reach, and the greatest margin plus a high one. From these follows the margin of the next launch."""
 
     extents: tuple[int, ...]
     members: tuple[tuple[Placed, tuple[float, ...]], ...] = ()  # each with its margins
@@ -71,12 +72,13 @@ class _Pass(NamedTuple):
             return None
         columns, second = width, GridAxis(1, False, 0, 1)
         if 4 * across <= width:
-            least = max(_WIDE * across, _LEAST_RUN / self.run, 1)
+            least = max(_WIDTH_IN_MARGINS * across, _LEAST_RUN / self.run, 1)
             wanted = max(least, (cache - _CALL_BYTES) / ((down + 2) * size) - across)
             if 1.25 * wanted < width:
                 columns = -(-(width + int(across)) // round(width / wanted + 0.5))
                 second = GridAxis(width, self.wraps[1], int(across), columns)
-        if (down + 2) * (columns + second.margin) * size > _SPILL * cache:
+        room = max(cache, min(_MOST_SPILLED * cache, size * height * width / _GRID_IN_TILES))
+        if (down + 2) * (columns + second.margin) * size > room:
             return None
         rows = max(1, int(_CALL_BYTES / (columns * size)))
         return GridAxis(height, self.wraps[0], int(down), rows), second
@@ -90,14 +92,14 @@ class _Pass(NamedTuple):
             for member, _ in self.members
             if (axis := member.placings[0].axis) is not None
         ]
-        return size >= LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
+        return size >= _LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
 
 
 def is_large(program: Program) -> bool:
     """Whether its inputs and results could have a pass."""
     arrays = {n for n, entry in enumerate(program.entries) if entry.op == Op.BUFFER}
     arrays.update(n for n in program.outputs if program.entries[n].op not in OVERWRITING)
-    return 2 * sum(program.entries[n].size * program.entries[n].dtype.itemsize for n in arrays) >= LEAST_BYTES
+    return 2 * sum(program.entries[n].size * program.entries[n].dtype.itemsize for n in arrays) >= _LEAST_BYTES
 
 
 def in_tiles(steps: list[Step], shapes: Sequence[Shape], cache: int) -> list[Step]:
@@ -187,9 +189,9 @@ def steps_worth_joining(launches: Sequence[Launch]) -> int:
         moves = [step for step in launch.kernel.instructions if step.op in MOVES]
         sizes = {launch.accesses[step.attribute].buffer: _bytes(launch, step) for step in moves}
         largest |= {buffer: max(size, largest.get(buffer, 0)) for buffer, size in sizes.items()}
-        if large := sum(8 * size >= LEAST_BYTES for size in sizes.values()):
+        if large := sum(8 * size >= _LEAST_BYTES for size in sizes.values()):
             sweeps, arrays = sweeps + 1, arrays + large
             cost += sum(PRIMITIVES[step.op].cost for step in launch.kernel.instructions if step.op in PRIMITIVES)
-    if sum(largest.values()) < LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
+    if sum(largest.values()) < _LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
         return 1
-    return min(_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1))
+    return min(_MOST_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1))
