@@ -91,8 +91,9 @@ class CpuBackend:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
         planned: list[tuple[Sequence[_Job], int]] = []
-        for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
-            planned += [_work(each, buffers) for each in run] if number is None else [([TiledPass([*run])], 0)]
+        for number, group in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
+            run = list(group)
+            planned += [_work(each, buffers) for each in run] if number is None else [([TiledPass(run)], 0)]
         tasks = _tasks([each for own, _ in planned for each in own])
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 

@@ -123,7 +123,9 @@ def _member(launch: Launch, stage: Stage, address: int, may_stream: bool) -> lis
     order = axis_order(launch, choose_layout(launch, host_target()))
     if not may_stream:
         parameters[EXCEEDS_CACHE] = parameters[STREAMS] = 0
-        parameters[ALIGNS] = int(variant.loops[0].vector and not variant.staged and launch.extents[0][order[-1]] >= _ALIGNED_ROW)
+        parameters[ALIGNS] = int(
+            variant.loops[0].vector and not variant.staged and launch.extents[0][order[-1]] >= _ALIGNED_ROW
+        )
 
     def along(placing: Placing) -> _Along:
         if placing.axis is None:  # its extent goes into the word before the others, which only a split reduction reads

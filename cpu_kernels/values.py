@@ -16,6 +16,7 @@ from fusion.core.operations import Mark, Op
 from fusion.core.reducers import Reducer
 from fusion.cpu_kernels.code import BIT, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.division import divide, divides_integers, safe_reciprocal
+from fusion.cpu_kernels.maths.powers import constant_power
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick
 from fusion.cpu_kernels.placing import packs, put
 from fusion.cpu_kernels.primitives import emit
@@ -305,6 +306,8 @@ class Values:
             case Op.WHERE if step.attribute == Mark.SELDOM and span.lanes > self.span(step.args[0]).lanes:
                 if step.dtype != BOOL:
                     return self._blended(self.get(step.args[0], 1), *args[1:])
+            case Op.POWER if step.dtype.kind == "f" and self.instructions[step.args[1]].op == Op.CONSTANT:
+                return constant_power(args[0], float(from_bits(self.instructions[step.args[1]].attribute, step.dtype)))
             case Op.LOOKUP:
                 return self._tables[n](args[0])
         return emit(step.op, step.dtype, args, step.attribute)

@@ -81,7 +81,7 @@ def test_integers_are_promoted_to_floats(dtype):
 def test_scalar_exponents(device, dtype):
     x = sweep(dtype, 2000)
     x = np.where(np.isnan(x), np.nan, x)
-    exponents = [3, 4, 5, -2, 3.0, 2.2, 1 / 3, -0.5, 1.5, np.inf]
+    exponents = [3, 4, 5, -2, 3.0, 2.2, 1 / 3, -0.5, 1.5, np.inf, 7, 16, -15, -1.5, 2.5, -6.5]
     results = together([lambda x, n=n: x**n for n in exponents], x)
     ulps = bound("power", dtype, device)
     faults = {

@@ -1,6 +1,7 @@
 """Limits, ranges and exact points of every function, which no device may miss by even one ULP."""
 
 import math
+from fractions import Fraction
 
 import mpmath
 import numpy as np
@@ -82,6 +83,19 @@ def unary_points(dtype):
 
 def approximate_gelu(x):
     return fx.gelu(x, approximate="tanh")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_powers_by_a_literal_are_exact_where_they_can_be(dtype):
+    roots = np.array([0, 1, 2, 3, 0.5, 0.25, 1.5], dtype)
+    twos = roots[[1, 2, 4, 5]]
+    exponents = [5, 6, 7, 1.5, 2.5, 6.5]
+    with fx.use_device("cpu"):
+        powers = together([lambda x, n=n: x**n for n in exponents], roots * roots)
+        inverses = together([lambda x, n=n: x**-n for n in exponents], twos * twos)
+    for n, power, inverse in zip(exponents, powers, inverses, strict=True):
+        assert power.tolist() == [float(Fraction(float(root)) ** round(2 * n)) for root in roots]
+        assert inverse.tolist() == [float(Fraction(float(two)) ** round(-2 * n)) for two in twos]
 
 
 def binary_points(dtype):

@@ -3,6 +3,7 @@
 import math
 
 from fusion.core.dtypes import FLOAT32, FLOAT64
+from fusion.core.operations import MOST_MULTIPLIED
 from fusion.cpu_kernels.maths import avx512, coefficients, integers
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.maths.exponential import SATURATED, exp, extended_exp, refined_entry, table_index
@@ -62,6 +63,37 @@ def power(base: Vector, exponent: Vector) -> Vector:
     result = _magnitude_power(abs(base), exponent)
     is_special = (base.bits < 0) | result.is_nan()
     return base.emitter.branch(is_special.any(), lambda: _with_special_cases(result, base, exponent), lambda: result)
+
+
+def constant_power(base: Vector, exponent: float) -> Vector:
+    """By products in twice the precision, for a small exponent that is whole or half of a whole number."""
+    whole, half = divmod(abs(exponent), 1)
+    if half not in (0, 0.5) or not 0 < abs(exponent) <= MOST_MULTIPLIED:
+        return power(base, base.like(exponent))
+    magnitude = _by_products(base, int(whole)) if whole else base.like(1)
+    magnitude = magnitude * base.call("sqrt") if half else magnitude
+    quick = 1 / magnitude if exponent < 0 else magnitude
+    limit = 2.0 ** (100 if base.dtype == FLOAT32 else 900)  # within which the errors of the products are exact
+    is_right = (abs(magnitude) < limit) & ((abs(magnitude) > 1 / limit) | base.bits.equals(0))
+
+    def with_others() -> Vector:
+        return is_right.select(quick, power(base, base.like(exponent)))
+
+    return base.emitter.branch((~is_right).any(), with_others, lambda: quick)
+
+
+def _by_products(x: Vector, count: int) -> Vector:
+    if count <= 2:
+        return x * x if count == 2 else x
+    high, low = x, None
+    for bit in bin(count)[3:]:
+        square, error = exact_product(high, high)
+        high, low = square, error if low is None else low.multiply_add(high + high, error)
+        if bit == "1":
+            high, error = exact_product(high, x)
+            low = low.multiply_add(x, error)
+    assert low is not None
+    return high + low
 
 
 def _with_special_cases(result: Vector, base: Vector, exponent: Vector) -> Vector:

@@ -83,7 +83,8 @@ class KernelReport:
         operations = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())
         computes = f"computes {operations}" if operations else "copies"
         heading = f"{self._heading}, from {' and '.join(places_of(self.lines))}" if self.lines else self._heading
-        return "\n     ".join((heading, computes, self._traffic, f"ends because {self.reason}"))
+        tiled = ["runs tile by tile with its neighbours, in one pass"] if self._step.launch.tiling else []
+        return "\n     ".join((heading, computes, self._traffic, *tiled, f"ends because {self.reason}"))
 
     __repr__ = __str__
 

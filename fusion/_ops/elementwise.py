@@ -30,7 +30,7 @@ from fusion._ops.ufuncs import UFUNCS, Definition, equal, in_float32
 from fusion.core import graph
 from fusion.core.dtypes import BOOL, FLOAT16, DType, is_bfloat16
 from fusion.core.graph import Node
-from fusion.core.operations import PRIMITIVES, Mark, Op
+from fusion.core.operations import MOST_MULTIPLIED, PRIMITIVES, Mark, Op
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 REDUCE_METHODS: dict[np.ufunc, Callable[..., Any]] = {}
@@ -85,6 +85,14 @@ def _scalar_power(exponent: Any, dtype: DType, like_c: bool = False) -> Definiti
         return lambda x: graph.constant(1, dtype)
     exact = {-1: "reciprocal", 0.5: "sqrt", 1: "positive", 2: "square"}
     return next((UFUNCS[name] for known, name in exact.items() if exponent == known), None)
+
+
+def _constant_power(base: Any, exponent: Any, dtype: DType) -> Definition | None:
+    """The CPU multiplies for a small exponent that is whole or half so, if that is part of the kernel."""
+    is_fixed = type(exponent) in (int, float) and isinstance(base, Array) and base._placement.home is None
+    if not is_fixed or dtype.kind != "f" or not abs(exponent) <= MOST_MULTIPLIED or 2 * exponent % 1:
+        return None
+    return lambda x: graph.apply(Op.POWER, x, exponent)
 
 
 def _power_of_one_exponent(x: Node, exponent: Node) -> Node:
@@ -152,7 +160,8 @@ def apply_ufunc(
     elif dtypes[0].kind == "c":
         definition, inputs = _on_complex(name, inputs, dtypes[0])
     elif name in ("power", "float_power") and is_number(args[1]):
-        if special := _scalar_power(args[1], dtypes[0], like_c=name == "float_power"):
+        special = _scalar_power(args[1], dtypes[0], like_c=name == "float_power")
+        if special := special or _constant_power(inputs[0], args[1], dtypes[0]):
             definition, inputs = special, inputs[:1]
     elif name == "power" and dtypes[0].kind == "f" and not inputs[1].shape:
         definition = _power_of_one_exponent

@@ -46,7 +46,7 @@ class Assembler:
             return args[0]
         if op == Op.CAST:
             return self.cast(args[0], dtype)
-        if op == Op.POWER and self.instructions[args[1]].op == Op.CONSTANT:
+        if op == Op.POWER and self._constant(args[1]) in (3, 4, 5):
             return self.cast(self._small_power(*args), dtype)
         kept = attribute if op in _MAY_RELAX or attribute == Mark.SELDOM else None
         if self.instructions[args[0]].dtype != FLOAT16 or op in _MOVES_BITS:
@@ -117,13 +117,18 @@ class Assembler:
             value = self._round_to_odd(value) if source.dtype == FLOAT64 else self.cast(value, FLOAT32)
         return value if self.instructions[value].dtype == dtype else self.add(Op.CAST, dtype, (value,))
 
+    def _constant(self, value: int) -> Any:
+        op, dtype, _, bits, _ = self.instructions[value]
+        return from_bits(bits, dtype) if op == Op.CONSTANT else None
+
     def _small_power(self, base: int, exponent: int) -> int:
-        """A constant exponent is 3 or 4, for which two multiplications are within 2 ULP."""
-        _, dtype, _, bits, _ = self.instructions[exponent]
-        dtype, cubed = FLOAT32 if dtype == FLOAT16 else dtype, from_bits(bits, dtype) == 3
+        """For a constant exponent of 3, 4 or 5, plain multiplications are within the bound."""
+        dtype, count = self.instructions[exponent].dtype, self._constant(exponent)
+        dtype = FLOAT32 if dtype == FLOAT16 else dtype
         base = self.cast(base, dtype)
         square = self.add(Op.MULTIPLY, dtype, (base, base))
-        return self.add(Op.MULTIPLY, dtype, (square, base if cubed else square))
+        power = self.add(Op.MULTIPLY, dtype, (square, base if count == 3 else square))
+        return self.add(Op.MULTIPLY, dtype, (power, base)) if count == 5 else power
 
     def _round_to_odd(self, value: int) -> int:
         """float64 to float32 with the last bit set if any was lost, so that rounding on to float16 rounds once."""

@@ -2,16 +2,27 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusion._plan.program import Program, ProgramEntry
 from fusion.core.layout import merged
 from fusion.core.operations import IN_MEMORY, PRIMITIVES, Op
 from fusion.core.sizes import least, most
 
-# A kernel stays within OpenCL's portable 1,024 bytes of arguments, and its compile time stays bounded.
-MAX_OPERANDS = 32
-MAX_SCALARS = 64
-MAX_COST = 1200
+
+class Terms(NamedTuple):
+    """How much a kernel may hold, which bounds its compile time; and whether the program may run tile by tile."""
+
+    operands: int
+    scalars: int
+    cost: int
+    is_host: bool
+    tiles: bool = False
+
+
+# On a device that stays within OpenCL's portable 1,024 bytes of arguments.
+ON_DEVICE, ON_HOST = Terms(32, 64, 1200, False), Terms(48, 512, 1600, True)
+
 MAX_LOOP_DEPTH = 3
 # One lane or work-item walks a row this long by itself about as quickly as several would share it.
 LONGEST_ORDERED = 256
@@ -24,6 +35,7 @@ BOXES_ON_DEVICE = 1 << 23
 # In vector instructions an element. Storing a value and loading it again costs about _STORING.
 _FREE_UNDER_BROADCAST = 4
 _STORING = 8
+_THROUGH_MEMORY, _BEYOND_CACHE = 64, 1 << 18  # the same, for a value of this many bytes
 _TO_SAVE_MEMORY = 200
 _HUGE = 1 << 22
 _SCAN = 12
@@ -125,6 +137,11 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
     if size == 1 and not node.run:
         return node.cost <= _TO_SAVE_MEMORY
     return node.cost * (places - 1) <= (_TO_SAVE_MEMORY if reduced and not node.run else _STORING)
+
+
+def beats_memory(node: Estimate, nbytes: int, places: int) -> bool:
+    """Whether to compute a value at several neighbouring positions of one kernel, as a stage of a stencil."""
+    return not node.run and node.cost * (places - 1) <= _THROUGH_MEMORY and nbytes >= _BEYOND_CACHE
 
 
 def walks_long_columns(reduction: Estimate, size: int) -> bool:

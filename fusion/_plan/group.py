@@ -41,6 +41,7 @@ class Group:
     kind: tuple[Shape, int]  # the shape and the product of its first value
     space: Space
     reason: str
+    terms: costs.Terms
     values: list[Value] = field(default_factory=list)
     stores: list[tuple[int, Use, Map]] = field(default_factory=list)  # node, value, address
     operands: set[Hashable] = field(default_factory=set)  # the nodes and maps that it reads, if nothing more joins
@@ -58,7 +59,7 @@ class Group:
 
     def has_room(self, share: float = 1) -> bool:
         return (
-            len(self.operands) + len(self.stores) < costs.MAX_OPERANDS * share
-            and len(self.scalars) < costs.MAX_SCALARS * share
-            and self.cost < costs.MAX_COST * share
+            len(self.operands) + len(self.stores) < self.terms.operands * share
+            and len(self.scalars) < self.terms.scalars * share
+            and self.cost < self.terms.cost * share
         )

@@ -35,12 +35,9 @@ Place = tuple[Group, Map]
 Places = list[tuple[Place, list[Use]]]
 
 
-def group_nodes(program: Program, alone: dict[int, str], is_large: bool) -> list[Group]:
-    """The kernels of a program, in the order in which they run. Products that are `alone` get no epilogue.
-
-    If it `is_large`, its arrays do not fit into the cache of a device that takes launches tile by tile.
-    """
-    grouping = _Grouping(program, alone, is_large)
+def group_nodes(program: Program, alone: dict[int, str], terms: costs.Terms) -> list[Group]:
+    """The kernels of a program, in the order in which they run. Products that are `alone` get no epilogue."""
+    grouping = _Grouping(program, alone, terms)
     for node in reversed(range(len(program.entries))):
         grouping.visit(node)
     return grouping.groups[::-1]
@@ -63,9 +60,9 @@ def _places(uses: list[Use]) -> Places:
 
 
 class _Grouping:
-    def __init__(self, program: Program, alone: dict[int, str], is_large: bool) -> None:
+    def __init__(self, program: Program, alone: dict[int, str], terms: costs.Terms) -> None:
         self.entries = program.entries
-        self.is_large = is_large
+        self.terms = terms
         self.alone = alone
         self.must_store: dict[int, str] = {}
         for entry in self.entries:
@@ -149,7 +146,9 @@ class _Grouping:
             evaluations = sum(group.space.evaluations(map) for (group, map), _ in places)
             times = least(times, -(-evaluations // entry.size))
         if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
-            return "the value is costly and is needed in several places"
+            is_stage = self.terms.is_host and len({group for (group, _), _ in places}) == 1
+            if not is_stage or not costs.beats_memory(self.estimates[node], entry.size * entry.dtype.itemsize, times):
+                return "the value is costly and is needed in several places"
         if entry.op in (Op.REDUCE, Op.SCAN) and len({group for (group, _), _ in places}) < len(places):
             return f"the {'scan' if entry.op == Op.SCAN else 'reduction'} is needed at several positions"
         return next(filter(None, (self.refusal(node, place, wanting) for place, wanting in places)), None)
@@ -330,7 +329,7 @@ class _Grouping:
             barrier = max(barrier, successor.number - together)
         kind = layout.shape, self.estimates[entry.args[1]].product
         # Opposite edges of a grid lie in different tiles.
-        is_edge = self.is_large and not kind[1] and costs.is_edge(layout.size, entry.size)
+        is_edge = self.terms.tiles and not kind[1] and costs.is_edge(layout.size, entry.size)
         group = None if is_edge else self.open_group(kind, barrier)
         address = None if group is None else group.space.through(layout, group.space.identity)
         if group is None or address is None:
@@ -387,7 +386,7 @@ class _Grouping:
         return group if is_open else None
 
     def new_group(self, kind: tuple[Shape, int], reason: str) -> Group:
-        group = Group(len(self.groups), kind, Space(kind[0]), reason)
+        group = Group(len(self.groups), kind, Space(kind[0]), reason, self.terms)
         if not self.is_sized:
             self.newest[kind] = group
         self.groups.append(group)

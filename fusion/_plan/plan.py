@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fusion._plan import costs
 from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
@@ -45,11 +46,11 @@ class Plan:
         """Tiles pin sizes. If those vary, `pins` has an item for each further plan that may do so."""
         self.program = program
         self.backend = backend
-        self._is_large = bool(backend.tile_bytes) and is_large(program)
+        self._terms = costs.ON_HOST._replace(tiles=is_large(program)) if backend.tile_bytes else costs.ON_DEVICE
         buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         results = [buffers.home(n) for n in program.outputs]
-        may_tile = self._is_large and len(steps) > 1
+        may_tile = self._terms.tiles and len(steps) > 1
         steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
         if may_tile and (pins is None or next(pins, False)):
             steps = in_tiles(steps, buffers.shapes, backend.tile_bytes)
@@ -84,7 +85,7 @@ class Plan:
         alone: dict[int, str] = {}
         while True:
             buffers, known = Buffers(program), len(alone)
-            steps = lower_groups(group_nodes(program, alone, self._is_large), buffers, alone)
+            steps = lower_groups(group_nodes(program, alone, self._terms), buffers, alone)
             if len(alone) == known:
                 return buffers, steps
 

@@ -60,9 +60,9 @@ def borders_only(outputs: Sequence[Node]) -> list[Node]:
             (following,) = users[node]
             if following.op != Op.UPDATE or following.args[0] is not node or start.size < _LEAST_WITH_BORDER:
                 break
-            if 8 * following.attribute.size > 7 * start.size and (box := box_of(following.attribute, start.shape)):
-                if box.extents[-1] >= _SHORTEST_ROW or box.extents[-1] == start.shape[-1]:
-                    interiors[start] = box
+            box = box_of(following.attribute, start.shape) if 8 * following.attribute.size > 7 * start.size else None
+            if box is not None and (box.extents[-1] >= _SHORTEST_ROW or box.extents[-1] == start.shape[-1]):
+                interiors[start] = box
             node = following
 
     def visit(node: Node, copies: Copies) -> Node | None:

@@ -92,7 +92,9 @@ class _Pass(NamedTuple):
             for member, _ in self.members
             if (axis := member.placings[0].axis) is not None
         ]
-        return size >= _LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
+        return (
+            size >= _LEAST_BYTES and self.moved >= _LEAST_REUSE * size and 2 * max(spans, default=0) > self.extents[0]
+        )
 
 
 def is_large(program: Program) -> bool:

@@ -271,6 +271,7 @@ class Op(StrEnum):
 PRIMITIVES: dict[Op, Primitive] = {op: op.row for op in Op if isinstance(op.row, Primitive)}
 # Python 3.11 takes 0.1 µs to find a member of an enum, so groups that are tested often have names.
 NUMBERS = (Op.SCALAR, Op.CONSTANT)
+MOST_MULTIPLIED = 16  # the largest constant exponent for which a power is worth a kernel of its own
 OVERWRITING = (Op.UPDATE, Op.SCATTER)
 IN_MEMORY = (Op.BUFFER, Op.EMPTY, *OVERWRITING, Op.SORT, Op.FFT)
 
