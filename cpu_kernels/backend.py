@@ -19,6 +19,7 @@ from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
+from fusion.cpu_kernels.patterns import Patterns, Unit
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
@@ -84,9 +85,7 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned = [_work(launch, buffers) for launch in launches]
-        tasks = _tasks([each for own, _ in planned for each in own])
-        return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
+        return Patterns([(launch,) for launch in launches], _work, _loaded, buffers, cells).runner()
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second)
@@ -118,7 +117,7 @@ class CpuBackend:
 
 def make_task(launch: Launch) -> runtime.Task:
     """The kernel of a launch without a product, compiled if it is new, with its sizes."""
-    return _tasks([ordinary_stage(launch, host_target())])[0]
+    return _task(ordinary_stage(launch, host_target()))
 
 
 def _buffer_count(launches: Sequence[Launch]) -> int:
@@ -133,8 +132,9 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
     return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
 
 
-def _work(launch: Launch, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
+def _work(unit: Unit, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
     """With the bytes that it needs in the buffer numbered `scratch`."""
+    (launch,) = unit
     if launch.product is not None:
         plan = _product_plan(launch, scratch)
         return plan.stages, plan.scratch_bytes
@@ -146,13 +146,16 @@ def _work(launch: Launch, scratch: int) -> tuple[Sequence[Stage | runtime.Repeti
     return [ordinary_stage(launch, host_target())], 0
 
 
-def _tasks(work: Sequence[Stage | runtime.Repetition]) -> list[runtime.Task]:
-    """The kernels that are new are compiled side by side."""
-    variants = (variant for each in work if isinstance(each, Stage) for variant in (each.variant, *each.epilogues))
+def _loaded(variants: Sequence[AnyVariant]) -> dict[AnyVariant, int]:
+    """With their addresses among others. The kernels that are new are compiled side by side."""
     if new := {variant: _unit(variant) for variant in variants if variant not in _addresses}:
         compiler.prepare([runtime.UNIT, *new.values()])
         _addresses.update({variant: compiler.load(unit)[0] for variant, unit in new.items()})
-    return [each.task(_addresses.__getitem__) if isinstance(each, Stage) else each.task() for each in work]
+    return _addresses
+
+
+def _task(stage: Stage) -> runtime.Task:
+    return stage.task(_loaded([stage.variant]).__getitem__)
 
 
 def _unit(variant: AnyVariant) -> compiler.Unit:
@@ -161,7 +164,7 @@ def _unit(variant: AnyVariant) -> compiler.Unit:
 
 @functools.lru_cache(maxsize=1024)
 def _packer(weights: Weights) -> Runner:
-    return runtime.make_runner(_tasks([pack_stage(weights, 0, 1, 0)]), 2, 0)
+    return runtime.make_runner([_task(pack_stage(weights, 0, 1, 0))], 2, 0)
 
 
 def _vendor() -> str:

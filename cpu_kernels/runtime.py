@@ -18,7 +18,7 @@ from llvmlite import ir
 from fusion.core.backend import Runner
 from fusion.core.dtypes import DType, HostArray, Shape
 from fusion.core.first_use import once
-from fusion.core.sizes import later, least, most, packed_words
+from fusion.core.sizes import least, most, packed_words
 from fusion.cpu_kernels import allocator, compiler, pool
 from fusion.cpu_kernels.code import BYTE, CACHE_LINE, INT, POINTER, VOID, WORD, WORD_BYTES, Code, Value, Word
 from fusion.cpu_kernels.target import Target, host_target
@@ -101,24 +101,34 @@ class _Method(ctypes.Structure):
 
 def make_runner(tasks: Sequence[Task], buffer_count: int, scalar_cells: int, scratch_bytes: int = 0) -> Runner:
     """A builtin that runs the tasks in order, given at least this many buffers and scalar cells."""
-    unlocks = sum(math.floor(task.cycles) for task in tasks) // _CYCLES_WITH_LOCK
-    words = [pool.pool_address(), _allocator(), buffer_count, scalar_cells * WORD_BYTES]
-    words += [scratch_bytes, unlocks, len(tasks)]
-    for task in tasks:
-        cycles = math.floor(task.cycles)
-        fine = least(cycles // _FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS)
-        coarse = least(cycles // _COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS)
-        grain = -(-task.items // most(1, fine, coarse))
-        threads = least(cycles // CYCLES_PER_THREAD, -(-task.items // grain))
-        words += [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
-    runner: Runner = _builtin("run", words)
+    words = packed_words("q", [word for task in tasks for word in words_of(task)])
+    cycles = sum(math.floor(task.cycles) for task in tasks)
+    return runner_of(words, len(tasks), cycles, buffer_count, scalar_cells, scratch_bytes)
+
+
+def words_of(task: Task) -> list[int]:
+    cycles = math.floor(task.cycles)
+    fine = least(cycles // _FINE_CHUNK_CYCLES, _MOST_FINE_CHUNKS)
+    coarse = least(cycles // _COARSE_CHUNK_CYCLES, _MOST_COARSE_CHUNKS)
+    grain = -(-task.items // most(1, fine, coarse))
+    threads = least(cycles // CYCLES_PER_THREAD, -(-task.items // grain))
+    return [task.address, task.items, grain, threads, len(task.parameters), *task.parameters]
+
+
+def runner_of(
+    words: bytes, tasks: int, cycles: int, buffer_count: int, scalar_cells: int, scratch_bytes: int
+) -> Runner:
+    """As `make_runner`, given the words of so many tasks, which take so many cycles."""
+    header = [pool.pool_address(), _allocator(), buffer_count, scalar_cells * WORD_BYTES]
+    header += [scratch_bytes, cycles // _CYCLES_WITH_LOCK, tasks]
+    runner: Runner = _builtin("run", packed_words("q", header) + words)
     return runner
 
 
 @once
 def allocate_builtin() -> Callable[[Shape, DType], HostArray]:
     """A builtin like `np.empty`, for a tuple and a dtype."""
-    allocate: Callable[[Shape, DType], HostArray] = _builtin("allocate", [_allocator()])
+    allocate: Callable[[Shape, DType], HostArray] = _builtin("allocate", packed_words("q", [_allocator()]))
     return allocate
 
 
@@ -172,8 +182,8 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 )
 
 
-def _builtin(name: str, words: Sequence[int]) -> Any:
-    return later(_new_builtin, _method(name), packed_words("q", words), None)
+def _builtin(name: str, words: bytes) -> Any:
+    return _new_builtin(_method(name), words, None)
 
 
 def _python_object(code: Code, name: str) -> Word:

@@ -33,9 +33,10 @@ def is_worth_joining(first: Product, second: Product) -> bool:
 
 def is_quicker(first: Product) -> bool:
     (*batch, rows, keys), depth = first.shape, first.left.layout.shape[-1]
-    if rows >= _ENOUGH_ROWS and math.prod(batch) * rows >= _ENOUGH_ROWS_IN_ALL:
-        return depth <= _DEEPEST
-    return keys <= _FEW_KEYS and keys * depth <= rows * _MOST_PACKED_PER_ROW
+    # Margins, which are not negative where a test holds. So short and long sentences meet the same condition.
+    many = least(rows - _ENOUGH_ROWS, math.prod(batch) * rows - _ENOUGH_ROWS_IN_ALL)
+    small = least(_FEW_KEYS - keys, rows * _MOST_PACKED_PER_ROW - keys * depth)
+    return bool(most(least(many, _DEEPEST - depth), least(-1 - many, small)) >= 0)
 
 
 class _Matrices(NamedTuple):

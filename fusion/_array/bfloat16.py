@@ -8,7 +8,7 @@ sums in bfloat16, which NumPy rounds at every step.
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +35,7 @@ _AS_IT_IS = frozenset(
     """.split()  # noqa: SIM905
 )
 _ROUNDED_ONCE = frozenset("max amax min amin argmax argmin any all count_nonzero dot inner tensordot".split())  # noqa: SIM905
+_WITH_DTYPES = (Array, np.ndarray, np.generic)
 _SUMS = ("sum", "mean", "prod", "cumsum", "cumprod")
 
 
@@ -56,11 +57,20 @@ def takes_bfloat16(implementation: Function) -> Function:
 
 def _dtype_of(value: Any) -> DType | None:
     value = peek(value)
-    return value.dtype if issubclass(type(value), Array | np.ndarray | np.generic) else None
+    return value.dtype if issubclass(type(value), _WITH_DTYPES) else None
 
 
 def is_of_bfloat16(value: Any) -> bool:
     return (dtype := _dtype_of(value)) is not None and is_bfloat16(dtype)
+
+
+def _is_in(values: Iterable[Any]) -> bool:
+    return any(_is_in(each) if type(each) in (tuple, list) else is_of_bfloat16(each) for each in values)
+
+
+def _is_among(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Every call is asked this."""
+    return "ml_dtypes" in sys.modules and _is_in((*args, *kwargs.values()))
 
 
 def widened(value: Any) -> Any:
@@ -70,8 +80,9 @@ def widened(value: Any) -> Any:
 
 def in_float32(function: Implementation, /, *args: Any, **kwargs: Any) -> Any:
     """Call it on float32 in place of bfloat16. Results of float32 are rounded, unless another float was given too."""
-    if "ml_dtypes" not in sys.modules or not any(map(is_of_bfloat16, leaves := leaves_of((args, kwargs)))):
+    if not _is_among(args, kwargs):
         return function(*args, **kwargs)
+    leaves = leaves_of((args, kwargs))
     dtypes = {dtype for dtype in map(_dtype_of, leaves) if dtype is not None and dtype.kind not in "biu"}
     args, kwargs = map_tree(widened, (args, kwargs))
     outcome = function(*args, **kwargs)
@@ -86,16 +97,14 @@ def _rounded(dtype: DType, value: Any) -> Any:
 
 def suited(implementation: Implementation, function: Any, args: Any, kwargs: dict[str, Any]) -> Implementation:
     """The implementation, in the form that these arguments need. Raises `Unfused` if there is none."""
-    if "ml_dtypes" not in sys.modules or implementation in TAKING_BFLOAT16:
-        return implementation
-    if not any(map(is_of_bfloat16, leaves := leaves_of((args, kwargs)))):
+    if not _is_among(args, kwargs) or implementation in TAKING_BFLOAT16:
         return implementation
     name = getattr(function, "__qualname__", getattr(function, "__name__", "")).rpartition(".")[2]
     if name in _AS_IT_IS or getattr(function, "__module__", None) in ("_operator", "operator"):
         return implementation
     if name == "matmul" or (isinstance(function, np.ufunc) and function.signature is None):
         return implementation
-    arrays = [dtype for dtype in map(_dtype_of, leaves) if dtype is not None]
+    arrays = [dtype for dtype in map(_dtype_of, leaves_of((args, kwargs))) if dtype is not None]
     if kwargs.get("out") is None and len(args) <= 2 + (name == "tensordot"):
         if name in _ROUNDED_ONCE and all(dtype.kind not in "iu" or dtype.itemsize == 1 for dtype in arrays):
             return functools.partial(in_float32, implementation)

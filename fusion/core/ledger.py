@@ -40,7 +40,7 @@ class SizeLedger:
         self.is_closed = False  # once the conditions have been written out
         self._by_terms: dict[Polynomial, Size] = {}
         self._ranges: dict[int, Interval] = {}  # that sizes have by their nature, or that others check
-        self._done: dict[Any, Any] = {}
+        self.done: dict[Any, Any] = {}
 
     def variable(self, name: str, today: int) -> Any:
         if name not in self.variables:
@@ -85,26 +85,26 @@ class SizeLedger:
 
     def compute(self, template: str, function: Callable[..., Any], *operands: Any) -> Any:
         key = template, *map(self._key, operands)
-        if key not in self._done:
+        if key not in self.done:
             if function in _DIVISIONS:
                 bool(operands[1])  # whether it raises is a condition, even if nothing needs the quotient
             value = function(*map(_today, operands))
             kinds = {type(_today(each)) for each in operands}
             if Size not in map(type, operands):
-                self._done[key] = value
+                self.done[key] = value
             elif type(value) is int and float not in kinds:
-                self._done[key] = self._integer(template, function, operands, value)
+                self.done[key] = self._integer(template, function, operands, value)
             elif function in (min, max) and len(kinds) > 1:  # the type of the result depends on the values
-                self._done[key] = function(operands)
+                self.done[key] = function(operands)
             else:
-                self._done[key] = self._unknown(template, function, operands, value)
-        return self._done[key]
+                self.done[key] = self._unknown(template, function, operands, value)
+        return self.done[key]
 
     def decide(self, template: str, function: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
         key = template, self._key(left), self._key(right)
-        if key not in self._done:
+        if key not in self.done:
             a, b = _today(left), _today(right)
-            outcome = self._done[key] = function(a, b)
+            outcome = self.done[key] = function(a, b)
             if type(a) is float or type(b) is float:
                 assert not self.is_closed
                 self.outcomes.append((template, (left, right), outcome))
@@ -112,7 +112,7 @@ class SizeLedger:
                 # The outcomes for a difference that is negative, zero and positive, where they are today's.
                 below, at, above = (function(sign, 0) == outcome for sign in (-1, 0, 1))
                 self._require(polynomials.subtract(_terms(left), _terms(right)), below, at, above)
-        return self._done[key]  # type: ignore[no-any-return]
+        return self.done[key]  # type: ignore[no-any-return]
 
     def _key(self, number: Any) -> Any:
         if type(number) is not Size:
@@ -173,13 +173,13 @@ class SizeLedger:
         self, template: str, function: Any, operands: tuple[Any, ...], value: Any, bounds: Interval = EVERYTHING
     ) -> Size:
         key = "unknown", template, *map(self._key, operands)
-        if key not in self._done:
+        if key not in self.done:
             serial = len(self.sizes)
-            size = self._done[key] = Size(self, serial, polynomials.unknown(serial), value)
+            size = self.done[key] = Size(self, serial, polynomials.unknown(serial), value)
             size.template, size.function, size.operands = template, function, operands
             self._by_terms[size.terms], self._ranges[serial] = size, bounds
             self.sizes.append(size)
-        return self._done[key]  # type: ignore[no-any-return]
+        return self.done[key]  # type: ignore[no-any-return]
 
     def _integer(self, template: str, function: Any, operands: tuple[Any, ...], value: int) -> Any:
         first, last = _terms(operands[0]), _terms(operands[-1])

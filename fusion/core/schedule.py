@@ -1,5 +1,6 @@
 """Orders a kernel's instructions into nested passes over its loops. Every skeleton walks this tree."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -40,6 +41,7 @@ def schedule(kernel: Kernel, kept: Iterable[int] = ()) -> tuple[Statement, ...]:
     return _Scheduler(kernel, frozenset(kept)).body(0, writes, set())[0]
 
 
+@functools.lru_cache(maxsize=256)
 def worth_keeping(kernel: Kernel, loads: bool = False) -> tuple[int, ...]:
     """The costly values that several passes would compute; with `loads`, also what several would load."""
     kept: list[int] = []

@@ -27,6 +27,8 @@ class Unhashable(Exception):
 
 
 class Arithmetic(Protocol):
+    done: dict[Any, Any]  # outcomes, by the template and the operands, in which a size is a tuple of its serial
+
     def compute(self, template: str, function: Callable[..., Any], *operands: Any) -> Any:
         """`function(*operands)`, which the template spells."""
 
@@ -90,8 +92,13 @@ def _binary(sign: str, function: Callable[[Any, Any], Any], compares: bool, refl
     template = f"{{}} {sign} {{}}"
 
     def method(self: Size, other: Any) -> Any:
-        operands = (other, self) if reflected else (self, other)
-        if type(other) in _NUMBERS and function is not operator.pow:  # whose type depends on the values
+        operands, kind = (other, self) if reflected else (self, other), type(other)
+        if kind is int or (kind is Size and other.ledger is self.ledger):  # most are repeats
+            own, others = (self.serial,), other if kind is int else (other.serial,)
+            known = self.ledger.done.get((template, others, own) if reflected else (template, own, others))
+            if known is not None:
+                return known
+        if kind in _NUMBERS and function is not operator.pow:  # whose type depends on the values
             return (self.ledger.decide if compares else self.ledger.compute)(template, function, *operands)
         is_stand_in = hasattr(type(other), "__array_ufunc__") or hasattr(type(other), "__array_priority__")
         if (compares and (other is None or type(other) in (str, tuple))) or (
