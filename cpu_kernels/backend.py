@@ -20,6 +20,7 @@ from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
+from fusion.cpu_kernels.patterns import Patterns, Unit
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
@@ -27,7 +28,7 @@ from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
-from fusion.cpu_kernels.tiled_passes import PASS_UNIT, TILE_BYTES, TiledPass
+from fusion.cpu_kernels.tiled_passes import TILE_BYTES, pass_stages
 from fusion.cpu_kernels.variant import specialise
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
@@ -37,8 +38,6 @@ _LEAST_PART = 1 << 15
 _LEAST_PART_PER_RESULT = 64
 
 _addresses: dict[AnyVariant, int] = {}
-
-_Job = Stage | runtime.Repetition | TiledPass
 
 
 class CpuBackend:
@@ -90,12 +89,11 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned: list[tuple[Sequence[_Job], int]] = []
-        for number, group in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
-            run = list(group)
-            planned += [_work(each, buffers) for each in run] if number is None else [([TiledPass(run)], 0)]
-        tasks = _tasks([each for own, _ in planned for each in own])
-        return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
+        units: list[Unit] = []
+        for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
+            together = tuple(run)
+            units += [(launch,) for launch in together] if number is None else [together]
+        return Patterns(units, _work, _loaded, buffers, cells).runner()
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second)
@@ -127,7 +125,7 @@ class CpuBackend:
 
 def make_task(launch: Launch) -> runtime.Task:
     """The kernel of a launch without a product, compiled if it is new, with its sizes."""
-    return _tasks([ordinary_stage(launch, host_target())])[0]
+    return _task(ordinary_stage(launch, host_target()))
 
 
 def _buffer_count(launches: Sequence[Launch]) -> int:
@@ -142,8 +140,11 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
     return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
 
 
-def _work(launch: Launch, scratch: int) -> tuple[Sequence[_Job], int]:
+def _work(unit: Unit, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
     """With the bytes that it needs in the buffer numbered `scratch`."""
+    launch = unit[0]
+    if launch.tiling is not None:
+        return pass_stages(unit), 0
     if launch.product is not None:
         plan = _product_plan(launch, scratch)
         return plan.stages, plan.scratch_bytes
@@ -155,21 +156,16 @@ def _work(launch: Launch, scratch: int) -> tuple[Sequence[_Job], int]:
     return [ordinary_stage(launch, host_target())], 0
 
 
-def _tasks(work: Sequence[_Job]) -> list[runtime.Task]:
-    """The kernels that are new are compiled side by side."""
-    passes = [each for each in work if isinstance(each, TiledPass)]
-    stages = [each for each in work if isinstance(each, Stage)] + [stage for each in passes for stage in each.stages]
-    variants = (variant for each in stages for variant in (each.variant, *each.epilogues))
+def _loaded(variants: Sequence[AnyVariant]) -> dict[AnyVariant, int]:
+    """With their addresses among others. The kernels that are new are compiled side by side."""
     if new := {variant: _unit(variant) for variant in variants if variant not in _addresses}:
-        compiler.prepare([runtime.UNIT, *new.values(), *[PASS_UNIT] * bool(passes)])
+        compiler.prepare([runtime.UNIT, *new.values()])
         _addresses.update({variant: compiler.load(unit)[0] for variant, unit in new.items()})
-    tasks = []
-    for each in work:
-        if isinstance(each, TiledPass):
-            tasks += each.tasks(_addresses.__getitem__)
-        else:
-            tasks.append(each.task(_addresses.__getitem__) if isinstance(each, Stage) else each.task())
-    return tasks
+    return _addresses
+
+
+def _task(stage: Stage) -> runtime.Task:
+    return stage.task(_loaded([stage.variant]).__getitem__)
 
 
 def _unit(variant: AnyVariant) -> compiler.Unit:
@@ -178,7 +174,7 @@ def _unit(variant: AnyVariant) -> compiler.Unit:
 
 @functools.lru_cache(maxsize=1024)
 def _packer(weights: Weights) -> Runner:
-    return runtime.make_runner(_tasks([pack_stage(weights, 0, 1, 0)]), 2, 0)
+    return runtime.make_runner([_task(pack_stage(weights, 0, 1, 0))], 2, 0)
 
 
 def _vendor() -> str:

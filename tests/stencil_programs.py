@@ -15,15 +15,15 @@ from fusion._jit import rounds
 from fusion._jit.loops import thresholds
 from fusion._plan import costs, plan, stencils, tiles
 from fusion._run.devices import cpu
+from fusion.cpu_kernels import backend
 from fusion.cpu_kernels.pool import get_num_threads
-from fusion.cpu_kernels.tiled_passes import TiledPass
 from tests.sources import run_source
 
 
 @contextlib.contextmanager
 def small_tiles(cache=16 << 10):
-    """Small grids are treated as large ones are. Gives the passes that are bound meanwhile."""
-    passes, tasks = [], TiledPass.tasks
+    """Small grids are treated as large ones are. Gives the launches of the passes that are bound meanwhile."""
+    passes, stages = [], backend.pass_stages
     limits = {"_LEAST_BYTES": 1 << 10, "_LEAST_RUN": 64, "_CALL_BYTES": cache // 8, "_GRID_IN_TILES": 1}
     with (
         mock.patch.multiple(tiles, **limits),
@@ -32,7 +32,7 @@ def small_tiles(cache=16 << 10):
         mock.patch.object(rounds, "LEAST_GAIN", 0),
         mock.patch.object(thresholds, "LARGE_ARRAY", 1 << 10),
         mock.patch.object(cpu(), "tile_bytes", cache),
-        mock.patch.object(TiledPass, "tasks", lambda self, *args: passes.append(self) or tasks(self, *args)),
+        mock.patch.object(backend, "pass_stages", lambda launches: passes.append(launches) or stages(launches)),
     ):
         plan._plan_of_fixed_sizes.cache_clear()
         try:
