@@ -134,7 +134,8 @@ class _Writer(NestFunction):
                 case Repeat(Value() as count, _, _, Value() as cost) if self._is_shared(each):
                     self._dispatch(each, self.word(count), self.word(cost))
                 case Repeat(Value() as count):
-                    self.rounds(each, self.code.word(0), self.word(count))
+                    first = self.code.word(0) if each.first is None else self.word(each.first)
+                    self.rounds(each, first, first + self.word(count))
 
     def _sweep(self, sweep: nest.Sweep) -> None:
         writer = SweepWriter(self.code, self.emitter, sweep, self.get)

@@ -72,6 +72,7 @@ class SweepWriter:
 
     def _body(self, start: Word, span: Span) -> None:
         known: dict[Value, Vector] = {}
+        start = start if self.sweep.first is None else start + self._word(self.sweep.first)
 
         def vector(value: Value) -> Vector:
             if value not in known:

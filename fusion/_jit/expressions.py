@@ -29,6 +29,8 @@ OPERATORS: dict[type, Any] = {
 # more rounds gains little. The items of a list may each need a record of their own anyway.
 MOST_IN_LOOP, MOST_OVER_ITEMS = 512, 8192
 _MOST_ON_ELEMENTS = 32  # of a loop that works on no array as a whole, which is quicker as machine code
+# Rounds that each write another slice of an array do not fuse. Machine code takes them, in strips of columns if it can.
+_MOST_PLANES, _MOST_STRIDED_PLANES = 16, 4
 _MOST_COUNTS = 2  # that a loop is unrolled for
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -140,7 +142,11 @@ class Evaluator:
             guard = tracer.script.lines[lines:]
             for done, item in enumerate(self.do(node, iter, pinned), 1):
                 tracer.work += 1 / 8
+                planes, strided = len(tracer.planes), tracer.strided_writes
                 yield item
+                if done == 2 and len(tracer.planes) > planes and is_counted and self._may_be_native(node):
+                    rounds = _MOST_STRIDED_PLANES if tracer.strided_writes > strided else _MOST_PLANES
+                    most = min(most, (tracer.work - start) / done * rounds) if count > rounds else most
                 is_on_elements = tracer.element_accesses > before[0] and tracer.array_operations == before[1]
                 if is_on_elements and tracer.can_split and isinstance(node, ast.stmt):
                     most = _MOST_ON_ELEMENTS
@@ -154,6 +160,10 @@ class Evaluator:
             least = most * done / (tracer.work - start) if done else most
             tracer.require(f"len({tracer.text(iterable)}) > {min(int(least), count - 1)}")
         tracer.give_up("a long loop is compiled apart from what is around it")
+
+    def _may_be_native(self, node: ast.AST) -> bool:
+        tracer = self.tracer
+        return tracer.can_split and isinstance(node, ast.For) and not self.is_library and tracer.placement.home is None
 
     def spread(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []

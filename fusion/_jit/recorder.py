@@ -3,7 +3,7 @@
 import bisect
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ _FILLING, _FILL_VALUE = ("full", "full_like"), (1, "fill_value")
 _GIVE_PLAIN_ARRAYS = ("where", "clip", "reduce", "sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
 _BASIC_INDICES = int | np.integer | slice | types.EllipsisType | None
 _MOST_WORK = 20_000
+_MOST_STRIDED = 1 << 12  # elements, each in a line of its own, that stay in the second cache
 _MOST_COPIED = 1 << 16  # elements of an array that is sent or packed whole, though only a slice of it is used
 
 
@@ -54,6 +55,8 @@ class ArrayRecorder(Reader):
         self.numpy_growth = 0  # how many elements more than today that work has, if sizes vary
         self.largest = 0  # the size of the largest array that such work has met
         self.element_accesses = self.array_operations = 0
+        self.planes: set[Hashable] = set()  # the slices at an index that have been assigned to
+        self.strided_writes = 0  # to large ones among those, which take one element of each cache line
         self._nested = False
         self._used = Neighbours()  # the caller's arrays that operations were given
         self._written = Neighbours()
@@ -133,6 +136,8 @@ class ArrayRecorder(Reader):
             self._nested = False
         self._estimate(function, is_element, arrays, before, steps)
         self._check_order()
+        if function is operator.setitem and not is_element and type(args[0]) is Array:
+            self._note_plane(args[0], args[1] if type(args[1]) is tuple else (args[1],))
         if function is operator.setitem or function is np.copyto:
             self._check_copy(arrays)
         self._check_aliasing(arrays)
@@ -182,6 +187,13 @@ class ArrayRecorder(Reader):
         is_quick = function in _OPERATORS or function is operator.setitem or isinstance(function, np.ufunc)
         overhead = costs.NUMPY_UFUNC if is_quick else costs.NUMPY_FUNCTION
         self.numpy_time += costs.NUMPY_VIEW if size == 1 else overhead
+
+    def _note_plane(self, array: Array, items: tuple[Any, ...]) -> None:
+        picks = [today(item) if type(item) in (int, Size) else None for item in items]
+        if any(each is not None for each in picks):
+            self.planes.add((array._storage, *picks))
+            is_last = picks[-1] is not None and (len(items) == array.ndim or any(item is ... for item in items))
+            self.strided_writes += is_last and today(self.tape.last_write) > _MOST_STRIDED
 
     def _check_order(self) -> None:
         new = [node for node in self.tape.guards if node.serial > self._serials[-1]]

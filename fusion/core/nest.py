@@ -135,7 +135,7 @@ class Repeat:
 
     If it has a `cost`, the cycles of one round, and that is not 0, its rounds may run in any order. They then assign no
     slot that is read outside them, and have the buffers that they reserve to themselves. The same holds, whatever
-    the cost, of one that `has_lanes`.
+    the cost, of one that `has_lanes`. The counter starts at `first`, if there is one.
     """
 
     count: Value | None
@@ -143,6 +143,7 @@ class Repeat:
     body: list["Statement"] = field(default_factory=list)
     cost: Value | None = None
     has_lanes: bool = False
+    first: Value | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -151,6 +152,7 @@ class Sweep:
 
     count: Value
     body: list["Statement"] = field(default_factory=list)
+    first: Value | None = None  # as of a `Repeat`
 
 
 Statement = Value | Assign | Store | Fold | Check | Branch | Block | Leave | Repeat | Sweep
@@ -198,14 +200,26 @@ def word_format(dtypes: Iterable[DType]) -> str:
     return "=" + "".join({"f": "d", "u": "Q", "i": "q"}[word_dtype(each).kind] for each in dtypes)
 
 
+def inner_lists(statement: Statement) -> list[list[Statement]]:
+    if isinstance(statement, Branch):
+        return [statement.then, statement.otherwise]
+    return [statement.body] if isinstance(statement, Block | Repeat | Sweep) else []
+
+
+def lists_in(body: list[Statement]) -> Iterator[list[Statement]]:
+    """This one and all inside it."""
+    yield body
+    for statement in statements_in(body):
+        yield from inner_lists(statement)
+
+
 def statements_in(body: list[Statement]) -> Iterator[Statement]:
     """These and all inside them, in order."""
     for statement in body:
         yield statement
-        if isinstance(statement, Branch):
-            yield from statements_in(statement.then + statement.otherwise)
-        elif isinstance(statement, Block | Repeat | Sweep):
-            yield from statements_in(statement.body)
+        if type(statement) is not Value:
+            for inner in inner_lists(statement):
+                yield from statements_in(inner)
 
 
 def operands_of(statement: Statement) -> list[Value]:
@@ -214,9 +228,9 @@ def operands_of(statement: Statement) -> list[Value]:
         case Value():
             found: Any = statement.args
         case Repeat():
-            found = statement.count, statement.cost
+            found = statement.count, statement.cost, statement.first
         case Sweep():
-            found = (statement.count,)
+            found = statement.count, statement.first
         case Check():
             found = statement.condition, *statement.operands
         case Block():

@@ -17,6 +17,7 @@ from fusion.core.nest import (
     Store,
     Sweep,
     Value,
+    lists_in,
     operands_of,
     statements_in,
 )
@@ -43,14 +44,9 @@ def pruned(nest: Nest) -> Nest:
             else:
                 wanted += [each.attribute] if each.op is Origin.READ else each.args
 
-    def prune(body: list[Statement]) -> None:
+    for body in list(lists_in(nest.body)):
         subjects = (each.slot if isinstance(each, Assign | Fold) else each for each in body)
         body[:] = [x for x, y in zip(body, subjects, strict=True) if not isinstance(y, Value | Slot) or y in needed]
-        for each in body:
-            for inner in (each.then, each.otherwise) if isinstance(each, Branch) else [getattr(each, "body", [])]:
-                prune(inner)
-
-    prune(nest.body)
     return nest
 
 

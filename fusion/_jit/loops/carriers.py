@@ -135,6 +135,7 @@ class Forms:
     def __init__(self, numbers: Scalars, as_scalar: Callable[[Any], Scalar | None]) -> None:
         self.numbers, self.as_scalar = numbers, as_scalar
         self.builder, self.integers = numbers.builder, numbers.integers
+        self.carried: set[int] = set()  # the roots of the arrays that carriers have been given
 
     def of(self, value: Any, model: Any = None, since: float = 0) -> Form:
         """The parts of an array do not vary if they equal the model's, and those are older than `since`."""
@@ -174,6 +175,7 @@ class Carrier:
         self.forms, self.form, self.model = forms, form, present(model)
         self.slots: dict[Any, Slot] = {}
         self.inner: list[Carrier] = []
+        self._views: list[View] = []
         match form:
             case ScalarForm():
                 self.kinds = sorted(form.kinds, key=KINDS.index)
@@ -215,6 +217,8 @@ class Carrier:
                 for key, slot in self.slots.items():
                     builder.assign(slot, builder.cast(values.get(key) or builder.constant(0, slot.dtype), slot.dtype))
             case ViewForm():
+                self._views.append(value)
+                self.forms.carried |= value.roots
                 for n, slot in self.slots.items():
                     builder.assign(slot, parts_of(value)[n])
             case TupleForm():
@@ -240,7 +244,9 @@ class Carrier:
             case ViewForm(dtype, ndim, kind, roots, writeable):
                 base, offset, identity, *rest = (values.get(n) or parts_of(self.model)[n] for n in range(3 + 2 * ndim))
                 shape = tuple(integers.atom(x, Limits(0, LONGEST_AXIS)) if x.known is None else x for x in rest[:ndim])
-                return View(dtype, base, offset, shape, tuple(rest[ndim:]), roots, identity, writeable, kind=kind)
+                view = View(dtype, base, offset, shape, tuple(rest[ndim:]), roots, identity, writeable, kind=kind)
+                view.stands_for = self._views
+                return view
             case TupleForm(kind):
                 items = [each.read() for each in self.inner]
                 return items if kind is list else tuple.__new__(kind, items)

@@ -216,6 +216,7 @@ class Flow(Interpreter):
         body, otherwise = self._blocks(piece, node)
         breaks = rounds is None or _jumps(body, ast.Break)
         outer = self.exits.get(ast.Break)
+        is_listing = isinstance(node, ast.For) and self.tracer.is_comprehension(node)
 
         def finish() -> bool:
             """The `else`, whose jumps are for the loop around this one."""
@@ -227,7 +228,6 @@ class Flow(Interpreter):
         def run() -> bool:
             count = None if rounds is None else rounds.count.known
             is_short = count is not None and count <= thresholds.MOST_UNROLLED
-            is_listing = isinstance(node, ast.For) and self.tracer.is_comprehension(node)
             with self.tracer.within(piece, rounds):
                 if rounds is not None and (rounds.unrolls or (is_listing and is_short)):
                     goes_on = self._unrolled(piece, node, rounds)
@@ -235,7 +235,10 @@ class Flow(Interpreter):
                     goes_on = self._repeated(piece, node, rounds, finish)
             return goes_on and finish()
 
-        return self.leavable(ast.Break, piece.live, breaks, run)
+        if otherwise or is_listing or (rounds is not None and rounds.unrolls):
+            return self.leavable(ast.Break, piece.live, breaks, run)
+        with self.tracer.passage((self.filename, node.lineno)):
+            return self.leavable(ast.Break, piece.live, breaks, run)
 
     run_While = run_For
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusion._jit.loops.bounds import Polynomial
 from fusion._jit.loops.sweeps import Sweeps
-from fusion._jit.loops.views import Access, View
+from fusion._jit.loops.views import Access, Positions, View
 from fusion.core.dtypes import BOOL
 from fusion.core.nest import Value
 
@@ -14,10 +14,10 @@ _MOST_PAIRS = 4096
 
 
 class Reach(NamedTuple):
-    """An access, as the array from before the loop that it goes to, and the position that it picks on each axis."""
+    """An access, as the array from before the loop that it goes to, and its position on each axis."""
 
     whole: View
-    picks: tuple[Value | None, ...]
+    positions: Positions
     writes: bool
 
 
@@ -30,7 +30,8 @@ class Independence:
 
     def condition(self, accesses: list[Access], own_roots: set[int]) -> Value | None:
         """What must hold before the loop, or None. Each round has the arrays with `own_roots` to itself."""
-        reaches = {self._key(x): x for x in map(self._reach, accesses) if not x.whole.roots <= own_roots}
+        written = {root for each in accesses if each.writes for root in each.view.roots} - own_roots
+        reaches = {self._key(x): x for x in (self._reach(each) for each in accesses if each.view.roots & written)}
         writes = [each for each in reaches.values() if each.writes]
         if not writes or len(writes) * len(reaches) > _MOST_PAIRS:
             return None
@@ -43,24 +44,17 @@ class Independence:
                 return None
             if write.whole is not other.whole:
                 unproved[frozenset(map(id, wholes))] = wholes
-            elif not any(itertools.starmap(self._never_meet, zip(write.picks, other.picks, strict=True))):
+            elif not any(itertools.starmap(self._never_meet, zip(write.positions, other.positions, strict=True))):
                 return None
         builder = self.sweeps.builder
         conditions = itertools.starmap(self.sweeps.are_apart, unproved.values())
         return functools.reduce(builder.both, conditions, builder.constant(True, BOOL))
 
     def _key(self, reach: Reach) -> object:
-        return id(reach.whole), reach.picks, reach.writes
+        return id(reach.whole), tuple(each and each.key for each in reach.positions), reach.writes
 
     def _reach(self, access: Access) -> Reach:
-        view = access.view
-        picks: tuple[Value | None, ...] = (None,) * len(view.shape)
-        while view.born > self.since and view.parent is not None:
-            # What was picked from a part counts only if that part has the parent's own axes from there on.
-            rest = iter(picks)
-            picks = tuple(next(rest) if n in view.kept else pick for n, pick in enumerate(view.picks))
-            view = view.parent
-        return Reach(view, picks, access.writes)
+        return Reach(*self.sweeps.located(access.view, self.sweeps.positions(access.index), self.since), access.writes)
 
     def _parts(self, position: Polynomial, counter: Value) -> tuple[Polynomial, Polynomial, Polynomial] | None:
         """A slope, what does not change in the loop, and the rest."""
@@ -70,11 +64,10 @@ class Independence:
         fixed = Polynomial({term: x for term, x in rest.terms.items() if all(a.serial < self.since for a in term)})
         return slope, fixed, rest - fixed
 
-    def _never_meet(self, written: Value | None, other: Value | None) -> bool:
+    def _never_meet(self, first: Polynomial | None, second: Polynomial | None) -> bool:
         """Whether the two positions differ, in different rounds."""
-        if written is None or other is None:
+        if first is None or second is None:
             return False
-        first, second = self.integers.polynomial(written), self.integers.polynomial(other)
         for counter in self.distinct:
             a, b = self._parts(first, counter), self._parts(second, counter)
             if a is not None and b is not None and a[0].terms and a[0].key == b[0].key:

@@ -108,7 +108,7 @@ def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
     if not is_sequence(items) or not 0 < len(items) <= thresholds.MOST_CHOICES:
         tracer.lacks(operator.getitem)
     error = functools.partial(_beyond, list if type(items) is list else tuple, False)
-    position, _ = tracer.sweeps.position(tracer.library.integer(index), tracer.integers.constant(len(items)), 0, error)
+    position = tracer.sweeps.position(tracer.library.integer(index), tracer.integers.constant(len(items)), 0, error)
     conditions = [tracer.builder.compare(Op.EQUAL, position, n) for n in range(len(items))]
     return _selected(tracer, conditions, list(items))
 

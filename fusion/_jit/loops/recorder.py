@@ -35,7 +35,7 @@ from fusion._jit.script import Script
 from fusion._jit.splitting import Piece, SplitFunction
 from fusion._jit.tracer import Tracer
 from fusion._jit.values import MISSING, Method, Ref, Sort, is_ref
-from fusion.core.nest import Repeat, Statement, Value
+from fusion.core.nest import Block, Repeat, Statement, Sweep, Value
 
 CELLS = "attributes"  # the place of their lessons
 
@@ -86,6 +86,19 @@ class Sharing(NamedTuple):
 
     rounds: Polynomial
     cost: Polynomial
+
+
+@dataclass(eq=False)
+class Passage:
+    """A loop of the user's, with its `line`, its `cost`, and its share of what the sweeps have listed."""
+
+    loop: Repeat | Block
+    line: tuple[str, int]
+    cost: Polynomial
+    accesses: slice
+    roots: slice
+    sizes: slice
+    serial_sizes: slice
 
 
 def _unbound(name: str) -> None:
@@ -159,6 +172,7 @@ class LoopRecorder(Tracer):
         self.distinct: list[Value] = []  # integers that are another in each round of their loop
         self.shared: dict[Repeat, Sharing] = {}
         self.independent: dict[Repeat, tuple[str, int]] = {}  # the user's own loops among those, with their lines
+        self.passages: list[Passage] = []  # those without other effects than on arrays, inner ones first
         self.last_loop: Repeat | None = None
         self.is_needless = False
         self.effects = 0  # other than writes to arrays, which keep the rounds of a loop in their order
@@ -209,6 +223,17 @@ class LoopRecorder(Tracer):
                 loop.cost = self.builder.choose(holds, self.inputs.computed(cost), self.sweeps.zero)
                 self.shared[loop] = Sharing(rounds, cost)
             self.builder.emit(loop)
+
+    @contextlib.contextmanager
+    def passage(self, line: tuple[str, int]) -> Iterator[None]:
+        """Around the writing of a loop."""
+        sweeps, block = self.sweeps, self.builder.block
+        lists = sweeps.accesses, sweeps.roots, sweeps.sizes, sweeps.serial_sizes
+        starts, written, cost, effects = [*map(len, lists)], len(block), sweeps.cost, self.effects
+        yield
+        loops = [each for each in block[written:] if isinstance(each, Repeat | Block | Sweep)]
+        if len(loops) == 1 and not isinstance(loop := loops[0], Sweep) and effects == self.effects:
+            self.passages.append(Passage(loop, line, sweeps.cost - cost, *map(slice, starts, map(len, lists))))
 
     @contextlib.contextmanager
     def within(self, step: Hashable, held: Any = None) -> Iterator[None]:

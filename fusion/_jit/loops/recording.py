@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fusion._jit.loops import thresholds
 from fusion._jit.loops.bounds import Polynomial
 from fusion._jit.loops.carriers import Carrier, union
+from fusion._jit.loops.columns import in_strips
 from fusion._jit.loops.flow import RESULT, Flow
 from fusion._jit.loops.inputs import Given
 from fusion._jit.loops.recorder import Lessons, LoopFrame
@@ -29,6 +30,7 @@ from fusion.core.dtypes import INT64
 from fusion.core.nest import Check, Nest, Repeat, statements_in
 from fusion.core.nest_lanes import choose_lanes
 from fusion.core.nest_passes import pruned, spread_loops
+from fusion.core.nest_strips import cut
 
 _HOMES = "outputs"  # the place of their lessons
 _MOST_ATTEMPTS = 24
@@ -151,12 +153,16 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
 def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     builder, prover, sweeps, device = tracer.builder, tracer.prover, tracer.sweeps, tracer.placement.home
     large = thresholds.LARGE_ARRAY if device is None else thresholds.LARGE_ON_DEVICE
-    if any(prover.exceeds(size, large) for size in {size.key: size for size in sweeps.sizes}.values()):
+    strips = in_strips(tracer) if device is None else {}
+    sizes, serial_sizes = sweeps.sizes.copy(), sweeps.serial_sizes.copy()
+    for each in sorted(strips, key=lambda each: -each.sizes.start):
+        del sizes[each.sizes], serial_sizes[each.serial_sizes]
+    if any(prover.exceeds(size, large) for size in {size.key: size for size in sizes}.values()):
         tracer.decline("its large arrays are quicker in kernels")
-    if any(prover.exceeds(size, thresholds.LARGE_ON_ONE_CORE) for size in sweeps.serial_sizes):
+    if any(prover.exceeds(size, thresholds.LARGE_ON_ONE_CORE) for size in serial_sizes):
         tracer.decline("its large reductions are quicker in kernels")
     is_sure = not sweeps.has_guessed and not tracer.options.insists
-    if is_sure and not prover.exceeds(sweeps.operations, thresholds.LEAST_OPERATIONS):
+    if is_sure and not strips and not prover.exceeds(sweeps.operations, thresholds.LEAST_OPERATIONS):
         tracer.decline("it is too short to gain")
     written = [each for each in tracer.inputs.arrays if each.view.roots & builder.written and each.view.writeable]
     tracer.inputs.require_apart(written)
@@ -167,6 +173,8 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     tracer.logs.require_unchanged(kept := frozenset[int]().union(*(each.roots for each in carriers)))
     keeps = bool(tracer.logs.of or (sweeps.roots and kept))
     nest = pruned(Nest([*builder.start, *builder.body], [*tracer.inputs.parameters.values()], outputs, keeps))
+    for passage, chosen in strips.items():
+        tracer.independent[cut(nest, chosen)] = passage.line
     kernel = None if device is None else _on_device(tracer, nest, frame, device)
     checks = [each for each in statements_in(nest.body) if isinstance(each, Check)]
     if kernel is not None:

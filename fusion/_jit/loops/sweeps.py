@@ -4,17 +4,17 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fusion._jit.loops import thresholds
-from fusion._jit.loops.bounds import Limits, Polynomial
+from fusion._jit.loops.bounds import Polynomial
 from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
 from fusion._jit.loops.views import NEW, ArrayValue, Formula, Index, Indexing, View
 from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from fusion.core.nest import Branch, Fold, Origin, Repeat, Slot, Value
+from fusion.core.nest import Branch, Fold, Origin, Repeat, Slot, Sweep, Value
 from fusion.core.operations import Op
 
 
@@ -29,6 +29,13 @@ class Owner(Protocol):
         """Mark the loop that has just been written as independent, if the condition holds. `cost` is of one round."""
 
 
+class Made(NamedTuple):
+    """An array of the nest's own, and the buffers that it may lie in."""
+
+    view: View
+    buffers: list[Hashable]
+
+
 class Sweeps(Indexing):
     """`cost` is the cycles that what has been written takes, at most, as a polynomial over the parameters."""
 
@@ -40,6 +47,8 @@ class Sweeps(Indexing):
         self.operations = Polynomial.of(0)  # that NumPy or Python would dispatch
         self.has_guessed = False  # a count
         self.roots: list[int] = []  # of the arrays that have been made
+        self.made: dict[int, Made] = {}  # by those
+        self.loops: dict[Value, Repeat | Sweep] = {}  # those over the axes of arrays, by their counters
         self.rewritten: set[int] = set()  # the roots of those that are assigned to
         self.unlisted: dict[int, tuple[View, Hashable]] = {}  # by id, those in no list, each with its round
         self.serial_sizes: list[Polynomial] = []
@@ -61,11 +70,8 @@ class Sweeps(Indexing):
         self, count: Value | None, last: Sequence[Polynomial] = ()
     ) -> Iterator[tuple[Repeat, list[Polynomial]]]:
         """Gives the loop, and a list that afterwards holds the cost of one round. `last` bound the counter too."""
-        builder, integers = self.builder, self.integers
-        counter = Value(Origin.COUNTER, INT64)
-        if count is not None:
-            facts = integers.facts(count)
-            integers.atom(counter, Limits(0, max(facts.high - 1, 0), (), (*last, facts.polynomial - 1)))
+        builder = self.builder
+        counter = Value(Origin.COUNTER, INT64) if count is None else self.counter(Origin.COUNTER, count, last)
         loop, per_round = Repeat(count, counter), list[Polynomial]()
         outer, size = (self.cost, self.operations), builder.size
         self.cost = self.operations = Polynomial.of(0)
@@ -114,6 +120,7 @@ class Sweeps(Indexing):
                     descend({**index, axis: self.integers.constant(position)}, is_outermost)
                 return None
             with self.repeating(extent) as (loop, per_round):
+                self.loops[loop.counter] = loop
                 descend({**index, axis: loop.counter}, is_outermost=False)
             if is_outermost and is_independent:
                 self.owner.share(loop, per_round[0], lambda: self.builder.constant(True, BOOL))
@@ -126,9 +133,9 @@ class Sweeps(Indexing):
     ) -> None:
         if lane_axis is None:
             return body([index[axis] for axis in range(len(shape))])
-        size = self.builder.size
-        with self.builder.sweeping(shape[lane_axis]):
-            body([index.get(axis) or Value(Origin.LANE, INT64) for axis in range(len(shape))])
+        size, lane = self.builder.size, self.counter(Origin.LANE, shape[lane_axis])
+        with self.builder.sweeping(shape[lane_axis]) as self.loops[lane]:
+            body([index.get(axis, lane) for axis in range(len(shape))])
         cost = self.most(shape[lane_axis]) * max(1, (self.builder.size - size) // 8)
         self.cost += cost
         self.sizes += [cost] if self.prover.is_given(self.integers.polynomial(shape[lane_axis])) else []
@@ -175,6 +182,7 @@ class Sweeps(Indexing):
         identity = self.integers.constant(NEW)
         view = View(dtype, builder.read(base), self.zero, tuple(shape), tuple(strides), frozenset([root]), identity)
         self.unlisted[id(view)] = view, builder.round
+        self.made[root] = Made(view, [*range(self.buffers - len(held) - 1, self.buffers)])
         return view
 
     def fill(self, target: View, array: ArrayValue) -> None:
@@ -214,6 +222,7 @@ class Sweeps(Indexing):
         risks = [x for x in array.sources if x.roots & target.roots and not self._is_alike(x, target)]
         if isinstance(array, View) and array.roots & target.roots and not risks:
             return  # onto itself
+        risks = [each for each in {id(x): x for x in risks}.values() if not self.never_overlap(each, target)]
         if not risks:
             self.fill(target, array)
         else:

@@ -15,6 +15,11 @@ LARGE_ON_DEVICE = 1 << 12
 MOST_IN_PRODUCT = 1 << 15  # multiplications in a product of two matrices, beyond which the tiled kernel wins
 # Threads began to win at about 3 µs of work. The bound on a cost is often a few times too high.
 LEAST_SHARED = 40_000
+# The elements of a round in one strip of columns: a run that the processor reads ahead, or else as many cache lines of
+# each array as stay in the first cache.
+STRIP, STRIDED_STRIP, NARROW_STRIP, FEWEST_STRIPS = 1024, 32, 16, 4
+LEAST_IN_STRIPS, LEAST_IN_STRIDED_STRIPS = 1024, 64  # elements of a round
+MOST_REPEATED = 256  # rounds of inner loops, which each strip runs again
 LEAST_IN_LANES = 11  # rounds
 LEAST_ON_DEVICE = 400_000
 UNKNOWN_ROUNDS = 16  # taken for a loop whose count depends on the data

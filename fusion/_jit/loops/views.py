@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fusion._jit.loops.bounds import Limits
+from fusion._jit.loops.bounds import Limits, Polynomial
 from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
 from fusion._jit.loops.scalars import Dynamic
@@ -15,16 +15,24 @@ from fusion.core.nest import Branch, Origin, Roots, Slot, Value, now
 from fusion.core.operations import Op
 
 Index = Sequence[Value]
+Positions = tuple[Polynomial | None, ...]  # on each axis of an array, where they are known
 
 LONGEST_AXIS = 2**48
 NEW, PART = -1, 0  # identities, beside the positions from 1 up of the caller's own array objects
 
 
+class Cut(NamedTuple):
+    """What a view takes of an axis: one position, or those from there on that its own `axis` goes through."""
+
+    start: Value
+    axis: int | None = None
+    step: Value | None = None
+
+
 @dataclass(eq=False, repr=False)
 class View(Dynamic):
-    """`identity` says which object Python would get. A view that indexing made has its `parent`, and for each of the
-    parent's axes the position that it `picks`, if that is one whose sign was known. If its own axes are whole axes of
-    the parent, in their order, those are `kept`.
+    """`identity` says which object Python would get. A view of another has that as its `parent`, and unless it has a
+    new shape, a cut for each of the parent's axes. One that is read from a variable `stands_for` all that may be there.
 
     One that is the copy of a `container`, such as a list, has items of this `kind`.
     """
@@ -38,8 +46,8 @@ class View(Dynamic):
     identity: Value
     writeable: bool = True
     parent: "View | None" = None
-    picks: tuple[Value | None, ...] = ()
-    kept: tuple[int, ...] = ()
+    cuts: tuple[Cut, ...] | None = None
+    stands_for: "list[View] | None" = None
     kind: type | None = None
     container: type | None = None
 
@@ -72,6 +80,7 @@ ArrayValue = View | Formula
 
 class Access(NamedTuple):
     view: View
+    index: tuple[Value, ...]
     writes: bool
 
 
@@ -95,21 +104,22 @@ class Indexing:
                 offset = self.integers.offset(offset, position, step)
         return [view.base, offset, *stride]
 
+    def _own(self, array: ArrayValue, index: Index) -> tuple[Value, ...]:
+        pairs = zip(index[len(index) - len(array.shape) :], array.shape, strict=True)
+        return tuple(self.zero if extent.known == 1 else position for position, extent in pairs)
+
     def element(self, array: ArrayValue, index: Index) -> Value:
         if isinstance(array, Formula):
-            own = index[len(index) - len(array.shape) :]
-            return array.element(
-                [self.zero if extent.known == 1 else x for x, extent in zip(own, array.shape, strict=True)]
-            )
-        self.accesses.append(Access(array, writes=False))
+            return array.element(self._own(array, index))
+        self.accesses.append(Access(array, self._own(array, index), writes=False))
         return self.builder.load(array.dtype, array.roots, *self._address(array, index))
 
     def set_element(self, view: View, index: Index, value: Value) -> None:
-        self.accesses.append(Access(view, writes=True))
+        self.accesses.append(Access(view, self._own(view, index), writes=True))
         self.builder.store(value, view.roots, *self._address(view, index))
 
-    def position(self, index: Value, extent: Value, axis: int, error: Any = _out_of_bounds) -> tuple[Value, bool]:
-        """An index as a position in bounds, and whether its sign was known, so that it differs as the index does."""
+    def position(self, index: Value, extent: Value, axis: int, error: Any = _out_of_bounds) -> Value:
+        """An index as a position in bounds."""
         integers, builder = self.integers, self.builder
 
         def is_inside(position: Value) -> Value:
@@ -129,10 +139,10 @@ class Indexing:
 
         is_natural = integers.is_natural(index)
         if not is_natural and not integers.is_at_most(index, integers.constant(-1)):
-            return builder.remembered((Slot, index, extent), wrapped), False
+            return builder.remembered((Slot, index, extent), wrapped)
         plain = index if is_natural else integers.add(index, extent)
         is_proved = integers.is_natural(plain) and integers.is_at_most(integers.add(plain, self.one), extent)
-        return plain if is_proved else checked(plain), True
+        return plain if is_proved else checked(plain)
 
     def _bound(self, bound: Value | None, default: Value, extent: Value, low: Value, high: Value) -> Value:
         integers = self.integers
@@ -174,31 +184,60 @@ class Indexing:
             self.builder.refuse("an index does not fit its array")
         place = next((n for n, item in enumerate(items) if item is ...), len(items))
         items = [*items[:place], *[slice(None)] * (len(view.shape) - used), *items[place + 1 :]]
-        offset, axes, picks, kept = view.offset, [], list[Value | None](), []
+        offset, axes, cuts = view.offset, [], list[Cut]()
         for item in items:
             if item is None:
                 axes.append((self.one, self.zero))
                 continue
-            extent, stride = view.shape[len(picks)], view.strides[len(picks)]
+            extent, stride = view.shape[len(cuts)], view.strides[len(cuts)]
             if isinstance(item, slice):
                 start, count = self._sliced(item.start, item.stop, step := item.step or self.one, extent)
+                cuts.append(Cut(start, len(axes), step))
                 axes.append((count, self.integers.offset(self.zero, step, stride)))
-                kept += [len(picks)] if item.start is item.stop is None and step.known == 1 else []
-                picks.append(None)
             else:
-                start, is_plain = self.position(item, extent, len(picks), error)
-                picks.append(start if is_plain else None)
+                cuts.append(Cut(start := self.position(item, extent, len(cuts), error)))
             offset = self.integers.offset(offset, start, stride)
         shape, strides = tuple(count for count, _ in axes), tuple(stride for _, stride in axes)
-        whole = tuple(kept) if len(kept) == len(axes) else ()
-        return self.part(view, offset=offset, shape=shape, strides=strides, picks=tuple(picks), kept=whole)
+        return self.part(view, offset=offset, shape=shape, strides=strides, cuts=tuple(cuts))
 
     def part(self, view: View, **changes: Any) -> View:
-        changes = {"picks": (None,) * len(view.shape), "kept": (), **changes}
+        changes = {"cuts": None, "stands_for": None, **changes}
         return dataclasses.replace(view, identity=self.integers.constant(PART), parent=view, **changes)
 
     def transposed(self, view: View, axes: Sequence[int]) -> View:
-        return self.part(view, shape=tuple(view.shape[n] for n in axes), strides=tuple(view.strides[n] for n in axes))
+        shape, strides = (tuple(each[n] for n in axes) for each in (view.shape, view.strides))
+        cuts = tuple(Cut(self.zero, axes.index(n), self.one) for n in range(len(axes)))
+        return self.part(view, shape=shape, strides=strides, cuts=cuts)
+
+    def positions(self, index: Index) -> Positions:
+        return tuple(map(self.integers.polynomial, index))
+
+    def located(self, view: View, positions: Positions, since: int = -1) -> tuple[View, Positions]:
+        """The same element, in the array that the view was taken of. One that is older than `since` counts as that."""
+        polynomial = self.integers.polynomial
+
+        def position(start: Value, axis: int | None, step: Value | None) -> Polynomial | None:
+            if axis is None or step is None:
+                return polynomial(start)
+            return None if (own := positions[axis]) is None else own * polynomial(step) + polynomial(start)
+
+        while view.born > since and view.parent is not None:
+            positions = (None,) * len(view.parent.shape) if view.cuts is None else tuple(position(*x) for x in view.cuts)
+            view = view.parent
+        return view, positions
+
+    def counter(self, origin: Origin, count: Value, last: Sequence[Polynomial] = ()) -> Value:
+        """It stays below the count, and is at most each of `last`."""
+        facts = self.integers.facts(count)
+        limits = Limits(0, max(facts.high - 1, 0), (), (*last, facts.polynomial - 1))
+        return self.integers.atom(Value(origin, INT64), limits)
+
+    def never_overlap(self, *views: View) -> bool:
+        """Whether two views can be proved to lie on either side of a position on some axis."""
+        anywhere = ([self.counter(Origin.COUNTER, extent) for extent in each.shape] for each in views)
+        (whole, own), (other, others) = map(self.located, views, map(self.positions, anywhere))
+        gaps = (a - b for a, b in zip(own, others, strict=True) if a and b) if whole is other else ()
+        return any(self.integers.prover.holds(gap - 1) or self.integers.prover.holds(-gap - 1) for gap in gaps)
 
     def dense_strides(self, shape: Sequence[Value], at_start: bool = False) -> tuple[Value, ...]:
         """Those of C order, after the number of elements."""
