@@ -17,7 +17,7 @@ import fusion as fx
 from bench.programs import loops, more_loops
 from fusion._jit.loops.calling import NativeLoop
 from fusion.core.trees import leaves_of
-from tests import loop_programs
+from tests import column_programs, loop_programs
 from tests.loop_styles import IN_PYTHON, STYLES
 
 pytestmark = pytest.mark.real_costs
@@ -66,6 +66,10 @@ def test_styles(name, runs):
 def test_random_nests(device, share):
     seeds = range(share * 14, share * 14 + 14) if device == "cpu" else range(share * 12, share * 12 + 12, 3)
     assert sum(loop_programs.check(seed, None if device == "cpu" else device) for seed in seeds)
+
+
+def test_random_sweeps():
+    assert sum(map(column_programs.check, range(12))) >= 4
 
 
 @pytest.mark.parametrize("function", [loops.escape_times, loops.eliminate, loops.relax, more_loops.page_rank])

@@ -136,6 +136,12 @@ def is_array_function(value: Any) -> bool:
     return id(value) in _MAKING or (is_scipy and not value.__name__.startswith(_SETTINGS_IN_SCIPY))
 
 
+def meant(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Without a buffer, the class of arrays does what `np.empty` does."""
+    is_empty = function is np.ndarray and len(args) <= 2 and kwargs.keys() <= {"shape", "dtype", "order"}
+    return np.empty if is_empty else function
+
+
 def is_fixed(value: Any) -> bool:
     """Whether this is code or a namespace, which a replay may keep alive."""
     kind = type(value)

@@ -110,6 +110,7 @@ class Tracer(Inspector):
             function = libraries.bare(function.target_)
         elif not purity.is_fixed(function):
             self.refuse(function)
+        function = purity.meant(function, args, kwargs)
         if self.in_library and (outcome := allowances.call(self, function, args, kwargs)) is not MISSING:
             return outcome
         if (question := _QUESTIONS.get(id(function))) is not None:

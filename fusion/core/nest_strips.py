@@ -143,8 +143,8 @@ def cut(nest: Nest, strips: Strips) -> Repeat:
             within.value(Op.MINIMUM, within.value(Op.ADD, first, width), extent),
         )
         bounds.insert(0, (first, within.value(Op.SUBTRACT, end, first)))
-        for each in loops:
-            each.first, each.count = bounds[0]
+        for loop in loops:
+            loop.first, loop.count = bounds[0]
     _place(strips, bounds, before, within)
     home[position] = outer = Repeat(total, counter, [], strips.cost)
     reads, written = _slots(nest.body)

@@ -139,8 +139,9 @@ class _Analysis:
         for each in body:
             if not isinstance(each, Repeat | Sweep) or each not in cut:
                 inner = sum((self._repeated(x, cut) for x in inner_lists(each)), Polynomial.of(0))
-                is_apart = isinstance(each, Repeat | Sweep) and cut.isdisjoint(_loops_in(each.body))
-                total += (inner + 1) * self.sweeps.most(each.count) if is_apart else inner  # type: ignore[union-attr]
+                if isinstance(each, Repeat | Sweep) and cut.isdisjoint(_loops_in(each.body)):
+                    inner = (inner + 1) * self.sweeps.most(each.count)
+                total += inner
         return total
 
     def _parameter(self, polynomial: Polynomial) -> Value:

@@ -54,7 +54,7 @@ class Independence:
         return id(reach.whole), tuple(each and each.key for each in reach.positions), reach.writes
 
     def _reach(self, access: Access) -> Reach:
-        return Reach(*self.sweeps.located(access.view, self.sweeps.positions(access.index), self.since), access.writes)
+        return Reach(*self.sweeps.located(access.view, self.sweeps.positions(access.at), self.since), access.writes)
 
     def _parts(self, position: Polynomial, counter: Value) -> tuple[Polynomial, Polynomial, Polynomial] | None:
         """A slope, what does not change in the loop, and the rest."""

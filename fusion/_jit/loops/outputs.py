@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from fusion._jit.loops.carriers import Carrier, MaybeForm, ScalarForm, TupleForm, ViewForm
 from fusion._jit.loops.scalars import CHARACTERS, KINDS, Unset, payload_key
-from fusion._jit.loops.views import NEW, PART
+from fusion._jit.loops.views import NEW
 from fusion._jit.values import MISSING
 from fusion.core.dtypes import DType, HostArray
 from fusion.core.nest import word_dtype
@@ -18,7 +18,7 @@ Decoder = Callable[[Iterator[Any], "Memories"], Any]
 
 
 class Memories:
-    """The caller's arrays, and copies of the nest's buffers by their addresses. Equal views become one object."""
+    """The caller's arrays, and copies of the nest's buffers by their addresses. A view is made only once."""
 
     def __init__(self, arrays: Sequence[HostArray], buffers: dict[int, HostArray]) -> None:
         self.arrays, self.buffers = arrays, buffers
@@ -30,7 +30,7 @@ class Memories:
 
     def view(self, dtype: DType, words: tuple[int, ...]) -> HostArray:
         base, offset, identity, *rest = words
-        if identity > PART:
+        if identity > NEW:
             return self.arrays[identity - 1]
         if words not in self._made:
             whole = self.buffers[base].view(dtype) if base in self.buffers else self._given(base, dtype)

@@ -228,7 +228,7 @@ class LoopRecorder(Tracer):
     def passage(self, line: tuple[str, int]) -> Iterator[None]:
         """Around the writing of a loop."""
         sweeps, block = self.sweeps, self.builder.block
-        lists = sweeps.accesses, sweeps.roots, sweeps.sizes, sweeps.serial_sizes
+        lists: tuple[list[Any], ...] = sweeps.accesses, sweeps.roots, sweeps.sizes, sweeps.serial_sizes
         starts, written, cost, effects = [*map(len, lists)], len(block), sweeps.cost, self.effects
         yield
         loops = [each for each in block[written:] if isinstance(each, Repeat | Block | Sweep)]

@@ -36,7 +36,7 @@ class LoopTracer(LoopRecorder):
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.sweeps.operations += 1
-        target = function.target_ if is_ref(function, Sort.FIXED) else function
+        target = purity.meant(function.target_ if is_ref(function, Sort.FIXED) else function, args, kwargs)
         if type(function) is types.MethodType or is_ref(function, Sort.OBJECT):
             return super().call(function, *args, **kwargs)
         if type(target) is types.FunctionType and target.__module__ == spelled.__name__:

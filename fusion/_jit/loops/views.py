@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ Index = Sequence[Value]
 Positions = tuple[Polynomial | None, ...]  # on each axis of an array, where they are known
 
 LONGEST_AXIS = 2**48
-NEW, PART = -1, 0  # identities, beside the positions from 1 up of the caller's own array objects
+NEW = 0  # an identity. Those of the caller's own array objects count up from it, and those of views count down.
 
 
 class Cut(NamedTuple):
@@ -80,7 +81,7 @@ ArrayValue = View | Formula
 
 class Access(NamedTuple):
     view: View
-    index: tuple[Value, ...]
+    at: tuple[Value, ...]
     writes: bool
 
 
@@ -93,6 +94,7 @@ class Indexing:
         self.builder, self.integers = builder, integers
         self.zero, self.one = integers.constant(0), integers.constant(1)
         self.accesses: list[Access] = []
+        self._identities = itertools.count(NEW - 1, -1)
 
     def _address(self, view: View, index: Index) -> list[Value]:
         """The index is aligned with the last axes, and an axis of one element is broadcast."""
@@ -202,7 +204,9 @@ class Indexing:
 
     def part(self, view: View, **changes: Any) -> View:
         changes = {"cuts": None, "stands_for": None, **changes}
-        return dataclasses.replace(view, identity=self.integers.constant(PART), parent=view, **changes)
+        return dataclasses.replace(
+            view, identity=self.integers.constant(next(self._identities)), parent=view, **changes
+        )
 
     def transposed(self, view: View, axes: Sequence[int]) -> View:
         shape, strides = (tuple(each[n] for n in axes) for each in (view.shape, view.strides))
@@ -222,7 +226,9 @@ class Indexing:
             return None if (own := positions[axis]) is None else own * polynomial(step) + polynomial(start)
 
         while view.born > since and view.parent is not None:
-            positions = (None,) * len(view.parent.shape) if view.cuts is None else tuple(position(*x) for x in view.cuts)
+            positions = (
+                (None,) * len(view.parent.shape) if view.cuts is None else tuple(position(*x) for x in view.cuts)
+            )
             view = view.parent
         return view, positions
 
