@@ -20,6 +20,7 @@ from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.products.plan import ProductPlan
+from fusion.cpu_kernels.products.streams import paired
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.scatters import scatter_stages
@@ -84,7 +85,7 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        planned = [_work(launch, buffers) for launch in launches]
+        planned = [_work(launch, buffers, partner) for launch, partner in paired(launches)]
         tasks = _tasks([each for own, _ in planned for each in own])
         return runtime.make_runner(tasks, buffers, cells, most(0, *(scratch for _, scratch in planned)))
 
@@ -133,10 +134,10 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
     return (ProductPlan if launch.attention is None else AttentionPlan)(launch, host_target(), scratch)
 
 
-def _work(launch: Launch, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
+def _work(launch: Launch, scratch: int, partner: Launch | None) -> tuple[Sequence[Stage | runtime.Repetition], int]:
     """With the bytes that it needs in the buffer numbered `scratch`."""
     if launch.product is not None:
-        plan = _product_plan(launch, scratch)
+        plan = ProductPlan(launch, host_target(), scratch, partner) if partner else _product_plan(launch, scratch)
         return plan.stages, plan.scratch_bytes
     if launch.scattering is not None:
         return scatter_stages(launch, host_target(), scratch)

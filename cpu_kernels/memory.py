@@ -9,7 +9,7 @@ from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType, part_of
 from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD, Code, Operand, Value, Word, raw
 from fusion.cpu_kernels.vector import Emitter, Vector, element_type, vector_type
 
-_INTO_L2 = 2
+_INTO_L2, INTO_L1 = 2, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,11 +145,11 @@ class VectorMemory:
         count = self.builder.asm(hide, "", "=r,0", [span.count.value], side_effect=False)
         return self.active(Span(span.lanes, self.code.word(count)))
 
-    def prefetch(self, pointer: Value, size: int) -> None:
+    def prefetch(self, pointer: Value, size: int, locality: int = _INTO_L2) -> None:
         """Ask for the lines of `size` bytes. It cannot fault."""
         for start in range(0, size, CACHE_LINE):
             line = self.code.advance(pointer, start)
-            self.code.call("llvm.prefetch.p0", VOID, line, INT(0), INT(_INTO_L2), INT(1))
+            self.code.call("llvm.prefetch.p0", VOID, line, INT(0), INT(locality), INT(1))
 
     def gather(self, pointer: Value, dtype: DType, offsets: Vector) -> Vector:
         """The elements at these offsets, all of which exist."""

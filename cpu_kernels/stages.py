@@ -91,7 +91,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case AttentionVariant():
             return frame.over_items(QueryBlocks(frame, variant).write)
         case ThinVariant():
-            return frame.over_items(thin.Thin(frame, variant).write)
+            writer = thin.Thin(frame, variant)
+            return frame.over_items(writer.write_both if variant.both else writer.write)
         case DepthwiseVariant():
             return frame.over_items(depthwise.Depthwise(frame, variant).write)
 

@@ -7,14 +7,16 @@ import itertools
 import numpy as np
 import pytest
 
+import fusion as fx
 from fusion.core.counters import counters
 from fusion.core.layout import Layout
 from fusion.core.products import Blocks, Operand, Product, Window
 from fusion.cpu_kernels import compiler, runtime, stages
 from fusion.cpu_kernels.backend import CpuBackend
 from fusion.cpu_kernels.products.plan import ProductPlan
-from fusion.cpu_kernels.products.variants import sum_dtype
-from fusion.cpu_kernels.products.weights import is_streamed, pack_stage, weights_of
+from fusion.cpu_kernels.products.streams import paired, streamed
+from fusion.cpu_kernels.products.variants import ThinVariant, sum_dtype
+from fusion.cpu_kernels.products.weights import pack_stage, weights_of
 from fusion.cpu_kernels.target import parse_target
 from tests.launches import Builder, assert_same
 from tests.test_cpu_skeletons import HOST, guarded
@@ -250,14 +252,88 @@ def test_kernels_compile_for_other_processors(op, name, types, instruction):
     assert compiler.compile_module(stages.build(last.epilogue, target), target)
 
 
+def plan_of(rng, left, right, target=HOST):
+    build, product, total, _ = begin(rng, "matmul", left, right, (*left.shape[:-1], right.shape[-1]))
+    build.result(total)
+    return ProductPlan(finish(build, product), target, 9)
+
+
 @pytest.mark.parametrize(("name", "types"), [("host", "ff"), ("host", "dd"), ("avx2", "fe"), ("generic", "ee")])
 def test_thin_products(name, types):
     target, rng = runnable(name), np.random.default_rng(8)
-    for m, k, n in [(1, 2051, 131), (4, 129, 1601)][types == "dd" :][: 2 if name == "host" else 1]:
+    shapes = {"ff": [(1, 2051, 131), (1, 17, 7001), (2, 17001, 17), (13, 801, 263), (1601, 129, 4), (70, 65, 1)]}
+    for m, k, n in shapes.get(types, [(7, 4103, 261) if name == "host" else (3, 601, 131)]):
         left = numbers(rng, (k, m), types[0]).T
         for right in (numbers(rng, (k, n), types[1])[::-1], numbers(rng, (n, k), types[1]).T):
-            assert is_streamed(begin(rng, "matmul", left, right, (m, n))[1])
+            assert any(isinstance(stage.variant, ThinVariant) for stage in plan_of(rng, left, right, target).stages)
             check(target, rng, "matmul", left, right, (m, n))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("host", "f"), ("avx2", "d")])
+def test_long_sums_with_few_results_are_cut_into_parts(name, dtype):
+    target, rng = runnable(name), np.random.default_rng(10)
+    left, right = numbers(rng, (37, 5003), dtype), numbers(rng, (5003, 61), dtype)
+    assert len(plan_of(rng, left, right, target).stages[-1].variant.loops) == 2
+    check(target, rng, "matmul", left, right, (37, 61))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("host", "f"), ("host", "e"), ("avx2", "d")])
+def test_half_of_a_symmetric_product_is_mirrored_and_each_result_is_written_once(name, dtype):
+    target, rng = runnable(name), np.random.default_rng(11)
+    for shape, axes in [((40, 317), (1, 0)), ((317, 35), (0, 1)), ((4200, 125), (1, 0)), ((2, 127, 33), (0, 1, 2))]:
+        left = numbers(rng, shape, dtype).transpose(axes)
+        build, product, total, expected = begin(rng, "matmul", left, left.mT, (*left.shape[:-1], left.shape[-2]))
+        updated = numbers(rng, expected.shape, expected.dtype)
+        build.store(updated, build.op("add", total, build.load(updated)))
+        launch = finish(build, product._replace(right=product.right._replace(buffer=product.left.buffer)))
+        assert any(getattr(stage.variant, "mirrored", False) for stage in ProductPlan(launch, target, 9).stages)
+        for buffers in run(target, build, launch):
+            assert_same(buffers[len(build.arrays) - 1], expected + updated)
+
+
+def then_by_the_other_side(a, x, r):
+    return np.abs(a @ x) @ a
+
+
+def each_side(a, x, r):
+    return r @ a, x + 1, a @ x
+
+
+def by_the_reversed_results(a, x, r):
+    return (a @ x)[::-1] @ a
+
+
+def by_shifted_results(a, x, r):
+    r[1:] = (a[:-1] @ x) - 1
+    return r[:-1] @ a[:-1]
+
+
+def by_scaled_results(a, x, r):
+    q = a @ x
+    return np.floor(q / np.abs(q).max() * 4) @ a
+
+
+def the_other_way_round(a, x, r):
+    return a @ (r @ a)
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"),
+    [
+        (then_by_the_other_side, 1),
+        (each_side, 1),
+        (by_the_reversed_results, 2),
+        (by_shifted_results, 2),
+        (by_scaled_results, 2),
+        (the_other_way_round, 2),
+    ],
+)
+def test_vectors_by_both_sides_of_a_matrix_share_a_pass_if_they_may(function, passes, monkeypatch):
+    rng, found = np.random.default_rng(12), []
+    monkeypatch.setattr("fusion.cpu_kernels.backend.paired", lambda each: found.extend(paired(each)) or paired(each))
+    a, x, r = (numbers(rng, shape, "d") for shape in ((1003, 173), 173, 1003))
+    np.testing.assert_equal(fx.jit(function, device="cpu", strict=True)(a, x, r.copy()), function(a, x, r.copy()))
+    assert sum(streamed(launch) is not None for launch, _ in found) == passes
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("host", "B"), ("avx2", "b"), ("generic", "B")])

@@ -11,7 +11,8 @@ from fusion.core.sizes import least, most
 from fusion.cpu_kernels.attention.variants import MOST_ROWS, OWN_WORDS, SUM_BYTES, AttentionVariant, AttentionWords
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.products import launches
-from fusion.cpu_kernels.products.plan import epilogue_of, even_part
+from fusion.cpu_kernels.products.plan import epilogue_of
+from fusion.cpu_kernels.products.variants import even_part
 from fusion.cpu_kernels.products.weights import Weights, axis_table, pack_stage, product_of, tile_height, weights_of
 from fusion.cpu_kernels.stages import Stage, ordinary_stage
 from fusion.cpu_kernels.target import Target

@@ -1,12 +1,13 @@
-"""The parts of a product that are ordinary launches: zero points, and copies of the left operand."""
+"""The parts of a product that are ordinary launches: zero points, copies of the left operand, and partial sums."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from fusion.core.dtypes import DType, Shape, Strides, to_bits
-from fusion.core.kernel import ACCESSES, Kernel, Launch
+from fusion.core.kernel import ACCESSES, Access, Kernel, Launch
 from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import Op
-from fusion.core.product_loops import LaunchWriter, window_shape
+from fusion.core.product_loops import Factor, LaunchWriter, summing, window_shape
 from fusion.core.products import Operand, Product, ProductKind
 from fusion.cpu_kernels.products.variants import code_shift
 
@@ -68,6 +69,20 @@ def store_zero_point(launch: Launch, side: int, count: int, buffer: int, offset:
     """Writes the left (0) or the right (1) zero point of the first `count` columns."""
     writer = _PartWriter(launch)
     return writer.store(writer.zero_point(side, (1,)), buffer, Layout((count,), (1,), offset))
+
+
+def store_sums(launch: Launch, to: Operand) -> Launch:
+    """An epilogue that stores the sums as they are."""
+    writer = _PartWriter(launch)
+    stored = writer.store(writer.add(Op.PRODUCT, to.dtype, attribute=ProductKind.MATMUL), to.buffer, to.layout)
+    return dataclasses.replace(stored, scalars=())
+
+
+def add_parts(launch: Launch, sums: Operand) -> Launch:
+    """The launch with a sum over the first axis of `sums` in place of its product."""
+    (parts, *shape), (step, *strides), offset = sums.layout
+    factor = Factor(sums.dtype, Access(sums.buffer, offset, (tuple(strides), (step,))))
+    return summing(launch, (tuple(shape), (parts,)), [factor])
 
 
 def _copy(launch: Launch, source: Operand, to: Operand) -> Launch:

@@ -1,4 +1,4 @@
-"""Writes the kernel that packs the right operand. An item is one panel of one group."""
+"""Writes the kernel that packs the right operand. An item is some terms of one panel of one group."""
 
 from fusion.core.dtypes import INT32
 from fusion.cpu_kernels.code import Operand, Value, Word
@@ -25,14 +25,15 @@ class Packer:
         dtype = self.variant.source
         if self.arithmetic.total == INT32:
             self.sums = [Sum(memory, INT32, panel.lanes) for _ in range(panel.vectors)]
-        panels = words.columns.divided_up(panel.width)
-        column = item % panels * panel.width
+        panels, pieces = words.columns.divided_up(panel.width), words.run.divided_up(words.item_terms)
+        number, group, begin = item % panels, item // (panels * pieces), item // panels % pieces * words.item_terms
+        column = number * panel.width
         columns = (words.columns - column).at_most(panel.width)
-        offset = frame.offset(len(words), words.group_axes, item // panels) + column * words.column_stride
+        offset = frame.offset(len(words), words.group_axes, group) + column * words.column_stride
         source = memory.at(frame.buffer(words.source_buffer, 0), words.source_offset + offset, dtype)
-        packed = frame.buffer(words.buffer, words.byte_offset + item * words.panel_bytes)
-        filled = code.variable(0)
-        with code.loop(0, words.runs) as run, code.loop(0, words.run, STAGED_ROWS) as first:
+        packed = frame.buffer(words.buffer, words.byte_offset + (group * panels + number) * words.panel_bytes)
+        filled, end = code.variable(begin * panel.step_bytes), (begin + words.item_terms).at_most(words.run)
+        with code.loop(0, words.runs) as run, code.loop(begin, end, STAGED_ROWS) as first:
             terms = (words.run - first).at_most(STAGED_ROWS)
             start = memory.at(source, (run * words.run + first) * words.term_stride, dtype)
             term_stride: Operand = words.term_stride

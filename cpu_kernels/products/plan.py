@@ -6,20 +6,19 @@ import os
 from typing import NamedTuple
 
 from fusion.core.dtypes import INT32, DType, Shape
-from fusion.core.kernel import Access, Launch
-from fusion.core.layout import contiguous, merge_axes
+from fusion.core.kernel import Launch
+from fusion.core.layout import Layout, contiguous, merge_axes
 from fusion.core.operations import Op
-from fusion.core.product_loops import Factor, as_reduction, summing, window_shape
+from fusion.core.product_loops import as_reduction, window_shape
 from fusion.core.products import Blocks, Operand, Product, ProductKind, sum_dtype
-from fusion.core.sizes import least, most
+from fusion.core.sizes import least, most, same
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
-from fusion.cpu_kernels.products import launches, variants
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STREAMS, STRIP, Panel
+from fusion.cpu_kernels.products import launches, streams, variants
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel, even_part
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
-    is_streamed,
     pack_stage,
     product_of,
     tile_height,
@@ -31,36 +30,44 @@ from fusion.cpu_kernels.variant import MOST_LANES, Loop, Variant, task_words
 
 # With no more rows than this, packing the right operand on each call costs more than tiles save.
 _THIN_ROWS = 2
-# Reading a 1024 x 1024 right operand in place was 3 times as fast as packing it for 4 rows, and level for 256.
-_MOST_ROWS_IN_PLACE = 256
+# Reading a right operand in place was 3 times as fast as packing it for 4 rows, and level for 256. If its lines are
+# whole pages apart they compete for a few sets of the cache, and it was level for 100.
+_MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_PAGES, _PAGE = 256, 100, 4096
 # Reading a transposed left operand in place was 1.3 times as fast as copying it for 2 panels, and level for 4.
 _FEW_PANELS = 2
 # Wider windows share one kernel, which loads a pixel for each product.
 _WIDEST_UNROLLED_WINDOW = 7
 # The part of a panel that all tiles of a block read before they go on. 16 KiB was 4% slower, and 256 no faster.
 _CHUNK_BYTES = 64 << 10
-# A left operand this small stays in each core's cache while the core works through panels of its own.
-_CACHED_BYTES = 512 << 10
+# A left operand this small stays in the caches while each core works through panels of its own.
+_CACHED_BYTES = 4 << 20
 # Enough that the last item to finish keeps the other cores waiting for little.
 _ITEMS_PER_CORE = 8
 # A depthwise block shares the first-level cache with a window's rows of the image.
 _DEPTHWISE_BLOCK_BYTES = 8 << 10
-# The elements in an item of a thin product, and the terms for each sum that it stores. Sharing out whole rows of a
-# matrix of 768 columns was 1.25 times as fast as sharing out its columns.
-_THIN_ITEM, _THIN_TERMS = 1 << 17, 96
+# A sum is cut into parts that read this many elements for each sum that they store, if there are enough of those.
+_LONG_SUM, _SHORTEST_PART, _READ_PER_SUM, _FEWEST_PARTS = 4096, 512, 8, 4
+# With fewer terms, computing a sum takes less time than mirroring it.
+_FEWEST_MIRRORED_TERMS = 32
 Axes = list[tuple[int, int]]
 
 
 class ProductPlan:
-    """The stages of a launch, and the bytes that they need in the buffer numbered `scratch`."""
+    """The stages of a launch, and the bytes that they need in the buffer numbered `scratch`.
 
-    def __init__(self, launch: Launch, target: Target, scratch: int) -> None:
-        self._launch, self._target, self._scratch = launch, target, scratch
-        self._product = product = product_of(launch)
+    With a `partner`, they are also those of that launch, which `streams.paired` has found.
+    """
+
+    def __init__(self, launch: Launch, target: Target, scratch: int, partner: Launch | None = None) -> None:
+        thin = streams.streamed(launch)
+        self._launch, self._target, self._scratch = thin or launch, target, scratch
+        self._product = product = product_of(self._launch)
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         weights = weights_of(launch, target)
-        if is_streamed(product):
+        if partner is not None:
+            self._both(partner)
+        elif thin is not None:
             self._thin()
         elif weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
@@ -140,23 +147,35 @@ class ProductPlan:
         """Whether the rows of a matrix can serve as the steps of its panels, and are not read often enough to pack."""
         if weights.dtype != weights.panel.held or self._product.kind != ProductKind.MATMUL or self._product.blocks:
             return False
-        is_cheaper = self._rows_per_matrix(weights) <= _MOST_ROWS_IN_PLACE
+        rows, is_aliased = self._rows_per_matrix(weights), weights.term_stride * weights.dtype.itemsize % _PAGE == 0
+        is_cheaper = rows <= (_MOST_ROWS_BY_PAGES if is_aliased else _MOST_ROWS_IN_PLACE)
         return weights.column_stride == 1 and weights.columns >= weights.panel.width and is_cheaper
 
     def _tiles(self, weights: Weights) -> None:
         product, panel = self._product, weights.panel
-        right, left = self._tiled_right(weights), self._tiled_left(weights)
-        walk = (_walk_matrices if product.kind == ProductKind.MATMUL else _walk_images)(product, left, weights, right)
-        rows, groups = (math.prod(extent for extent, _ in axes) for axes in (walk.rows, walk.left_groups))
-        height = tile_height(panel, self._target, product.blocks is not None)
-        block_rows = _block_rows(rows, groups * weights.panels, panel, height)
+        right, is_symmetric = self._tiled_right(weights), _is_symmetric(product)
+        if is_symmetric and right.buffer == self._scratch and len(product.shape) == 2:
+            # The columns of the panels are the rows of the left operand.
+            place, rows = (right.buffer, right.offset), weights.columns
+            walk = _Walk([(weights.panels, right.stride), (panel.width, panel.held.itemsize)], [], [], [0], right.step)
+        else:
+            left = self._tiled_left(weights)
+            walker = _walk_matrices if product.kind == ProductKind.MATMUL else _walk_images
+            place, walk = _place(left), walker(product, left, weights, right)
+            rows = math.prod(extent for extent, _ in walk.rows)
+        groups = math.prod(extent for extent, _ in walk.left_groups)
+        mirrored = is_symmetric and rows == weights.columns > panel.width and weights.run >= _FEWEST_MIRRORED_TERMS
+        height = min(tile_height(panel, self._target, product.blocks is not None), _lowest_height(rows))
         blocks = product.blocks
         segments, per_chunk = (_blocks(walk, blocks), 1) if blocks else _segments(walk, weights)
+        per_part = _segments_per_part(product, segments, rows, groups)
+        parts = -(-len(segments) // per_part)
+        block_rows = _block_rows(rows, parts * groups * weights.panels, panel, height)
         per_step = blocks.per_byte if blocks else 1
         scales = (*_place(blocks.scales), blocks.scales.layout.strides[-2]) if blocks else (0, 0, 0)
-        left_bytes = rows * weights.run * per_step * left.dtype.itemsize
+        left_bytes = rows * weights.run * per_step * panel.arithmetic.left.itemsize
         spare = least(_CACHED_BYTES, weights.panels * weights.panel_bytes) - left_bytes
-        operands = (*_place(left), right.buffer, right.offset, *self._zero_points(panel.sums_rows))
+        operands = (*place, right.buffer, right.offset, *self._zero_points(panel.sums_rows))
         words = variants.TileWords(
             rows=rows,
             columns=weights.columns,
@@ -173,6 +192,8 @@ class ProductPlan:
             group_axes=len(walk.left_groups),
             segments=len(segments),
             segments_per_chunk=per_chunk,
+            segments_per_part=per_part,
+            groups=groups,
             scales_buffer=scales[0],
             scales_offset=scales[1],
             scales_pitch=scales[2],
@@ -185,34 +206,43 @@ class ProductPlan:
         )
         left_shift = variants.code_shift(product.left.dtype, panel.arithmetic.left)
         right_shift = variants.code_shift(product.right.dtype, panel.arithmetic.right)
-        items = groups * weights.panels * -(-rows // block_rows)
+        items = parts * groups * weights.panels * -(-rows // block_rows)
         cycles = groups * weights.panels * (rows + 2) * weights.runs * weights.run_steps * per_step * panel.registers
-        variant = variants.TileVariant(panel, height, left_shift, right_shift, blocks.per_byte if blocks else 0)
-        self._finish(variant, (*operands, *words, *tables), items, cycles)
+        per_byte = blocks.per_byte if blocks else 0
+        variant = variants.TileVariant(panel, height, left_shift, right_shift, per_byte, mirrored)
+        self._finish(variant, (*operands, *words, *tables), items, cycles, parts)
 
     def _thin(self) -> None:
-        left, right, total = self._product.left, self._product.right, sum_dtype(self._product.left.dtype)
+        left, total = self._product.left, sum_dtype(self._product.left.dtype)
         if left.dtype != total or left.layout.strides[-1] != 1:
             left = self._dense_left(total)
-        rows, (terms, columns) = int(left.layout.shape[0]), right.layout.shape
-        lanes, along_terms = self._target.vector_bytes // total.itemsize, bool(right.layout.strides[1] != 1)
-        unit, room = CACHE_LINE // total.itemsize, BLOCK_BYTES // (rows * total.itemsize)
-        if along_terms:
-            width, depth = even_part(columns, most(_THIN_ITEM // terms, 4 * unit), unit), terms
-        else:
-            width, parts = even_part(columns, room, unit), 1
-            while 2 * parts * most(_THIN_ITEM // width, _THIN_TERMS * rows) <= terms:
-                parts *= 2  # which most numbers of cores divide
-            depth = -(-terms // (parts * STREAMS)) * STREAMS
-        parts, pitch = -(-terms // depth), -(-columns // unit) * unit
-        start = self._reserve(parts * rows * pitch * total.itemsize)
-        strides = left.layout.strides[0], right.layout.strides[along_terms]
-        words = (*_place(left), *_place(right), self._scratch, start, columns, terms, width, depth, pitch, *strides)
-        variant = variants.ThinVariant(total, right.dtype, lanes, rows, along_terms)
-        cycles = (rows + 2) * terms * columns / lanes
-        self.stages.append(Stage(variant, variants.ThinWords(*words), parts * -(-columns // width), cycles))
-        sums = Factor(total, Access(self._scratch, start // total.itemsize, ((pitch, 1), (rows * pitch,))))
-        self.stages.append(ordinary_stage(summing(self._launch, (self._product.shape, (parts,)), [sums]), self._target))
+        variant, words = streams.cut(self._product, left.layout.strides[0], self._target)
+        parts = -(-words.terms // words.depth)
+        cycles = (words.rows + 2) * words.terms * words.columns / variant.lanes
+        operands = (*_place(left), *_place(self._product.right), 0, 0)
+        self._finish(variant, (*operands, *words), parts * -(-words.columns // words.width), cycles, parts)
+
+    def _both(self, partner: Launch) -> None:
+        left, right, second = self._product.left, self._product.right, product_of(partner)
+        variant, words = streams.cut(self._product, 0, self._target)
+        words, lines = streams.cut_for_both(words, right.dtype.itemsize)
+        parts = -(-words.columns // lines)
+        sums = self._partial_sums(parts, second.shape)
+        more = variants.BothWords(
+            *_place(second.left), *_place(sums), sums.layout.strides[0] * sums.dtype.itemsize, lines
+        )
+        cycles = 4 * words.terms * words.columns / variant.lanes
+        self._finish(variant._replace(both=True), (*_place(left), *_place(right), 0, 0, *words, *more), parts, cycles)
+        self.stages.append(ordinary_stage(launches.add_parts(partner, sums), self._target))
+
+    def _partial_sums(self, parts: int, shape: Shape) -> Operand:
+        """Room for those of each part, in whole cache lines."""
+        total = sum_dtype(self._product.left.dtype)
+        size = -(-math.prod(shape) * total.itemsize // CACHE_LINE) * CACHE_LINE
+        strides = size // total.itemsize, *contiguous(shape).strides
+        return Operand(
+            self._scratch, total, Layout((parts, *shape), strides, self._reserve(parts * size) // total.itemsize)
+        )
 
     def _depthwise(self) -> None:
         product = self._product
@@ -248,17 +278,24 @@ class ProductPlan:
 
     def _finish(
         self,
-        variant: variants.TileVariant | variants.DepthwiseVariant,
+        variant: variants.TileVariant | variants.ThinVariant | variants.DepthwiseVariant,
         words: tuple[int, ...],
         items: int,
         cycles: float,
+        parts: int = 1,
     ) -> None:
-        epilogue, epilogue_words = epilogue_of(self._launch)
-        lanes = register_lanes(self._launch.kernel, self._target)
-        cost = sum(operation_cost(step.op, lanes) for step in self._launch.kernel.instructions)
-        cycles += cost * math.prod(self._product.shape) / lanes
+        """The sums of several parts are stored, and an ordinary stage adds them up and runs the epilogue."""
+        launch, after = self._launch, []
+        if parts > 1:
+            sums = self._partial_sums(parts, self._product.shape)
+            after.append(ordinary_stage(launches.add_parts(launch, sums), self._target))
+            launch = launches.store_sums(launch, sums)
+        epilogue, epilogue_words = epilogue_of(launch)
+        lanes = register_lanes(launch.kernel, self._target)
+        cost = sum(operation_cost(step.op, lanes) for step in launch.kernel.instructions)
+        cycles += cost * launch.iterations(0) / lanes
         parameters = (variants.LEFT + len(words), *words, *epilogue_words)
-        self.stages.append(Stage(variant, parameters, items, cycles, epilogue))
+        self.stages += [Stage(variant, parameters, items, cycles, epilogue), *after]
 
 
 class _Panels(NamedTuple):
@@ -334,11 +371,26 @@ def _blocks(walk: _Walk, blocks: Blocks) -> Axes:
     return [(n * blocks.size * walk.step, blocks.size // blocks.per_byte) for n in range(count)]
 
 
-def even_part(total: int, room: int, unit: int) -> int:
-    """The size, a multiple of `unit` and at most `room`, that cuts `total` into few parts of nearly equal size."""
-    units = -(-total // unit)
-    parts = -(-units // (room // unit))
-    return -(-units // parts) * unit
+def _segments_per_part(product: Product, segments: Axes, rows: int, groups: int) -> int:
+    """A long sum with few results is cut, so that all cores have work, and the operands of a part stay in the cache."""
+    columns, terms = product.shape[-1], product.left.layout.shape[-1]
+    if product.kind != ProductKind.MATMUL or product.right.dtype.kind != "f" or product.packed or terms < _LONG_SUM:
+        return len(segments)
+    depth = most(_SHORTEST_PART, _READ_PER_SUM * rows * columns // (rows + columns))
+    return -(-depth // segments[0][1]) if terms >= _FEWEST_PARTS * depth and groups == 1 else len(segments)
+
+
+def _is_symmetric(product: Product) -> bool:
+    """Whether it is that of a matrix of floats with its own transpose."""
+    left, right = product.left, product.right
+    if product.kind != ProductKind.MATMUL or left.dtype.kind != "f" or left[:2] != right[:2]:
+        return False
+    return same(left.layout, streams.transposed(right.layout))
+
+
+def _lowest_height(rows: int) -> int:
+    """Very few rows have lower tiles of their own, so that a tile's registers are not spent on rows that are absent."""
+    return 1 if rows == 1 else 4 if rows <= 4 else MOST_BLOCK_ROWS
 
 
 def _block_rows(rows: int, panels: int, panel: Panel, height: int) -> int:

@@ -21,7 +21,13 @@ from fusion.cpu_kernels.products.variants import (
     TileVariant,
     TileWords,
 )
+from fusion.cpu_kernels.transpose import Lines, transpose
 from fusion.cpu_kernels.vector import Vector
+
+# The sums that hide the latency of two FMA units. The rows that are left over are taken in tiles of so many.
+_FEWEST_SUMS = 8
+# Larger blocks are transposed little faster, and take far longer to compile.
+_MIRRORED_BLOCK = 8
 
 
 class Tiles:
@@ -33,23 +39,32 @@ class Tiles:
         self.left_table = self.row_table + words.row_axes * 2
         self.right_table = self.left_table + words.group_axes * 2
         self.segment_table = self.right_table + words.group_axes * 2
-        self.block = self.code.scratch(BLOCK_BYTES + CACHE_LINE)  # the epilogue reads whole registers
-        self.row_offsets = self.code.scratch(MOST_BLOCK_ROWS * WORD_BYTES)
+        self.block = self.code.scratch(BLOCK_BYTES + variant.height * self.panel.row_bytes)  # a last tile is whole
+        self.row_offsets = self.code.scratch((MOST_BLOCK_ROWS + variant.height) * WORD_BYTES)
         self.initial_row = self.code.scratch(self.panel.row_bytes)
         self.right_zeros = self.code.scratch(self.panel.row_bytes)
 
     def write(self, item: Word) -> None:
-        frame, code, words, panel = self.frame, self.code, self.words, self.panel
+        code, words, panel = self.code, self.words, self.panel
         blocks, panels = words.rows.divided_up(words.block_rows), words.columns.divided_up(panel.width)
-        group, within = item // (blocks * panels), item % (blocks * panels)
+        matrix, within = item // (blocks * panels), item % (blocks * panels)
+        part, group = matrix // words.groups, matrix % words.groups
         panels_outermost = words.panels_outermost.differs(0)
         inner = code.select(panels_outermost, blocks, panels)
         row = code.select(panels_outermost, within % inner, within // inner) * words.block_rows
         number = code.select(panels_outermost, within // inner, within % inner)
-        rows = (words.rows - row).at_most(words.block_rows)
+        end = (row + words.block_rows).at_most(words.rows)
+        if not self.variant.mirrored:
+            self._write_block(part, group, row, end - row, number)
+            return
+        row = code.select(row < number * panel.width, number * panel.width, row)
+        with code.when(row < end):
+            self._write_block(part, group, row, end - row, number)
+
+    def _write_block(self, part: Word, group: Word, row: Word, rows: Word, number: Word) -> None:
+        frame, words, panel = self.frame, self.words, self.panel
         columns = (words.columns - number * panel.width).at_most(panel.width)
         column = group * words.columns_per_group + number * panel.width
-
         right_offset = frame.offset(self.right_table, words.group_axes, group)
         left = frame.operand(LEFT, frame.offset(self.left_table, words.group_axes, group))
         overlap = number * panel.width - (number * panel.width).at_most(words.last_panel)
@@ -57,9 +72,25 @@ class Tiles:
         right = frame.operand(RIGHT, right_offset)
         self._locate_rows(row, rows)
         self._start_sums(right, column)
-        self._sum_block(left, right, rows, column)
-        block = self.memory.at(self.block, overlap, self.total)
-        frame.finish_block(block, panel.width, group * words.rows_per_group + row, rows, column, columns)
+        self._sum_block(left, right, rows, column, part * words.segments_per_part)
+        block, top = (
+            self.memory.at(self.block, overlap, self.total),
+            (part * words.groups + group) * words.rows_per_group,
+        )
+        frame.finish_block(block, panel.width, top + row, rows, column, columns)
+        if self.variant.mirrored:
+            self._mirror(block, top, row, rows, column, columns)
+
+    def _mirror(self, block: Value, top: Word, row: Word, rows: Word, column: Word, columns: Word) -> None:
+        """Finish the transpose of those rows that lie below the panel's square on the diagonal."""
+        code, width = self.code, self.panel.width
+        first = code.select(row < column + width, column + width, row)
+        count = row + rows - first
+        with code.when(count > 0):
+            turned = code.scratch(BLOCK_BYTES + CACHE_LINE)  # the epilogue reads whole registers
+            source = Lines(self.memory.at(block, (first - row) * width, self.total), width, count)
+            transpose(self.memory, Lines(turned, count, columns), source, self.total, _MIRRORED_BLOCK)
+            self.frame.finish_block(turned, count, top + column, columns, first, count)
 
     def _locate_rows(self, first: Word, rows: Word) -> None:
         code = self.code
@@ -91,22 +122,27 @@ class Tiles:
                 initial -= (self._broadcast(zeros) + self.variant.left_shift) * sums
             memory.write(memory.at(self.initial_row, start, self.total), initial)
 
-    def _sum_block(self, left: Value, right: Value, rows: Word, column: Word) -> None:
+    def _sum_block(self, left: Value, right: Value, rows: Word, column: Word, begin: Word) -> None:
         code, words, height = self.code, self.words, self.variant.height
-        chunk_start = code.variable(code.address(right))
-        with code.loop(0, words.segments, words.segments_per_chunk) as first:
-            last = (first + words.segments_per_chunk).at_most(words.segments)
+        short = min(height, -(-_FEWEST_SUMS // self.panel.registers))
+        with code.loop(rows, rows + (short - 1)) as row:
+            code.cell(self.row_offsets, row).set(code.cell(self.row_offsets).get())
+        end = (begin + words.segments_per_part).at_most(words.segments)
+        skipped = begin * self.frame.pair(self.segment_table, 0)[1]
+        chunk_start = code.variable(code.address(right) + skipped * words.right_step)
+        with code.loop(begin, end, words.segments_per_chunk) as first:
+            last = (first + words.segments_per_chunk).at_most(end)
             chunk = chunk_start.get()
             with code.loop(first, last) as segment:
                 steps = self.frame.pair(self.segment_table, segment)[1]
                 chunk_start.set(chunk_start.get() + steps * words.right_step)
             self._start_chunk(first, column)
             top = code.variable(0)
-            for size in (height, *(size for size in (4, 2, 1) if size < height)):
-                with code.loop(top.get(), rows - (size - 1), size) as row:
+            for size, stop in {height: rows - (height - 1), short: rows}.items():
+                with code.loop(top.get(), stop, size) as row:
                     # Each tile asks for one line of every step of the next chunk, which arrives while this is used.
                     ahead = chunk_start.get() - chunk + row // height * CACHE_LINE % self.panel.step_bytes
-                    self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first)
+                    self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first.equals(begin))
                     top.set(row + size)
 
     def _start_chunk(self, segment: Word, column: Word) -> None:
@@ -149,9 +185,8 @@ class Tiles:
                 cursor.set(cursor.get() + self.words.right_step)
         return sums
 
-    def _store(self, sums: list[list[Sum]], top: Word, first_segment: Word) -> None:
+    def _store(self, sums: list[list[Sum]], top: Word, is_first: Value) -> None:
         code, memory, panel, total = self.code, self.memory, self.panel, self.total
-        is_first = first_segment.equals(0)
         for number, row in enumerate(sums):
             place = code.advance(self.block, (top + number) * panel.row_bytes)
             earlier = code.builder.select(is_first, self.initial_row, place)

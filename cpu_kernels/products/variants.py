@@ -20,8 +20,19 @@ BLOCK_BYTES = 24 << 10
 MOST_BLOCK_ROWS = 192
 # The pixels whose sums a depthwise kernel holds in registers: enough to hide the latency of two FMA units.
 STRIP = 8
-# Those of a thin product. From memory, 4 to 12 were within a tenth of each other, and prefetching gained nothing.
+# Those of a thin product. From memory, 4 to 12 were within a tenth of each other.
 STREAMS = 6
+
+
+def registers(target: Target) -> int:
+    return 32 if target.has("avx512f") or target.is_arm else 16
+
+
+def even_part(total: int, room: int, unit: int) -> int:
+    """The size, a multiple of `unit` and at most `room`, that cuts `total` into few parts of nearly equal size."""
+    units = -(-total // unit)
+    parts = -(-units // (room // unit))
+    return -(-units // parts) * unit
 
 
 class Arithmetic(NamedTuple):
@@ -113,7 +124,10 @@ class PackVariant(NamedTuple):
 
 
 class PackWords(NamedTuple, Generic[Number]):
-    """Followed by the table of `group_axes` (extent, stride) pairs. The terms of a column are `runs` runs of `run`."""
+    """Followed by the table of `group_axes` (extent, stride) pairs. The terms of a column are `runs` runs of `run`.
+
+    An item takes `item_terms` of each run, which is all of them unless they are floats in one run.
+    """
 
     source_buffer: Number
     source_offset: Number
@@ -124,6 +138,7 @@ class PackWords(NamedTuple, Generic[Number]):
     term_stride: Number
     runs: Number
     run: Number
+    item_terms: Number
     panel_bytes: Number
     group_axes: Number
 
@@ -132,6 +147,7 @@ class TileVariant(NamedTuple):
     """`height` rows of a panel are summed in registers. The shifts are those of `code_shift`.
 
     `per_byte` is that of the product's `Blocks`, or 0 if it has none. Each segment of the sum is then one block.
+    If the sums are symmetric they are `mirrored`: those above the diagonal are taken from below it.
     """
 
     panel: Panel
@@ -139,6 +155,7 @@ class TileVariant(NamedTuple):
     left_shift: int
     right_shift: int
     per_byte: int = 0
+    mirrored: bool = False
 
 
 class TileWords(NamedTuple, Generic[Number]):
@@ -149,6 +166,7 @@ class TileWords(NamedTuple, Generic[Number]):
 
     A panel that would begin after column `last_panel` begins there, so that a matrix is not read beyond its edge.
     The scales and the zero points of one block are `scales_pitch` elements before those of the next.
+    Each part of a long sum has `segments_per_part`, and its rows are counted after all those of the part before.
     """
 
     rows: Number
@@ -166,41 +184,54 @@ class TileWords(NamedTuple, Generic[Number]):
     group_axes: Number
     segments: Number
     segments_per_chunk: Number
+    segments_per_part: Number
+    groups: Number
     scales_buffer: Number
     scales_offset: Number
     scales_pitch: Number
 
 
 class ThinVariant(NamedTuple):
-    """`rows` dense rows of the type `total`, by a matrix that is dense `along_terms` or else along its columns."""
+    """Groups of `rows` dense rows of the type `total`, by a matrix that is dense `along_terms` or along its columns.
+
+    With `both`, one row is multiplied by each side of the matrix.
+    """
 
     total: DType
     right: DType
     lanes: int
     rows: int
+    streams: int
     along_terms: bool
+    both: bool = False
 
 
 class ThinWords(NamedTuple, Generic[Number]):
-    """Buffers with offsets in bytes, and then counts of elements. The strides are those that are not 1.
+    """An item is `depth` terms of `width` columns. The strides, in elements, are those that are not 1.
 
-    An item is `depth` terms of `width` columns. The sums of each part and row are `pitch` apart. That and `width` are
-    whole registers.
+    A stream asks for the memory `ahead` bytes after the start of its line, and for that `pace` further with each step.
     """
 
-    left: Number
-    left_offset: Number
-    right: Number
-    right_offset: Number
-    sums: Number
-    sums_offset: Number
+    rows: Number
     columns: Number
     terms: Number
     width: Number
     depth: Number
-    pitch: Number
     left_stride: Number
     right_stride: Number
+    ahead: Number
+    pace: Number
+
+
+class BothWords(NamedTuple, Generic[Number]):
+    """These follow, for the second product. An item has `lines` of the matrix, and `sums_bytes` for its sums."""
+
+    left: Number
+    left_offset: Number
+    sums: Number
+    sums_offset: Number
+    sums_bytes: Number
+    lines: Number
 
 
 class DepthwiseVariant(NamedTuple):

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from fusion.core.dtypes import FLOAT32, DType
 from fusion.core.kernel import Launch
-from fusion.core.products import Product, ProductKind, is_thin
+from fusion.core.products import Product, ProductKind
 from fusion.cpu_kernels.products import launches, variants
-from fusion.cpu_kernels.products.variants import Panel
+from fusion.cpu_kernels.products.streams import is_streamed
+from fusion.cpu_kernels.products.variants import Panel, registers
 from fusion.cpu_kernels.stages import Stage
 from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.variant import STAGED_ROWS
 
 # A product with no more columns than this would leave most lanes of a tile empty, and runs as a reduction.
 _THIN_COLUMNS = {ProductKind.MATMUL: 4, ProductKind.CONV: 2}
@@ -53,12 +55,6 @@ class Weights(NamedTuple):
         return math.prod(extent for extent, _ in self.groups) * self.panels * self.panel_bytes
 
 
-def is_streamed(product: Product) -> bool:
-    """Whether it is for the kernels of `thin`."""
-    is_of_floats = product.kind == ProductKind.MATMUL and product.right.dtype.kind == "f"
-    return is_of_floats and is_thin(product.shape[-2], product.right.layout)
-
-
 def weights_of(launch: Launch, target: Target) -> Weights | None:
     """None for a product that is not worth tiles even if its right operand is packed already."""
     product = product_of(launch)
@@ -81,6 +77,8 @@ def weights_of(launch: Launch, target: Target) -> Weights | None:
 
 def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> Stage:
     dense = "columns" if weights.column_stride == 1 else "terms" if weights.term_stride == 1 else "neither"
+    is_cut = weights.runs == 1 and weights.panel.arithmetic.depth == 1
+    item_terms = STAGED_ROWS if is_cut else weights.run
     words = variants.PackWords(
         source_buffer=source,
         source_offset=weights.offset,
@@ -91,11 +89,13 @@ def pack_stage(weights: Weights, source: int, buffer: int, byte_offset: int) -> 
         term_stride=weights.term_stride,
         runs=weights.runs,
         run=weights.run,
+        item_terms=item_terms,
         panel_bytes=weights.panel_bytes,
         group_axes=len(weights.groups),
     )
     variant = variants.PackVariant(weights.panel, weights.dtype, dense)
-    return Stage(variant, (*words, *axis_table(weights.groups)), weights.size // weights.panel_bytes, weights.size / 8)
+    items = weights.size // weights.panel_bytes * (-(-weights.run // item_terms) if is_cut else 1)
+    return Stage(variant, (*words, *axis_table(weights.groups)), items, weights.size / 8)
 
 
 def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
@@ -103,14 +103,10 @@ def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
     arithmetic = variants.choose_arithmetic(left, target)
     sums_rows = launch.kernel.has_right_zero or variants.code_shift(dtype, arithmetic.right) != 0
     lanes = target.vector_bytes // arithmetic.total.itemsize
-    widest = (4 if _registers(target) == 32 else 2) // (1 + sums_rows)
+    widest = (4 if registers(target) == 32 else 2) // (1 + sums_rows)
     # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
     vectors = min(range(widest, 0, -1), key=lambda count: -(-columns // (count * lanes)) * (count + 1 / 3))
     return Panel(arithmetic, lanes, vectors, sums_rows, dtype if left == FLOAT32 != dtype else None)
-
-
-def _registers(target: Target) -> int:
-    return 32 if target.has("avx512f") or target.is_arm else 16
 
 
 def tile_height(panel: Panel, target: Target, has_blocks: bool) -> int:
@@ -118,7 +114,7 @@ def tile_height(panel: Panel, target: Target, has_blocks: bool) -> int:
 
     With blocks there are also the codes and the zero points. Spilling for them took 2.5 times as long.
     """
-    return min((_registers(target) - panel.registers * (3 if has_blocks else 1) - 2) // panel.registers, _TALLEST_TILE)
+    return min((registers(target) - panel.registers * (3 if has_blocks else 1) - 2) // panel.registers, _TALLEST_TILE)
 
 
 def product_of(launch: Launch) -> Product:

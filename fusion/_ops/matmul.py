@@ -62,10 +62,8 @@ def stacked_sums(operands: Factors, batch: Shape) -> Any:
     # Tiles gain by using each operand many times. A vector is for a reduction, unless its matrix can be streamed.
     has_vector = n == 1 or (rows if shares_right else m) == 1
     if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind == "f":
-        if shares_right and _is_worth_streaming(right.reshape(k, n), rows):
-            has_vector = False
-        elif n == 1 and not batch and _is_worth_streaming(left.T, 1):
-            return product(ProductKind.MATMUL, Factors(right.T, left.T), (1, m)).reshape(m, 1)
+        is_streamed = shares_right and _is_worth_streaming(right.reshape(k, n), rows)
+        has_vector = not (is_streamed or (n == 1 and not batch and _is_worth_streaming(left.T, 1)))
     if left.dtype.kind == "c" and not has_vector and left.size and right.size:
         return _of_complex(left, right, batch)
     if not operands.quantized and (left.dtype.kind != "f" or (has_vector and left.dtype == right.dtype)):

@@ -30,8 +30,8 @@ from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, Shap
 from fusion.core.layout import Layout
 
 EXPANDED = (FLOAT16, INT8, UINT8)
-# Smaller products gain more from fusing into a reduction. Longer sums are compensated there, and shared among threads.
-_THIN_ROWS, _THIN_SIDE, _THIN_SIZE, _MOST_THIN_TERMS = 4, 128, 1 << 16, 1 << 14
+# Smaller products gain more from fusing into a reduction, and so do shorter lines, of which a register holds several.
+_THIN_ROWS, _THIN_SIZE, _THIN_LINE, _THIN_LINES = 4, 1 << 12, 16, 6
 
 
 class ProductKind(StrEnum):
@@ -99,11 +99,11 @@ class Product(NamedTuple):
 
 
 def is_thin(rows: int, right: Layout) -> bool:
-    """Whether so few rows meet one large, dense matrix that a CPU does best to read it where it lies."""
+    """Whether so few rows meet one dense matrix that a CPU does best to read it where it lies."""
     if len(right.shape) != 2 or right.size < _THIN_SIZE or rows > _THIN_ROWS:
         return False
-    terms, columns = right.shape
-    return _THIN_SIDE <= terms <= _MOST_THIN_TERMS and columns >= _THIN_SIDE and 1 in right.strides
+    lines, line = right.shape if right.strides[1] == 1 else right.shape[::-1]
+    return 1 in right.strides and line >= _THIN_LINE and lines >= _THIN_LINES
 
 
 class Packing(NamedTuple):
