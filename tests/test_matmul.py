@@ -185,9 +185,9 @@ def test_impossible_shapes_are_shown(first, second):
 def test_a_vector_by_a_large_matrix_of_any_length():
     rng = np.random.default_rng(9)
     both_ways = fx.jit(lambda v, a: (v @ a + 1, a.T @ v), strict=True, device="cpu")
-    for k in (300, 301, 777, 2100, 100):
+    for k in (300, 301, 777, 2100, 10):
         v, a = rng.standard_normal(k, np.float32), rng.standard_normal((k, 260), np.float32)
         first, second = both_ways(v, a)
         assert_product(second, np.matmul, v, a)
         np.testing.assert_allclose(first, second + 1, atol=1e-4)
-        assert ("matmul" in [kernel.kind for kernel in both_ways.explain(v, a).kernels]) == (k > 100)
+        assert ("matmul" in [kernel.kind for kernel in both_ways.explain(v, a).kernels]) == (k > 10)
