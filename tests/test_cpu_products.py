@@ -333,7 +333,7 @@ def test_vectors_by_both_sides_of_a_matrix_share_a_pass_if_they_may(function, pa
     monkeypatch.setattr("fusion.cpu_kernels.backend.paired", lambda each: found.extend(paired(each)) or paired(each))
     a, x, r = (numbers(rng, shape, "d") for shape in ((1003, 173), 173, 1003))
     np.testing.assert_equal(fx.jit(function, device="cpu", strict=True)(a, x, r.copy()), function(a, x, r.copy()))
-    assert sum(streamed(launch) is not None for launch, _ in found) == passes
+    assert sum(streamed(launch) is not None for launch, *_ in found) == passes
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("host", "B"), ("avx2", "b"), ("generic", "B")])

@@ -97,23 +97,23 @@ def cut_for_both(words: ThinWords[int], itemsize: int) -> tuple[ThinWords[int], 
     return words._replace(width=block), -(-lines // STREAMS) * STREAMS
 
 
-def paired(launches: Sequence[Launch]) -> list[tuple[Launch, Launch | None]]:
+def paired(launches: Sequence[Launch]) -> list[tuple[Launch, ...]]:
     """The launches in an order in which they may run. Two vectors by the two sides of one matrix share a pass over it.
 
-    Those are given as the launch of dot products, and the other, which may use its results.
+    Those are given together: the launch of dot products, and the other, which may use its results.
     """
-    pairs: list[tuple[Launch, Launch | None]] = []
+    pairs: list[tuple[Launch, ...]] = []
     waiting: dict[int, tuple[int, Launch]] = {}  # for a matrix's buffer: the latest product that could share it
     for launch in launches:
-        own = streamed(launch)
+        own = streamed(launch) if launch.product is not None and 1 in launch.product.shape else None
         if own is not None and own.product is not None and _can_share(own.product):
             position, earlier = waiting.pop(own.product.right.buffer, (0, None))
-            between = (each for pair in pairs[position + 1 :] for each in pair if each is not None)
+            between = (each for pair in pairs[position + 1 :] for each in pair)
             if earlier and (pair := _pair(earlier, own)) and all(_are_unrelated(own, each) for each in between):
                 pairs[position] = pair
                 continue
             waiting[own.product.right.buffer] = len(pairs), own
-        pairs.append((launch, None))
+        pairs.append((launch,))
     return pairs
 
 
