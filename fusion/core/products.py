@@ -19,19 +19,20 @@ The `product` instruction then has two arguments: the zero points, int32 values 
 weights.
 
 The float32 left operand of a matmul may also meet float16, int8 or uint8 on the right. Those weights are expanded to
-float32 as they are read. Bytes may have `Blocks`.
+float32 as they are read. Bytes may have `Blocks`. Weights of uint16 are bfloat16: the upper halves of float32.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, Shape
+from fusion.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, DType, Shape
 from fusion.core.layout import Layout
 
 EXPANDED = (FLOAT16, INT8, UINT8)
-# Smaller products gain more from fusing into a reduction. Longer sums are compensated there, and shared among threads.
-_THIN_ROWS, _THIN_SIDE, _THIN_SIZE, _MOST_THIN_TERMS = 4, 128, 1 << 16, 1 << 14
+UPPER_HALVES = UINT16
+# Smaller products gain more from fusing into a reduction, and so do shorter lines, of which a register holds several.
+_THIN_ROWS, _THIN_SIZE, _THIN_LINE, _THIN_LINES = 4, 1 << 12, 16, 6
 
 
 class ProductKind(StrEnum):
@@ -99,11 +100,11 @@ class Product(NamedTuple):
 
 
 def is_thin(rows: int, right: Layout) -> bool:
-    """Whether so few rows meet one large, dense matrix that a CPU does best to read it where it lies."""
+    """Whether so few rows meet one dense matrix that a CPU does best to read it where it lies."""
     if len(right.shape) != 2 or right.size < _THIN_SIZE or rows > _THIN_ROWS:
         return False
-    terms, columns = right.shape
-    return _THIN_SIDE <= terms <= _MOST_THIN_TERMS and columns >= _THIN_SIDE and 1 in right.strides
+    lines, line = right.shape if right.strides[1] == 1 else right.shape[::-1]
+    return 1 in right.strides and line >= _THIN_LINE and lines >= _THIN_LINES
 
 
 class Packing(NamedTuple):
