@@ -92,7 +92,8 @@ class CpuBackend:
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
         units: list[Unit] = []
         for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
-            units += paired([*run]) if number is None else [(*run,)]
+            together = tuple(run)
+            units += paired(together) if number is None else [together]
         return Patterns(units, _work, _loaded, buffers, cells).runner()
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
