@@ -45,6 +45,7 @@ class CpuBackend:
     """Implements `Backend`. Making one compiles nothing and starts no thread."""
 
     tile_bytes = TILE_BYTES
+    takes_pipelines = False
 
     def __init__(self) -> None:
         target = host_target()
@@ -98,6 +99,9 @@ class CpuBackend:
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second)
+
+    def pipeline_cost(self, launch: Launch, /) -> None:
+        return None
 
     def has_transforms(self) -> bool:
         return False

@@ -25,6 +25,8 @@ from fusion.gpu_kernels.layouts.base import floor_power
 from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import DeviceMemory, Pool, rounded_size
 from fusion.gpu_kernels.nests import DeviceNest, NestSource, is_possible
+from fusion.gpu_kernels.pipelines.rounds import generate_pipeline
+from fusion.gpu_kernels.pipelines.timing import best_fit
 from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.skinny import is_skinny
@@ -63,6 +65,7 @@ class OpenCLBackend:
         self.growth = allowed // self.group_size if info.type == "gpu" else 1
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
         self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
+        self.takes_pipelines = info.type == "gpu"
         self._device = device
         self._queue = queue
         self._guard = DriverGuard(self)
@@ -118,6 +121,9 @@ class OpenCLBackend:
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second, self.limits, self.group_size, self.info.memory)
 
+    def pipeline_cost(self, launch: Launch, /) -> float | None:
+        return fit.cost if (fit := best_fit(launch, self.limits)) else None
+
     def has_transforms(self) -> bool:
         # Work on a device without float64 may yet move to the CPU, which has none.
         return "float64" not in self.info.lacks and transforms.library() is not None
@@ -154,6 +160,8 @@ class OpenCLBackend:
             return Recipe(foreign=[launch])
         if launch.kernel.kind == Op.SORT:
             return sort_recipe(launch, self.limits)
+        if launch.pipeline is not None and (fit := best_fit(launch, self.limits)):
+            return Recipe([partial(generate_pipeline, launch, fit, self.growth)])
         if launch.attention is not None:
             return Recipe([later(partial, generate_attention, launch, self.limits)])
         launches, workspace_bytes = cut_depth(launch)

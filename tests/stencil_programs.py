@@ -1,6 +1,6 @@
 """Seeded random time loops of stencils, which must give NumPy's bits when they run tile by tile.
 
-python -m tests.stencil_programs 0 300
+python -m tests.stencil_programs 0 300 [device]
 """
 
 import contextlib
@@ -14,9 +14,11 @@ import fusion as fx
 from fusion._jit import rounds
 from fusion._jit.loops import thresholds
 from fusion._plan import costs, plan, stencils, tiles
-from fusion._run.devices import cpu
+from fusion._run.devices import cpu, resolve
 from fusion.cpu_kernels import backend
 from fusion.cpu_kernels.pool import get_num_threads
+from fusion.gpu_kernels import backend as opencl
+from fusion.gpu_kernels.pipelines import timing
 from tests.sources import run_source
 
 
@@ -39,6 +41,21 @@ def small_tiles(cache=16 << 10):
             yield passes
         finally:
             plan._plan_of_fixed_sizes.cache_clear()
+
+
+@contextlib.contextmanager
+def small_pipelines(device, group_size=None):
+    """Likewise on an OpenCL device, with tiles of few items. Gives the launches of the pipelines."""
+    launches, backend = [], resolve(device).backend
+    tiles = {"_ROW_TILES": [((1, 64), (1, 2))], "_PLANE_TILES": [((16, 16), (2, 1))], "_LEAST_SHARE": 0.1}
+    generate = opencl.generate_pipeline
+    with (
+        small_tiles(),
+        mock.patch.multiple(timing, **tiles if group_size else {}, _BUSY_CELLS=256, _ROUNDS_PER_IDLE_ROUND=2),
+        mock.patch.multiple(backend, takes_pipelines=True, group_size=group_size or backend.group_size),
+        mock.patch.object(opencl, "generate_pipeline", lambda *args: launches.append(args[0]) or generate(*args)),
+    ):
+        yield launches
 
 
 class _Writer:
@@ -108,16 +125,17 @@ def program(seed):
     return "def program(a, b, c, forcing, log, steps):\n" + "".join(f"    {line}\n" for line in lines), shape
 
 
-def check(seed):
+def check(seed, device="cpu"):
     """Gives the number of passes."""
     source, shape = program(seed)
     function, rng = run_source(source, {"np": np})["program"], np.random.default_rng(seed)
     dtype, threads = rng.choice(["float32", "float64"]), get_num_threads()
     fx.set_num_threads(int(rng.choice([1, 2, 3, 7])))
     try:
-        with small_tiles(int(rng.choice([8, 32, 128])) << 10) as passes:
-            jitted = fx.jit(function, device="cpu")
-            for steps in (int(rng.integers(2, 12)), 70, 45):
+        cache, items = int(rng.choice([8, 32, 128])) << 10, [None, 256, 16][seed % 3]
+        with small_tiles(cache) if device == "cpu" else small_pipelines(device, items) as passes:
+            jitted = fx.jit(function, device=device)
+            for steps in (int(rng.integers(2, 12)), 70, 45)[: 3 if device == "cpu" else 2]:
                 grids, forcing = rng.random((3, *shape)).astype(dtype), rng.random(200).astype(dtype)
                 ours, theirs = ([*(each.copy() for each in grids), forcing, [], steps] for _ in range(2))
                 got, expected = (*jitted(*ours), *ours), (*function(*theirs), *theirs)
@@ -128,5 +146,5 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    counts = [check(seed) for seed in range(int(sys.argv[1]), int(sys.argv[2]))]
+    counts = [check(seed, *sys.argv[3:]) for seed in range(int(sys.argv[1]), int(sys.argv[2]))]
     print(f"all agree; {np.count_nonzero(counts)} of {len(counts)} ran in tiles")

@@ -41,13 +41,17 @@ def _graph(kernel: KernelReport) -> list[_Node]:
     launch = kernel._step.launch
     reads: dict[int, _Node] = {}
     nodes: dict[int, _Node] = {}
+    stations, sheets, _ = launch.pipeline or ((), (), None)
+    tapped = {tap.instruction: sheets[tap.sheet].value for station in stations for tap in station.taps}
 
     def read(buffer: int, dtype: object) -> _Node:
         return reads.setdefault(buffer, _Node(f"read {dtype}", "read", buffer=kernel._buffer(buffer)))
 
     for n, (op, dtype, args, attribute, _) in enumerate(launch.kernel.instructions):
         sources = [nodes[arg] for arg in args if arg in nodes]
-        if op in READS:
+        if n in tapped:
+            sources = [nodes[tapped[n]]] if tapped[n] in nodes else []
+        elif op in READS:
             sources.insert(0, read(launch.accesses[attribute].buffer, dtype))
         elif op == Op.PRODUCT and launch.product is not None:
             sources += [read(each.buffer, each.dtype) for each in launch.product.operands if each.buffer >= 0]

@@ -84,6 +84,8 @@ class KernelReport:
         computes = f"computes {operations}" if operations else "copies"
         heading = f"{self._heading}, from {' and '.join(places_of(self.lines))}" if self.lines else self._heading
         tiled = ["runs tile by tile with its neighbours, in one pass"] if self._step.launch.tiling else []
+        if pipeline := self._step.launch.pipeline:
+            tiled = [f"takes {sum(not each.is_source for each in pipeline.stations)} sweeps over the grid in one pass"]
         return "\n     ".join((heading, computes, self._traffic, *tiled, f"ends because {self.reason}"))
 
     __repr__ = __str__
@@ -100,7 +102,7 @@ def _bytes(launch: Launch, ops: tuple[Op, ...]) -> int:
     """Counts each element once for each access that reaches it."""
     total = 0
     for instruction in launch.kernel.instructions:
-        if instruction.op in ops:
+        if instruction.op in ops and launch.accesses[instruction.attribute].buffer >= 0:
             count = 1
             for extents, strides in zip(launch.extents, launch.accesses[instruction.attribute].strides, strict=True):
                 for extent, stride in zip(extents, strides, strict=True):

@@ -14,6 +14,7 @@ from typing import Any
 
 from fusion._jit.pieces import load, store
 from fusion._jit.regions import Region
+from fusion._jit.residence import Residence
 from fusion._jit.scopes import bound_by, mentioned_in
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.splitting import Piece, SplitFunction
@@ -48,7 +49,9 @@ class Rounds:
         self._sites: dict[tuple[int, int], Site] = {}  # by count and step
         self._attempts = collections.Counter[Hashable]()
 
-    def run(self, counter: Counter | None, variables: dict[str, Any], record: Record) -> Any:
+    def run(
+        self, counter: Counter | None, variables: dict[str, Any], residence: Residence | None, record: Record
+    ) -> Any:
         """The outcome of some rounds, of which the first begins now. None if there is none."""
         if counter is None and self._target is not None:
             return None
@@ -61,9 +64,10 @@ class Rounds:
             return None
         form = count, counter[1] if counter else 0
         site = self._sites.get(form) or self._sites.setdefault(form, Site())
-        outcome = site.recent(variables, None)
-        if is_miss(outcome) and is_miss(outcome := site.find(outcome, key, variables, None)):
-            outcome = self._record(form, key, variables, record)
+        outcome = site.recent(variables, residence)
+        if is_miss(outcome) and is_miss(outcome := site.find(outcome, key, variables, residence)):
+            made = self._record(form, key, record)
+            outcome = made and made.replay(variables, residence)
         if outcome is None or is_miss(outcome) or outcome[0] != self.end:
             return None
         if counter is not None:
@@ -94,7 +98,7 @@ class Rounds:
             self._counts[key] = count
         return self._counts[key], key
 
-    def _record(self, form: tuple[int, int], key: Hashable, variables: dict[str, Any], record: Record) -> Any:
+    def _record(self, form: tuple[int, int], key: Hashable, record: Record) -> Variant | None:
         if self._attempts[form, key] >= _ATTEMPTS:
             return None
         self._attempts[form, key] += 1
@@ -110,7 +114,7 @@ class Rounds:
         finally:
             region.tracer.release()
         self._sites[form].keep(key, made)
-        return made.replay(variables, None)
+        return made
 
     def _pieces(self, count: int, step: int) -> list[Piece]:
         name, first = self._target, self.body[0]

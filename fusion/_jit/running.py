@@ -348,15 +348,17 @@ class Visitor:
 
     def _several_rounds(self, number: int, variables: dict[str, Any]) -> Outcome | None:
         run, loop = self.run, self.driver.rounds[number]
-        if run.residence is not None or run.report is not None:
+        if run.report is not None:
             return None
 
         def record(pieces: list[Piece], site: Site) -> rounds.Recorded:
             where = self.driver.split, pieces, self.function, variables
-            region, taken, arrays = record_pieces(*where, run.drivers.options, site.experience, None, shortens=False)
+            region, taken, arrays = record_pieces(
+                *where, run.drivers.options, site.experience, run.residence, shortens=False
+            )
             return region, arrays, functools.partial(self._variant, region, number, taken) if taken else None
 
-        return loop.run(self.counters.get(loop.number), variables, record)  # type: ignore[no-any-return]
+        return loop.run(self.counters.get(loop.number), variables, run.residence, record)  # type: ignore[no-any-return]
 
     def _loop(self, number: int, variables: dict[str, Any]) -> Outcome | None:
         """What the loop that begins here gives as machine code. None if no replay applies."""

@@ -78,7 +78,7 @@ def placed(launch: Launch, rulers: Sequence[Rulers], count: int = 2) -> Placed |
     guide = next(step.attribute for step in steps if step.op == Op.STORE)
     own = (*rulers[launch.accesses[guide].buffer][:count], NO_AXIS)[:2]
     for ruler in own:
-        launch = _cut(_cut(launch, guide, ruler.period), guide, ruler.unit)
+        launch = cut(cut(launch, guide, ruler.period), guide, ruler.unit)
     placings = tuple(_placing(launch, launch.accesses[guide], ruler) for ruler in own)
     touches = []
     for step in steps:
@@ -90,7 +90,7 @@ def placed(launch: Launch, rulers: Sequence[Rulers], count: int = 2) -> Placed |
     return Placed(launch, placings, touches, own)
 
 
-def _cut(launch: Launch, guide: int, boundary: int) -> Launch:
+def cut(launch: Launch, guide: int, boundary: int) -> Launch:
     """Undo the merging of two axes, if they meet where that access has stepped over `boundary` elements."""
     outer, *inner_loops = launch.extents
     for axis, (extent, stride) in enumerate(zip(outer, launch.accesses[guide].strides[0], strict=True)):

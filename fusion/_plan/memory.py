@@ -44,8 +44,8 @@ class Buffers:
         }
 
     @property
-    def shapes(self) -> list[Shape]:
-        return [entry.shape for entry in self.entries if entry.op == Op.BUFFER] + [x for x, _ in self.allocations]
+    def kinds(self) -> list[tuple[Shape, DType]]:
+        return [(entry.shape, entry.dtype) for entry in self.entries if entry.op == Op.BUFFER] + self.allocations
 
     def allocate(self, shape: Shape, dtype: DType) -> int:
         self.allocations.append((shape, dtype))

@@ -14,6 +14,7 @@ from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
+from fusion._plan.pipelines import in_pipelines
 from fusion._plan.program import Program
 from fusion._plan.scan_parts import can_cut, cut_scans
 from fusion._plan.splitting import can_split, split
@@ -51,9 +52,11 @@ class Plan:
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
         results = [buffers.home(n) for n in program.outputs]
         may_tile = self._terms.tiles and len(steps) > 1
+        if backend.takes_pipelines and len(steps) > 1 and is_large(program) and (pins is None or next(pins, False)):
+            steps = in_pipelines(steps, buffers, results, backend)
         steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
         if may_tile and (pins is None or next(pins, False)):
-            steps = in_tiles(steps, buffers.shapes, backend.tile_bytes)
+            steps = in_tiles(steps, [shape for shape, _ in buffers.kinds], backend.tile_bytes)
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]

@@ -112,6 +112,7 @@ class Streamed:
     """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and most others whole."""
 
     tile_bytes = 0
+    takes_pipelines = False
 
     def __init__(self, device: _Device) -> None:
         self.device = device
@@ -137,6 +138,9 @@ class Streamed:
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return self.device.takes_attention(first, second)
+
+    def pipeline_cost(self, launch: Launch, /) -> None:
+        return None
 
     def has_transforms(self) -> bool:
         return self.device.has_transforms()

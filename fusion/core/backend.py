@@ -44,6 +44,7 @@ class Backend(Protocol):
 
     info: DeviceInfo
     tile_bytes: int  # what the tiles of a pass of several launches may take of a cache; 0 if it makes no such passes
+    takes_pipelines: bool
 
     def __hash__(self) -> int:
         """Back ends are told apart by identity."""
@@ -82,6 +83,9 @@ class Backend(Protocol):
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         """Whether two matmuls with a softmax between them are better off as one launch."""
+
+    def pipeline_cost(self, launch: Launch, /) -> float | None:
+        """The bytes that memory could move in the time of a launch with a pipeline. None if it cannot run that."""
 
     def has_transforms(self) -> bool:
         """Whether it has Fourier transforms at all."""

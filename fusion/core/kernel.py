@@ -45,6 +45,7 @@ from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
 from fusion.core.operations import Op, Scattering
+from fusion.core.pipelines import Pipeline
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
 from fusion.core.tiling import Tiling
@@ -187,6 +188,7 @@ class Launch:
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
     attention: Attention | None = None
     tiling: Tiling | None = None
+    pipeline: Pipeline | None = None
 
     @property
     def parts(self) -> tuple["Launch", ...]:
