@@ -23,10 +23,10 @@ from tests.sources import run_source
 
 
 @contextlib.contextmanager
-def small_tiles(cache=16 << 10):
+def small_tiles(cache=16 << 10, large=1 << 10):
     """Small grids are treated as large ones are. Gives the launches of the passes that are bound meanwhile."""
     passes, stages = [], backend.pass_stages
-    limits = {"_LEAST_BYTES": 1 << 10, "_LEAST_RUN": 64, "_CALL_BYTES": cache // 8, "_GRID_IN_TILES": 1}
+    limits = {"_LEAST_BYTES": large, "_LEAST_RUN": 64, "_CALL_BYTES": cache // 8, "_GRID_IN_TILES": 1}
     with (
         mock.patch.multiple(tiles, **limits),
         mock.patch.multiple(stencils, _LEAST_WITH_BORDER=1 << 10, _SHORTEST_ROW=8),

@@ -53,7 +53,7 @@ def test_a_large_grid_runs_in_tiles_by_default():
 @pytest.mark.parametrize("function", [diffuse, periodic, copied])
 def test_a_long_loop_takes_many_steps_in_a_pass(function):
     u, v = np.random.default_rng(0).random((2, 300, 700))
-    with small_tiles(256 << 10) as passes:
+    with small_tiles(256 << 10, large=1 << 20) as passes:
         assert agree(function, u, v, 150)
     steps = [sum(launch.iterations(0) > u.size / 2 for launch in each) for each in passes]
     assert max(steps) >= 16

@@ -9,6 +9,7 @@ from fusion._array.operands import reading
 from fusion._array.recording import process_wide
 from fusion._array.storage import Storage
 from fusion._run.devices import Placement
+from fusion._run.memory import memory_on
 from fusion.core import graph
 from fusion.core.backend import Backend, Memory
 from fusion.core.dtypes import DType, Shape
@@ -55,5 +56,5 @@ def trimmed_array(room: Array, count: Array, axis: int) -> Array:
     process_wide.evaluate([room._storage, count._storage])
     node, axes = room._node, axes_in_memory(room, axis)
     home = node.attribute.backend
-    memory, shape = trimmed(node.attribute.memory, count._node.attribute.memory, home, node.shape, node.dtype)
+    memory, shape = trimmed(node.attribute.memory, memory_on(count._node, home), home, node.shape, node.dtype)
     return array_over(memory, shape, node.dtype, home, room._placement, axes)

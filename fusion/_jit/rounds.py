@@ -108,7 +108,7 @@ class Rounds:
                 return None
             launches = _launches(region)
             if not launches or (len(launches) >= form[0] and not any(launch.tiling for launch in launches)):
-                self._counts[key] = 1
+                self._counts[key] = 1 if form[0] == self._counts[key] else self._counts[key]
                 return None
             made = variant()
         finally:

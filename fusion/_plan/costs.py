@@ -35,7 +35,7 @@ BOXES_ON_DEVICE = 1 << 23
 # In vector instructions an element. Storing a value and loading it again costs about _STORING.
 _FREE_UNDER_BROADCAST = 4
 _STORING = 8
-_THROUGH_MEMORY, _BEYOND_CACHE = 64, 1 << 18  # the same, for a value of this many bytes
+_THROUGH_MEMORY, _BEYOND_CACHE = 64, 1 << 16  # the same, for a value of this many elements
 _TO_SAVE_MEMORY = 200
 _HUGE = 1 << 22
 _SCAN = 12
@@ -139,9 +139,9 @@ def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> 
     return node.cost * (places - 1) <= (_TO_SAVE_MEMORY if reduced and not node.run else _STORING)
 
 
-def beats_memory(node: Estimate, nbytes: int, places: int) -> bool:
+def beats_memory(node: Estimate, size: int, places: int) -> bool:
     """Whether to compute a value at several neighbouring positions of one kernel, as a stage of a stencil."""
-    return not node.run and node.cost * (places - 1) <= _THROUGH_MEMORY and nbytes >= _BEYOND_CACHE
+    return not node.run and node.cost * (places - 1) <= _THROUGH_MEMORY and size >= _BEYOND_CACHE
 
 
 def walks_long_columns(reduction: Estimate, size: int) -> bool:

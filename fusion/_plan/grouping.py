@@ -147,7 +147,7 @@ class _Grouping:
             times = least(times, -(-evaluations // entry.size))
         if times > 1 and not costs.worth_duplicating(self.estimates[node], entry.size, times, reduced):
             is_stage = self.terms.is_host and len({group for (group, _), _ in places}) == 1
-            if not is_stage or not costs.beats_memory(self.estimates[node], entry.size * entry.dtype.itemsize, times):
+            if not is_stage or not costs.beats_memory(self.estimates[node], entry.size, times):
                 return "the value is costly and is needed in several places"
         if entry.op in (Op.REDUCE, Op.SCAN) and len({group for (group, _), _ in places}) < len(places):
             return f"the {'scan' if entry.op == Op.SCAN else 'reduction'} is needed at several positions"
