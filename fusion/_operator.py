@@ -24,6 +24,7 @@ from fusion._ops.quantized import quantize
 from fusion._run.devices import choose, use_device
 from fusion.core import float_errors
 from fusion.core.backend import DeviceInfo
+from fusion.core.collecting import uncollected
 from fusion.core.dtypes import is_storable
 from fusion.core.errors import UnsupportedError
 from fusion.core.tracebacks import USER_ERRORS, trim, trimming
@@ -170,7 +171,7 @@ class ReplayedOperator(Operator):
 
     def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         with float_errors.unasked():
-            return self._call(verdict, args, kwargs, device)
+            return uncollected(self._call, verdict, args, kwargs, device)
 
 
 def _moved(value: Any, device: Any) -> Any:

@@ -5,8 +5,9 @@ The user's code sees a size as a `Varying`, like any number, and operators see i
 
 import collections
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,16 @@ _FORMULAS = {function: function for function in _EXACT} | {
 }
 
 
+class Foresight(NamedTuple):
+    """What the caller of a region knows will vary, so that the first record serves the later calls too."""
+
+    axes: Mapping[int, Container[int]] = {}  # by the ids of arrays
+    numbers: Container[int] = ()
+
+
+foresight: ContextVar[Foresight] = ContextVar("fusion_foresight", default=Foresight())  # noqa: B039
+
+
 class Sizing:
     """Until `is_on` is set, every size is fixed."""
 
@@ -43,14 +54,14 @@ class Sizing:
     def is_used(self) -> bool:
         return bool(self.script.ledger.variables)
 
-    def _history(self, place: Hashable, value: int) -> Hashable:
+    def _history(self, place: Hashable, value: int, is_foreseen: bool = False) -> Hashable:
         """None if the place has always had this value. Else equal for places that have always had equal ones."""
         self._visits[place] += 1
         place = place, self._visits[place]
         first, trail = self.experience.sizes.get(place, (value, 0))
         first, trail = first if first == value else None, hash((trail, value))
         self.experience.sizes[place] = first, trail
-        return (trail, value) if first is None else None
+        return (trail, value) if first is None or is_foreseen else None
 
     def _variable(self, history: Hashable, text: str, value: int) -> Any:
         """The caller must check that the expression has the variable's value, since it may be shared."""
@@ -60,9 +71,9 @@ class Sizing:
             self._variables[history] = self.script.ledger.variable(self.script.assign(text), value)
         return self._variables[history]
 
-    def _shape(self, text: str, shape: Shape) -> Shape:
+    def _shape(self, text: str, shape: Shape, foreseen: Container[int] = ()) -> Shape:
         """Extents of 0 and 1 have rules of their own, and stay fixed."""
-        histories = [self._history(("extent", len(shape), axis), extent) for axis, extent in enumerate(shape)]
+        histories = [self._history(("extent", len(shape), n), extent, n in foreseen) for n, extent in enumerate(shape)]
         return tuple(
             self._variable(history if extent > 1 else None, f"{text}[{axis}]", extent)
             for axis, (history, extent) in enumerate(zip(histories, shape, strict=True))
@@ -73,7 +84,8 @@ class Sizing:
         strides, step = list(plain.strides), 1
         for axis in reversed(by_stride(plain)):
             stride = strides[axis]
-            history = None if text is None else self._history(("stride", len(shape), axis), stride)
+            is_idle = plain.shape[axis] == 1 and varies(shape)  # such a stride is left over from some other extent
+            history = None if text is None else self._history(("stride", len(shape), axis), stride, is_idle)
             if abs(stride) == today(step):
                 strides[axis] = step if stride > 0 else -step
             elif text is not None and abs(stride) > 1:
@@ -86,7 +98,7 @@ class Sizing:
         """Its shape and its strides in elements, if any of them vary."""
         if not self.is_on or not _has_layout(array):
             return None
-        shape = self._shape(f"{label}.shape", array.shape)
+        shape = self._shape(f"{label}.shape", array.shape, foresight.get().axes.get(id(array), ()))
         layout = self._layout(_plain(array), shape, f"{label}.strides[{{}}] // {array.itemsize}")
         return layout if varies(layout) else None
 
@@ -95,10 +107,13 @@ class Sizing:
         layout, memory = array._layout, array._node.shape
         if not self.is_on:
             return layout, memory
-        shape = self._shape(f"{label}._layout.shape", layout.shape)
+        foreseen = foresight.get().axes.get(id(array), ())
+        shape = self._shape(f"{label}._layout.shape", layout.shape, foreseen)
         offset = self._variable(self._history("offset", layout.offset), f"{label}._layout.offset", layout.offset)
         layout = self._layout(layout, shape, f"{label}._layout.strides[{{}}]")._replace(offset=offset)
-        return layout, self._shape(f"{label}._storage.node.shape", memory)
+        extents = [array.size, *(array.shape[axis] for axis in range(array.ndim) if axis in foreseen)]
+        in_memory = [n for n, extent in enumerate(memory) if foreseen and extent in extents]
+        return layout, self._shape(f"{label}._storage.node.shape", memory, in_memory)
 
     def guessed(self, array: HostArray, sizes: list[Any]) -> Layout | None:
         """For the result of a call on these sizes: each extent is taken for the first that has its value."""
@@ -132,7 +147,7 @@ class Sizing:
             self._sizes[name] = function(*sizes), fixed[0] | fixed[-1]
         elif name not in self._sizes:
             value, text = int(peek(number)), name if number_type(number) is int else f"int({name})"
-            size = self._variable(self._history(place, value), text, value)
+            size = self._variable(self._history(place, value, value in foresight.get().numbers), text, value)
             if type(size) is Size and size.template != name:
                 self.script.require(f"{size.template} == {name}")
             self._sizes[name] = size, {} if type(size) is Size else {name: number}

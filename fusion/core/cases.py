@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from fusion.core import formulas
+from fusion.core.collecting import uncollected
 from fusion.core.ledger import SizeLedger, ledger_of
 from fusion.core.sizes import Unhashable, pinned, sizes_in
 
@@ -32,7 +33,7 @@ class Cases(Generic[Subject, Result]):
                 if case is not cases[0]:
                     self._cases = (case, *[other for other in cases if other is not case])
                 return result
-        case = self._new_case(values)
+        case = uncollected(self._new_case, values)
         self._cases = (case, *cases[: _MOST_CASES - 1])
         result = case(*values)
         assert result is not None

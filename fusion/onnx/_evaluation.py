@@ -6,7 +6,7 @@ is a tensor of int64 with such sizes in it.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from fusion._array.array import Array
 from fusion._array.bfloat16 import in_float32
 from fusion._array.operands import as_array, elementwise
 from fusion._array.qarray import QArray
-from fusion.core.dtypes import INT64, DType, HostArray, Shape
+from fusion.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, HostArray, Shape
 from fusion.core.sizes import Size, pinned
 from fusion.onnx._graph import ModelNode
 from fusion.onnx._registry import Form, Trait
 
 ON_HOST = (Form.VALUES, Form.SIZES, Form.NUMBER)
+_HOLD_SIZES = (INT32, FLOAT32, FLOAT64)
 
 
 def of_sizes(items: Iterable[Any], shape: Shape | None = None) -> HostArray:
@@ -31,11 +32,24 @@ def of_sizes(items: Iterable[Any], shape: Shape | None = None) -> HostArray:
     return values if shape is None else values.reshape(shape)
 
 
+class CastSizes(NamedTuple):
+    """Sizes that were cast to another dtype, which holds them exactly. Only some uses need them fixed."""
+
+    sizes: HostArray
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes.shape
+
+
 def has_sizes(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.hasobject
 
 
 def _fixed(value: Any) -> Any:
+    if type(value) is CastSizes:
+        return _fixed(value.sizes).astype(value.dtype)
     return of_sizes(map(pinned, value.flat), value.shape) if has_sizes(value) else value
 
 
@@ -45,6 +59,8 @@ def scalar_of(number: Any, dtype: DType) -> Any:
 
 
 def on_device(value: Any) -> Array:
+    if type(value) is CastSizes:
+        return as_array(on_device(value.sizes).astype(value.dtype))
     if not has_sizes(value):
         return as_array(value)
     items = [scalar_of(item, INT64) for item in value.flat]
@@ -68,7 +84,9 @@ def _for_kernels(value: Any, form: Form) -> Any:
 def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[Any]:
     given = [(value, form) for value, (_, form) in zip(values, node.forms, strict=True) if value is not None]
     data = [value for value, form in given if form not in ON_HOST]
-    has_sized_shape = any(has_sizes(value) for value, form in given if form in (Form.SIZES, Form.NUMBER))
+    has_sized_shape = any(
+        has_sizes(value) or type(value) is CastSizes for value, form in given if form in (Form.SIZES, Form.NUMBER)
+    )
     keeps_sizes = node.has(Trait.ON_SIZES) and node.attributes.get("to", INT64) == INT64
     is_free = not has_sized_shape and not node.has(Trait.GROWS) and (keeps_sizes or not any(map(has_sizes, data)))
     in_numpy = in_numpy or (is_free and all(type(value) is np.ndarray for value in data))
@@ -76,6 +94,10 @@ def _operands(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> list[An
     def operand(value: Any, form: Form) -> Any:
         if value is None or node.has(Trait.MEASURES):
             return value
+        if type(value) is CastSizes and form is Form.NUMBER:
+            return value.sizes.item(), value.dtype
+        if type(value) is CastSizes and (in_numpy or form in ON_HOST):
+            value = _fixed(value)
         if form in ON_HOST:
             numbers = np.asarray(_fixed(value) if form is Form.VALUES or in_numpy else value)
             return (
@@ -107,5 +129,8 @@ def results(node: ModelNode, operands: Sequence[Any], attributes: dict[str, Any]
 
 def evaluate(node: ModelNode, values: Sequence[Any], in_numpy: bool) -> dict[str, Any]:
     """With `in_numpy` no input is on a device, and the results are wanted at once, even if that fixes a size."""
+    is_cast = in_numpy and node.op_type == "Cast" and has_sizes(values[0]) and node.attributes["to"] in _HOLD_SIZES
+    if is_cast and all(abs(each) <= 2**24 for each in values[0].flat):
+        return {node.outputs[0]: CastSizes(values[0], node.attributes["to"])}
     found = results(node, _operands(node, values, in_numpy), node.attributes)
     return {name: np.asarray(x) if in_numpy and isinstance(x, Array) else x for name, x in found.items()}

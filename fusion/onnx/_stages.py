@@ -1,5 +1,6 @@
 """Runs a graph as a few regions. One ends where a shape, a branch or a count depends on the data that it computes."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from fusion._array.trace import active
 from fusion._array.transfer import asarray
 from fusion._array.varying import pin
 from fusion._jit.explanation import Explanation
+from fusion._jit.sizing import Foresight, foresight
 from fusion._operator import ReplayedOperator
 from fusion.core import float_errors
+from fusion.core.sizes import varies
 from fusion.onnx._constants import Constants
 from fusion.onnx._evaluation import ON_HOST, evaluate, of_sizes, on_device, results
 from fusion.onnx._graph import ModelGraph, ModelNode, needed_for
@@ -20,6 +23,7 @@ from fusion.onnx._registry import Form, Trait
 _MOST_NODES = 2500  # in a region, whose record is bounded
 
 Report = dict[Any, Explanation] | None
+OpenAxes = dict[str, list[int]]  # for some tensors, the axes whose extents will differ from run to run
 
 
 def _wanted_on_host(nodes: list[ModelNode], constants: Constants) -> set[ModelNode]:
@@ -54,6 +58,7 @@ class _Compiled:
         self.weights = [*map(constants.resident, self.large)]
         self.outputs = [name for name in made if name in later]
         self.last_uses = {name: node for node in nodes for name in node.reads if name not in later}
+        self.open_axes: OpenAxes = {}
         self.region = ReplayedOperator(lambda *args: self._record(args))
 
     def _is_on_host(self, node: ModelNode, name: str, form: Form) -> bool:
@@ -77,15 +82,29 @@ class _Compiled:
             for name in node.reads:
                 if self.last_uses.get(name) is node:
                     values.pop(name, None)
-        return tuple(on_device(values[name]) for name in self.outputs)
+        outputs = tuple(on_device(values[name]) for name in self.outputs)
+        self.open_axes = {
+            name: _open_axes(each.shape, varies) for name, each in zip(self.outputs, outputs, strict=True)
+        }
+        return outputs
 
-    def __call__(self, values: dict[str, Any], report: Report) -> None:
+    def __call__(self, values: dict[str, Any], open_axes: OpenAxes, report: Report) -> None:
         numbers = [np.asarray(values[name]) for name in self.numbers]
         args = [(each.dtype, each.shape, tuple(each.ravel().tolist())) for each in numbers]
         args += [values[name] for name in self.tensors] + self.weights
+        axes = {id(values[name]): open_axes[name] for name in self.tensors if name in open_axes}
+        # A single number that kernels computed is a length. Among several, most are fixed, as those of a shape are.
+        lengths = [each.item() for each in numbers if each.size == 1 and each.item() > 1]
+        context = contextvars.copy_context()
+        context.run(foresight.set, Foresight(axes, lengths))
         if report is not None and self not in report:
-            report[self] = self.region.explain(*args, device=self.constants.device)
-        values.update(zip(self.outputs, self.region(*args, device=self.constants.device), strict=True))
+            report[self] = context.run(self.region.explain, *args, device=self.constants.device)
+        values.update(zip(self.outputs, context.run(self.region, *args, device=self.constants.device), strict=True))
+        open_axes.update(self.open_axes)
+
+
+def _open_axes(shape: Sequence[Any] | None, is_open: Callable[[Any], bool]) -> list[int]:
+    return [axis for axis, extent in enumerate(shape or ()) if is_open(extent)]
 
 
 def _tensor_of(dtype: Any, shape: Any, items: Any) -> Any:
@@ -111,7 +130,7 @@ class _Apart:
             return on_device(self.constants.resident(name)) if name else None
         return asarray(values[name], device=self.constants.device)
 
-    def __call__(self, values: dict[str, Any], report: Report) -> None:
+    def __call__(self, values: dict[str, Any], open_axes: OpenAxes, report: Report) -> None:
         around = {name: values[name] for name in self.node.captured if name in values}
 
         def function(body: Stages) -> Callable[..., list[Any]]:
@@ -124,6 +143,10 @@ class _Apart:
         attributes = self.node.attributes | {name: function(body) for name, body in self.bodies.items()}
         with float_errors.unasked():
             values |= results(self.node, [self._operand(values, *each) for each in self.node.forms], attributes)
+        if self.node.op_type == "NonZero":
+            open_axes[self.node.outputs[0]] = [1]
+        elif self.node.op_type.endswith("Like"):
+            open_axes[self.node.outputs[0]] = open_axes.get(self.node.inputs[0], [])
 
 
 class Stages:
@@ -132,6 +155,7 @@ class Stages:
     def __init__(self, graph: ModelGraph, constants: Constants, outputs: Sequence[str] | None = None) -> None:
         self.inputs, self.declared, self.constants = graph.inputs, graph.outputs, constants
         self.outputs = [each.name for each in graph.outputs] if outputs is None else outputs
+        self._open_axes = {each.name: _open_axes(each.shape, lambda x: type(x) is not int) for each in graph.inputs}
         nodes = needed_for(constants.nodes, self.outputs)
         in_numpy = _wanted_on_host(nodes, constants)
         self._stages: list[tuple[_Compiled | _Apart, set[str]]] = []
@@ -145,8 +169,9 @@ class Stages:
 
     def __call__(self, values: dict[str, Any], report: Report = None) -> list[Any]:
         """`report` gets the explanation of each region."""
+        open_axes = dict(self._open_axes)
         for stage, spent in self._stages:
-            stage(values, report)
+            stage(values, open_axes, report)
             for name in spent & values.keys():
                 del values[name]
         return [values[name] if name in values else np.asarray(self.constants.values[name]) for name in self.outputs]
