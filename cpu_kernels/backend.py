@@ -21,6 +21,7 @@ from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
 from fusion.cpu_kernels.patterns import Patterns, Unit
 from fusion.cpu_kernels.products.plan import ProductPlan
+from fusion.cpu_kernels.products.streams import paired
 from fusion.cpu_kernels.products.weights import Weights, pack_stage, weights_of
 from fusion.cpu_kernels.scans import is_worth_cutting
 from fusion.cpu_kernels.scatters import scatter_stages
@@ -85,7 +86,7 @@ class CpuBackend:
     def bind(self, launches: Sequence[Launch], /) -> Runner:
         buffers = _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        return Patterns([(launch,) for launch in launches], _work, _loaded, buffers, cells).runner()
+        return Patterns(paired(launches), _work, _loaded, buffers, cells).runner()
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second)
@@ -134,9 +135,9 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
 
 def _work(unit: Unit, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
     """With the bytes that it needs in the buffer numbered `scratch`."""
-    (launch,) = unit
+    launch, *partner = unit
     if launch.product is not None:
-        plan = _product_plan(launch, scratch)
+        plan = ProductPlan(launch, host_target(), scratch, *partner) if partner else _product_plan(launch, scratch)
         return plan.stages, plan.scratch_bytes
     if launch.scattering is not None:
         return scatter_stages(launch, host_target(), scratch)
