@@ -40,7 +40,7 @@ class CastSizes(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self.sizes.shape
+        return tuple(self.sizes.shape)
 
 
 def has_sizes(value: Any) -> bool:
