@@ -16,6 +16,7 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.attention.plan import AttentionPlan, is_worth_joining
 from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.edges import with_edges
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
@@ -82,7 +83,7 @@ class CpuBackend:
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        buffers = _buffer_count(launches)
+        launches, buffers = with_edges(launches), _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
         planned = [_work(launch, buffers) for launch in launches]
         tasks = _tasks([each for own, _ in planned for each in own])

@@ -88,7 +88,8 @@ def can_stage_rows(launch: Launch, step: Instruction, lane_axis: int) -> bool:
 
 def choose_layout(launch: Launch, target: Target) -> LaneLayout:
     """The cheapest arrangement of every loop. It does not depend on the number of threads."""
-    return _Search(launch, register_lanes(launch.kernel, target)).best(0)
+    search = _Search(launch, register_lanes(launch.kernel, target))
+    return search.of_edge() if launch.is_edge else search.best(0)
 
 
 class _Search:
@@ -127,6 +128,14 @@ class _Search:
                 loops.update(layout.loops)
             choices.append(LaneLayout(own + sum(layout.cost for layout in inner), loops))
         return min(choices, key=lambda layout: layout.cost)
+
+    def of_edge(self) -> LaneLayout:
+        """Lanes that are filled one by one take much code, and pay only for much arithmetic."""
+        best, iterations = self.best(0), self.launch.iterations(0)
+        cost = iterations * (self.arithmetic[0] + len(self.moves[0]) + len(self.gathers[0]))
+        if iterations > 1 and cost > best.cost:
+            return best
+        return LaneLayout(cost, {0: Arrangement(tuple(range(len(self.launch.extents[0]))), None, False)})
 
     def is_fixed(self, loop: int, axis: int) -> bool:
         """Whether this axis counts the parts of a split reduction, or is the one whose last part is shorter."""

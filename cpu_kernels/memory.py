@@ -1,6 +1,7 @@
 """Moves vectors between registers and memory, without touching a byte before the first element or after the last."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -14,15 +15,19 @@ _INTO_L2 = 2
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """`lanes` consecutive positions, of which only the first `count` exist if that is given. It is at least 1."""
+    """`lanes` consecutive positions, of which only the first `count` exist if that is given. It is at least 1.
+
+    One that `is_partial` is seldom or never whole, and gets no code of its own for that.
+    """
 
     lanes: int
     count: Word | None = None
+    is_partial: bool = False
 
     @property
     def of_parts(self) -> "Span":
         """The same span, in parts of complex numbers."""
-        return Span(2 * self.lanes, None if self.count is None else self.count * 2)
+        return Span(2 * self.lanes, None if self.count is None else self.count * 2, self.is_partial)
 
 
 def stored_as(dtype: DType) -> DType:
@@ -96,12 +101,11 @@ class VectorMemory:
             value = self.emitter.intrinsic(f"llvm.masked.load.{_suffix(zeros)}.p0", zeros.type, arguments)
             return from_stored(Vector(self.emitter, value, stored), dtype)
         buffer = self.code.scratch(span.lanes * stored.itemsize)
-        with self.builder.if_else(span.count.equals(span.lanes)) as (whole, partial):
-            with whole:
-                self.write(buffer, self._load_whole(pointer, stored, stride, span.lanes, phase))
-            with partial:
-                self.builder.store(ir.Constant(vector_type(stored, span.lanes), None), buffer, align=1)
-                self.copy(buffer, 1, pointer, stride, stored, span.count)
+        with self._unless_whole(
+            span, lambda: self.write(buffer, self._load_whole(pointer, stored, stride, span.lanes, phase))
+        ):
+            self.builder.store(ir.Constant(vector_type(stored, span.lanes), None), buffer, align=1)
+            self.copy(buffer, 1, pointer, stride, stored, span.count)
         return self.read(buffer, dtype, span.lanes)
 
     def store(self, pointer: Value, vector: Vector, stride: Operand, span: Span, streams: Value = None) -> None:
@@ -112,17 +116,14 @@ class VectorMemory:
         if span.count is None:
             self._store_whole(pointer, vector, stride, streams)
             return
-        with self.builder.if_else(span.count.equals(span.lanes)) as (whole, partial):
-            with whole:
-                self._store_whole(pointer, vector, stride, streams)
-            with partial:
-                if stride == 1 and self._can_mask(vector.dtype):
-                    arguments = [vector.value, pointer, INT(1), self.storing(span).value]
-                    self.emitter.intrinsic(f"llvm.masked.store.{_suffix(vector.value)}.p0", VOID, arguments)
-                else:
-                    buffer = self.code.scratch(span.lanes * vector.dtype.itemsize)
-                    self.write(buffer, vector)
-                    self.copy(pointer, stride, buffer, 1, vector.dtype, span.count)
+        with self._unless_whole(span, lambda: self._store_whole(pointer, vector, stride, streams)):
+            if stride == 1 and self._can_mask(vector.dtype):
+                arguments = [vector.value, pointer, INT(1), self.storing(span).value]
+                self.emitter.intrinsic(f"llvm.masked.store.{_suffix(vector.value)}.p0", VOID, arguments)
+            else:
+                buffer = self.code.scratch(span.lanes * vector.dtype.itemsize)
+                self.write(buffer, vector)
+                self.copy(pointer, stride, buffer, 1, vector.dtype, span.count)
 
     def store_interleaved(self, pointer: Value, vectors: Sequence[Vector], span: Span, streams: Value) -> None:
         """One element of each vector in turn, with no gaps."""
@@ -179,6 +180,18 @@ class VectorMemory:
         """`count` elements, one at a time."""
         with self.code.loop(0, count) as n:
             self.write(self.at(to, n * to_stride, dtype), self.read(self.at(source, n * stride, dtype), dtype, 1))
+
+    @contextmanager
+    def _unless_whole(self, span: Span, move_whole: Callable[[], None]) -> Iterator[None]:
+        assert span.count is not None
+        if span.is_partial:
+            yield
+            return
+        with self.builder.if_else(span.count.equals(span.lanes)) as (whole, partial):
+            with whole:
+                move_whole()
+            with partial:
+                yield
 
     def _can_mask(self, dtype: DType) -> bool:
         target = self.emitter.target

@@ -12,7 +12,7 @@ from fusion.core.kernel import MOVES, WRITES, Kernel
 from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.reducers import Reducer
 from fusion.core.schedule import Pass, Statement
-from fusion.cpu_kernels.code import BIT, CACHE_LINE, WORD, Operand, Value, Word, WordCell
+from fusion.cpu_kernels.code import CACHE_LINE, WORD, Operand, Value, Word, WordCell
 from fusion.cpu_kernels.gates import Gates
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.memory import Span, stored_as
@@ -89,7 +89,8 @@ class Passes:
         # gain 5 to 30% from prefetching beside streamed stores. They lose 15% in the cache, and gain nothing if they
         # only read.
         sweeps_again = not variant.loops[0].vector and sum(isinstance(statement, Pass) for statement in body) > 1
-        self._prefetches = BIT(1) if sweeps_again else values.parameter(STREAMS).differs(0)
+        self._prefetches = values.parameter(STREAMS).differs(0) if variant.exceeds_cache else None
+        self._always_prefetches = sweeps_again
         self._exceeds_cache = values.parameter(EXCEEDS_CACHE).differs(0)
         self._rows = {
             n: self.code.scratch((variant.kept_capacity + MOST_LANES) * values.instructions[n].dtype.itemsize)
@@ -198,30 +199,40 @@ class Passes:
         With a `band`, each masked step goes down all its rows, so that short rows share the cost of preparing it.
         """
         code, values = self.code, self.values
+
+        def wide_steps(first: Word, end: Word) -> None:
+            with self._down(band, body), code.loop(first, end, self.wide) as at, values.at(axis, at, Span(self.wide)):
+                self._prefetch(body)
+                write()
+
+        def masked_steps(first: Word, end: Word) -> None:
+            follows_wide = not (self.variant.is_edge or self.variant.exceeds_cache)
+            with self._masked(axis, first, end, follows_wide), self._down(band, ()):
+                write()
+
+        if self.variant.is_edge:
+            masked_steps(start, stop)
+            return
         stores = [n for n in body if isinstance(n, int) and values.instructions[n].op == Op.STORE]
         aligned = next((n for n in stores if values.stride(n, axis) == 1), None)
-        if aligned is not None:
-            self._prefetch_row_end(aligned, axis, start, stop, band)
+        if aligned is None or not self.variant.exceeds_cache:
+            rest = start + (stop - start & -self.wide)
+            with nullcontext() if band is None else code.when(start < rest):
+                wide_steps(start, rest)
+            masked_steps(rest, stop)
+            return
+        self._prefetch_row_end(aligned, axis, start, stop, band)
         cursor = code.variable(start)
         with code.forever() as finished:
             first = cursor.get()
             end = code.variable(stop)
             with code.when(stop - first >= self.wide):
-                head = code.word(0) if aligned is None else self._until_aligned(aligned, axis, first, band)
+                head = self._until_aligned(aligned, axis, first, band)
                 cursor.set(code.select(head.equals(0), first + (stop - first & -self.wide), first))
                 end.set(code.select(head.equals(0), stop, (first + head).at_most(stop)))
-                with (
-                    self._down(band, body),
-                    code.loop(first, cursor.get(), self.wide) as position,
-                    values.at(axis, position, Span(self.wide)),
-                ):
-                    self._prefetch(body)
-                    write()
-            rest, limit = cursor.get(), end.get()
-            with code.loop(rest, limit, self.narrow) as position:
-                span = Span(self.narrow, (limit - position).at_most(self.narrow))
-                with values.at(axis, position, span), self._down(band, ()):
-                    write()
+                wide_steps(first, cursor.get())
+            limit = end.get()
+            masked_steps(cursor.get(), limit)
             cursor.set(limit)
             code.leave(finished, limit >= stop)
 
@@ -235,7 +246,7 @@ class Passes:
             unsettled = functools.reduce(code.builder.or_, (total.is_unsettled() for total in totals.values()))
             stop = code.select(unsettled, stop, start)
         with self._block(totals) as partial, code.loop(start, stop) as position, values.at(axis, position):
-            if ahead:
+            if ahead and self.variant.exceeds_cache:
                 with code.when(self._exceeds_cache), values.at(axis, code.word(ahead)):
                     values.prefetch((n for n in sweep.body if isinstance(n, int)), axis, 0)
             self.iterate(sweep, partial)
@@ -272,6 +283,21 @@ class Passes:
         with self.code.loop(band.top, band.bottom) as row, self.values.at(band.axis, row):
             self.values.hoist(flatten(hoisted))
             yield
+
+    @contextmanager
+    def _masked(self, axis: int, start: Word, stop: Word, follows_wide: bool) -> Iterator[Span]:
+        """Narrow steps over a range. After wide ones that are no wider, there is at most one, and it is partial."""
+        code, lanes = self.code, self.narrow
+        if follows_wide and self.wide == lanes:
+            with code.when(start < stop):
+                span = Span(lanes, stop - start, is_partial=True)
+                with self.values.at(axis, start, span):
+                    yield span
+            return
+        with code.loop(start, stop, lanes) as position:
+            span = Span(lanes, (stop - position).at_most(lanes))
+            with self.values.at(axis, position, span):
+                yield span
 
     def _counts_up(self, n: int, loop: int) -> bool:
         """Whether an argmin or an argmax meets its positions in order within a block, which lies along one axis."""
@@ -351,7 +377,7 @@ class Passes:
         code, values = self.code, self.values
         if sweep.reductions[0] in self.spare_sums:  # seldom run, so it gets the least code
             with code.loop(0, extent, terms * self.narrow) as start:
-                self._masked_block(sweep, axis, start, (start + terms * self.narrow).at_most(extent), totals)
+                self._masked_block(sweep, axis, start, (start + terms * self.narrow).at_most(extent), totals, False)
             return
         rest, block = extent & -self.wide, terms * self.wide
         with (
@@ -363,13 +389,13 @@ class Passes:
             self._prefetch(sweep.body)
             self.iterate(sweep, partial)
         with code.when(rest < extent):
-            self._masked_block(sweep, axis, rest, extent, totals)
+            self._masked_block(sweep, axis, rest, extent, totals, True)
 
-    def _masked_block(self, sweep: Pass, axis: int, start: Word, stop: Word, totals: Accumulators) -> None:
-        with self._block(totals) as partial, self.code.loop(start, stop, self.narrow) as position:
-            span = Span(self.narrow, (stop - position).at_most(self.narrow))
-            with self.values.at(axis, position, span):
-                self.iterate(sweep, partial, span)
+    def _masked_block(
+        self, sweep: Pass, axis: int, start: Word, stop: Word, totals: Accumulators, follows_wide: bool
+    ) -> None:
+        with self._block(totals) as partial, self._masked(axis, start, stop, follows_wide) as span:
+            self.iterate(sweep, partial, span)
 
     @contextmanager
     def _block(self, totals: Accumulators, lanes: int = 0) -> Iterator[Accumulators]:
@@ -384,7 +410,9 @@ class Passes:
             totals[key].add(accumulator.state())
 
     def _prefetch(self, body: Sequence[Statement]) -> None:
-        with self.code.when(self._prefetches):
+        if not self._always_prefetches and self._prefetches is None:
+            return
+        with nullcontext() if self._always_prefetches else self.code.when(self._prefetches):
             own = (statement for statement in body if isinstance(statement, int))
             self.values.prefetch(own, self.variant.loops[0].axes[0], _PREFETCH_DISTANCE)
 

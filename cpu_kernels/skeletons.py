@@ -37,7 +37,7 @@ def build_kernel(variant: Variant, target: Target) -> ir.Module:
     with _bands(values) as (positions, band, start, stop):
         if band is None:
             skeleton(passes, body, positions, start, stop)
-        elif len(variant.loops) == 1 and not variant.staged:
+        elif len(variant.loops) == 1 and variant.loops[0].vector and not variant.staged:
             _map_rows(passes, body, positions, band, start, stop)
         else:
             with values.code.loop(band.top, band.bottom) as row:

@@ -45,7 +45,7 @@ class Values:
         self.memory = VectorMemory(code, self.emitter)
         self.unrolls = {loop.short: loop.unroll for loop in variant.loops if loop.short is not None}
         self.varies = self._find_variation()
-        self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 else None
+        self.streams = self.parameter(STREAMS).differs(0) if target.is_x86 and variant.exceeds_cache else None
 
         self._extents = [self.parameter(EXTENTS + axis) for axis in range(variant.axis_count)]
         self._bases: list[Value] = []

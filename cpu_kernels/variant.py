@@ -61,6 +61,8 @@ class Variant(NamedTuple):
     of a split reduction and the axis whose last part is shorter. With a `tile`, passes sweep that many columns at a
     time and keep their accumulators in memory. `staged` accesses pass through transposed tiles. `kept` is
     as for `schedule`. `trailing` accesses read what another has just read, as in a stencil. `idle` is as for `Gates`.
+    Only a variant that `exceeds_cache` has code that streams stores and prefetches for them, a third of a small kernel.
+    One that `is_edge` has no wide steps.
     """
 
     kernel: Kernel
@@ -72,6 +74,8 @@ class Variant(NamedTuple):
     kept: tuple[int, ...] = ()
     trailing: tuple[int, ...] = ()
     idle: tuple[int, ...] = ()
+    exceeds_cache: bool = False
+    is_edge: bool = False
 
     @property
     def axis_count(self) -> int:
@@ -135,16 +139,23 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     strides = [[access.strides[loop][axis] for loop, axis in places] for access in launch.accesses]
     _ignore_single_positions(launch.kernel, loops, extents, strides)
 
+    limit, is_general = short_limit(launch), launch.is_edge and not loops[0].vector
     variant = Variant(
         launch.kernel,
         tuple(loops),
-        tuple(stride_classes(loops, row, short_limit(launch)) for row in strides),
+        tuple((None,) * len(row) if is_general else stride_classes(loops, row, limit) for row in strides),
         None if launch.last_extent is None else (places.index((0, 0)), places.index((1, 0))),
         tile,
         staged,
     )
-    variant = variant._replace(kept=_kept(launch, variant), trailing=_trailing(launch), idle=idle_stores(launch))
     exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
+    variant = variant._replace(
+        kept=_kept(launch, variant),
+        trailing=_trailing(launch) if exceeds_cache or len(loops) > 1 else (),  # only prefetching asks
+        idle=idle_stores(launch),
+        exceeds_cache=exceeds_cache,
+        is_edge=launch.is_edge,
+    )
     streams = exceeds_cache and _streams(launch)
     aligns = streams and not staged and any(loop.vector and extents[loop.axes[-1]] >= _ALIGNED_ROW for loop in loops)
     words = task_words(launch, extents, strides, exceeds_cache, streams, aligns)
@@ -205,7 +216,12 @@ def stride_classes(loops: list[Loop], strides: list[int], limit: int) -> tuple[i
 def _stage_transposes(launch: Launch, outer: Arrangement) -> tuple[tuple[int, ...], Arrangement]:
     """The loads that are dense along another axis than the lanes', with that axis moved next to the lanes'."""
     extents = launch.extents[0]
-    if len(launch.extents) > 1 or outer.short is not None or extents[outer.order[-1]] < _LEAST_STAGED:
+    if (
+        not outer.vector
+        or len(launch.extents) > 1
+        or outer.short is not None
+        or extents[outer.order[-1]] < _LEAST_STAGED
+    ):
         return (), outer
     if any(step.op == Op.PLACE for step in launch.kernel.instructions):
         return (), outer  # most of a tile may not be selected

@@ -1,6 +1,8 @@
 """Builds kernels, through the disk cache."""
 
 import contextlib
+import ctypes
+import os
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,6 +38,9 @@ def try_kernel(device: Any) -> str | None:
         with _interrupts_held():
             context = cl.Context([device])  # Intel's programs do not keep theirs alive
             kernel = _build(cl._cl._Program(context, _TRIAL), device)
+            if device.type & cl.device_type.CPU:
+                # PoCL drops its library of built-in functions with its last context, and takes a second to read it.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
             stage = "run"
             cause = _run_trial(context, device, kernel)
     except cl.Error as error:
@@ -65,6 +70,12 @@ def has_tensor_cores(device: Any) -> bool:
 
 def _nvidia_generation(device: Any) -> int:
     return device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
+
+
+def _compiles_at_launch(device: Any) -> bool:
+    """Whether a program's binary would be compiled just for us, and never run. That was 40% of PoCL's first calls."""
+    is_pocl = device.platform.name == "Portable Computing Language"
+    return is_pocl and os.environ.get("POCL_WORK_GROUP_SPECIALIZATION") != "0"
 
 
 def _options(device: Any) -> str:
@@ -128,7 +139,7 @@ class Programs:
         if source not in self._built:
             key = _cache_key(self.device, source)
             with _interrupts_held():
-                kernel = self._load(key) or self._compile(key, source)
+                kernel = self._load(key, source) or self._compile(key, source)
             self._built[source] = BuiltKernel(kernel, self._largest_group(kernel))
         return self._built[source]
 
@@ -138,12 +149,14 @@ class Programs:
             return int(self.device.max_work_group_size)
         return int(kernel.get_work_group_info(pyopencl().kernel_work_group_info.WORK_GROUP_SIZE, self.device))
 
-    def _load(self, key: str) -> Any:
+    def _load(self, key: str, source: str) -> Any:
+        """An empty entry says that the driver's own cache has the kernel."""
         cl, binary = pyopencl(), cache.load(key)
         if binary is None:
             return None
         try:
-            kernel = _build(cl._cl._Program(self.context, [self.device], [binary]), self.device)
+            origin = ([self.device], [binary]) if binary else (source,)
+            kernel = _build(cl._cl._Program(self.context, *origin), self.device)
         except cl.Error:
             return None  # a driver may refuse its own binary after an update
         counters.cache_loads += 1
@@ -154,6 +167,9 @@ class Programs:
         program = cl._cl._Program(self.context, source)
         kernel = _build(program, self.device)
         counters.compiles += 1
+        if _compiles_at_launch(self.device):
+            cache.store(key, b"")
+            return kernel
         with contextlib.suppress(cl.Error):
             if binary := program.get_info(cl.program_info.BINARIES)[0]:
                 cache.store(key, bytes(binary))

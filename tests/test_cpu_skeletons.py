@@ -56,12 +56,12 @@ def run_on(target, build):
     """Runs twice: whole, and at other addresses in many chunks with streamed stores. The bits must agree."""
     launch = build.launch()
     variant, parameters, items = specialise(launch, choose_layout(launch, target), target)
-    address = make_task(launch).address if target == HOST else address_of(variant, target)
-    if address is None:
+    streaming = address_of(variant._replace(exceeds_cache=True), target)
+    if streaming is None:
         return run_on(HOST, build)
     runs = []
     for other in (False, True):
-        words = list(parameters)
+        address, words = make_task(launch).address if target == HOST and not other else streaming, list(parameters)
         words[EXCEEDS_CACHE] = words[STREAMS] = int(other)
         buffers = [guarded(array, other) for array in build.arrays]
         task = runtime.Task(address, tuple(words), items, 1e6 if other else 0)

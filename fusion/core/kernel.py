@@ -185,6 +185,7 @@ class Launch:
     product: Product | None = None
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
     attention: Attention | None = None
+    is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
 
     @property
     def parts(self) -> tuple["Launch", ...]:
