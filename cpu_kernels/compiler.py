@@ -1,13 +1,15 @@
 """From llvmlite modules to object code, through the disk cache, and from object code to function addresses.
 
-All of it runs under the lock that a fork waits for, or the child would inherit LLVM's state half changed.
+Loading needs llvmlite alone, so a warm cache never imports Numba. All of it runs under the lock that a fork waits for,
+or the child would inherit LLVM's state half changed.
 """
 
 import ctypes
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -17,9 +19,11 @@ from fusion.core import cache, first_use
 from fusion.core.counters import counters
 from fusion.core.interrupts import uninterrupted
 from fusion.core.side_by_side import side_by_side
-from fusion.cpu_kernels.compilation import Compilation
 from fusion.cpu_kernels.pool import get_num_threads
 from fusion.cpu_kernels.target import Target, host_target
+
+if TYPE_CHECKING:
+    from fusion.cpu_kernels.compilation import Compilation
 
 _objects: dict[str, bytes] = {}  # until they are linked
 _loaded: dict[str, tuple[int, ...]] = {}
@@ -37,6 +41,9 @@ class Unit(NamedTuple):
     names: Sequence[str]
     counted: bool = True
     is_scalar: bool = False
+
+
+_Emitted = tuple[Unit, "Compilation", bytes]
 
 
 def load(unit: Unit) -> tuple[int, ...]:
@@ -62,14 +69,14 @@ def prepare(units: Iterable[Unit]) -> None:
 
 def compile_module(module: ir.Module, target: Target, prefix: str = "", is_scalar: bool = False) -> bytes:
     """Object code for `target`, with `prefix` before the name of each function that it exports."""
-    with first_use.lock:
-        return Compilation(module, target, prefix, is_scalar).run().result()
+    with first_use.lock, closing(_begin(module, target, prefix, is_scalar)) as compilation:
+        return compilation.object_code()
 
 
 def assembly(module: ir.Module, target: Target, is_scalar: bool = False) -> str:
     """The machine code that `compile_module` gives, as text."""
-    with first_use.lock:
-        return Compilation(module, target, "", is_scalar, as_text=True).run().result().decode()
+    with first_use.lock, closing(_begin(module, target, "", is_scalar)) as compilation:
+        return compilation.assembly()
 
 
 def link(object_code: bytes, names: Sequence[str]) -> tuple[int, ...]:
@@ -102,22 +109,28 @@ def _from_disk(unit: Unit) -> bool:
 
 
 def _compile(units: Sequence[Unit], interrupts: Sequence[object]) -> None:
-    def begun() -> Iterator[Callable[[], tuple[Unit, Compilation]]]:
+    def begun() -> Iterator[Callable[[], _Emitted]]:
         for unit in units:
             if not interrupts:
-                compilation = Compilation(unit.build(), host_target(), _prefix(unit), unit.is_scalar)
-                yield functools.partial(run, unit, compilation)
+                yield functools.partial(emit, unit, _begin(unit.build(), host_target(), _prefix(unit), unit.is_scalar))
 
-    def run(unit: Unit, compilation: Compilation) -> tuple[Unit, Compilation]:
-        return unit, compilation.run()
+    def emit(unit: Unit, compilation: "Compilation") -> _Emitted:
+        return unit, compilation, compilation.object_code()
 
-    def keep(done: tuple[Unit, Compilation]) -> None:
-        unit, compilation = done
-        _objects[unit.key] = compilation.result()
-        cache.store(_disk_key(unit), _objects[unit.key])
+    def keep(emitted: _Emitted) -> None:
+        unit, compilation, object_code = emitted
+        compilation.close()
+        _objects[unit.key] = object_code
+        cache.store(_disk_key(unit), object_code)
         counters.compiles += unit.counted
 
     side_by_side(begun(), keep, min(len(units), get_num_threads()))
+
+
+def _begin(module: ir.Module, target: Target, prefix: str, is_scalar: bool) -> "Compilation":
+    from fusion.cpu_kernels.compilation import Compilation
+
+    return Compilation(module, target, prefix, is_scalar)
 
 
 def _disk_key(unit: Unit) -> str:

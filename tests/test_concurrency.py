@@ -128,10 +128,10 @@ print(os.waitstatus_to_exitcode(os.wait()[1]), np.asarray(pending)[0])
 @needs_fork
 def test_a_fork_while_another_thread_compiles(tmp_path):
     script = """
-from fusion.cpu_kernels import compiler
-compiling, run = threading.Event(), compiler.Compilation.run
+from fusion.cpu_kernels.compilation import Compilation
+compiling, emit = threading.Event(), Compilation.object_code
 exercise(0)
-compiler.Compilation.run = lambda self: (compiling.set(), time.sleep(0.05), run(self))[-1]
+Compilation.object_code = lambda self: (compiling.set(), time.sleep(0.05), emit(self))[-1]
 for dtype, call in [("i1", fx.square), ("i2", lambda x: np.asarray(fx.asarray(x, device="cpu") ** 2))]:
     compiling.clear()
     thread = threading.Thread(target=call, args=(np.ones(5, dtype),))

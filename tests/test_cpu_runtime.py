@@ -135,14 +135,14 @@ print(pool._state[pool._WORKERS])
     assert python(script, FUSION_NUM_THREADS="3", FUSION_CACHE_DIR=str(tmp_path)) == ["0"]
 
 
-def test_a_warm_cache_does_not_need_the_generator(tmp_path):
+def test_a_warm_cache_needs_neither_numba_nor_the_generator(tmp_path):
     script = """
 del sys.modules["fusion.cpu_kernels.skeletons"]
 count_up(2)
 count_up(2, 77)
 print(counters.compiles, counters.cache_loads, "numba" in sys.modules, "fusion.cpu_kernels.skeletons" in sys.modules)
 """
-    assert python(script, FUSION_CACHE_DIR=str(tmp_path)) == ["1", "0", "False", "True"]
+    assert python(script, FUSION_CACHE_DIR=str(tmp_path)) == ["1", "0", "True", "True"]
     assert python(script, FUSION_CACHE_DIR=str(tmp_path)) == ["0", "1", "False", "False"]
     assert python(script, FUSION_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")[:2] == ["1", "0"]
 

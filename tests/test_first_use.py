@@ -8,7 +8,7 @@ from tests.test_concurrency import HERE, needs_fork
 # Calls `action` in the middle of the import of a library, when some of its modules are complete.
 AMID = """
 def amid(library, action):
-    modules, moment = [], {"llvmlite": 14, "maths": 6, "pyopencl": 4}[library]
+    modules, moment = [], {"llvmlite": 14, "numba": 60, "pyopencl": 4}[library]
     def watch(event, args):
         if event == "exec" and f"{os.sep}{library}{os.sep}" in getattr(args[0], "co_filename", ""):
             modules.append(args[0])
@@ -41,7 +41,7 @@ print(np.asarray(sum(arrays))[0])
     assert python(HERE + script) == ["1", "1", "1", "16.0"]
 
 
-@pytest.mark.parametrize("library", ["llvmlite", "maths", "pyopencl"])
+@pytest.mark.parametrize("library", ["llvmlite", "numba", "pyopencl"])
 def test_control_c_amid_an_import(library, tmp_path):
     script = f"""
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -51,7 +51,7 @@ with pytest.raises(KeyboardInterrupt):
 with ThreadPoolExecutor(1) as other:  # which would wait for any lock that was left held
     print(other.submit(exercise, 1, fx.devices()[-1]).result(200))
 """
-    cache = {"FUSION_CACHE_DIR": tmp_path} if library == "maths" else {}
+    cache = {"FUSION_CACHE_DIR": tmp_path} if library == "numba" else {}
     assert python(HERE + AMID + script, **cache) == ["1"]
 
 
