@@ -55,6 +55,7 @@ def compile_times(function, args):
 def measure(names=()):
     """By name, the seconds of the new kernels of each case. Those that this process has compiled are not new."""
     known = cases()
+    importlib.import_module("fusion.cpu_kernels.compilation")  # the import of Numba belongs to no kernel
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, FUSION_CACHE_DIR=cache):
         for name in names or known:
             function, make = known[name]
