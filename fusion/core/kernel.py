@@ -189,6 +189,7 @@ class Launch:
     attention: Attention | None = None
     tiling: Tiling | None = None
     pipeline: Pipeline | None = None
+    is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
 
     @property
     def parts(self) -> tuple["Launch", ...]:

@@ -122,10 +122,9 @@ def _fits(launch: Launch, timing: Timing, limits: Limits) -> Iterator[Fit]:
         if min(owns) < 1 or math.prod(owns) < _LEAST_SHARE * cells:
             continue
         holding, items = Holding(timing, patch), cells // math.prod(patch)
-        held = sum(words[sheet] * (len(holding.ages(sheet, cell)) - 1) for sheet, cell in holding.oldest)
-        held += sum(words[n] * math.prod(patch) for n in timing.reaches if sheets[n].outside is not None)
-        # Fewer items may be allowed, but their larger patches offer no more. The spare room is that of `padding`.
-        local = cells * sum(sheets[sheet].dtype.itemsize for sheet in holding.shared)
+        held = sum(words[sheet] * (len(holding.ages(sheet, cell)) - (cell not in holding.cells)) for sheet, cell in holding.oldest)
+        # Fewer items may be allowed, but their larger patches offer no more.
+        local = items * sum(sheets[sheet].dtype.itemsize for sheet, _ in holding.offered)
         spare = 2 * padding(timing, tile) * sum(dtype.itemsize for dtype in {sheets[n].dtype for n in holding.shared})
         if held > min(_WORDS_PER_ITEM, _WORDS_PER_GROUP // items) or local + spare > limits.local_bytes:
             continue
