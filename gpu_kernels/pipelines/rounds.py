@@ -16,7 +16,6 @@ from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Call, Source, c_type
 
 _UNROLLED_ROUNDS = 3  # so that the three planes of a stencil take turns in their registers, and are not moved
-_BRANCH = 1
 _MOST_CELLS = 64  # bits of a mask
 
 
@@ -52,7 +51,6 @@ class _Rounds(Renderer):
         self.items = fit.tile[0] // patch[0] * self.across
         self.mask_type, suffix = ("uint", "u") if math.prod(patch) <= 32 else ("ulong", "ul")
         self.bits = {cell: f"{1 << n}{suffix}" for n, cell in enumerate(self.holding.cells)}
-        self.all_cells = f"{(1 << len(self.bits)) - 1}{suffix}"
         self._numbers: dict[int, str] = {}
         self._masks: dict[tuple[Point, ...], str] = {}
         corners = hull(station.zone for station in self.pipeline.stations)
@@ -101,10 +99,10 @@ class _Rounds(Renderer):
         """The mask of a rectangle, in which the patch starts at `y` and `x`."""
         masks = []
         for axis, (start, side) in enumerate(((y, height), (x, width))):
-            lines = [
-                f"({self.within(f'{start} + {n}', side)} ? {' | '.join(b for c, b in self.bits.items() if c[axis] == n)} : 0)"
-                for n in range(self.holding.patch[axis])
-            ]
+            lines = []
+            for n in range(self.holding.patch[axis]):
+                bits = " | ".join(bit for cell, bit in self.bits.items() if cell[axis] == n)
+                lines.append(f"({self.within(f'{start} + {n}', side)} ? {bits} : 0)")
             masks.append(f"({' | '.join(lines)})")
         return " & ".join(masks)
 
@@ -163,7 +161,9 @@ class _Rounds(Renderer):
                 self.values[n] = {lane: _name(tap.sheet, (y + down, x + across), age) for lane, (y, x) in cells.items()}
             elif op in (Op.LOAD, Op.INDEX):
                 texts = {
-                    lane: self.load(access, dtype, inside, plane, cell) if op == Op.LOAD else self.offset(access, plane, cell)
+                    lane: self.load(access, dtype, inside, plane, cell)
+                    if op == Op.LOAD
+                    else self.offset(access, plane, cell)
                     for lane, cell in cells.items()
                 }
                 self.values[n] = {lane: source.let(c_type(dtype), text) for lane, text in texts.items()}
@@ -196,8 +196,7 @@ class _Rounds(Renderer):
             otherwise = {cell: _name(sheet.beneath, cell, age) for cell in self.bits}
         else:
             otherwise = {cell: _name(n, cell, "outside") for cell in self.bits if sheet.outside is not None}
-        with source.block(f"if ({inside} != {self.all_cells})" if _BRANCH else ""):
-          for cell, other in otherwise.items():
+        for cell, other in otherwise.items():
             source.line(f"{_name(n, cell, 0)} = {inside} & {self.bits[cell]} ? {_name(n, cell, 0)} : {other};")
 
     def load_ahead(self, n: int) -> None:

@@ -15,8 +15,8 @@ from fusion.core.pipelines import Pipeline, Point, Tap, Zone, hull
 from fusion.gpu_kernels.products.tilings import Limits
 
 # The figures are those of float32 stencils on an H100.
-_ROW_TILES = [((1, 512), (1, 2)), ((1, 256), (1, 1))]  # each with an item's patch
-_PLANE_TILES = [((32, 64), (4, 1)), ((16, 64), (4, 1)), ((16, 32), (2, 1))]
+_ROW_TILES = [((1, 512), (1, 4)), ((1, 256), (1, 2))]  # each with an item's patch
+_PLANE_TILES = [((32, 64), (4, 2)), ((32, 32), (4, 2)), ((16, 32), (2, 2))]
 _WORDS_PER_ITEM, _WORDS_PER_GROUP = 128, 40 << 10  # of registers that hold planes
 _AHEAD = 1  # rounds that a load from memory is given to arrive
 _GROUPS_PER_UNIT = 12
@@ -122,7 +122,10 @@ def _fits(launch: Launch, timing: Timing, limits: Limits) -> Iterator[Fit]:
         if min(owns) < 1 or math.prod(owns) < _LEAST_SHARE * cells:
             continue
         holding, items = Holding(timing, patch), cells // math.prod(patch)
-        held = sum(words[sheet] * (len(holding.ages(sheet, cell)) - (cell not in holding.cells)) for sheet, cell in holding.oldest)
+        held = sum(
+            words[sheet] * (len(holding.ages(sheet, cell)) - (cell not in holding.cells))
+            for sheet, cell in holding.oldest
+        )
         # Fewer items may be allowed, but their larger patches offer no more.
         local = items * sum(sheets[sheet].dtype.itemsize for sheet, _ in holding.offered)
         spare = 2 * padding(timing, tile) * sum(dtype.itemsize for dtype in {sheets[n].dtype for n in holding.shared})
