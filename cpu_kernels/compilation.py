@@ -6,6 +6,7 @@ The generator is handed a module directly, which skips type inference and wrappe
 import contextlib
 import ctypes
 import weakref
+from collections import defaultdict
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +18,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from fusion.core.first_use import once
 from fusion.cpu_kernels.target import Target
 
+# A new one spends 2 ms on the tables of its target, a fifth of the time of a small kernel.
+_idle_generators: defaultdict[Target, list["_Generator"]] = defaultdict(list)
+
 
 class Compilation:
     """Making it optimises the module. Then any thread may take its code, once, while others take theirs."""
@@ -27,7 +31,9 @@ class Compilation:
         self.close = weakref.finalize(self, owned.close)
         self.close.atexit = False
         with global_compiler_lock:
-            generator = _Generator(owned.enter_context(_Machine.of(target)))
+            idle = _idle_generators[target]
+            generator = idle.pop() if idle else _Generator(target)
+            owned.callback(idle.append, generator)
             module.data_layout = generator._data_layout
             context = owned.enter_context(llvm.create_context())
             parsed = owned.enter_context(llvm.parse_assembly(_text(module, target), context))
@@ -68,8 +74,8 @@ class _Library(codegen.AOTCodeLibrary):  # type: ignore[misc]
 class _Generator(codegen.AOTCPUCodegen):  # type: ignore[misc]
     _library_class = _Library
 
-    def __init__(self, machine: "_Machine") -> None:
-        self._tm = machine
+    def __init__(self, target: Target) -> None:
+        self._tm = _Machine.of(target)
         super().__init__("fusion")
 
     def _init(self, module: Any) -> None:

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from fusion.core import cache, first_use
+from fusion.core.collecting import uncollected
 from fusion.core.counters import counters
 from fusion.core.interrupts import uninterrupted
 from fusion.core.side_by_side import side_by_side
@@ -63,7 +64,8 @@ def prepare(units: Iterable[Unit]) -> None:
         while missing:
             # Ctrl-C would be swallowed by llvmlite's finalizers. It waits only for the modules that were begun.
             with uninterrupted() as interrupts:
-                _compile(missing, interrupts)
+                # On another thread, a finalizer might wait for the lock that this one holds.
+                uncollected(_compile, missing, interrupts)
             missing = [unit for unit in missing if unit.key not in _objects and unit.key not in _loaded]
 
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from fusion.core.dtypes import BOOL, INT32, INT64, UINT8, DType, part_of
 from fusion.cpu_kernels.code import CACHE_LINE, INT, VOID, WORD, Code, Operand, Value, Word, raw
-from fusion.cpu_kernels.vector import Emitter, Vector, element_type, vector_type
+from fusion.cpu_kernels.vector import Emitter, Vector, blank, element_type, vector_type
 
 _INTO_L2, INTO_L1 = 2, 3
 
@@ -104,7 +104,7 @@ class VectorMemory:
         with self._unless_whole(
             span, lambda: self.write(buffer, self._load_whole(pointer, stored, stride, span.lanes, phase))
         ):
-            self.builder.store(ir.Constant(vector_type(stored, span.lanes), None), buffer, align=1)
+            self.builder.store(blank(vector_type(stored, span.lanes)), buffer, align=1)
             self.copy(buffer, 1, pointer, stride, stored, span.count)
         return self.read(buffer, dtype, span.lanes)
 
@@ -234,7 +234,7 @@ class VectorMemory:
     def _collect(self, places: Sequence[Value], dtype: DType) -> Vector:
         if dtype.kind == "c":
             return pick([self.read(place, dtype, 1) for place in places], range(len(places)))
-        value = ir.Constant(vector_type(dtype, len(places)), ir.Undefined)
+        value = blank(vector_type(dtype, len(places)), "undef")
         for lane, place in enumerate(places):
             element = self.builder.load(place, align=1, typ=element_type(dtype))
             value = self.builder.insert_element(value, element, INT(lane))

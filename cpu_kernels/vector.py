@@ -7,6 +7,7 @@ the two parts of each lane side by side, as memory does, and can only be shuffle
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -23,6 +24,7 @@ SCALAR = 0  # the lanes of a single number, which is no LLVM vector
 _INDEX = ir.IntType(32)
 
 
+@functools.cache
 def element_type(dtype: DType) -> Any:
     """The LLVM type of one lane. bool is one bit, and float16 is held as its bits."""
     if dtype.kind == "c":
@@ -34,6 +36,7 @@ def element_type(dtype: DType) -> Any:
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
 
+@functools.cache
 def vector_type(dtype: DType, lanes: int) -> Any:
     """The LLVM type of a `Vector`."""
     if dtype.kind == "c":
@@ -60,6 +63,17 @@ class _Written(ir.FormattedConstant):  # type: ignore[misc]
     def __init__(self, type_: Any, text: str) -> None:
         self.type = type_
         self.constant = text
+
+
+@functools.lru_cache(maxsize=4096)
+def _positions(*positions: int) -> Any:
+    """Modules share these. Making and writing them was a quarter of the time of a module's text."""
+    return ir.Constant(ir.VectorType(_INDEX, len(positions)), positions)
+
+
+def blank(type_: Any, text: str = "zeroinitializer") -> Any:
+    """A constant of zeros, or one that is "undef", which llvmlite would write lane by lane."""
+    return _Written(type_, text)
 
 
 class Emitter:
@@ -92,9 +106,8 @@ class Emitter:
 
     def splat(self, scalar: Any, dtype: DType, lanes: int) -> Vector:
         """The LLVM scalar in every lane."""
-        single = self.builder.insert_element(ir.Constant(vector_type(dtype, 1), ir.Undefined), scalar, _INDEX(0))
-        zeros = ir.Constant(ir.VectorType(_INDEX, lanes), None)
-        return Vector(self, self.builder.shuffle_vector(single, single, zeros), dtype)
+        single = self.builder.insert_element(blank(vector_type(dtype, 1), "undef"), scalar, _INDEX(0))
+        return Vector(self, self.builder.shuffle_vector(single, single, _positions(*[0] * lanes)), dtype)
 
     def intrinsic(self, name: str, return_type: Any, args: Sequence[Any]) -> Any:
         """Calls the function of this full name on LLVM values, declaring it on first use."""
@@ -120,8 +133,7 @@ class Emitter:
         """The lanes at `positions` of `first` followed by `second`."""
         if first.dtype.kind == "c":
             positions = [2 * lane + part for lane in positions for part in range(2)]
-        indices = ir.Constant(ir.VectorType(_INDEX, len(positions)), list(positions))
-        return Vector(self, self.builder.shuffle_vector(first.value, second.value, indices), first.dtype)
+        return Vector(self, self.builder.shuffle_vector(first.value, second.value, _positions(*positions)), first.dtype)
 
     def in_pieces(self, lanes: int, function: Callable[..., Vector], *args: Vector) -> Vector:
         """Applies a lane-wise `function` that takes exactly `lanes` lanes to vectors of any length."""

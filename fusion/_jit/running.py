@@ -30,6 +30,7 @@ from fusion._jit.source import definition_of
 from fusion._jit.splitting import Piece, SplitFunction, head_of, is_reflective, split_of
 from fusion._jit.wrappers import is_bound, is_function, is_jitted
 from fusion.core import float_errors
+from fusion.core.collecting import uncollected
 from fusion.core.sizes import today
 
 # A loop over single elements is no kernel. A time step that sets its boundaries is no such loop.
@@ -86,7 +87,7 @@ class Drivers:
             is_library = libraries.is_library(function) and function is not self.function
             if is_library and not may_be_library:
                 return None
-            found = self._found[key] = self._compile(function, is_library), (code, namespace, wrapped)
+            found = self._found[key] = uncollected(self._compile, function, is_library), (code, namespace, wrapped)
         return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:

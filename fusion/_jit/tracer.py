@@ -48,6 +48,7 @@ from fusion._ops.creation import CREATORS
 from fusion._ops.elementwise import ufunc_implementation
 from fusion._ops.standard import RECORDABLE
 from fusion._run.devices import checked_name
+from fusion.core.collecting import uncollected
 from fusion.core.errors import DeviceError, UnsupportedError
 from fusion.core.trees import is_named_tuple
 
@@ -80,7 +81,7 @@ class Tracer(Inspector):
         try:
             context = contextvars.copy_context()  # Ctrl-C amid `np.errstate` would leave the caller's warnings off
             context.run(np.seterr, all="ignore")
-            outcome = context.run(run_under, self, action)
+            outcome = uncollected(context.run, run_under, self, action)
         except (UnsupportedError, DeviceError):
             raise  # NumPy would do the work where the user did not ask for it
         except NotRecordable:

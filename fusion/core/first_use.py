@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
+from fusion.core.collecting import uncollected
 from fusion.core.interrupts import uninterrupted
 
 Maker = TypeVar("Maker", bound=Callable[..., object])
@@ -26,7 +27,7 @@ def once(make: Maker) -> Maker:
     @functools.wraps(make)
     def get(*args: Hashable) -> object:
         with lock, uninterrupted():
-            return made(*args)
+            return uncollected(made, *args)
 
     return cast(Maker, get)
 

@@ -1,10 +1,9 @@
 """Runs long calls of a compiler on threads that last no longer than the work."""
 
 import contextlib
-import gc
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -43,39 +42,20 @@ def side_by_side(jobs: Iterable[Callable[[], Result]], keep: Callable[[Result], 
         if errors:
             raise errors[0]
 
-    with _collector_paused() as collect:
-        try:
-            for job in jobs:
-                waiting.append(job)
-                if sum(helper.is_alive() for helper in helpers) < threads - 1:
-                    with contextlib.suppress(RuntimeError):  # the caller does the work of a thread that is refused
-                        (helper := threading.Thread(target=assist, name="fusion compiler")).start()
-                        helpers.append(helper)
-                if len(waiting) > 2 * (threads - 1):
-                    run_next()
-                keep_results()
-                collect()
-            while run_next():
-                keep_results()
-        finally:
-            waiting.clear()
-            for helper in helpers:
-                helper.join()
-        keep_results()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[Callable[[], object]]:
-    """Gives a function that collects young garbage.
-
-    On a helper, a finalizer might wait for a lock that the caller holds. And a module that lived through a collection
-    would bring on a full one, which took 0.1 s in a process with pandas.
-    """
-    if not gc.isenabled():
-        yield lambda: None
-        return
-    gc.disable()
     try:
-        yield lambda: gc.collect(0)
+        for job in jobs:
+            waiting.append(job)
+            if sum(helper.is_alive() for helper in helpers) < threads - 1:
+                with contextlib.suppress(RuntimeError):  # the caller does the work of a thread that is refused
+                    (helper := threading.Thread(target=assist, name="fusion compiler")).start()
+                    helpers.append(helper)
+            if len(waiting) > 2 * (threads - 1):
+                run_next()
+            keep_results()
+        while run_next():
+            keep_results()
     finally:
-        gc.enable()
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    keep_results()
