@@ -115,7 +115,10 @@ class _Writer(NestFunction):
                 case nest.Check(condition, fault, operands):
                     self.end_if(builder.not_(self.get(condition).value), fault, operands)
                 case nest.Branch(condition, then, otherwise, is_rare):
+                    before = builder.block
                     with builder.if_else(self.get(condition).value, likely=False if is_rare else None) as arms:
+                        if not is_rare:  # or a choice on which the next round waits is turned back into a jump
+                            before.terminator.set_metadata("unpredictable", self.code.module.add_metadata([]))
                         for arm, inner in zip(arms, (then, otherwise), strict=True):
                             with arm:
                                 self.body(inner)

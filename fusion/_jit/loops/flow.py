@@ -63,7 +63,7 @@ class Flow(Interpreter):
     def __init__(self, tracer: LoopRecorder, frame: StackFrame) -> None:
         super().__init__(tracer, frame)
         self.builder, self.top = tracer.builder, tracer.frames[-1]
-        self.is_users &= frame.surroundings.function.__module__ != spelled.__name__
+        self.is_users &= frame.surroundings.function.__module__ not in spelled.MODULES
         self.exits: dict[type, Exit | None] = {}  # for each kind of jump
         self.returns = 0
 

@@ -24,7 +24,7 @@ _SHORT_CUTS = {0.5: np.sqrt, 2: np.square}  # that `**` takes on arrays
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by the name of a method
 
 
-def _provides(*originals: Any) -> Callable[[Any], Any]:
+def provides(*originals: Any) -> Callable[[Any], Any]:
     def register(method: Any) -> Any:
         FUNCTIONS.update(dict.fromkeys(originals, method))
         return method
@@ -120,9 +120,7 @@ class Library:
             self.refuse("a list, or an array that is read-only, is written to")
         value = self.array(value, target.dtype) if type(value) in (list, tuple) else self.operand(value)
         if isinstance(value, Scalar):
-            item = self.numbers.value(
-                functools.partial(self.numbers.as_item, dtype=target.dtype), value, target.dtype.type
-            )
+            item = self.item_for(value, target.dtype).cases[0].value
             value = self.sweeps.formula(target.dtype, (), lambda _: item)
         if len(value.shape) > len(target.shape):
             self.refuse("a value has more axes than its place")
@@ -130,6 +128,10 @@ class Library:
             if own.known != 1:
                 self.same_extent(wanted, own)
         self.sweeps.assign(target, value)
+
+    def item_for(self, number: Scalar, dtype: DType) -> Scalar:
+        """What storing it in an array gives."""
+        return self._item(self.numbers.value(functools.partial(self.numbers.as_item, dtype=dtype), number, dtype.type))
 
     def _item(self, value: Value) -> Scalar:
         return Scalar([Number(value.dtype.type, value)])
@@ -158,50 +160,45 @@ class Library:
     def _array(self, a: Any) -> Any:
         return a if isinstance(a := self.operand(a), ARRAYS) else self.refuse("a number is used as an array")
 
-    @_provides(np.sum, "sum")
+    @provides(np.sum, "sum")
     def sum(self, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
         a = self._array(a)
         return self._reduced(
             Op.ADD, a, self._dtype(np.zeros(0, a.dtype).sum(dtype=self.fixed(dtype)).dtype), axis, keepdims
         )
 
-    @_provides(np.prod, "prod")
+    @provides(np.prod, "prod")
     def prod(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         return self._reduced(Op.MULTIPLY, a := self._array(a), np.zeros(0, a.dtype).prod().dtype, axis, keepdims)
 
-    @_provides(np.max, np.amax, "max")
+    @provides(np.max, np.amax, "max")
     def max(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         return self._reduced(Op.MAXIMUM, a := self._array(a), a.dtype, axis, keepdims)
 
-    @_provides(np.min, np.amin, "min")
+    @provides(np.min, np.amin, "min")
     def min(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         return self._reduced(Op.MINIMUM, a := self._array(a), a.dtype, axis, keepdims)
 
-    @_provides(np.any, "any")
+    @provides(np.any, "any")
     def any(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         return self._reduced(Op.BITWISE_OR, self._array(a), BOOL, axis, keepdims)
 
-    @_provides(np.all, "all")
+    @provides(np.all, "all")
     def all(self, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         return self._reduced(Op.BITWISE_AND, self._array(a), BOOL, axis, keepdims)
 
-    @_provides(np.count_nonzero)
+    @provides(np.count_nonzero)
     def count_nonzero(self, a: Any) -> Any:
         return self.sum(self.ufunc(np.not_equal, self._array(a), 0))
-
-    @_provides(np.linalg.norm)
-    def norm(self, x: Any, *, axis: Any = None, keepdims: Any = False) -> Any:
-        x = x if (x := self._array(x)).dtype.kind == "f" else self.astype(x, FLOAT64)
-        return self.ufunc(np.sqrt, self.sum(self.ufunc(np.square, x), axis, keepdims=keepdims))
 
     def _with_axes(self, a: Any, *items: Any) -> View:
         return self.sweeps.indexed(self.sweeps.stored(a), list(items))
 
-    @_provides(np.dot, "dot")
+    @provides(np.dot, "dot")
     def dot(self, a: Any, b: Any) -> Any:
         return self.matmul(a, b) if len(self._array(b).shape) <= 2 else self.refuse("this product has no machine code")
 
-    @_provides(operator.matmul, np.matmul)
+    @provides(operator.matmul, np.matmul)
     def matmul(self, a: Any, b: Any) -> Any:
         a, b = self._array(a), self._array(b)
         if BOOL in (a.dtype, b.dtype):
@@ -216,26 +213,31 @@ class Library:
         elif not is_row:
             b = self.sweeps.stored(b)
         terms = self.ufunc(np.multiply, a, b)
-        cost = math.prod(map(self.sweeps.most, terms.shape[-3:]), start=self.integers.polynomial(self.sweeps.one))
-        if not (is_row or is_column) and self.integers.prover.exceeds(cost, thresholds.MOST_IN_PRODUCT):
-            self.refuse("a large product is quicker as a kernel")
+        if not (is_row or is_column):
+            self.require_small(terms.shape[-3:])
         return self._reduced(Op.ADD, terms, terms.dtype, -1 if is_column else -2, False)
 
-    @_provides(np.outer)
+    def require_small(self, shape: Sequence[Value]) -> None:
+        """Of the terms of a product of matrices."""
+        cost = math.prod(map(self.sweeps.most, shape), start=self.integers.polynomial(self.sweeps.one))
+        if self.integers.prover.exceeds(cost, thresholds.MOST_IN_PRODUCT):
+            self.refuse("a large product is quicker as a kernel")
+
+    @provides(np.outer)
     def outer(self, a: Any, b: Any, /, ufunc: np.ufunc = np.multiply) -> Any:
         a, b = self._array(a), self._array(b)
         if len(a.shape) != 1 or len(b.shape) != 1:
             self.refuse("an outer product has machine code for vectors only")
         return self.ufunc(ufunc, self._with_axes(a, ..., None), self.sweeps.stored(b))
 
-    @_provides(np.where)
+    @provides(np.where)
     def where(self, condition: Any, x: Any, y: Any) -> Any:
         operands = [self._array(condition), self.operand(x), self.operand(y)]
         pairs = itertools.product(*map(self._kinds, operands[1:]))
         dtype = self._only({np.result_type(*(kind(0) if is_python(kind) else kind for kind in pair)) for pair in pairs})
         return self._mapped(self.builder.choose, [BOOL, dtype, dtype, dtype], operands)
 
-    @_provides(np.clip, "clip")
+    @provides(np.clip, "clip")
     def clip(self, a: Any, low: Any, high: Any) -> Any:
         if any(
             kind is int for each in (low, high) if each is not None for kind in self._kinds(self.operand(each))
@@ -244,11 +246,11 @@ class Library:
         a = a if low is None else self.ufunc(np.maximum, a, low)
         return a if high is None else self.ufunc(np.minimum, a, high)
 
-    @_provides("astype")
+    @provides("astype")
     def astype(self, a: Any, dtype: Any) -> Any:
         return self._mapped(lambda value: value, [dtype := self._dtype(dtype), dtype], [self._array(a)])
 
-    @_provides("conj", "conjugate")
+    @provides("conj", "conjugate")
     def conjugate(self, a: Any) -> Any:
         return self.ufunc(np.conjugate, a) if a.dtype.kind == "c" else a
 
@@ -259,23 +261,23 @@ class Library:
             self.refuse(f"there is no machine code for numpy.{name} of an array")
         return self.numbers.each(functools.partial(self.numbers.part, name), number)
 
-    @_provides(np.real)
+    @provides(np.real)
     def real(self, val: Any) -> Any:
         return self._part("real", val)
 
-    @_provides(np.imag)
+    @provides(np.imag)
     def imag(self, val: Any) -> Any:
         return self._part("imag", val)
 
-    @_provides(np.angle)
+    @provides(np.angle)
     def angle(self, z: Any) -> Any:
         return self.ufunc(np.arctan2, self.imag(z), self.real(z))
 
-    @_provides(np.copy, "copy")
+    @provides(np.copy, "copy")
     def copy(self, a: Any) -> Any:
         return self.astype(a := self._array(a), a.dtype)
 
-    @_provides("fill")
+    @provides("fill")
     def fill(self, a: Any, value: Any) -> None:
         self.assign(self.sweeps.stored(a), self.scalar(value))
 
@@ -289,38 +291,42 @@ class Library:
             x or self.integers.narrow(each, 0, largest) for x, each in zip(sure, extents, strict=True)
         ] or self.refuse("an array has no axes")
 
-    @_provides(np.full)
+    @provides(np.full)
     def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
         number = self.scalar(fill_value)
         dtype = self._dtype(self._only({*map(np.dtype, self._kinds(number))}) if dtype is None else dtype)
         value = self.numbers.value(functools.partial(self.numbers.as_operand, dtype=dtype), number, dtype.type)
         return self.sweeps.formula(dtype, self._shape(shape), lambda _: value)
 
-    @_provides(np.zeros)
+    @provides(np.zeros)
     def zeros(self, shape: Any, dtype: Any = float) -> Any:
         return self.full(shape, 0, dtype)
 
-    @_provides(np.ones)
+    @provides(np.ones)
     def ones(self, shape: Any, dtype: Any = float) -> Any:
         return self.full(shape, 1, dtype)
 
-    @_provides(np.empty)
+    @provides(np.empty)
     def empty(self, shape: Any, dtype: Any = float) -> Any:
         return self.sweeps.new(self._dtype(dtype), self._shape(shape))
 
-    @_provides(np.arange)
-    def arange(self, start: Any, stop: Any = None) -> Any:
+    @provides(np.arange)
+    def arange(self, start: Any, stop: Any = None, step: Any = 1) -> Any:
         first, last = (self.sweeps.zero, self.integer(start)) if stop is None else map(self.integer, (start, stop))
-        count = self.sweeps.steps(self.integers.subtract(last, first), self.sweeps.one)
-        return self.sweeps.formula(INT64, [count], lambda index: self.builder.apply(Op.ADD, INT64, first, index[0]))
+        step, apply = operator.index(self.fixed(step)) or self.refuse("a step is 0"), self.builder.apply
+        distance = self.integers.subtract(*((last, first) if step > 0 else (first, last)))
+        count, stride = self.sweeps.steps(distance, self.integers.constant(abs(step))), self.builder.constant(step)
+        return self.sweeps.formula(
+            INT64, [count], lambda index: apply(Op.ADD, INT64, first, apply(Op.MULTIPLY, INT64, index[0], stride))
+        )
 
-    @_provides(np.eye, np.identity)
+    @provides(np.eye, np.identity)
     def eye(self, n: Any) -> Any:
         return self.sweeps.formula(
             FLOAT64, self._shape((n, n)), lambda x: self.builder.cast(self.builder.compare(Op.EQUAL, *x), FLOAT64)
         )
 
-    @_provides(np.array)
+    @provides(np.array)
     def array(self, items: Any, dtype: Any = None) -> Any:
         if isinstance(items, ARRAYS):
             return self.astype(items, items.dtype if dtype is None else dtype)
@@ -341,15 +347,17 @@ class Library:
             self.builder.stores = stores  # nothing else can have read it
         return made
 
-    @_provides(np.asarray)
+    @provides(np.asarray)
     def asarray(self, a: Any) -> Any:
         return self._array(a)
 
-    @_provides(np.transpose, "transpose")
-    def transpose(self, a: Any) -> Any:
-        return self.sweeps.transposed(a := self.sweeps.stored(self._array(a)), range(len(a.shape))[::-1])
+    @provides(np.transpose, "transpose")
+    def transpose(self, a: Any, axes: Any = None, *more: Any) -> Any:
+        view, order = self.sweeps.stored(self._array(a)), self.fixed((axes, *more) if more else axes)
+        order = range(len(view.shape))[::-1] if order is None else normalize_axis_tuple(order, len(view.shape))
+        return self.sweeps.transposed(view, order) if len(order) == len(view.shape) else self.refuse("axes are missing")
 
-    @_provides(np.swapaxes, "swapaxes")
+    @provides(np.swapaxes, "swapaxes")
     def swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Any:
         view = self.sweeps.stored(self._array(a))
         axes = list(range(len(view.shape)))
@@ -357,24 +365,23 @@ class Library:
         axes[first], axes[second] = second, first
         return self.sweeps.transposed(view, axes)
 
-    @_provides(np.concatenate)
-    def concatenate(self, arrays: Any, /) -> Any:
+    @provides(np.concatenate)
+    def concatenate(self, arrays: Any, /, axis: Any = 0) -> Any:
         parts = [*map(self._array, arrays)]
         if len({len(each.shape) for each in parts}) > 1:
             self.refuse("arrays with different numbers of axes are joined")
-        rest = [functools.reduce(self.same_extent, x) for x in zip(*(each.shape[1:] for each in parts), strict=True)]
-        ends = [*itertools.accumulate((each.shape[0] for each in parts), self.integers.add, initial=self.sweeps.zero)]
-        made, stores = (
-            self.sweeps.new(np.result_type(*(x.dtype for x in parts)), [ends[-1], *rest]),
-            self.builder.stores,
-        )
+        sweeps, axis = self.sweeps, normalize_axis_index(self.fixed(axis), len(parts[0].shape))
+        ends = [*itertools.accumulate((each.shape[axis] for each in parts), self.integers.add, initial=sweeps.zero)]
+        extents = enumerate(zip(*(each.shape for each in parts), strict=True))
+        shape = [ends[-1] if n == axis else functools.reduce(self.same_extent, each) for n, each in extents]
+        made, stores = sweeps.new(np.result_type(*(x.dtype for x in parts)), shape), self.builder.stores
         for each, start in zip(parts, ends, strict=False):
-            offset = self.integers.offset(self.sweeps.zero, start, made.strides[0])
-            self.sweeps.assign(self.sweeps.part(made, offset=offset, shape=(each.shape[0], *rest)), each)
+            offset, shape[axis] = self.integers.offset(sweeps.zero, start, made.strides[axis]), each.shape[axis]
+            sweeps.assign(sweeps.part(made, offset=offset, shape=tuple(shape)), each)
             self.builder.stores = stores
         return made
 
-    @_provides("reshape", np.reshape)
+    @provides("reshape", np.reshape)
     def reshape(self, a: Any, *shape: Any) -> Any:
         view, integers = self.sweeps.stored(self._array(a)), self.integers
         wanted = list(shape[0] if type(shape[0]) in (tuple, list) else shape)
@@ -390,11 +397,11 @@ class Library:
         self.same_extent(size, self.sweeps.size_of(extents))
         return self.sweeps.part(view, shape=tuple(extents), strides=self.sweeps.dense_strides(extents)[1:])
 
-    @_provides("ravel", np.ravel)
+    @provides("ravel", np.ravel)
     def ravel(self, a: Any) -> Any:
         return self.reshape(a, -1)
 
-    @_provides("flatten")
+    @provides("flatten")
     def flatten(self, a: Any) -> Any:
         return self.reshape(self.copy(a), -1)
 

@@ -44,7 +44,7 @@ class Independence:
                 return None
             if write.whole is not other.whole:
                 unproved[frozenset(map(id, wholes))] = wholes
-            elif not any(itertools.starmap(self._never_meet, zip(write.positions, other.positions, strict=True))):
+            elif not self._are_apart(list(zip(write.positions, other.positions, strict=True))):
                 return None
         builder = self.sweeps.builder
         conditions = itertools.starmap(self.sweeps.are_apart, unproved.values())
@@ -63,6 +63,24 @@ class Independence:
         slope, rest = split
         fixed = Polynomial({term: x for term, x in rest.terms.items() if all(a.serial < self.since for a in term)})
         return slope, fixed, rest - fixed
+
+    def _are_apart(self, pairs: list[tuple[Polynomial | None, Polynomial | None]]) -> bool:
+        """Two accesses, by their positions on each axis. As in `a[i, i:] = a[i:, i]`, neither may be the earlier."""
+        return any(itertools.starmap(self._never_meet, pairs)) or any(
+            any(self._is_no_earlier(a, b, counter) for a, b in pairs)
+            and any(self._is_no_earlier(b, a, counter) for a, b in pairs)
+            for counter in self.distinct
+        )
+
+    def _is_no_earlier(self, first: Polynomial | None, second: Polynomial | None, counter: Value) -> bool:
+        """Whether the two are equal only if the counter of the first is at least that of the second."""
+        if first is None or second is None:
+            return False
+        for own, direction in ((first, 1), (second, 1), (second, -1), (first, -1)):
+            slope, _, rest = self._parts(own, counter) or (own, own, own)
+            if slope.known == direction and not rest.terms and self.prover.holds((second - first) * direction):
+                return True
+        return False
 
     def _never_meet(self, first: Polynomial | None, second: Polynomial | None) -> bool:
         """Whether the two positions differ, in different rounds."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion._jit import objects
-from fusion._jit.loops import thresholds
+from fusion._jit.loops import masks, thresholds
 from fusion._jit.loops.carriers import Carrier, is_sequence
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.inputs import TEXTS
@@ -20,7 +20,6 @@ from fusion._jit.loops.scalars import Number, Scalar
 from fusion._jit.loops.spelled import SPELLED, put, taken, within
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
-from fusion.core.dtypes import BOOL
 from fusion.core.operations import Op
 
 
@@ -86,6 +85,8 @@ def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
 
 
 def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
+    if masks.is_mask(owner, index):
+        return masks.selected(tracer, owner, index)
     owner = _as_array(tracer, owner, type(index) is Scalar)
     if type(owner) is View:
         if (picked := _by_vector(tracer, owner, index)) is not None:
@@ -131,13 +132,8 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         tracer.lessons.note(id(owner.target_))
     if type(owner := _as_array(tracer, owner, is_needed=True)) is not View:
         return NotImplemented
-    if type(index) in ARRAYS and index.dtype == BOOL and len(index.shape) == len(owner.shape):
-        item = tracer.numbers.each(
-            lambda x: Number(owner.dtype.type, tracer.numbers.as_item(x, owner.dtype)), tracer.scalar(value)
-        )
-        for pair in zip(owner.shape, index.shape, strict=True):
-            tracer.library.same_extent(*pair)
-        return tracer.library.assign(owner, tracer.library.where(index, item, owner))
+    if masks.is_mask(owner, index) and masks.assign(tracer, owner, index, value) is not NotImplemented:
+        return None
     if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value)):
         if tracer.as_scalar(value) is not None:  # at a vector, a NumPy scalar that does not fit wraps
             value = tracer.call(owner.dtype.type, value)

@@ -15,20 +15,22 @@ from typing import Any
 import numpy as np
 
 from fusion._array.varying import Varying, peek
-from fusion._jit.loops import items, iteration
+from fusion._jit.loops import contractions, items, iteration, spelled_arrays  # noqa: F401, for what they register
 from fusion._jit.loops.arithmetic import MATH, ROUNDINGS, UFUNC_OF
 from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.complexes import CMATH
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
-from fusion._jit.loops.spelled import SPELLED, modular_power
+from fusion._jit.loops.spelled import SPELLED, at, modular_power
 from fusion._jit.loops.views import View
 from fusion._jit.values import IN_PLACE
 
 Meaning = Callable[..., Any]
 MEANINGS: dict[int, Meaning] = {}  # by the id of the function, which is their second argument
 
+_REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
+_REDUCTIONS |= {np.logical_or: "any", np.logical_and: "all"}
 _SMALL_POWER, _LARGE_DIVISOR = 8, 2**31
 
 
@@ -260,6 +262,17 @@ def numpy_function(tracer: LoopRecorder, function: Any, /, *args: Any, **kwargs:
         if is_ufunc
         else FUNCTIONS[function](tracer.library, *args, **kwargs)
     )
+
+
+def method_of_ufunc(tracer: LoopRecorder, method: Any, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ufunc, name = method.__self__, method.__name__
+    if name == "outer":
+        return tracer.library.outer(array, *args, ufunc=ufunc, **kwargs)
+    if name == "at":
+        return tracer.spell(at, tracer.known(ufunc), array, *args, **kwargs)
+    if name != "reduce" or ufunc not in _REDUCTIONS:
+        tracer.lacks(method)
+    return numpy_function(tracer, _REDUCTIONS[ufunc], array, *args, **({} if args else {"axis": 0}) | kwargs)
 
 
 def method_of_number(tracer: LoopRecorder, number: Scalar, name: str, *args: Any) -> Any:

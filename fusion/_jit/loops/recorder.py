@@ -25,7 +25,7 @@ from fusion._jit.loops.inputs import Inputs
 from fusion._jit.loops.integers import Integers
 from fusion._jit.loops.scalars import KINDS, Dynamic, Number, Scalar, Unset, is_python
 from fusion._jit.loops.sweeps import Sweeps
-from fusion._jit.loops.views import Formula, View
+from fusion._jit.loops.views import UNDONE, Formula, Masked, View
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Experience
 from fusion._jit.pieces import HIDDEN
@@ -121,6 +121,10 @@ def parts_in(value: Any) -> Iterator[Any]:
         yield value
 
 
+def holds(value: Any, *kinds: type) -> bool:
+    return any(type(part) in kinds for part in parts_in(value))
+
+
 def is_dynamic(value: Any) -> bool:
     return any(issubclass(type(part), Dynamic) for part in parts_in(value))
 
@@ -135,7 +139,7 @@ class LoopFrame(StackFrame):
         self.first = next(iter(parameters_of(split.definition)), None)
         self.piece: Piece = split.pieces[0]
         self.line = split.definition.lineno
-        self.is_ours = surroundings.function.__module__ == spelled.__name__
+        self.is_ours = surroundings.function.__module__ in spelled.MODULES
 
     def local(self, name: str) -> Any:
         return self.tracer.bound(name, self.values.get(name, MISSING))
@@ -143,7 +147,7 @@ class LoopFrame(StackFrame):
     def set(self, name: str, value: Any) -> None:
         if name in self.split.captured:
             self.tracer.rebound.add(name)
-        if name[0] != HIDDEN:
+        if name[0] != HIDDEN and type(value) is not Masked:
             is_iterator = isinstance(value, Iterator) or (type(value) is Rounds and value.bounds is None)
             value = self.tracer.give_up("an iterator is kept") if is_iterator else self.tracer.settled(value)
         self.values[name] = value
@@ -205,8 +209,8 @@ class LoopRecorder(Tracer):
             for frame, own in zip(self.frames, names, strict=True)
         ]
         parts = parts_in([values, self.held, [*map(Carrier.read, self.attributes.values())]])
-        arrays = [part.current if type(part) is Formula else part for part in parts]
-        views = [view for each in arrays if type(each) in (View, Formula) for view in each.sources]
+        arrays = [part.current if type(part) in UNDONE else part for part in parts]
+        views = [view for each in arrays if type(each) in (View, *UNDONE) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
 
     def share(
@@ -217,10 +221,10 @@ class LoopRecorder(Tracer):
         is_long = is_users and self.prover.exceeds(rounds, thresholds.LEAST_IN_LANES)
         if is_large or is_long:
             self.builder.block.pop()
-            holds = condition()
-            loop.has_lanes = is_long and holds is not None and bool(holds.known)
-            if is_large and holds is not None:
-                loop.cost = self.builder.choose(holds, self.inputs.computed(cost), self.sweeps.zero)
+            is_apart = condition()
+            loop.has_lanes = is_long and is_apart is not None and bool(is_apart.known)
+            if is_large and is_apart is not None:
+                loop.cost = self.builder.choose(is_apart, self.inputs.computed(cost), self.sweeps.zero)
                 self.shared[loop] = Sharing(rounds, cost)
             self.builder.emit(loop)
 
@@ -298,7 +302,7 @@ class LoopRecorder(Tracer):
 
     def settled(self, value: Any) -> Any:
         """With its array work done, so that it stays valid whatever is written."""
-        if type(value) is Formula:
+        if type(value) in UNDONE:
             return self.sweeps.stored(value)
         if type(value) is Rounds:
             self.settled(value.held)
@@ -307,24 +311,24 @@ class LoopRecorder(Tracer):
         if type(value) in (list, dict):
             for key in list(value if type(value) is dict else range(len(value))):
                 value[key] = self.settled(value[key])
-        elif is_sequence(value) and Formula in map(type, parts_in(value)):
+        elif is_sequence(value) and holds(value, *UNDONE):
             return tuple.__new__(type(value), map(self.settled, value))
         elif is_ref(value, Sort.OBJECT) and is_sequence(value.target_) and type(value.target_) is not list:
             return self.settled(self.opened(value)) if len(value.target_) <= thresholds.SHORT_AXIS else value
         return value
 
     def settle(self, names: frozenset[str]) -> None:
-        """Those of the innermost function's temporaries."""
+        """Those of the innermost function's variables."""
         values = self.frames[-1].values
-        for name in sorted(name for name in names & values.keys() if name[0] == HIDDEN):
-            if Formula in map(type, parts_in(values[name])):
+        for name in sorted(names & values.keys()):
+            if holds(values[name], *UNDONE):
                 values[name] = self.settled(values[name])
 
     def bound(self, name: str, value: Any) -> Any:
         """What a variable holds, if it has a value."""
         if value is MIXED:
             self.give_up(f"{'a value' if name[0] == HIDDEN else name} is of another kind from round to round")
-        if type(value) is Formula:
+        if type(value) in UNDONE:
             return value.current
         scalar = value.absence if type(value) is Maybe else self.as_scalar(value) if value is MISSING else value
         if type(scalar) is not Scalar or all(case.kind is not Unset for case in scalar.cases):
@@ -338,7 +342,7 @@ class LoopRecorder(Tracer):
     def there(self, value: Any) -> Any:
         """For a use that None has not."""
         if type(value) is not Maybe:
-            return value
+            return self.settled(value) if type(value) is Masked else value
         self.builder.check(self.numbers.has_kind(value.absence, lambda kind: kind is bool), None)
         return value.value
 

@@ -13,10 +13,12 @@ import numpy as np
 
 SPELLED: dict[Any, Any] = {}  # by the original, or by the name of a method of arrays
 
+MODULES = (__name__, f"{__name__}_arrays")  # that have such functions
+
 _CORRECTS_SUMS = sys.version_info >= (3, 12)
 
 
-def _spells(*originals: Any) -> Callable[[Any], Any]:
+def spells(*originals: Any) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         SPELLED.update(dict.fromkeys(originals, function))
         return function
@@ -24,7 +26,7 @@ def _spells(*originals: Any) -> Callable[[Any], Any]:
     return register
 
 
-@_spells(sum)
+@spells(sum)
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     lost = 0.0
     for item in iterable:
@@ -40,7 +42,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return start + lost if _CORRECTS_SUMS and lost and math.isfinite(lost) else start
 
 
-@_spells(math.prod)
+@spells(math.prod)
 def _product(iterable: Any, /, *, start: Any = 1) -> Any:
     for item in iterable:
         start = start * item
@@ -59,7 +61,7 @@ def _extreme(choose: Any, iterable: Any, /) -> Any:
 SPELLED |= {choose: functools.partial(_extreme, choose) for choose in (min, max)}
 
 
-@_spells(any)
+@spells(any)
 def _any(iterable: Any, /) -> Any:
     for item in iterable:  # noqa: SIM110
         if item:
@@ -67,7 +69,7 @@ def _any(iterable: Any, /) -> Any:
     return False
 
 
-@_spells(all)
+@spells(all)
 def _all(iterable: Any, /) -> Any:
     for item in iterable:  # noqa: SIM110
         if not item:
@@ -75,7 +77,7 @@ def _all(iterable: Any, /) -> Any:
     return True
 
 
-@_spells(math.gcd)
+@spells(math.gcd)
 def _gcd(first: Any, second: Any, /) -> Any:
     first, second = abs(first.__index__()), abs(second.__index__())
     while second:
@@ -83,7 +85,7 @@ def _gcd(first: Any, second: Any, /) -> Any:
     return first
 
 
-@_spells(math.isqrt)
+@spells(math.isqrt)
 def _isqrt(number: Any, /) -> Any:
     if not 0 <= (number := number.__index__()) < 2**52:
         raise ValueError
@@ -100,37 +102,37 @@ def modular_power(base: Any, exponent: Any, modulus: Any) -> Any:
     return power
 
 
-@_spells(np.round, np.around, "round")
+@spells(np.round, np.around, "round")
 def _round(a: Any, decimals: Any = 0) -> Any:
     if (not isinstance(a + a, np.floating) and a.dtype.kind != "f") or not 0 <= decimals <= 22:
         raise ValueError
     return np.rint(a * 10.0**decimals) / 10.0**decimals
 
 
-@_spells(np.mean, "mean")
+@spells(np.mean, "mean")
 def _mean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = np.asarray(a)
     total = a.sum(axis, None if a.dtype.kind == "f" else float, keepdims=keepdims)
     return total / (a.size if axis is None else a.shape[axis])
 
 
-@_spells(np.var, "var")
+@spells(np.var, "var")
 def _var(a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
     count = a.size if axis is None else a.shape[axis]
     return np.square(a - a.mean(axis, keepdims=True)).sum(axis) / max(count - ddof, 0)
 
 
-@_spells(np.std, "std")
+@spells(np.std, "std")
 def _std(a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
     return np.sqrt(a.var(axis, ddof=ddof))
 
 
-@_spells(np.ptp)
+@spells(np.ptp)
 def _ptp(a: Any, axis: Any = None) -> Any:
     return a.max(axis) - a.min(axis)
 
 
-@_spells(np.trace, "trace")
+@spells(np.trace, "trace")
 def _trace(a: Any) -> Any:
     total = a[:0, :0].sum()
     for n in range(min(*a.shape)):
@@ -138,7 +140,7 @@ def _trace(a: Any) -> Any:
     return total
 
 
-@_spells(np.cross)
+@spells(np.cross)
 def _cross(a: Any, b: Any) -> Any:
     (x, y, z), (u, v, w) = np.asarray(a), np.asarray(b)
     x.item(), u.item()  # so they are vectors
@@ -173,19 +175,24 @@ SPELLED |= dict.fromkeys((np.argmax, "argmax"), functools.partial(_best, np.grea
 SPELLED |= dict.fromkeys((np.argmin, "argmin"), functools.partial(_best, np.less_equal))
 
 
-@_spells(np.flip)
+@spells(np.flip)
 def _flip(m: Any, axis: Any = None) -> Any:
     return _along(_along(m, axis)[::-1], axis)
 
 
-@_spells(np.diff)
+@spells(np.diff)
 def _diff(a: Any, *, axis: Any = -1) -> Any:
     a = _along(a, axis)
     return _along(a[1:] != a[:-1] if a.dtype.kind == "b" else a[1:] - a[:-1], axis)
 
 
-@_spells(np.roll)
+@spells(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    if isinstance(axis, tuple):
+        rolled = np.roll(a, shift[0] if isinstance(shift, tuple) else shift, axis[0])
+        if isinstance(shift, tuple) and len(shift) != len(axis):
+            raise ValueError
+        return np.roll(rolled, shift[1:] if isinstance(shift, tuple) else shift, axis[1:]) if axis[1:] else rolled
     rolled = np.empty_like(a)
     source, target = _along(a, axis), _along(rolled, axis)
     shift %= max(len(source), 1)
@@ -193,7 +200,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return rolled
 
 
-@_spells(np.cumsum, "cumsum")
+@spells(np.cumsum, "cumsum")
 def _cumsum(a: Any, axis: Any = None) -> Any:
     sums = a.astype(np.zeros(1, a.dtype).sum().dtype)
     along = _along(sums, axis)
@@ -207,7 +214,7 @@ def _precedes(first: Any, second: Any) -> Any:
     return first < second or (second != second and first == first)
 
 
-@_spells(np.searchsorted, "searchsorted")
+@spells(np.searchsorted, "searchsorted")
 def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     if side not in ("left", "right"):
         raise ValueError
@@ -221,7 +228,7 @@ def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     return np.intp(low)
 
 
-@_spells(np.sort)
+@spells(np.sort)
 def _sort(a: Any) -> Any:
     """By insertion, which NumPy beats on longer vectors."""
     if len(ordered := a.copy()) > 64:
@@ -235,7 +242,7 @@ def _sort(a: Any) -> Any:
     return ordered
 
 
-@_spells(np.median)
+@spells(np.median)
 def _median(a: Any) -> Any:
     ordered = np.sort(a.flatten())
     if not len(ordered):
@@ -270,15 +277,26 @@ def within(index: Any, extent: Any) -> Any:
     return index
 
 
-@_spells(np.flatnonzero)
+@spells(np.flatnonzero)
 def _flatnonzero(a: Any) -> Any:
     (count,) = a.shape
     return taken(np.arange(count), a != 0)
 
 
-@_spells(np.nonzero, "nonzero")
+@spells(np.nonzero, "nonzero")
 def _nonzero(a: Any) -> Any:
     return (_flatnonzero(a),)
+
+
+def at(ufunc: Any, a: Any, indices: Any, b: Any) -> None:
+    """`ufunc.at`, for a vector of integers."""
+    (count,), indices = indices.shape, within(indices.copy(), len(a))
+    terms = np.empty((count, *a.shape[1:]), ufunc(a[:0], b[:0] if isinstance(b, np.ndarray) else b).dtype)
+    if indices.dtype.kind not in "iu" or terms.dtype != a.dtype:
+        raise IndexError
+    terms[:] = b
+    for n in range(count):
+        a[indices[n]] = ufunc(a[indices[n]], terms[n])
 
 
 def put(a: Any, index: Any, value: Any) -> None:

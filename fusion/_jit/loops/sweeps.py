@@ -1,6 +1,7 @@
 """Small array work in a nest, as loops in vectors: stores, temporaries and reductions. Nothing is allocated twice."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fusion._jit.loops import thresholds
-from fusion._jit.loops.bounds import Polynomial
+from fusion._jit.loops.bounds import Limits, Polynomial
 from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
-from fusion._jit.loops.views import NEW, ArrayValue, Formula, Index, Indexing, View
+from fusion._jit.loops.views import NEW, ArrayValue, Formula, Index, Indexing, Masked, View
 from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from fusion.core.nest import Branch, Fold, Origin, Repeat, Slot, Sweep, Value
 from fusion.core.operations import Op
@@ -200,12 +201,50 @@ class Sweeps(Indexing):
         self.fill(target, array)
         return target
 
-    def stored(self, array: ArrayValue) -> View:
+    def frozen(self, array: ArrayValue) -> Formula:
+        """Its elements as they are now."""
+        return self.formula(array.dtype, array.shape, functools.partial(self.element, array), array)
+
+    def stored(self, array: ArrayValue | Masked) -> View:
         if isinstance(array, View):
             return array
         if array.done is None:
-            array.done = self.copy(array)
+            array.done = self.copy(array) if isinstance(array, Formula) else self._picked(array.whole, array.mask)
         return array.done
+
+    def _picked(self, whole: Formula, mask: Formula) -> View:
+        """Each element is written after those that are kept so far, so there is no branch."""
+        builder, integers, size, found = self.builder, self.integers, self.size_of(mask.shape), Slot(INT64)
+        self._note(whole)
+        self._note_serial(mask)
+        room = self.new(whole.dtype, [size])
+        builder.assign(found, self.zero)
+
+        def count() -> Value:
+            return integers.atom(builder.read(found), Limits(0, integers.facts(size).high))
+
+        def body(index: Index) -> None:
+            self.set_element(room, [position := count()], self.element(whole, index))
+            builder.assign(found, builder.apply(Op.ADD, INT64, position, builder.cast(self.element(mask, index), INT64)))
+
+        self.visit(mask.shape, None, body)
+        picked = dataclasses.replace(room, shape=(count(),))
+        self.unlisted[id(picked)] = picked, builder.round
+        return picked
+
+    def are_same(self, first: ArrayValue, second: ArrayValue) -> bool:
+        """Whether they are sure to have equal shapes and elements."""
+        if len(first.shape) != len(second.shape) or not all(map(self.integers.are_equal, first.shape, second.shape)):
+            return False
+        self._note(first)
+        self._note(second)
+        accesses, size = len(self.accesses), self.builder.size
+        with self.builder.inside([]):
+            index = [self.counter(Origin.COUNTER, extent) for extent in first.shape]
+            is_same = self.element(first, index) is self.element(second, index)
+        del self.accesses[accesses:]
+        self.builder.size = size
+        return is_same
 
     def _is_alike(self, source: View, target: View) -> bool:
         """Whether each element of the source is read just where that of the target is written."""
@@ -247,9 +286,7 @@ class Sweeps(Indexing):
             with builder.inside(branch.otherwise):
                 self._copy_in_order(target, array)
         with builder.inside(copied):
-            self.fill(
-                target, self.copy(self.formula(array.dtype, array.shape, functools.partial(self.element, array), array))
-            )
+            self.fill(target, self.copy(self.frozen(array)))
 
     def _copy_in_order(self, target: View, source: View) -> None:
         """From the lowest address up, or down if the source begins below the target and reaches it."""

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from fusion._jit import objects, purity
-from fusion._jit.loops import meanings, spelled
+from fusion._jit.loops import masks, meanings, spelled
 from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.flow import Flow
 from fusion._jit.loops.functions import ARRAYS
 from fusion._jit.loops.logs import Logs
-from fusion._jit.loops.recorder import LoopFrame, LoopRecorder, is_dynamic, parts_in
+from fusion._jit.loops.recorder import LoopFrame, LoopRecorder, holds, is_dynamic, parts_in
 from fusion._jit.loops.scalars import Scalar
+from fusion._jit.loops.views import Masked
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.reader import MAPPINGS
 from fusion._jit.source import definition_of
@@ -37,12 +38,20 @@ class LoopTracer(LoopRecorder):
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.sweeps.operations += 1
         target = purity.meant(function.target_ if is_ref(function, Sort.FIXED) else function, args, kwargs)
+        if holds((function, args, kwargs), Masked):
+            function, *operands = (self.bound("it", each) if type(each) is Masked else each for each in (function, *args))
+            is_open = Masked in map(type, operands) or (type(function) is Method and holds(function, Masked))
+            is_open &= not kwargs and not any(x.done for x in parts_in(function) if type(x) is Masked)
+            if is_open and (outcome := masks.call(self, target, operands)) is not NotImplemented:
+                return self.plain(outcome)
+            function, args, kwargs = (self.settled(x) if holds(x, Masked) else x for x in (function, args, kwargs))
+            target = function if type(function) is Method else target
         if type(function) is types.MethodType or is_ref(function, Sort.OBJECT):
             return super().call(function, *args, **kwargs)
-        if type(target) is types.FunctionType and target.__module__ == spelled.__name__:
+        if type(target) is types.FunctionType and target.__module__ in spelled.MODULES:
             return self.spell(target, *args, **kwargs)
-        if type(target) is types.BuiltinMethodType and (type(target.__self__), target.__name__) == (np.ufunc, "outer"):
-            return self.library.outer(*args, ufunc=target.__self__, **kwargs)
+        if type(target) is types.BuiltinMethodType and type(target.__self__) is np.ufunc and is_dynamic(args):
+            return meanings.method_of_ufunc(self, target, *map(self.there, args), **kwargs)
         if Maybe in map(type, args) and not any(target is each for each in _TAKE_NONE):
             args = tuple(map(self.there, args))
         meaning = meanings.numpy_function if type(target) is np.ufunc else meanings.MEANINGS.get(id(target))

@@ -79,6 +79,26 @@ class Formula(Dynamic):
 ArrayValue = View | Formula
 
 
+@dataclass(eq=False, repr=False)
+class Masked(Dynamic):
+    """The elements of the `whole` at a mask of its shape, which have not been picked."""
+
+    whole: Formula
+    mask: Formula
+    done: View | None = None
+
+    @property
+    def sources(self) -> list[View]:
+        return [*self.whole.sources, *self.mask.sources]
+
+    @property
+    def current(self) -> "Masked | View":
+        return self if self.done is None else self.done
+
+
+UNDONE = (Formula, Masked)
+
+
 class Access(NamedTuple):
     view: View
     at: tuple[Value, ...]
