@@ -90,7 +90,11 @@ def provide(symbols: Mapping[str, int]) -> None:
 
 def provide_python(names: Sequence[str]) -> None:
     """Likewise, these functions of the interpreter."""
-    provide({name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names})
+    provide_from(ctypes.pythonapi, names)
+
+
+def provide_from(library: ctypes.CDLL, names: Iterable[str]) -> None:
+    provide({name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names})
 
 
 def _from_disk(unit: Unit) -> bool:

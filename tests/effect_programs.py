@@ -239,7 +239,11 @@ def observe(function, namespace, seed, call):
     except Exception as error:
         lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.name == "program"]
         # Python 3.11 sometimes gives the line before for a variable without a value.
-        outcome = type(error).__name__, str(error), len(lines) if isinstance(error, NameError) else lines
+        # In a comprehension it also calls a local variable a free one, as later versions and drivers do not.
+        is_unset = isinstance(error, NameError)
+        outcome = (
+            ("unset", str(error).split("'")[1], len(lines)) if is_unset else (type(error).__name__, str(error), lines)
+        )
     arrays = []
     seen = state([outcome, arguments, shared, namespace["G"], namespace["K"]], arrays)
     return seen, [[np.shares_memory(x, y) for x in arrays[:40]] for y in arrays[:40]]

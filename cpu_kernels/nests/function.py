@@ -136,6 +136,10 @@ class NestFunction:
             element = self.load(self.pointer(value.args[0], value.args[1], value.dtype), stored_as(value.dtype))
             self.scopes.mark(element.value, value.attribute)
             return from_stored(element, value.dtype)
+        if value.op is Origin.DRAW:
+            args = [self.get(each).value for each in value.args]
+            call = self.emitter.intrinsic(value.attribute, scalar_type(value.dtype), args)
+            return Vector(self.emitter, self.scopes.mark(call), value.dtype)
         _, address, size = self._buffers[value.attribute]
         if value.attribute not in self._fixed:
             with self.code.when(self.word(value.args[0]) > size.get(), likely=False):

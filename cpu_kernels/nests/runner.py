@@ -9,7 +9,7 @@ import numpy as np
 
 from fusion.core.dtypes import HostArray
 from fusion.core.first_use import once
-from fusion.core.nest import MOST_OPERANDS, Ending, Nest, word_format
+from fusion.core.nest import MOST_OPERANDS, Ending, Nest, Origin, Value, statements_in, word_format
 from fusion.core.nest_passes import buffers_in
 from fusion.cpu_kernels import compiler, pool, runtime
 from fusion.cpu_kernels.code import CACHE_LINE, WORD_BYTES
@@ -35,6 +35,8 @@ class CpuNest:
         module = build_nest(nest, host_target())
         key = f"nest {hashlib.sha256(str(module).encode()).hexdigest()}"
         unit = compiler.Unit(key, lambda: module, ["nest", "release"], is_scalar=True)
+        if draws := {x.attribute for x in statements_in(nest.body) if isinstance(x, Value) and x.op is Origin.DRAW}:
+            compiler.provide_from(ctypes.CDLL(np.random._generator.__file__), draws)
         compiler.prepare([unit, runtime.UNIT])
         self._header = _header()
         function, release = compiler.load(unit)

@@ -84,7 +84,11 @@ PLACING = _identities(
     *_members(np, "asarray asanyarray astype arange eye linspace empty zeros ones full"),
     *_members(np, "empty_like zeros_like ones_like full_like"),
 )
-_WITH_EFFECTS = _identities(*_members(np, "save savetxt savez savez_compressed array2string array_repr array_str"))
+# These have effects, or depend on more than the values of their arguments.
+_IMPURE = _identities(
+    *_members(np, "save savetxt savez savez_compressed array2string array_repr array_str"),
+    *_members(np, "shares_memory may_share_memory"),
+)
 METHODS_WITH_EFFECTS = frozenset({"tofile", "dump", "setflags", "setfield", "resize", "at"})
 READING_METHODS = frozenset({"copy", "count", "get", "index", "items", "keys", "values", "_asdict", "_replace"})
 _HOOKED = type(np.sum)
@@ -130,7 +134,7 @@ def is_array_function(value: Any) -> bool:
     if isinstance(value, np.ufunc):
         return "O" * value.nin + "->" + "O" * value.nout != "".join(value.types)  # `frompyfunc` wraps any Python
     if type(value) is _HOOKED:
-        return id(value) not in _WITH_EFFECTS
+        return id(value) not in _IMPURE
     if type(value) is type and value.__module__ == "ml_dtypes":
         return is_number_type(value)
     if type(value) in (BuiltinFunctionType, FunctionType, type) and value in IMPLEMENTATIONS:

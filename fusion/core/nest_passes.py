@@ -35,6 +35,8 @@ def pruned(nest: Nest) -> Nest:
             setters[statement.slot].append(statement)
         elif not isinstance(statement, Value):
             wanted += operands_of(statement)
+        elif statement.op is Origin.DRAW:
+            wanted.append(statement)
     needed: set[Value | Slot] = set()
     while wanted:
         if (each := wanted.pop()) not in needed:

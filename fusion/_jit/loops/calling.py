@@ -14,6 +14,7 @@ from fusion._jit.loops.builder import Fault, Place
 from fusion._jit.loops.flow import RESULT
 from fusion._jit.loops.outputs import Memories, decoder_of
 from fusion._jit.loops.recording import RecordedLoop
+from fusion._jit.loops.streams import borrowed, state_of
 from fusion._jit.pieces import HIDDEN
 from fusion._jit.regions import GONE, RESIDENCE
 from fusion._jit.residence import Residence
@@ -52,7 +53,9 @@ class NativeLoop:
         assert nest is not None and backend is not None
         self._runner = backend.bind_nest(nest)
         self._device = None if backend is cpu() else backend
-        self._otherwise, self._overhead = otherwise, overhead
+        streams = tracer.streams.values()
+        self._otherwise = otherwise
+        self._overhead = overhead + sum(each.overhead(recorded.may_restart) for each in streams)
         self._end, self._line = loop.end, loop.node.lineno
         self._may_restart = recorded.may_restart
         arrays = tracer.inputs.arrays
@@ -72,10 +75,11 @@ class NativeLoop:
         self._gone_on_error = {name: GONE for name in unread if name[0] != HIDDEN}
         owners = [x.label_ for x, _, _ in tracer.cells.values()] + [x.target.label_ for x in tracer.logs.of.values()]
         owners += [arrays[n].source or "" for n in self._lists]
-        groups = (tracer.inputs.parameters, [each.label for each in arrays], owners)
+        generators = [f"({each.generator.label_}, {each.spare_label})" for each in streams]
+        groups = (tracer.inputs.parameters, [each.label for each in arrays], owners, generators)
         self.arguments = [*("(" + "".join(f"{text}, " for text in group) + ")" for group in groups), RESIDENCE]
 
-    def __call__(self, numbers: Any, arrays: Any, owners: Any, residence: Residence | None) -> Any:
+    def __call__(self, numbers: Any, arrays: Any, owners: Any, streams: Any, residence: Residence | None) -> Any:
         counters.launches += 1
         if self._device is not None:
             assert residence is not None
@@ -84,7 +88,12 @@ class NativeLoop:
             for each in arrays:
                 residence.fetch(each)
         earlier = [cpu().upload(arrays[n]) for n in self._written] if self._may_restart else ()
-        ending = self._runner(numbers, arrays)
+        states = [state_of(*each) for each in streams] if self._may_restart else ()
+        if streams:
+            with borrowed(streams):
+                ending = self._runner(numbers, arrays)
+        else:
+            ending = self._runner(numbers, arrays)
         copied = (
             sum(each.size for each in earlier)
             + sum(arrays[n].size for n in self._copied_lists) * thresholds.LIST_TO_ARRAY
@@ -99,6 +108,8 @@ class NativeLoop:
         else:
             for n, copy in zip(self._written, earlier, strict=True):
                 np.copyto(arrays[n], copy)
+            for restore in states:
+                restore()
             return self._otherwise._replace(gain=-loss)
         return self._end, self._end, variables, ending.spent * thresholds.GAIN_PER_CYCLE - loss, None, 0, False
 

@@ -117,8 +117,7 @@ class Flow(Interpreter):
             if is_same and (values[0] is before.get(name) or not is_dynamic(values[0])):
                 joined[name] = values[0]
                 continue
-            if list in map(type, values):
-                self.tracer.freeze()
+            self.tracer.freeze(values)
             model = next((each for each in values if type(present(each)) is View or is_sequence(present(each))), None)
             carrier = Carrier(forms, functools.reduce(union, [forms.of(each, model, since) for each in values]), model)
             for edge, value in zip(edges, values, strict=True):
@@ -152,9 +151,14 @@ class Flow(Interpreter):
             before, since = dict(self.top.values), now()
             with self.builder.inside(self.builder.emit(end.block).body):
                 last = [self.edge(live)] if self._path(action) else []
-            goes_on = self.join([*end.edges, *last], before, live, since)
-            for edge in end.edges:
-                edge.block.append(Leave(end.block))
+            edges = [*end.edges, *last]
+            if goes_on := len(edges) == 1 and edges[0].block is end.block.body:  # nothing jumps
+                self.builder.block[-1:] = end.block.body
+                self.top.values = {name: value for name, value in edges[0].state.items() if name in live}
+            else:
+                goes_on = self.join(edges, before, live, since)
+                for edge in end.edges:
+                    edge.block.append(Leave(end.block))
         self.exits[jump] = outer
         return goes_on
 
@@ -285,7 +289,7 @@ class Flow(Interpreter):
                 form = tracer.lessons.learn(place, name, tracer.forms.of(value, value, now()))
                 carriers[name] = Carrier(tracer.forms, form, value)
                 carriers[name].assign(value)
-        tracer.freeze()
+        tracer.freeze(entry)
         return carriers
 
     def _carry(self, piece: Piece, place: Hashable, carriers: dict[str, Carrier], entry: State, since: int) -> None:

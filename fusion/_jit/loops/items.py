@@ -5,6 +5,7 @@ Each function gives `NotImplemented` for what needs no machine code.
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from fusion._jit.loops.inputs import TEXTS
 from fusion._jit.loops.recorder import CELLS, LoopRecorder, is_dynamic
 from fusion._jit.loops.scalars import Number, Scalar
 from fusion._jit.loops.spelled import SPELLED, put, taken, within
+from fusion._jit.loops.spelled_arrays import put_at, taken_at
+from fusion._jit.loops.spelled_draws import method_of
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
 from fusion.core.operations import Op
@@ -69,6 +72,19 @@ def _by_vector(tracer: LoopRecorder, array: View, index: Any) -> tuple[View, Any
     return moved, vector, axis if picking[-1] - picking[0] < len(picking) else 0
 
 
+def _of_arrays(tracer: LoopRecorder, array: View, index: Any) -> list[Any] | None:
+    """The items of an index, if they are integers, with arrays of them that are not just one vector."""
+    items = list(index) if type(index) is tuple else [index]
+    if array.kind is not None or not all(type(x) in (*ARRAYS, list) or tracer.as_scalar(x) is not None for x in items):
+        return None
+    arrays = {n: tracer.library.asarray(x) for n, x in enumerate(items) if type(x) in (*ARRAYS, list)}
+    if sum(len(x.shape) for x in arrays.values()) < 2 or not all(
+        np.can_cast(x.dtype, np.intp) and x.dtype != bool for x in arrays.values()
+    ):
+        return None
+    return [arrays[n] if n in arrays else tracer.whole(*_index(tracer, x)) for n, x in enumerate(items)]
+
+
 def _beyond(container: Any, writes: bool, *operands: Any) -> None:
     (operator.setitem if writes else operator.getitem)(container(), *[0] * (1 + writes))
 
@@ -89,6 +105,8 @@ def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
         return masks.selected(tracer, owner, index)
     owner = _as_array(tracer, owner, type(index) is Scalar)
     if type(owner) is View:
+        if (indices := _of_arrays(tracer, owner, index)) is not None:
+            return tracer.spell(taken_at, owner, *indices)
         if (picked := _by_vector(tracer, owner, index)) is not None:
             rows, vector, axis = picked
             value = tracer.spell(taken, rows, _in_bounds(tracer, owner, rows, vector))
@@ -123,6 +141,11 @@ def _selected(tracer: LoopRecorder, conditions: list[Any], items: list[Any]) -> 
     return tracer.numbers.joined(list(zip(conditions, map(tracer.scalar, items), strict=True)))
 
 
+def _wrapped(tracer: LoopRecorder, value: Any, target: View) -> Any:
+    """At an array of indices, a NumPy scalar that does not fit wraps."""
+    return value if tracer.as_scalar(value) is None else tracer.call(target.dtype.type, value)
+
+
 def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
     tracer.settle(tracer.frames[-1].piece.live)
     if type(owner) in (list, dict):
@@ -134,9 +157,10 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         return NotImplemented
     if masks.is_mask(owner, index) and masks.assign(tracer, owner, index, value) is not NotImplemented:
         return None
-    if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value)):
-        if tracer.as_scalar(value) is not None:  # at a vector, a NumPy scalar that does not fit wraps
-            value = tracer.call(owner.dtype.type, value)
+    if (indices := _of_arrays(tracer, owner, index)) is not None:
+        return tracer.spell(put_at, _wrapped(tracer, value, owner), owner, *indices)
+    if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value) is not None):
+        value = _wrapped(tracer, value, owner)
         return tracer.spell(put, picked[0], _in_bounds(tracer, owner, *picked[:2]), value)
     part = _part(tracer, owner, index, writes=True)
     if owner.kind is None:
@@ -191,6 +215,8 @@ def get_attribute(tracer: LoopRecorder, owner: Any, name: Any, *default: Any) ->
         if name == "dtype" and len(owner.cases) == 1:
             return np.dtype(owner.cases[0].kind)
         return Method(tracer, owner, name)
+    if is_ref(owner, Sort.OBJECT) and (method := method_of(owner.target_, name)) is not None:
+        return types.MethodType(tracer.known(method), owner)
     is_cell = is_ref(owner, Sort.OBJECT) and (id(owner.target_), name) in tracer.lessons.changed
     return _cell(tracer, owner, name).read() if is_cell else NotImplemented
 

@@ -31,8 +31,8 @@ def rounds_of(tracer: LoopRecorder, iterable: Any) -> Rounds:
         iterable = tracer.settled(iterable)
         count = iterable.shape[0]
     elif is_sequence(iterable):
+        tracer.freeze(iterable)
         iterable, count = tuple(tracer.settled(iterable)), tracer.integers.constant(len(iterable))
-        tracer.freeze()
     elif isinstance(today, Iterator):
         tracer.decline("only Python can advance an iterator")
     else:

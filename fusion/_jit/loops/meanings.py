@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from fusion._array.varying import Varying, peek
-from fusion._jit.loops import contractions, items, iteration, spelled_arrays  # noqa: F401, for what they register
+from fusion._jit.loops import contractions, items, iteration, streams  # noqa: F401, for what they register
 from fusion._jit.loops.arithmetic import MATH, ROUNDINGS, UFUNC_OF
 from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.complexes import CMATH
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
-from fusion._jit.loops.spelled import SPELLED, at, modular_power
+from fusion._jit.loops.spelled import SPELLED, at, modular_power, refused, require_small
 from fusion._jit.loops.views import View
 from fusion._jit.values import IN_PLACE
 
@@ -236,6 +236,16 @@ def _sequence(tracer: LoopRecorder, function: Any, iterable: Any = ()) -> Any:
     return _arranged(tracer, function, _listed(tracer, iterable))
 
 
+@_means(refused)
+def _refused(tracer: LoopRecorder, function: Any) -> Any:
+    tracer.give_up(f"there is no machine code for this use of {tracer.frames[-1].surroundings.function.__name__[1:]}")
+
+
+@_means(require_small)
+def _require_small(tracer: LoopRecorder, function: Any, *extents: Any) -> None:
+    tracer.library.require_small([*map(tracer.library.integer, extents)])
+
+
 @_means(slice)
 def _slice(tracer: LoopRecorder, function: Any, *args: Any) -> Any:
     return slice(*args)
@@ -296,6 +306,7 @@ def _without_function(meaning: Meaning) -> Meaning:
 
 
 _OTHERS: dict[Any, Meaning] = {
+    **{streams.drawn: streams.drawn, streams.spare_of: streams.spare_of},
     **{operator.getitem: items.get_item, operator.setitem: items.set_item},
     **{getattr: items.get_attribute, setattr: items.set_attribute},
     **{range: iteration.counted, enumerate: iteration.numbered, zip: iteration.zipped, reversed: iteration.backwards},

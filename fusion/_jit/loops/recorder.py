@@ -25,7 +25,7 @@ from fusion._jit.loops.inputs import Inputs
 from fusion._jit.loops.integers import Integers
 from fusion._jit.loops.scalars import KINDS, Dynamic, Number, Scalar, Unset, is_python
 from fusion._jit.loops.sweeps import Sweeps
-from fusion._jit.loops.views import UNDONE, Formula, Masked, View
+from fusion._jit.loops.views import UNDONE, Masked, View
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.obstacles import Experience
 from fusion._jit.pieces import HIDDEN
@@ -355,9 +355,12 @@ class LoopRecorder(Tracer):
         if self._unshared.get(id(container), (None, None))[1] is not self.builder.block:
             self.give_up(f"a {type(container).__name__} that the loop has made is changed in a branch or a loop")
 
-    def freeze(self) -> None:
-        """Paths meet, so a variable may from now on hold a copy of one of the nest's lists."""
-        self._unshared.clear()
+    def freeze(self, value: Any) -> None:
+        """From now on there may be copies of the lists in it, as where paths meet."""
+        self._unshared.pop(id(value), None)
+        inner = value.values() if type(value) is dict else value if is_sequence(value) else ()
+        for each in [value.value] if type(value) is Maybe else inner:
+            self.freeze(each)
 
     def is_comprehension(self, node: ast.For) -> bool:
         return all(each.id[0] == HIDDEN for each in ast.walk(node.target) if isinstance(each, ast.Name))

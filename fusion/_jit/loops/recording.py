@@ -134,7 +134,7 @@ def _on_device(tracer: LoopTracer, nest: Nest, frame: _Variables, device: Backen
             break
         grid.append((loop, bound + 1))
     items = math.prod((rounds for _, rounds in grid), start=Polynomial.of(1))
-    has_outputs = tracer.logs.of or tracer.cells or frame.homes
+    has_outputs = tracer.logs.of or tracer.cells or frame.homes or tracer.streams
     is_plain = all(
         x.source is None and x.today.flags.c_contiguous and x.view.roots == {n} for n, x in enumerate(arrays)
     )
@@ -191,6 +191,9 @@ def _finish(tracer: LoopTracer, frame: _Variables) -> RecordedLoop:
     excess = sum(copied, sweeps.operations * -thresholds.COPIED_PER_OPERATION)
     if copied and is_sure and prover.exceeds(excess, 0):
         tracer.decline("it would copy more than it gains")
+    overhead = sum(each.overhead(may_restart) for each in tracer.streams.values())
+    if overhead and is_sure and not prover.exceeds(sweeps.operations, overhead / thresholds.OPERATION_TIME):
+        tracer.decline("it is too short to gain")
     tracer.inputs.copy_lists()
     return RecordedLoop(tracer, nest, cpu(), frame.homes, written, may_restart)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 SPELLED: dict[Any, Any] = {}  # by the original, or by the name of a method of arrays
 
-MODULES = (__name__, f"{__name__}_arrays")  # that have such functions
+MODULES = (__name__, f"{__name__}_arrays", f"{__name__}_draws")  # that have such functions
 
 _CORRECTS_SUMS = sys.version_info >= (3, 12)
 
@@ -24,6 +24,14 @@ def spells(*originals: Any) -> Callable[[Any], Any]:
         return function
 
     return register
+
+
+def refused() -> Any:
+    """The recorder gives the loop up."""
+
+
+def require_small(*extents: Any) -> None:
+    """Likewise, if a product of matrices with so many terms would be better off as a kernel."""
 
 
 @spells(sum)
@@ -112,14 +120,15 @@ def _round(a: Any, decimals: Any = 0) -> Any:
 @spells(np.mean, "mean")
 def _mean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = np.asarray(a)
-    total = a.sum(axis, None if a.dtype.kind == "f" else float, keepdims=keepdims)
+    total = a.sum(axis, None if a.dtype.kind in "fc" else float, keepdims=keepdims)
     return total / (a.size if axis is None else a.shape[axis])
 
 
 @spells(np.var, "var")
 def _var(a: Any, axis: Any = None, *, ddof: Any = 0) -> Any:
     count = a.size if axis is None else a.shape[axis]
-    return np.square(a - a.mean(axis, keepdims=True)).sum(axis) / max(count - ddof, 0)
+    deviations = a - a.mean(axis, keepdims=True)
+    return np.square(np.abs(deviations) if a.dtype.kind == "c" else deviations).sum(axis) / max(count - ddof, 0)
 
 
 @spells(np.std, "std")

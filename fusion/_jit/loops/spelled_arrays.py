@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion._jit.loops.spelled import spells
+from fusion._jit.loops.spelled import refused, require_small, spells, within
 
 
 @spells(np.flipud)
@@ -104,7 +104,7 @@ def _vdot(a: Any, b: Any) -> Any:
 
 
 @spells(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:  # noqa: A002
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = np.asarray(x)
     x = np.abs(x) if x.dtype.kind == "c" else x if x.dtype.kind == "f" else x.astype(float)
     is_of_vectors = isinstance(axis, int) or (axis is None and x.ndim == 1)
@@ -115,3 +115,117 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
     if ord == np.inf and is_of_vectors and x.size:
         return np.abs(x).max(axis, keepdims=keepdims)
     raise ValueError
+
+
+@spells(np.diag)
+def _diag(v: Any) -> Any:
+    v = np.asarray(v)
+    if v.ndim != 1:  # that is a view
+        return refused()
+    made = np.zeros((len(v), len(v)), v.dtype)
+    for n in range(len(v)):
+        made[n, n] = v[n]
+    return made
+
+
+def _widened(a: Any) -> Any:
+    """A copy, in the type in which LAPACK works on it."""
+    return a.astype(complex if a.dtype.kind == "c" else float)
+
+
+def _rounded(x: Any, *operands: Any) -> Any:
+    """To the type that LAPACK's answer is given in."""
+    if all([each.dtype == np.float32 or each.dtype == np.complex64 for each in operands]):  # noqa: C419
+        return x.astype(np.complex64 if x.dtype.kind == "c" else np.float32)
+    return x
+
+
+def _eliminate(a: Any, b: Any) -> Any:
+    """Makes `a` triangular, and gives its determinant. One that is nearly singular is left to LAPACK."""
+    (count, columns), determinant = a.shape, a.dtype.type(1)
+    require_small(count, count, count + b.shape[1])
+    if not count == columns == len(b) or not count:
+        raise ValueError
+    least = np.abs(a).max() * 1e-11
+    for k in range(count):
+        pivot = k
+        for row in range(k + 1, count):
+            pivot = row if abs(a[row, k]) > abs(a[pivot, k]) else pivot
+        if not abs(a[pivot, k]) > least:
+            raise ValueError
+        for n in range(k, count):
+            a[k, n], a[pivot, n] = a[pivot, n], a[k, n]
+        for n in range(b.shape[1]):
+            b[k, n], b[pivot, n] = b[pivot, n], b[k, n]
+        determinant *= a[k, k] if pivot == k else -a[k, k]
+        for row in range(k + 1, count):
+            factor = a[row, k] / a[k, k]
+            for n in range(k + 1, count):
+                a[row, n] -= factor * a[k, n]
+            for n in range(b.shape[1]):
+                b[row, n] -= factor * b[k, n]
+    return determinant
+
+
+@spells(np.linalg.det)
+def _det(a: Any) -> Any:
+    a = np.asarray(a)
+    wide = _widened(a)
+    return _rounded(_eliminate(wide, wide[:, :0]), a)
+
+
+@spells(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Any:
+    a, b = np.asarray(a), np.asarray(b)
+    upper, solution = _widened(a), b.astype(complex) if a.dtype.kind == "c" else _widened(b)
+    x = solution[:, None] if b.ndim == 1 else solution
+    _, columns = x.shape
+    _eliminate(upper, x)
+    for k in range(len(x) - 1, -1, -1):
+        for n in range(columns):
+            x[k, n] /= upper[k, k]
+        for row in range(k):
+            for n in range(columns):
+                x[row, n] -= upper[row, k] * x[k, n]
+    return _rounded(solution, a, b)
+
+
+@spells(np.linalg.inv)
+def _inv(a: Any) -> Any:
+    a = np.asarray(a)
+    return _solve(a, np.eye(len(a)).astype(a.dtype))
+
+
+@spells(np.ix_)
+def _ix(*args: Any) -> Any:
+    vectors = [np.asarray(each) for each in args]
+    if any([each.ndim != 1 or each.dtype.kind == "b" for each in vectors]):  # noqa: C419
+        return refused()
+    return tuple([x[(None,) * n + (slice(None),) + (None,) * (len(args) - 1 - n)] for n, x in enumerate(vectors)])
+
+
+def _positions(a: Any, indices: Any) -> Any:
+    """The shape that they are broadcast to, and each of them flattened."""
+    zeros = np.intp(0)
+    for each in indices:
+        zeros = zeros + np.intp(0) * each
+    return zeros.shape, [within((zeros + each).flatten(), a.shape[n]) for n, each in enumerate(indices)]
+
+
+def taken_at(a: Any, *indices: Any) -> Any:
+    """`a[indices]`, for integers and arrays of them."""
+    (shape, positions), rest = _positions(a, indices), a.shape[len(indices) :]
+    made = np.empty((*shape, *rest), a.dtype)
+    flat = made.reshape((len(positions[0]), *rest))
+    for n in range(len(flat)):
+        flat[n] = a[tuple([each[n] for each in positions])]
+    return made
+
+
+def put_at(value: Any, a: Any, *indices: Any) -> None:
+    (shape, positions), rest = _positions(a, indices), a.shape[len(indices) :]
+    parts = np.empty((*shape, *rest), a.dtype)
+    parts[...] = value
+    flat = parts.reshape((len(positions[0]), *rest))
+    for n in range(len(flat)):
+        a[tuple([each[n] for each in positions])] = flat[n]

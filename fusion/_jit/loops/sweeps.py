@@ -225,7 +225,9 @@ class Sweeps(Indexing):
 
         def body(index: Index) -> None:
             self.set_element(room, [position := count()], self.element(whole, index))
-            builder.assign(found, builder.apply(Op.ADD, INT64, position, builder.cast(self.element(mask, index), INT64)))
+            builder.assign(
+                found, builder.apply(Op.ADD, INT64, position, builder.cast(self.element(mask, index), INT64))
+            )
 
         self.visit(mask.shape, None, body)
         picked = dataclasses.replace(room, shape=(count(),))

@@ -5,6 +5,8 @@ LEAST_OPERATIONS = 100
 OPERATION_TIME = 60  # nanoseconds of one of those
 # In nanoseconds: such a call, what Python takes for one cycle of machine code, and the copy of one element.
 CALL_TIME, GAIN_PER_CYCLE, COPY_TIME = 4000, 10, 1
+OPERATIONS_PER_DRAW = 5
+LONG_STATE_TIME = 60_000  # in which NumPy copies the state of a Mersenne Twister
 KERNEL_GAIN = 1e6  # of a nest on a device, so that a loop around it goes on
 COPIED_PER_OPERATION = 16  # elements, which take a quarter of the time of one of Python's operations
 LIST_TO_ARRAY = 50  # a list's item takes this many times as long to copy

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from fusion._jit import objects, purity
-from fusion._jit.loops import masks, meanings, spelled
+from fusion._jit.loops import masks, meanings, spelled, thresholds
 from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.flow import Flow
 from fusion._jit.loops.functions import ARRAYS
 from fusion._jit.loops.logs import Logs
 from fusion._jit.loops.recorder import LoopFrame, LoopRecorder, holds, is_dynamic, parts_in
 from fusion._jit.loops.scalars import Scalar
+from fusion._jit.loops.spelled_draws import DRAWS, method_of
+from fusion._jit.loops.streams import Stream
 from fusion._jit.loops.views import Masked
 from fusion._jit.namespaces import Surroundings
 from fusion._jit.reader import MAPPINGS
@@ -29,26 +31,39 @@ _CHANGING = (next, iter, operator.delitem, object.__setattr__)
 _MOST_DEPTH = 16
 
 
+def _draws(method: Ref, owner: Ref) -> bool:
+    return any(method_of(owner.target_, name.partition(".")[2]) is method.target_ for name in DRAWS)
+
+
 class LoopTracer(LoopRecorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.logs = Logs(self)
+        self.streams: dict[int, Stream] = {}  # by the id of each generator's stand-in
         self.seen: set[int] = set()  # the ids of the caller's lists that the replay reads before the loop
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.sweeps.operations += 1
         target = purity.meant(function.target_ if is_ref(function, Sort.FIXED) else function, args, kwargs)
         if holds((function, args, kwargs), Masked):
-            function, *operands = (self.bound("it", each) if type(each) is Masked else each for each in (function, *args))
+            function, *operands = (
+                self.bound("it", each) if type(each) is Masked else each for each in (function, *args)
+            )
             is_open = Masked in map(type, operands) or (type(function) is Method and holds(function, Masked))
             is_open &= not kwargs and not any(x.done for x in parts_in(function) if type(x) is Masked)
             if is_open and (outcome := masks.call(self, target, operands)) is not NotImplemented:
                 return self.plain(outcome)
             function, args, kwargs = (self.settled(x) if holds(x, Masked) else x for x in (function, args, kwargs))
             target = function if type(function) is Method else target
+        if is_ref(function, Sort.OBJECT) and args and is_ref(args[0], Sort.OBJECT) and _draws(function, args[0]):
+            return self._draw(function, *args, **kwargs)
         if type(function) is types.MethodType or is_ref(function, Sort.OBJECT):
             return super().call(function, *args, **kwargs)
-        if type(target) is types.FunctionType and target.__module__ in spelled.MODULES:
+        if (
+            type(target) is types.FunctionType
+            and target.__module__ in spelled.MODULES
+            and id(target) not in meanings.MEANINGS
+        ):
             return self.spell(target, *args, **kwargs)
         if type(target) is types.BuiltinMethodType and type(target.__self__) is np.ufunc and is_dynamic(args):
             return meanings.method_of_ufunc(self, target, *map(self.there, args), **kwargs)
@@ -58,6 +73,13 @@ class LoopTracer(LoopRecorder):
         is_users = any(map(objects.is_instance_of_user, args[:2])) and target not in (getattr, setattr)
         outcome = NotImplemented if meaning is None or is_users else meaning(self, target, *args, **kwargs)
         return self._static(function, target, args, kwargs) if outcome is NotImplemented else self.plain(outcome)
+
+    def _draw(self, method: Ref, generator: Ref, /, *args: Any, **kwargs: Any) -> Any:
+        self.require(f"{method.label_} is {self.script.name(method.target_)}")
+        if id(generator) not in self.streams:
+            self.streams[id(generator)] = Stream(self, generator)
+        self.sweeps.operations += thresholds.OPERATIONS_PER_DRAW
+        return self.spell(DRAWS[method.target_.__qualname__], self.streams[id(generator)], *args, **kwargs)
 
     def _static(self, function: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call that at most hands on the values of the nest."""
@@ -130,6 +152,7 @@ class LoopTracer(LoopRecorder):
         if lists.keys() & (self.seen | copied.keys()) or self.seen & self.lessons.changed & copied.keys():
             self.give_up("a list is both changed and read as a whole")
         changed = [*lists.values(), *(x for key, x in copied.items() if key in self.lessons.changed)]
+        changed += [each.generator for each in self.streams.values() if each.spare is not None]
         for each in [*changed, *(owner for owner, _, _ in self.cells.values())]:
             for other, label, _ in self._admitted.values():
                 if type(other) is type(each.target_) and other is not each.target_:
