@@ -1,4 +1,4 @@
-"""Loops as people write them. Each gives what it gives undecorated, and all but `IN_PYTHON` are machine code, whole."""
+"""Loops as people write them. Each gives what it gives undecorated, and is machine code, whole."""
 
 import cmath
 import collections
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 STYLES = {}
-IN_PYTHON = {"random_walk"}
+
 MASK, NEIGHBOURS = (1 << 64) - 1, ((-1, 0), (1, 0), (0, -1), (0, 1))
 Point = collections.namedtuple("Point", "x y")
 

@@ -18,7 +18,7 @@ from bench.programs import loops, more_loops
 from fusion._jit.loops.calling import NativeLoop
 from fusion.core.trees import leaves_of
 from tests import column_programs, loop_programs
-from tests.loop_styles import IN_PYTHON, STYLES
+from tests.loop_styles import STYLES
 
 pytestmark = pytest.mark.real_costs
 
@@ -59,7 +59,7 @@ def loops_of(function, *args, device=None):
 def test_styles(name, runs):
     function, make = STYLES[name]
     assert_alike(function, *make(np.random.default_rng(0)), exactly=False)
-    assert name in IN_PYTHON or runs == [True]
+    assert runs == [True]
 
 
 @pytest.mark.parametrize("share", range(4))

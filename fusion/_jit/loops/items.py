@@ -159,7 +159,9 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         return None
     if (indices := _of_arrays(tracer, owner, index)) is not None:
         return tracer.spell(put_at, _wrapped(tracer, value, owner), owner, *indices)
-    if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value) is not None):
+    if (picked := _by_vector(tracer, owner, index)) is not None and (
+        not picked[2] or tracer.as_scalar(value) is not None
+    ):
         value = _wrapped(tracer, value, owner)
         return tracer.spell(put, picked[0], _in_bounds(tracer, owner, *picked[:2]), value)
     part = _part(tracer, owner, index, writes=True)
