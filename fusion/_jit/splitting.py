@@ -77,6 +77,7 @@ def _clause_parts(node: ast.AST) -> list[ast.AST]:
     return list(ast.iter_child_nodes(node)) if isinstance(node, ast.ExceptHandler | ast.match_case) else [node]
 
 
+@functools.lru_cache(maxsize=1024)
 def is_reflective(definition: Definition) -> bool:
     for node in ast.walk(definition):
         if getattr(node, "id", None) in _REFLECTIVE or getattr(node, "attr", None) in ("set_trace", "f_locals"):

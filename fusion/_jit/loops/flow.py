@@ -17,7 +17,7 @@ from fusion._jit.loops.iteration import items_of, like, rounds_of, short_count
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import Scalar
 from fusion._jit.loops.views import View
-from fusion._jit.scopes import Scope, bound_by, own_nodes
+from fusion._jit.scopes import Scope, bound_by
 from fusion._jit.splitting import Piece
 from fusion._jit.statements import Interpreter
 from fusion._jit.values import MISSING
@@ -171,8 +171,7 @@ class Flow(Interpreter):
     def called(self) -> Any:
         """The value of the frame's function."""
         *pieces, last = self.top.split.body
-        early = [each.node for each in pieces] + ([] if isinstance(last.node, ast.Return) else [last.node])
-        has_early = any(isinstance(node, ast.Return) for node in own_nodes(early))
+        has_early = any(isinstance(each.node, ast.Return) and each is not last for each in self.top.split.pieces)
 
         def run() -> bool:
             if goes_on := self.body(pieces if isinstance(last.node, ast.Return) else [*pieces, last]):

@@ -53,7 +53,8 @@ class LoopTracer(LoopRecorder):
             is_open &= not kwargs and not any(x.done for x in parts_in(function) if type(x) is Masked)
             if is_open and (outcome := masks.call(self, target, operands)) is not NotImplemented:
                 return self.plain(outcome)
-            function, args, kwargs = (self.settled(x) if holds(x, Masked) else x for x in (function, args, kwargs))
+            parts: list[Any] = [self.settled(x) if holds(x, Masked) else x for x in (function, args, kwargs)]
+            function, args, kwargs = parts
             target = function if type(function) is Method else target
         if is_ref(function, Sort.OBJECT) and args and is_ref(args[0], Sort.OBJECT) and _draws(function, args[0]):
             return self._draw(function, *args, **kwargs)
