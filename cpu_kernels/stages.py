@@ -16,6 +16,7 @@ from fusion.cpu_kernels.products.variants import (
 )
 from fusion.cpu_kernels.runtime import Task
 from fusion.cpu_kernels.target import Target
+from fusion.cpu_kernels.tile_walk import TileWalk, build_walk
 from fusion.cpu_kernels.variant import ScatterVariant, Variant, bytes_moved, specialise
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ AnyVariant: TypeAlias = (
     | ThinVariant
     | DepthwiseVariant
     | AttentionVariant
+    | TileWalk
 )
 
 # What one core moves from its outer caches, and how long a typical vector instruction takes.
@@ -38,7 +40,8 @@ _CYCLES_PER_INSTRUCTION = 0.7
 
 
 class Stage(NamedTuple):
-    """The addresses of the `epilogue` and of that for `scoring`, if there are such, go before the parameters."""
+    """The addresses of the `epilogue` and of that for `scoring`, if there are such, go before the parameters.
+    Those of the `callees` go after them."""
 
     variant: AnyVariant
     parameters: tuple[int, ...]
@@ -46,14 +49,15 @@ class Stage(NamedTuple):
     cycles: float
     epilogue: EpilogueVariant | None = None
     scoring: EpilogueVariant | None = None
+    callees: tuple[AnyVariant, ...] = ()
 
     @property
     def epilogues(self) -> list[EpilogueVariant]:
         return [each for each in (self.epilogue, self.scoring) if each is not None]
 
     def task(self, address_of: Callable[[AnyVariant], int]) -> Task:
-        called = map(address_of, self.epilogues)
-        return Task(address_of(self.variant), (*called, *self.parameters), self.items, self.cycles)
+        before, after = map(address_of, self.epilogues), map(address_of, self.callees)
+        return Task(address_of(self.variant), (*before, *self.parameters, *after), self.items, self.cycles)
 
 
 def ordinary_stage(launch: Launch, target: Target) -> Stage:
@@ -77,6 +81,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
 
     if isinstance(variant, Variant):
         return build_kernel(variant, target)
+    if isinstance(variant, TileWalk):
+        return build_walk()
     if isinstance(variant, ScatterVariant):
         return build_scatter(variant, target)
     if isinstance(variant, EpilogueVariant):
