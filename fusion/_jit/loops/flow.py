@@ -17,7 +17,7 @@ from fusion._jit.loops.iteration import items_of, like, rounds_of, short_count
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import Scalar
 from fusion._jit.loops.views import View
-from fusion._jit.scopes import Scope, bound_by, own_nodes
+from fusion._jit.scopes import Scope, bound_by
 from fusion._jit.splitting import Piece
 from fusion._jit.statements import Interpreter
 from fusion._jit.values import MISSING
@@ -63,7 +63,7 @@ class Flow(Interpreter):
     def __init__(self, tracer: LoopRecorder, frame: StackFrame) -> None:
         super().__init__(tracer, frame)
         self.builder, self.top = tracer.builder, tracer.frames[-1]
-        self.is_users &= frame.surroundings.function.__module__ != spelled.__name__
+        self.is_users &= frame.surroundings.function.__module__ not in spelled.MODULES
         self.exits: dict[type, Exit | None] = {}  # for each kind of jump
         self.returns = 0
 
@@ -117,8 +117,7 @@ class Flow(Interpreter):
             if is_same and (values[0] is before.get(name) or not is_dynamic(values[0])):
                 joined[name] = values[0]
                 continue
-            if list in map(type, values):
-                self.tracer.freeze()
+            self.tracer.freeze(values)
             model = next((each for each in values if type(present(each)) is View or is_sequence(present(each))), None)
             carrier = Carrier(forms, functools.reduce(union, [forms.of(each, model, since) for each in values]), model)
             for edge, value in zip(edges, values, strict=True):
@@ -152,9 +151,14 @@ class Flow(Interpreter):
             before, since = dict(self.top.values), now()
             with self.builder.inside(self.builder.emit(end.block).body):
                 last = [self.edge(live)] if self._path(action) else []
-            goes_on = self.join([*end.edges, *last], before, live, since)
-            for edge in end.edges:
-                edge.block.append(Leave(end.block))
+            edges = [*end.edges, *last]
+            if goes_on := len(edges) == 1 and edges[0].block is end.block.body:  # nothing jumps
+                self.builder.block[-1:] = end.block.body
+                self.top.values = {name: value for name, value in edges[0].state.items() if name in live}
+            else:
+                goes_on = self.join(edges, before, live, since)
+                for edge in end.edges:
+                    edge.block.append(Leave(end.block))
         self.exits[jump] = outer
         return goes_on
 
@@ -167,8 +171,7 @@ class Flow(Interpreter):
     def called(self) -> Any:
         """The value of the frame's function."""
         *pieces, last = self.top.split.body
-        early = [each.node for each in pieces] + ([] if isinstance(last.node, ast.Return) else [last.node])
-        has_early = any(isinstance(node, ast.Return) for node in own_nodes(early))
+        has_early = any(isinstance(each.node, ast.Return) and each is not last for each in self.top.split.pieces)
 
         def run() -> bool:
             if goes_on := self.body(pieces if isinstance(last.node, ast.Return) else [*pieces, last]):
@@ -285,7 +288,7 @@ class Flow(Interpreter):
                 form = tracer.lessons.learn(place, name, tracer.forms.of(value, value, now()))
                 carriers[name] = Carrier(tracer.forms, form, value)
                 carriers[name].assign(value)
-        tracer.freeze()
+        tracer.freeze(entry)
         return carriers
 
     def _carry(self, piece: Piece, place: Hashable, carriers: dict[str, Carrier], entry: State, since: int) -> None:
