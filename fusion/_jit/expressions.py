@@ -14,6 +14,7 @@ from fusion._jit.scopes import Scope, bound_by
 from fusion._jit.source import Definition
 from fusion._jit.values import MISSING, Sort, Truth, actual, is_ref
 from fusion._ops.formulas import TRUTHS
+from fusion.core import sizes
 from fusion.core.sizes import varies
 
 OPERATORS: dict[type, Any] = {
@@ -31,6 +32,7 @@ MOST_IN_LOOP, MOST_OVER_ITEMS = 512, 8192
 _MOST_ON_ELEMENTS = 32  # of a loop that works on no array as a whole, which is quicker as machine code
 # Rounds that each write another slice of an array do not fuse. Machine code takes them, in strips of columns if it can.
 _MOST_PLANES, _MOST_STRIDED_PLANES = 16, 4
+_WORTH_REMEMBERING = 48  # of the work that showed a loop to be long, which three attempts would each do
 _MOST_COUNTS = 2  # that a loop is unrolled for
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -122,7 +124,7 @@ class Evaluator:
             for each, item in zip(target.elts, items, strict=True):
                 self.assign(each.value if isinstance(each, ast.Starred) else each, item)
 
-    def rounds(self, node: ast.AST, iterable: Any, most: float | None = None) -> Iterator[Any]:
+    def rounds(self, node: Any, iterable: Any, most: float | None = None) -> Iterator[Any]:
         """The items of a loop, for as long as it looks short enough to unroll."""
         tracer, today = self.tracer, actual(iterable) if is_ref(iterable, *Sort) else iterable
         self.at(node)
@@ -135,7 +137,8 @@ class Evaluator:
         varying = iterable if is_ref(iterable, Sort.PLAIN) else count if varies(count) else None
         is_changing = varying is not None and tracer.variety(varying) > _MOST_COUNTS and tracer.can_split
         start, done, before = tracer.work, 0, (tracer.element_accesses, tracer.array_operations)
-        if count <= most and not (is_changing and not tracer.options.insists):
+        long_loops, key = tracer.options.long_loops, (self.filename, node.lineno, type(node), sizes.today(count))
+        if count <= most and key not in long_loops and not (is_changing and not tracer.options.insists):
             # The guard on a range is taken back if the loop turns out too long, as it is for any greater count too.
             lines = len(tracer.script.lines)
             pinned = tracer.pin(iterable) if type(today) is range else iterable
@@ -159,8 +162,10 @@ class Evaluator:
                 return
             del tracer.script.lines[lines : lines + len(guard)]
         self.at(node)
+        least = most * done / (tracer.work - start) if done else long_loops.get(key, most)
+        if tracer.work - start > _WORTH_REMEMBERING and isinstance(node, ast.stmt):
+            long_loops[key] = least
         if is_ref(iterable, Sort.PLAIN, Sort.OBJECT) and count and not is_changing:
-            least = most * done / (tracer.work - start) if done else most
             tracer.require(f"len({tracer.text(iterable)}) > {min(int(least), count - 1)}")
         tracer.give_up("a long loop is compiled apart from what is around it")
 

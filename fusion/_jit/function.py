@@ -112,7 +112,8 @@ class Jitted(Wrapper, Generic[P, R]):
         homes = placements_among(leaves_of((args, kwargs)))
         placement = choose(device, homes)
         insists = self._strict or self._is_operator or placement.home is not None
-        return RecordingOptions(placement, self._fastmath, insists, None if device is None else checked_name(device))
+        name = None if device is None else checked_name(device)
+        return RecordingOptions(placement, self._fastmath, insists, name, {})
 
     def _attempt(self, options: RecordingOptions, experience: Experience, args: Any, kwargs: dict[str, Any]) -> Region:
         def record(sizes_vary: bool) -> Region:

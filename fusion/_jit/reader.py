@@ -51,12 +51,16 @@ _INFIX = {getattr(operator, name): sign for name, sign in zip(_SIGNS.split()[::2
 
 
 class RecordingOptions(NamedTuple):
-    """With `insists`, array work becomes kernels whether that pays or not. `device` is as `jit` was given it."""
+    """With `insists`, array work becomes kernels whether that pays or not. `device` is as `jit` was given it.
+
+    `long_loops` were too long to unroll, which took long to find out. Each has the count from which it is so.
+    """
 
     placement: Placement
     relaxed: bool
     insists: bool
-    device: str | None = None
+    device: str | None
+    long_loops: dict[Hashable, float]
 
 
 def form_of_array(array: Array) -> tuple[Any, ...]:

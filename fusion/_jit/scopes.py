@@ -23,10 +23,17 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while stack:
         node = stack.pop()
         yield node
-        for field, value in ast.iter_fields(node):
-            is_inner = field == "body" and isinstance(node, (*FUNCTIONS, ast.ClassDef))
-            if not is_inner and not (field == "target" and isinstance(node, ast.comprehension)):
-                stack += [each for each in (value if type(value) is list else [value]) if isinstance(each, ast.AST)]
+        for field in _own_fields(type(node)):
+            if type(value := getattr(node, field, None)) is list:
+                stack += [each for each in value if isinstance(each, ast.AST)]
+            elif isinstance(value, ast.AST):
+                stack.append(value)
+
+
+@functools.cache
+def _own_fields(kind: type[ast.AST]) -> list[str]:
+    inner = "body" if issubclass(kind, (*FUNCTIONS, ast.ClassDef)) else "target" if kind is ast.comprehension else None
+    return [field for field in kind._fields if field not in (inner, "ctx")]
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:

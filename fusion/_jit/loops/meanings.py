@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from fusion._array.varying import Varying, peek
-from fusion._jit.loops import contractions, items, iteration, streams  # noqa: F401, for what they register
+from fusion._jit.loops import contractions, items, iteration, streams, thresholds  # noqa: F401, for what they register
 from fusion._jit.loops.arithmetic import MATH, ROUNDINGS, UFUNC_OF
 from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.complexes import CMATH
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
 from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
-from fusion._jit.loops.spelled import SPELLED, at, modular_power, refused, require_small
+from fusion._jit.loops.spelled import SPELLED, at, modular_power, refused, require_small, shifted
 from fusion._jit.loops.views import View
 from fusion._jit.values import IN_PLACE
 
@@ -244,6 +244,16 @@ def _refused(tracer: LoopRecorder, function: Any) -> Any:
 @_means(require_small)
 def _require_small(tracer: LoopRecorder, function: Any, *extents: Any) -> None:
     tracer.library.require_small([*map(tracer.library.integer, extents)])
+
+
+@_means(shifted)
+def _shifted(tracer: LoopRecorder, function: Any, array: Any, axis: Any) -> None:
+    size = tracer.integers.polynomial(tracer.sweeps.size_of(array.shape))
+    axes = tracer.sweeps.shifted.setdefault(size.key, set())
+    axes.add(tracer.fixed(axis) % len(array.shape))
+    is_mixed = len(axes) == len(array.shape) and tracer.prover.is_given(size)
+    if is_mixed and tracer.prover.exceeds(size, thresholds.LARGE_ARRAY):
+        tracer.decline("its large arrays are quicker in kernels")
 
 
 @_means(slice)

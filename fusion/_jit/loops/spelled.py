@@ -34,6 +34,10 @@ def require_small(*extents: Any) -> None:
     """Likewise, if a product of matrices with so many terms would be better off as a kernel."""
 
 
+def shifted(a: Any, axis: Any) -> None:
+    """Likewise, once a large array has been shifted along all its axes: it then has no columns to take in strips."""
+
+
 @spells(sum)
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     lost = 0.0
@@ -204,6 +208,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
         return np.roll(rolled, shift[1:] if isinstance(shift, tuple) else shift, axis[1:]) if axis[1:] else rolled
     rolled = np.empty_like(a)
     source, target = _along(a, axis), _along(rolled, axis)
+    shifted(a, axis or 0)
     shift %= max(len(source), 1)
     target[shift:], target[:shift] = source[: len(source) - shift], source[len(source) - shift :]
     return rolled

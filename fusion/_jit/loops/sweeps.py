@@ -52,6 +52,7 @@ class Sweeps(Indexing):
         self.loops: dict[Value, Repeat | Sweep] = {}  # those over the axes of arrays, by their counters
         self.rewritten: set[int] = set()  # the roots of those that are assigned to
         self.unlisted: dict[int, tuple[View, Hashable]] = {}  # by id, those in no list, each with its round
+        self.shifted: dict[Hashable, set[int]] = {}  # by the size of an array, the axes along which one was rolled
         self.serial_sizes: list[Polynomial] = []
         self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
 
