@@ -9,6 +9,7 @@ import numpy as np
 
 from fusion.core.backend import DeviceInfo, Memory, Runner
 from fusion.core.dtypes import UINT8, DType, HostArray, Shape
+from fusion.core.edges import with_edges
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
 from fusion.core.products import Packing, Product
@@ -17,7 +18,6 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.attention.plan import AttentionPlan, is_worth_joining
 from fusion.cpu_kernels.code import CACHE_LINE
-from fusion.cpu_kernels.edges import with_edges
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
