@@ -130,6 +130,10 @@ class Code:
     def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Word:
         return self.word(self.builder.select(condition, raw(chosen), raw(otherwise)))
 
+    def opaque(self, word: Word) -> Word:
+        """The same word, of which LLVM knows nothing, so that it derives no further counters or masks from it."""
+        return self.word(self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [word.value], side_effect=False))
+
     def local(self, value_type: ir.Type, align: int | None = None) -> Value:
         """Room on the stack, reserved once however often this point is reached."""
         pointer = self._entry.alloca(value_type)

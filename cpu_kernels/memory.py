@@ -141,9 +141,7 @@ class VectorMemory:
     def storing(self, span: Span) -> Vector:
         """The mask of a store, which LLVM must not work out: with one lane, it forgets to narrow what it stores."""
         assert span.count is not None
-        hide = ir.FunctionType(WORD, [WORD])
-        count = self.builder.asm(hide, "", "=r,0", [span.count.value], side_effect=False)
-        return self.active(Span(span.lanes, self.code.word(count)))
+        return self.active(Span(span.lanes, self.code.opaque(span.count)))
 
     def prefetch(self, pointer: Value, size: int, locality: int = _INTO_L2) -> None:
         """Ask for the lines of `size` bytes. It cannot fault."""

@@ -25,10 +25,15 @@ _RELAXED_FLAGS = ("contract", "reassoc", "arcp")
 _RELAXED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUBTRACT: "fsub", Op.MULTIPLY: "fmul", Op.DIVIDE: "fdiv"}
 
 
-def _extreme(beats: Callable[[Vector, Vector], Vector], x: Vector, y: Vector) -> Vector:
+def _extreme(name: Op, beats: Callable[[Vector, Vector], Vector], x: Vector, y: Vector) -> Vector:
+    if x.dtype.kind == "f" and x.emitter.target.is_arm:
+        return x.call(name, y)  # one instruction, which is also NumPy's there
     # The comparison already gives `y` where `y` is NaN, and is one x86 instruction with its selection.
     winner = beats(x, y).select(x, y)
-    return x.is_nan().select(x, winner) if x.dtype.kind == "f" else winner
+    if x.dtype.kind != "f":
+        return winner
+    # LLVM merges the two selections unless the first is frozen. That saves instructions only beside a constant.
+    return x.is_nan().select(x, winner if y.is_constant else winner.frozen())
 
 
 def _complex(real: Vector, imag: Vector) -> Vector:
@@ -48,8 +53,8 @@ SPELLINGS: dict[Op, Callable[..., Vector]] = {
     Op.DIVIDE: operator.truediv,
     Op.NEGATIVE: operator.neg,
     Op.ABSOLUTE: operator.abs,
-    Op.MINIMUM: partial(_extreme, operator.lt),
-    Op.MAXIMUM: partial(_extreme, operator.gt),
+    Op.MINIMUM: partial(_extreme, Op.MINIMUM, operator.lt),
+    Op.MAXIMUM: partial(_extreme, Op.MAXIMUM, operator.gt),
     Op.EQUAL: Vector.equals,
     Op.NOT_EQUAL: Vector.differs,
     Op.LESS: operator.lt,

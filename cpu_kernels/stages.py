@@ -81,6 +81,8 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         return build_scatter(variant, target)
     if isinstance(variant, EpilogueVariant):
         return epilogue.build_epilogue(variant, target)
+    if isinstance(variant, DepthwiseVariant):
+        return depthwise.build_depthwise(variant, target)
     frame = Frame(target)
     match variant:
         case PackVariant():
@@ -93,8 +95,6 @@ def build(variant: AnyVariant, target: Target) -> "ir.Module":
         case ThinVariant():
             writer = thin.Thin(frame, variant)
             return frame.over_items(writer.write_both if variant.both else writer.write)
-        case DepthwiseVariant():
-            return frame.over_items(depthwise.Depthwise(frame, variant).write)
 
 
 def _stage(launch: Launch, layout: LaneLayout, target: Target) -> Stage:

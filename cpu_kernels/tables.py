@@ -59,13 +59,13 @@ def _by_shuffles(sixteenths: list[Vector], codes: Vector) -> Vector:
 
 
 def _by_neon(sixteenths: list[Vector], codes: Vector) -> Vector:
-    """Each instruction covers a quarter of the table, and leaves alone the lanes whose codes are beyond it."""
-    emitter, found = codes.emitter, codes.like(0).value
+    """Each instruction covers a quarter of the table. `tbx` leaves alone the lanes whose codes are beyond it."""
+    emitter, found = codes.emitter, []
     for quarter in range(4):
         parts = [part.value for part in sixteenths[4 * quarter : 4 * quarter + 4]]
-        arguments = [found, *parts, (codes - 64 * quarter).value]
-        found = emitter.intrinsic("llvm.aarch64.neon.tbx4.v16i8", codes.value.type, arguments)
-    return Vector(emitter, found, UINT8)
+        name = f"llvm.aarch64.neon.{'tbx4' if found else 'tbl4'}.v16i8"
+        found = [emitter.intrinsic(name, codes.value.type, [*found, *parts, (codes - 64 * quarter).value])]
+    return Vector(emitter, found[0], UINT8)
 
 
 def _byte_planes(memory: VectorMemory, table: Value, itemsize: int) -> list[list[Vector]]:

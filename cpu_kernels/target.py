@@ -1,5 +1,6 @@
 """The processor that kernels are compiled for."""
 
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -85,7 +86,9 @@ def _host_features() -> str:
     try:
         features: str = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system
-        return ""
+        features = ""
     if os.environ.get("NUMBA_ENABLE_AVX") == "0":
-        return features.replace("+avx", "-avx")
-    return features
+        features = features.replace("+avx", "-avx")
+    # LLVM does not list Arm's dot products, and NumPy does.
+    has_dot_products = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__.get("ASIMDDP")
+    return f"{features},+dotprod" if has_dot_products else features

@@ -62,6 +62,13 @@ class _Written(ir.FormattedConstant):  # type: ignore[misc]
         self.constant = text
 
 
+class _Freeze(ir.Instruction):  # type: ignore[misc]
+    """LLVM's `freeze`, which llvmlite's builder lacks."""
+
+    def descr(self, buffer: list[str]) -> None:
+        buffer.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
+
+
 class Emitter:
     """Where instructions are written, and for which processor."""
 
@@ -156,6 +163,10 @@ class Vector:
         return int(getattr(self.value.type, "count", SCALAR)) >> (self.dtype.kind == "c")
 
     @property
+    def is_constant(self) -> bool:
+        return isinstance(self.value, ir.Constant)
+
+    @property
     def parts(self) -> Vector:
         """The real and the imaginary part of each lane in turn."""
         return Vector(self.emitter, self.value, part_of(self.dtype))
@@ -182,6 +193,13 @@ class Vector:
         """Applies one of LLVM's conversion instructions."""
         value = getattr(self.emitter.builder, instruction)(self.value, vector_type(dtype, self.lanes))
         return Vector(self.emitter, value, dtype)
+
+    def frozen(self) -> Vector:
+        """With some fixed value in place of poison."""
+        builder = self.emitter.builder
+        frozen = _Freeze(builder.block, self.value.type, "freeze", [self.value])
+        builder._insert(frozen)
+        return Vector(self.emitter, frozen, self.dtype)
 
     def call(self, name: str, *others: Operand) -> Vector:
         """Applies the generic intrinsic `llvm.<name>`, whose operands and result all have this type."""

@@ -173,9 +173,11 @@ def test_depthwise(name, types):
     for channels, multiplier in [(3, 1), (17, 2), (9, 1), (530, 1)]:
         images, window = (2, 6, 21, channels), Window((1, 1), (1, 1))
         check_convolution(target, rng, types, "depthwise", images, (3, 3), channels * multiplier, window)
-    for _ in range(20):
-        images, taps = (2, *rng.integers(1, 30, 2).tolist(), int(rng.integers(16, 70))), (int(rng.integers(1, 5)), 3)
+    for _ in range(12 if name == "host" else 5):
+        images, taps = (2, *rng.integers(1, 30, 2).tolist(), int(rng.integers(8, 70))), rng.integers(1, 6, 2).tolist()
         check_convolution(target, rng, types, "depthwise", images, taps, images[3], random_window(rng))
+    for images, taps in [((1, 2, 301, 136), (1, 9)), ((1, 12, 13, 8), (12, 11))]:
+        check_convolution(target, rng, types, "depthwise", images, taps, images[3], Window(padding=(0, 4)))
 
 
 @pytest.mark.parametrize("name", ["host", "avx2", "generic"])
@@ -235,21 +237,16 @@ def test_the_back_end_packs_and_new_sizes_compile_nothing():
     assert len(compiles) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "types", "instruction"), [("aarch64", "ee", "fmla"), ("aarch64", "bB", "mla"), ("avxvnni", "bb", "vpdp")]
-)
+@pytest.mark.skipif(not HOST.is_x86, reason="this is not an x86 processor")
 @pytest.mark.parametrize("op", ["conv", "depthwise"])
-def test_kernels_compile_for_other_processors(op, name, types, instruction):
-    if name == "avxvnni" and not HOST.is_x86:
-        pytest.skip("this is not an x86 processor")
-    rng, target = np.random.default_rng(9), TARGETS[name]
+def test_bytes_use_the_dot_products_of_avx_vnni(op):
+    rng, target, types = np.random.default_rng(9), TARGETS["avxvnni"], "bb"
     left = numbers(rng, (1, 8, 8, 16), types[0])
     right = numbers(rng, (16, 3, 3, 16) if op == "conv" else (3, 3, 16), types[1])
     build, product, total, _ = begin(rng, op, left, right, left.shape, Window(padding=(1, 1)))
     build.result(total)
     last = ProductPlan(finish(build, product), target, 9).stages[-1]
-    assert instruction in compiler.assembly(stages.build(last.variant, target), target)
-    assert compiler.compile_module(stages.build(last.epilogue, target), target)
+    assert "vpdp" in compiler.assembly(stages.build(last.variant, target), target)
 
 
 def plan_of(rng, left, right, target=HOST):

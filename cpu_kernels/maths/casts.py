@@ -34,21 +34,10 @@ def cast(x: Vector, dtype: DType) -> Vector:
     return x.convert("trunc", dtype)
 
 
-class _Freeze(ir.Instruction):  # type: ignore[misc]
-    """LLVM's `freeze`, which llvmlite's builder lacks: it turns poison into some fixed value."""
-
-    def descr(self, buffer: list[str]) -> None:
-        buffer.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
-
-
 def _to_integer(x: Vector, dtype: DType) -> Vector:
     if dtype.itemsize < INT32.itemsize:
         return _to_integer(x, INT32).convert("trunc", dtype)
-    converted = x.convert("fptosi" if dtype.kind == "i" else "fptoui", dtype).value
-    builder = x.emitter.builder
-    frozen = _Freeze(builder.block, converted.type, "freeze", [converted])
-    builder._insert(frozen)
-    return Vector(x.emitter, frozen, dtype)
+    return x.convert("fptosi" if dtype.kind == "i" else "fptoui", dtype).frozen()
 
 
 def _converts_float16(x: Vector) -> bool:

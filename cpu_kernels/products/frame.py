@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from fusion.core.dtypes import INT32, UINT8, DType
+from fusion.core.dtypes import INT8, INT32, UINT8, DType
 from fusion.cpu_kernels.code import POINTER, VOID, WORD, WORD_BYTES, Code, Operand, Value, Word
 from fusion.cpu_kernels.memory import VectorMemory
 from fusion.cpu_kernels.products.variants import EPILOGUE_ADDRESS, EPILOGUE_WORDS, has_vnni
@@ -13,11 +13,10 @@ from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
 
 
 class Frame:
-    """The function `kernel` of a new module, as `runtime` describes it."""
+    """The function `kernel`, as `runtime` describes it: of a new module, unless its `code` has been begun."""
 
-    def __init__(self, target: Target) -> None:
-        self.module = ir.Module()
-        self.code = Code(self.module, "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
+    def __init__(self, target: Target, code: Code | None = None) -> None:
+        self.code = code or Code(ir.Module(), "kernel", VOID, [POINTER, POINTER, POINTER, WORD, WORD])
         self.parameters, self._buffers, self._scalars, self._begin, self._end = self.code.arguments
         self.emitter = Emitter(self.code.builder, target)
         self.memory = VectorMemory(self.code, self.emitter)
@@ -27,7 +26,7 @@ class Frame:
         with self.code.loop(self._begin, self._end) as item:
             write(item)
         self.code.finish()
-        return self.module
+        return self.code.module
 
     def words(self, first: int, count: int) -> Iterator[Word]:
         return (self.code.cell(self.parameters, first + n).get() for n in range(count))
@@ -89,16 +88,26 @@ class Sum:
         self._memory.write(self._place, value)
 
     def add_products(self, left: Vector, right: Vector, multiplied: DType) -> None:
-        """A lane of integers holds several terms: two int16, or four uint8 on the left and four int8 on the right."""
-        total = self.get()
-        if self._dtype != INT32:
-            self.set(left.multiply_add(right, total))
-        elif has_vnni(total.emitter.target) and (total.lanes == 16 or _has_narrow_vnni(total.emitter.target)):
-            name = f"llvm.x86.avx512.{'vpdpbusd' if multiplied == UINT8 else 'vpdpwssd'}.{32 * total.lanes}"
-            value = total.emitter.intrinsic(name, total.value.type, [total.value, left.value, right.value])
-            self.set(Vector(total.emitter, value, INT32))
-        else:
-            self.set(total + _sum_of_pairs(left, right))
+        self.set(with_products(self.get(), left, right, multiplied))
+
+
+def with_products(total: Vector, left: Vector, right: Vector, multiplied: DType) -> Vector:
+    """A lane of integers holds several terms, of the type that is `multiplied` on the left.
+
+    Those are two int16, or four bytes that meet int8 on the right.
+    """
+    emitter, target = total.emitter, total.emitter.target
+    if total.dtype != INT32:
+        return left.multiply_add(right, total)
+    if multiplied == INT8:
+        terms = [emitter.builder.bitcast(each.value, vector_type(INT8, 16)) for each in (left, right)]
+        value = emitter.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", total.value.type, [total.value, *terms])
+    elif has_vnni(target) and (total.lanes == 16 or _has_narrow_vnni(target)):
+        name = f"llvm.x86.avx512.{'vpdpbusd' if multiplied == UINT8 else 'vpdpwssd'}.{32 * total.lanes}"
+        value = emitter.intrinsic(name, total.value.type, [total.value, left.value, right.value])
+    else:
+        return total + _sum_of_pairs(left, right)
+    return Vector(emitter, value, INT32)
 
 
 def _has_narrow_vnni(target: Target) -> bool:

@@ -38,7 +38,7 @@ class _PartWriter(LaunchWriter):
         """A code or a float of type `source`, as the type that is multiplied."""
         value = self.cast(value, dtype)
         if code_shift(source, dtype):
-            sign = self.add(Op.CONSTANT, dtype, attribute=to_bits(128, dtype))
+            sign = self.add(Op.CONSTANT, dtype, attribute=to_bits(code_shift(source, dtype), dtype))
             return self.add(Op.BITWISE_XOR, dtype, value, sign)
         return value
 

@@ -15,7 +15,7 @@ from fusion.core.sizes import least, most, same
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, streams, variants
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, STRIP, Panel, even_part
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, Panel, even_part
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
@@ -35,16 +35,16 @@ _THIN_ROWS = 2
 _MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_PAGES, _PAGE = 256, 100, 4096
 # Reading a transposed left operand in place was 1.3 times as fast as copying it for 2 panels, and level for 4.
 _FEW_PANELS = 2
-# Wider windows share one kernel, which loads a pixel for each product.
-_WIDEST_UNROLLED_WINDOW = 7
+# Each tap of a depthwise window has code of its own, so a larger one is left to a reduction.
+_MOST_TAPS = 128
 # The part of a panel that all tiles of a block read before they go on. 16 KiB was 4% slower, and 256 no faster.
 _CHUNK_BYTES = 64 << 10
 # A left operand this small stays in the caches while each core works through panels of its own.
 _CACHED_BYTES = 4 << 20
 # Enough that the last item to finish keeps the other cores waiting for little.
 _ITEMS_PER_CORE = 8
-# A depthwise block shares the first-level cache with a window's rows of the image.
-_DEPTHWISE_BLOCK_BYTES = 8 << 10
+# What a depthwise item reads from one line, and the pixels that repay loading the weights and filling the window.
+_DEPTHWISE_LINE_BYTES, _FEWEST_PIXELS = 8 << 10, 32
 # A sum is cut into parts that read this many elements for each sum that they store, if there are enough of those.
 _LONG_SUM, _SHORTEST_PART, _READ_PER_SUM, _FEWEST_PARTS = 4096, 512, 8, 4
 # With fewer terms, computing a sum takes less time than mirroring it.
@@ -71,7 +71,7 @@ class ProductPlan:
             self._thin()
         elif weights is not None and (product.packed or self._rows_per_matrix(weights) > _THIN_ROWS):
             self._tiles(weights)
-        elif product.kind == ProductKind.DEPTHWISE and product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT:
+        elif _suits_depthwise(product):
             self._depthwise()
         else:
             left = self._padded(product.left.dtype) if launches.is_padded(product) else product.left
@@ -249,36 +249,44 @@ class ProductPlan:
         left, right, window = product.left, product.right, product.window
         images, result_height, result_width, channels = product.shape
         _, height, width, _ = left.layout.shape
-        size, taps = sum_dtype(left.dtype).itemsize, window_shape(product)
-        lanes = int(min(self._target.vector_bytes // size, 1 << channels.bit_length() - 1))
-        unrolls = taps[1] <= _WIDEST_UNROLLED_WINDOW and window.stride[1] <= 2 and window.dilation[1] == 1
-        unrolled = (taps[1], window.stride[1]) if unrolls else None
+        size, (down, across) = sum_dtype(left.dtype).itemsize, map(int, window_shape(product))
+        # Arm multiplies a register of int16 into two of sums.
+        widest = self._target.vector_bytes // size << (self._target.is_arm and left.dtype.kind != "f")
+        lanes = int(widest if channels >= widest else 2 * SHORT)
+        fresh = min(int(window.stride[1]), across) if window.dilation[1] == 1 else across
+        epilogue, first_words = epilogue_of(self._launch)
+        has_rest, has_zero = bool(channels % lanes != 0), self._launch.kernel.has_right_zero
         variant = variants.DepthwiseVariant(
-            left.dtype, right.dtype, lanes, unrolled, self._launch.kernel.has_right_zero
+            left.dtype, right.dtype, lanes, has_rest, (down, across), fresh, has_zero, epilogue, len(first_words)
         )
-        room = _DEPTHWISE_BLOCK_BYTES // size
-        block_channels = even_part(channels, room // STRIP, lanes)
-        block_pixels = even_part(result_width, room // block_channels, STRIP)
-        operands = (*_place(left), *_place(right), *self._zero_points(variant.has_right_zero))
+        room = most(_DEPTHWISE_LINE_BYTES // (channels * left.dtype.itemsize), _FEWEST_PIXELS * across // 3)
+        block_pixels = even_part(result_width, room, 1)
         words = variants.DepthwiseWords(
+            *_place(left),
+            *_place(right),
+            *self._zero_points(has_zero),
             height,
             width,
             channels,
             result_height,
             result_width,
-            *taps,
             *window.stride,
             *window.padding,
             *window.dilation,
             block_pixels,
-            block_channels,
         )
-        items = images * result_height * -(-result_width // block_pixels) * -(-channels // block_channels)
-        self._finish(variant, (*operands, *words), items, math.prod(product.shape) * math.prod(taps) / lanes)
+        items = images * result_height * -(-result_width // block_pixels)
+        cycles = math.prod(product.shape) * down * across / lanes + self._cycles_of(self._launch)
+        self.stages.append(Stage(variant, (*first_words, *words), items, cycles))
+
+    def _cycles_of(self, epilogue: Launch) -> float:
+        lanes = register_lanes(epilogue.kernel, self._target)
+        cost = sum(operation_cost(step.op, lanes) for step in epilogue.kernel.instructions)
+        return cost * epilogue.iterations(0) / lanes
 
     def _finish(
         self,
-        variant: variants.TileVariant | variants.ThinVariant | variants.DepthwiseVariant,
+        variant: variants.TileVariant | variants.ThinVariant,
         words: tuple[int, ...],
         items: int,
         cycles: float,
@@ -291,9 +299,7 @@ class ProductPlan:
             after.append(ordinary_stage(launches.add_parts(launch, sums), self._target))
             launch = launches.store_sums(launch, sums)
         epilogue, epilogue_words = epilogue_of(launch)
-        lanes = register_lanes(launch.kernel, self._target)
-        cost = sum(operation_cost(step.op, lanes) for step in launch.kernel.instructions)
-        cycles += cost * launch.iterations(0) / lanes
+        cycles += self._cycles_of(launch)
         parameters = (variants.LEFT + len(words), *words, *epilogue_words)
         self.stages += [Stage(variant, parameters, items, cycles, epilogue), *after]
 
@@ -378,6 +384,12 @@ def _segments_per_part(product: Product, segments: Axes, rows: int, groups: int)
         return len(segments)
     depth = most(_SHORTEST_PART, _READ_PER_SUM * rows * columns // (rows + columns))
     return -(-depth // segments[0][1]) if terms >= _FEWEST_PARTS * depth and groups == 1 else len(segments)
+
+
+def _suits_depthwise(product: Product) -> bool:
+    if product.kind != ProductKind.DEPTHWISE or math.prod(window_shape(product)) > _MOST_TAPS:
+        return False
+    return bool(product.left.layout.shape[-1] == product.shape[-1] >= 2 * SHORT)
 
 
 def _is_symmetric(product: Product) -> bool:

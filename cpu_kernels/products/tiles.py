@@ -176,7 +176,7 @@ class Tiles:
             along = code.variable(offset)
             with code.loop(0, steps):
                 for weights in self._weights(code.pointer(cursor.get()), ahead):
-                    position = along.get()
+                    position = code.opaque(along.get())
                     for start, row in zip(starts, sums, strict=True):
                         term = self._broadcast(code.advance(start, position))
                         for weight, each in zip(weights, row, strict=True):

@@ -1,6 +1,6 @@
 """What the code of each product kernel depends on, and the words that it is given at run time.
 
-A kernel with an epilogue finds these before its own words: the epilogue's address, where the epilogue's words are, and
+A kernel that calls an epilogue finds these before its own words: the epilogue's address, where the epilogue's words are, and
 a buffer and an offset in bytes for each of the left operand, the right one and the zero points.
 """
 
@@ -18,9 +18,7 @@ LEFT, RIGHT, ZEROS, OWN_WORDS = 2, 4, 6, 8
 # The sums that wait for the epilogue. With the operands that stream past them, they must fit a 32 KiB cache.
 BLOCK_BYTES = 24 << 10
 MOST_BLOCK_ROWS = 192
-# The pixels whose sums a depthwise kernel holds in registers: enough to hide the latency of two FMA units.
-STRIP = 8
-# Those of a thin product. From memory, 4 to 12 were within a tenth of each other.
+# The lines that a thin product reads at once. From memory, 4 to 12 were within a tenth of each other.
 STREAMS = 6
 
 
@@ -52,10 +50,12 @@ def has_vnni(target: Target) -> bool:
 
 
 def choose_arithmetic(operand: DType, target: Target) -> Arithmetic:
-    """Without VNNI, bytes are widened first, since the instruction that multiplies them saturates in 16 bits."""
+    """Without an instruction for dot products of bytes they are widened first: AVX2's saturates in 16 bits."""
     total = sum_dtype(operand)
     if total != INT32:
         return Arithmetic(total, total, total)
+    if target.has("dotprod"):
+        return Arithmetic(INT8, INT8, INT32)
     return Arithmetic(UINT8, INT8, INT32) if has_vnni(target) else Arithmetic(INT16, INT16, INT32)
 
 
@@ -235,25 +235,36 @@ class BothWords(NamedTuple, Generic[Number]):
 
 
 class DepthwiseVariant(NamedTuple):
-    """With `unrolled`, the (width, stride) of an undilated window are fixed, and neighbours share their loads."""
+    """Each move of the `window` brings `fresh` new columns under it. `has_rest` if a last register is not full.
+
+    The words of the epilogue come first, and the kernel's own begin at `first_word`.
+    """
 
     left: DType
     right: DType
     lanes: int
-    unrolled: tuple[int, int] | None
+    has_rest: bool
+    window: tuple[int, int]
+    fresh: int
     has_right_zero: bool
+    epilogue: EpilogueVariant
+    first_word: int
 
 
 class DepthwiseWords(NamedTuple, Generic[Number]):
-    """An item is `block_pixels` of one row of the result, in `block_channels` channels."""
+    """An item is `block_pixels` of one row of the result. Operands are a buffer and an offset in bytes."""
 
+    images: Number
+    images_offset: Number
+    weights: Number
+    weights_offset: Number
+    zeros: Number
+    zeros_offset: Number
     height: Number
     width: Number
     channels: Number
     result_height: Number
     result_width: Number
-    window_height: Number
-    window_width: Number
     stride_y: Number
     stride_x: Number
     top: Number
@@ -261,4 +272,3 @@ class DepthwiseWords(NamedTuple, Generic[Number]):
     dilation_y: Number
     dilation_x: Number
     block_pixels: Number
-    block_channels: Number

@@ -90,7 +90,10 @@ def relu(x: Any) -> Any:
 
 def relu6(x: Any) -> Any:
     """`min(max(x, 0), 6)`."""
-    return as_array(x).clip(0, 6)
+    array = as_array(x)
+    if array.dtype.kind != "f":
+        return array.clip(0, 6)
+    return _on_floats(lambda x: minimum(maximum(x, 0), 6), array)  # constants take fewer instructions than scalars
 
 
 def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
