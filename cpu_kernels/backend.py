@@ -1,6 +1,7 @@
 """The CPU as a device: its memory is ndarrays, and its work is done when a runner returns."""
 
 import functools
+import itertools
 import platform
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from fusion.cpu_kernels import compiler, runtime
 from fusion.cpu_kernels.allocator import physical_memory
 from fusion.cpu_kernels.attention.plan import AttentionPlan, is_worth_joining
 from fusion.cpu_kernels.code import CACHE_LINE
+from fusion.cpu_kernels.edges import with_edges
 from fusion.cpu_kernels.layout import choose_layout
 from fusion.cpu_kernels.nests.runner import CpuNest
 from fusion.cpu_kernels.nests.statements import build_nest
@@ -28,6 +30,7 @@ from fusion.cpu_kernels.scatters import scatter_stages
 from fusion.cpu_kernels.short_rows import join_rows
 from fusion.cpu_kernels.stages import AnyVariant, Stage, build, ordinary_stage
 from fusion.cpu_kernels.target import host_target
+from fusion.cpu_kernels.tiled_passes import TILE_BYTES, pass_stages
 from fusion.cpu_kernels.variant import specialise
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
@@ -41,6 +44,9 @@ _addresses: dict[AnyVariant, int] = {}
 
 class CpuBackend:
     """Implements `Backend`. Making one compiles nothing and starts no thread."""
+
+    tile_bytes = TILE_BYTES
+    takes_pipelines = False
 
     def __init__(self) -> None:
         target = host_target()
@@ -84,12 +90,19 @@ class CpuBackend:
         return "\n".join(str(build(variant, host_target())) for variant in variants)
 
     def bind(self, launches: Sequence[Launch], /) -> Runner:
-        buffers = _buffer_count(launches)
+        launches, buffers = with_edges(launches), _buffer_count(launches)
         cells = max((cell for launch in launches for part in launch.parts for cell in part.scalars), default=-1) + 1
-        return Patterns(paired(launches), _work, _loaded, buffers, cells).runner()
+        units: list[Unit] = []
+        for number, run in itertools.groupby(launches, lambda launch: launch.tiling and launch.tiling.number):
+            together = tuple(run)
+            units += paired(together) if number is None else [together]
+        return Patterns(units, _work, _loaded, buffers, cells).runner()
 
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second)
+
+    def pipeline_cost(self, launch: Launch, /) -> None:
+        return None
 
     def has_transforms(self) -> bool:
         return False
@@ -136,6 +149,8 @@ def _product_plan(launch: Launch, scratch: int) -> ProductPlan | AttentionPlan:
 def _work(unit: Unit, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition], int]:
     """With the bytes that it needs in the buffer numbered `scratch`."""
     launch, *partner = unit
+    if launch.tiling is not None:
+        return pass_stages(unit), 0
     if launch.product is not None:
         plan = ProductPlan(launch, host_target(), scratch, *partner) if partner else _product_plan(launch, scratch)
         return plan.stages, plan.scratch_bytes

@@ -45,8 +45,10 @@ from typing import Any, NamedTuple
 
 from fusion.core.dtypes import DType
 from fusion.core.operations import Op, Scattering
+from fusion.core.pipelines import Pipeline
 from fusion.core.products import Product, ProductKind
 from fusion.core.reducers import ORDERED, Reducer
+from fusion.core.tiling import Tiling
 
 READS = (Op.LOAD, Op.GATHER, Op.LOOKUP)
 WRITES = (Op.STORE, Op.PLACE, Op.CHECK, Op.SCATTER)
@@ -185,6 +187,9 @@ class Launch:
     product: Product | None = None
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
     attention: Attention | None = None
+    tiling: Tiling | None = None
+    pipeline: Pipeline | None = None
+    is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
 
     @property
     def parts(self) -> tuple["Launch", ...]:
