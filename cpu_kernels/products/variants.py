@@ -1,7 +1,7 @@
 """What the code of each product kernel depends on, and the words that it is given at run time.
 
-A kernel that calls an epilogue finds these before its own words: the epilogue's address, where the epilogue's words are, and
-a buffer and an offset in bytes for each of the left operand, the right one and the zero points.
+A kernel that calls an epilogue finds these before its own words: the epilogue's address, where the epilogue's words
+are, and a buffer and an offset in bytes for each of the left operand, the right one and the zero points.
 """
 
 from typing import Generic, NamedTuple, TypeVar
