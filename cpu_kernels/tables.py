@@ -60,7 +60,7 @@ def _by_shuffles(sixteenths: list[Vector], codes: Vector) -> Vector:
 
 def _by_neon(sixteenths: list[Vector], codes: Vector) -> Vector:
     """Each instruction covers a quarter of the table. `tbx` leaves alone the lanes whose codes are beyond it."""
-    emitter, found = codes.emitter, []
+    emitter, found = codes.emitter, list[Value]()
     for quarter in range(4):
         parts = [part.value for part in sixteenths[4 * quarter : 4 * quarter + 4]]
         name = f"llvm.aarch64.neon.{'tbx4' if found else 'tbl4'}.v16i8"
