@@ -59,3 +59,10 @@ def recordings(monkeypatch):
     found, attempt = [], Tracer.attempt
     monkeypatch.setattr(Tracer, "attempt", lambda self, action: found.append(self) or attempt(self, action))
     return found
+
+
+@pytest.fixture
+def opencl(device):
+    if device == "cpu":
+        pytest.skip("the CPU has no such kernel")
+    return device

@@ -30,13 +30,6 @@ np.broadcast_to(v, (2, 12)).sort()
 """
 
 
-@pytest.fixture
-def opencl(device):
-    if device == "cpu":
-        pytest.skip("sorting is NumPy's on the CPU")
-    return device
-
-
 def test_forms(opencl):
     assert_all(assert_agrees, FORMS, opencl, roundings=4)
 

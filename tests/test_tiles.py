@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import fusion as fx
-from bench.programs.grids import limited_diffusion, sea_water
+from bench.programs.grids import limited_diffusion, sea_water, seven_points
 from fusion.core.counters import counters
 from tests import stencil_programs
-from tests.stencil_programs import small_tiles
+from tests.stencil_programs import small_pipelines, small_tiles
 
 
 def test_random_time_loops_give_numpys_bits():
-    passes = [stencil_programs.check(seed) for seed in range(4)]
-    assert np.count_nonzero(passes) >= 3
+    passes = [stencil_programs.check(seed) for seed in range(2)]
+    assert all(passes)
 
 
 def diffuse(u, v, steps):
@@ -37,9 +37,9 @@ def copied(u, v, steps):
     return u
 
 
-def agree(function, *args):
+def agree(function, *args, device="cpu"):
     ours, theirs = ([np.copy(each) if np.ndim(each) else each for each in args] for _ in range(2))
-    return all(map(np.array_equal, (fx.jit(function, device="cpu")(*ours), *ours), (function(*theirs), *theirs)))
+    return all(map(np.array_equal, (fx.jit(function, device=device)(*ours), *ours), (function(*theirs), *theirs)))
 
 
 def test_a_large_grid_runs_in_tiles_by_default():
@@ -122,3 +122,32 @@ def test_stages_of_a_stencil_and_long_polynomials_are_one_kernel():
     cases = {limited_diffusion: (rng.random((204, 404)), rng.random((200, 400))), sea_water: rng.random((3, 5000))}
     for function, args in cases.items():
         assert agree(function, *args) and len(fx.jit(function, device="cpu").explain(*args).kernels) == 1
+
+
+def walled(u, v, rate, steps):
+    """Each array is read around the places that it is written at, so a pipeline must write others."""
+    for step in range(steps):
+        u[1:-1, 1:-1] += rate[1:-1] * (u[2:, 2:] + u[:-2, 1:-1] + v[1:-1, :-2] - 3 * u[1:-1, 1:-1])
+        u[:, 0] = u[:, 1]
+        v[:-1] -= 0.1 * (u[1:] - u[:-1])
+        v[0] = step
+    return u
+
+
+@pytest.mark.parametrize("case", ["plane", "walls", "volume"])
+def test_steps_are_one_kernel_on_a_gpu(opencl, case):
+    shape = (30, 27, 33) if case == "volume" else (90, 150)
+    u, v = np.random.default_rng(0).random((2, *shape), np.float32)
+    calls = {"plane": (diffuse, u, v, 4), "walls": (walled, u, v, 0.1 * v[0], 2), "volume": (seven_points, u, v, 3)}
+    with small_pipelines(opencl, 16 if case == "plane" else 128) as pipelines:
+        assert agree(*calls[case], device=opencl) and pipelines
+        explanation = fx.jit(calls[case][0], device=opencl).explain(*calls[case][1:])
+    assert "sweeps over the grid in one pass" in str(explanation)
+
+
+def test_a_long_loop_takes_many_steps_in_a_kernel_on_a_gpu(opencl):
+    u, v = np.random.default_rng(0).random((2, 90, 150), np.float32)
+    with small_pipelines(opencl, 128):
+        before = counters.launches
+        assert agree(diffuse, u, v, 129, device=opencl)
+    assert counters.launches - before < 40

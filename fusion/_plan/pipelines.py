@@ -17,7 +17,7 @@ from fusion.core.sizes import pinned, today
 
 _MOST_MEMBERS = 48
 _LEAST_GAIN = 1.25  # a pipeline takes several times as long to compile as its members
-_LAUNCH_BYTES = 8 << 20  # that an H100 moves in the time of the shortest launch
+_LAUNCH_BYTES = 8 << 20  # that an H200 moves in the time of the shortest launch
 
 
 class _Waiting(NamedTuple):

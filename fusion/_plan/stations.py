@@ -46,23 +46,18 @@ class Assembly:
         self.needs = defaultdict[int, set[Zone]](set)  # by write
         self.sources = defaultdict[int, set[Zone]](set)  # by buffer
         unplaced = {buffer for n, member in enumerate(members) for buffer in self._add(n, member)}
-        self.beneath: dict[int, int] = {}
-        self.outside: dict[int, list[Zone]] = {}
+        self.beneath: dict[int, int | None] = {}  # of a write, likewise
         for n, write in reversed([*enumerate(self.writes)]):
             if rest := remainder(self.needs[n], write.zone):
-                if (earlier := self._latest(write.buffer, rest, n)) is None:
-                    self.outside[n] = rest
-                else:
-                    self.beneath[n] = earlier
-                    self.needs[earlier].update(rest)
+                # A border that no write meets is handed on by the one before, sooner than loaded again.
+                handing = max((m for m in range(n) if self.writes[m].buffer == write.buffer), default=None)
+                earlier = self.beneath[n] = handing if (met := self._latest(write.buffer, rest, n)) is None else met
+                (self.sources[write.buffer] if earlier is None else self.needs[earlier]).update(rest)
         self.kept = [write for write in self.writes if write[:2] in kept]
-        read = [(self.writes[n].buffer, zones) for n, zones in self.outside.items()] + [*self.sources.items()]
-        self.clashes = {
-            write.buffer
-            for write in self.kept
-            if write.buffer in unplaced
-            or any(buffer == write.buffer and any(map(write.zone.meets, zones)) for buffer, zones in read)
-        }
+        self.clashes = {write.buffer for write in self.kept if write.buffer in unplaced or self._is_loaded(write)}
+
+    def _is_loaded(self, write: _Write) -> bool:
+        return any(map(write.zone.meets, self.sources.get(write.buffer, ())))
 
     def _place(self, member: GridMap) -> Zone:
         """Under what it stores, or amid what it loads; and so for the buffers that are new."""
@@ -117,9 +112,15 @@ class Assembly:
 
         for buffer, zones in self.sources.items():
             sheets.append(Sheet(len(stations), len(steps), self._grid(buffer).dtype))
-            stations.append(Station(range(len(steps), len(steps) + 1), hull(zones), is_source=True))
+            holes = [write.zone for write in self.writes if write.buffer == buffer and not self._is_loaded(write)]
+            hole = max(holes, key=lambda zone: zone.size, default=None)
+            stations.append(Station(range(len(steps), len(steps) + 1), hull(zones), is_source=True, hole=hole))
             steps.append(Instruction(Op.LOAD, sheets[-1].dtype, (), whole(buffer, buffer)))
         sources = {buffer: n for n, buffer in enumerate(self.sources)}
+
+        def sheet_of(buffer: int, write: int | None) -> int:
+            return sources[buffer] if write is None else len(sources) + write
+
         for n, (member, zone) in enumerate(zip(self.members, self.zones, strict=True)):
             first, taps, moved = len(steps), list[Tap](), dict[int, int]()
             for m, (op, dtype, args, attribute, _) in enumerate(member.launch.kernel.instructions):
@@ -132,9 +133,7 @@ class Assembly:
                     w, write = len(sheets) - len(sources), _Write(n, m, own.buffer, zone)
                     sheet = Sheet(len(stations), args[0], dtype)
                     if w in self.beneath:
-                        sheet = sheet._replace(beneath=len(sources) + self.beneath[w])
-                    elif w in self.outside:
-                        sheet = sheet._replace(outside=whole(own.buffer, own.buffer), bounds=hull(self.outside[w]))
+                        sheet = sheet._replace(beneath=sheet_of(own.buffer, self.beneath[w]))
                     if write not in self.kept:
                         sheets.append(sheet)
                         continue
@@ -142,9 +141,8 @@ class Assembly:
                     sheets.append(sheet._replace(store=len(steps), hidden=(*filter(zone.meets, after),)))
                     attribute = whole(own.buffer, instead.get(own.buffer, own.buffer))
                 elif own and m in member.zones:
-                    supplier, start = self.suppliers[n, m], member.zones[m].moved(self.shifts[own.buffer]).starts
-                    number = sources[own.buffer] if supplier is None else len(sources) + supplier
-                    taps.append(Tap(len(steps), number, _less(start, zone.starts)))
+                    shift = _less(member.zones[m].moved(self.shifts[own.buffer]).starts, zone.starts)
+                    taps.append(Tap(len(steps), sheet_of(own.buffer, self.suppliers[n, m]), shift))
                     attribute = access(-1, (1, 1, 1), 0, _ORIGIN)
                 elif own:
                     attribute = access(own.buffer, own.strides[0], own.offset, zone.starts)

@@ -65,17 +65,17 @@ class Tap(NamedTuple):
 
 
 class Station(NamedTuple):
-    """One without taps that only loads is the source of a buffer's values."""
+    """A source only loads what a buffer held before the kernel, and nothing is needed from within its `hole`."""
 
     instructions: range
     zone: Zone
     taps: tuple[Tap, ...] = ()
     is_source: bool = False
+    hole: Zone | None = None
 
 
 class Sheet(NamedTuple):
-    """The instruction `value` within its station's zone. Outside, if that is needed at all, it is the earlier sheet
-    `beneath`, or what the access `outside` addresses, which it may do within `bounds`.
+    """The instruction `value` within its station's zone. Outside, if that is needed, it is the sheet `beneath`.
 
     With a `store`, that instruction writes the zone, but for the parts that are `hidden` by later ones.
     """
@@ -84,8 +84,6 @@ class Sheet(NamedTuple):
     value: int
     dtype: DType
     beneath: int | None = None
-    outside: int | None = None
-    bounds: Zone | None = None
     store: int | None = None
     hidden: tuple[Zone, ...] = ()
 

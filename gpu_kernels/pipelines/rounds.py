@@ -15,7 +15,6 @@ from fusion.gpu_kernels.pipelines.timing import Cell, Fit, Holding, Timing, padd
 from fusion.gpu_kernels.render import Renderer
 from fusion.gpu_kernels.source import Call, Source, c_type
 
-_UNROLLED_ROUNDS = 3  # so that the three planes of a stencil take turns in their registers, and are not moved
 _MOST_CELLS = 64  # bits of a mask
 
 
@@ -33,7 +32,7 @@ def _cell(lane: Lane) -> Cell:
     return steps.get(1, 0), steps.get(2, 0)
 
 
-def _name(sheet: int, cell: Cell, age: int | str) -> str:
+def _name(sheet: int, cell: Cell, age: int) -> str:
     return f"sheet{sheet}_{cell[0]}_{cell[1]}_{age}".replace("-", "m")
 
 
@@ -54,7 +53,7 @@ class _Rounds(Renderer):
         self._numbers: dict[int, str] = {}
         self._masks: dict[tuple[Point, ...], str] = {}
         corners = hull(station.zone for station in self.pipeline.stations)
-        beyond = self.timing.last - self.timing.first + _UNROLLED_ROUNDS, *fit.tile
+        beyond = self.timing.last - self.timing.first, *fit.tile
         sides = [max(-start, stop) + more for start, stop, more in zip(*corners, beyond, strict=True)]
         reaches = [
             abs(each.offset) + sum(abs(stride) * side for stride, side in zip(each.strides[0], sides, strict=True))
@@ -67,13 +66,11 @@ class _Rounds(Renderer):
         source, holding, timing, sheets = self.source, self.holding, self.timing, self.pipeline.sheets
         self.enter()
         for sheet, cell in holding.oldest:
-            spare = ["outside"] * (sheets[sheet].outside is not None and cell in holding.cells)
-            for age in (*holding.ages(sheet, cell), *spare):
+            for age in holding.ages(sheet, cell):
                 source.line(f"{c_type(sheets[sheet].dtype)} {_name(sheet, cell, age)} = 0;")
-        with source.block(f"for (offset t = top + {timing.first}; t < bottom + {timing.last};)"):
-            source.line("#pragma unroll")
-            with source.block(f"for (int turn = 0; turn < {_UNROLLED_ROUNDS}; turn++, t++)"):
-                self.round()
+        source.line("#pragma unroll 1")  # unrolled rounds move no registers, but were no quicker
+        with source.block(f"for (offset t = top + {timing.first}; t < bottom + {timing.last}; t++)"):
+            self.round()
         return source.finish(self.launch.scalars, math.prod(self.fit.counts), self.items)
 
     def enter(self) -> None:
@@ -89,8 +86,8 @@ class _Rounds(Renderer):
             corner = f"{self.number(zone.starts[axis])} + {tile} * {fit.owns[axis - 1]}"
             source.line(f"const offset {name}_within = {within}, {name} = {corner} + {name}_within;")
         source.line(f"const {self.mask_type} owned = {self.cells_in('y_within', 'x_within', *map(str, fit.owns))};")
-        zones = [station.zone for station in self.pipeline.stations]
-        zones += [each for sheet in self.pipeline.sheets for each in (sheet.bounds, *sheet.hidden) if each]
+        zones = [each for station in self.pipeline.stations for each in (station.zone, station.hole) if each]
+        zones += [each for sheet in self.pipeline.sheets for each in sheet.hidden]
         for key in dict.fromkeys((each.starts[1:], each.extents[1:]) for each in zones):
             (top, left), sides = (map(self.number, pair) for pair in key)
             self._masks[key] = source.let(self.mask_type, self.cells_in(f"y - {top}", f"x - {left}", *sides), "cells")
@@ -113,13 +110,10 @@ class _Rounds(Renderer):
         for n in stations[:loading]:
             self.station(n)
         shared = self.offer()
-        last_readers = {tap.sheet: n for n in stations for tap in reads[n]}
         for n in stations[loading:]:
             for line in (line for tap in reads[n] for line in shared.pop(tap.sheet, ())):
                 source.line(line)
             self.station(n)
-            for sheet in (sheet for sheet, reader in last_readers.items() if reader == n):
-                self.load_ahead(sheet)
         for sheet, cell in holding.oldest:
             for age in reversed(holding.ages(sheet, cell)[1:]):
                 source.line(f"{_name(sheet, cell, age)} = {_name(sheet, cell, age - 1)};")
@@ -151,7 +145,8 @@ class _Rounds(Renderer):
     def station(self, number: int) -> None:
         source, station = self.source, self.pipeline.stations[number]
         plane = source.let("offset", f"t - {self.timing.lags[number]}", "plane")
-        inside = source.let(self.mask_type, self.mask(station.zone, plane), "inside")
+        hole = f" & ~{self.mask(station.hole, plane)}" if station.hole else ""
+        inside = source.let(self.mask_type, self.mask(station.zone, plane) + hole, "inside")
         taps = {tap.instruction: tap for tap in station.taps}
         for n in station.instructions:
             op, dtype, _, access, _ = self.instructions[n]
@@ -193,26 +188,9 @@ class _Rounds(Renderer):
                 source.line(f"if ({written} & {bit}) {element} = {_name(n, cell, 0)};")
         if sheet.beneath is not None:
             age = self.timing.lags[sheet.station] - self.timing.lags[self.pipeline.sheets[sheet.beneath].station]
-            otherwise = {cell: _name(sheet.beneath, cell, age) for cell in self.bits}
-        else:
-            otherwise = {cell: _name(n, cell, "outside") for cell in self.bits if sheet.outside is not None}
-        for cell, other in otherwise.items():
-            source.line(f"{_name(n, cell, 0)} = {inside} & {self.bits[cell]} ? {_name(n, cell, 0)} : {other};")
-
-    def load_ahead(self, n: int) -> None:
-        """What the next round needs from outside the zone. It takes the registers of the sheet's oldest plane."""
-        source, sheet = self.source, self.pipeline.sheets[n]
-        if sheet.outside is None or sheet.bounds is None:
-            return
-        plane = source.let("offset", f"t + 1 - {self.timing.lags[sheet.station]}", "plane")
-        zone = self.pipeline.stations[sheet.station].zone
-        wanted = source.let(self.mask_type, f"{self.mask(sheet.bounds, plane)} & ~{self.mask(zone, plane)}", "wanted")
-        for cell in self.bits:
-            source.line(f"{_name(n, cell, 'outside')} = {_name(n, cell, self.holding.oldest[n, cell])};")
-        with source.block(f"if ({wanted})"):
             for cell, bit in self.bits.items():
-                value = self.element(sheet.outside, sheet.dtype, plane, cell) + " != 0" * (sheet.dtype == BOOL)
-                source.line(f"if ({wanted} & {bit}) {_name(n, cell, 'outside')} = {value};")
+                own = _name(n, cell, 0)
+                source.line(f"{own} = {inside} & {bit} ? {own} : {_name(sheet.beneath, cell, age)};")
 
     def mask(self, zone: Zone, plane: str) -> str:
         is_inside = self.within(f"{plane} - {self.number(zone.starts[0])}", self.number(zone.extents[0]))

@@ -14,10 +14,10 @@ from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.pipelines import Pipeline, Point, Tap, Zone, hull
 from fusion.gpu_kernels.products.tilings import Limits
 
-# The figures are those of float32 stencils on an H100.
+# The figures are those of float32 stencils on an H200.
 _ROW_TILES = [((1, 512), (1, 4)), ((1, 256), (1, 2))]  # each with an item's patch
 _PLANE_TILES = [((32, 64), (4, 2)), ((32, 32), (4, 2)), ((16, 32), (2, 2))]
-_WORDS_PER_ITEM, _WORDS_PER_GROUP = 128, 40 << 10  # of registers that hold planes
+_WORDS_PER_ITEM, _WORDS_PER_GROUP = 128, 32 << 10  # of registers that hold planes, so that two groups share a unit
 _AHEAD = 1  # rounds that a load from memory is given to arrive
 _GROUPS_PER_UNIT = 12
 _ROUNDS_PER_IDLE_ROUND = 8
@@ -56,8 +56,8 @@ class Timing:
                     self.reaches[tap.sheet] = hull([reach, self.reaches.get(tap.sheet, reach)])
                     latest[sheets[tap.sheet].station] = min(lag, latest.get(sheets[tap.sheet].station, lag))
         self.rim = hull(self.reaches.values())
-        # From the first plane of a group's results, and from the last. What lies outside a zone is loaded ahead.
-        self.first = min(reach.starts[0] + self.lags[sheets[n].station] for n, reach in self.reaches.items()) - 1
+        # From the first plane of a group's results, and from the last.
+        self.first = min(reach.starts[0] + self.lags[sheets[n].station] for n, reach in self.reaches.items())
         self.last = max(self.lags[sheet.station] for sheet in sheets if sheet.store is not None)
 
     def _delay(self, tap: Tap) -> int:
@@ -166,7 +166,6 @@ def _traffic(launch: Launch, timing: Timing, computed: int) -> float:
         sheet = timing.pipeline.sheets[n]
         station = timing.pipeline.stations[sheet.station]
         again = (1 + computed / launch.iterations(0)) / 2
-        outside = 0 if sheet.bounds is None else sheet.bounds.size - station.zone.size
-        loaded = max(0, outside) + station.zone.size * station.is_source
+        loaded = max(0, station.zone.size - (station.hole.size if station.hole else 0)) * station.is_source
         total += sheet.dtype.itemsize * (again * loaded + station.zone.size * (sheet.store is not None))
     return total
