@@ -10,6 +10,7 @@ import numpy as np
 
 from fusion.core.backend import DeviceInfo
 from fusion.core.dtypes import UINT8, UINT16, DType, HostArray, Shape, is_bfloat16
+from fusion.core.edges import with_edges
 from fusion.core.errors import DeviceError
 from fusion.core.kernel import Launch
 from fusion.core.nest import Nest, NestRunner
@@ -110,7 +111,7 @@ class OpenCLBackend:
         return "\n".join(dict.fromkeys(each(self.group_size).source for each in self._recipe(launch).skeletons))
 
     def bind(self, launches: Sequence[Launch], /) -> Callable[..., None]:
-        recipes = [self._recipe(launch) for launch in launches]
+        recipes = [self._recipe(launch) for launch in with_edges(launches)]
         runner = self.bind_skeletons([each for recipe in recipes for each in recipe.skeletons or recipe.foreign])
         sizes = [most(*each) for each in itertools.zip_longest(*(each.workspaces for each in recipes), fillvalue=0)]
         return later(self._with_workspaces, runner, *reversed(sizes)) if sizes else runner

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from fusion.core.dtypes import BOOL, INT32
 from fusion.core.kernel import ACCESSES, Access, Instruction, Kernel, Launch, needed_for
 from fusion.core.operations import Op
-from fusion.core.sizes import most
+from fusion.core.sizes import most, spelling
 
 # An edge has at most this share of the elements of the largest box.
 _THINNESS = 16
 _LEAST_INTERIOR = 1 << 16
-_MOST_FILLED = 32  # each is two more arguments of the kernel
+_MOST_FILLED = 24  # enough for 5 x 5; each is one more scalar, for which OpenCL's arguments still have room
 
 
 class _Likeness(NamedTuple):
@@ -39,7 +39,8 @@ def with_edges(launches: Sequence[Launch]) -> list[Launch]:
     alike = defaultdict[tuple[Kernel, tuple[int, ...]], dict[int, tuple[Launch, _Likeness]]](dict)
     for boxes in (boxes for boxes in writers.values() if len(boxes) > 2):
         sizes = [launches[n].iterations(0) for n in boxes]
-        if (largest := most(*sizes)) < _LEAST_INTERIOR:
+        # Whole arrays that take turns in a buffer are not compared, which would narrow the sizes that are served.
+        if len(set(map(spelling, sizes))) == 1 or (largest := most(*sizes)) < _LEAST_INTERIOR:
             continue
         thin = dict.fromkeys(n for n, size in zip(boxes, sizes, strict=True) if _THINNESS * size <= largest)
         interiors = {launches[n].kernel: launches[n] for n in boxes if n not in thin}.values()
