@@ -13,10 +13,13 @@ from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
 from fusion.gpu_kernels.products.blocks import block_fields, declare_blocks
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
 from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, TENSOR_MARGIN_BYTES, Limits, Problem, choose_tiling
+from fusion.gpu_kernels.products.warpgroups import walk_in_warpgroups
 from fusion.gpu_kernels.source import Call, c_type, sections
 
 # Neighbours that an item fetches at once, and the side of the patch that it finishes at once.
 _QUAD = 4
+# Groups take the tiles in strips of up to this many rows, so that those at work share both operands in the cache.
+_STRIP = 16
 
 
 class _Matrix(NamedTuple):
@@ -101,6 +104,7 @@ class _TiledWriter:
             form.depth,
             dtype.itemsize,
             aligned=is_wide,
+            along_depth=form.left.along_depth and form.right.along_depth,
         )
         self.tiling = tiling = choose_tiling(problem, limits, group_size)
         self.held_itemsize = tiling.held_itemsize(dtype.itemsize)
@@ -121,6 +125,8 @@ class _TiledWriter:
         core = "tensor" if tiling.tensor else "vector"
         unit = f"{self.epilogue.sum_type}{tiling.run}"
         unit_bytes = tiling.run * max(self.held_itemsize, 4)
+        if tiling.warpgroups:  # their shuffle goes by the address
+            unit += " __attribute__((aligned(1024)))"
         source.local_array("scratch", unit, -(-tiling.local_bytes(self.held_itemsize) // unit_bytes))
         self.epilogue.begin(self.product, self.is_cpu)
         if self.product.blocks:
@@ -129,17 +135,12 @@ class _TiledWriter:
         operands = self.operand_fields("left"), self.operand_fields("right")
         for fields in operands:
             self.paste("declare", fields)
-        self.paste(f"{core}_start", self.core_fields(*operands))
-        for fields in operands:
-            self.paste("fetch", fields, start="0")
-        with source.block(f"for (offset start = 0; start < sizes.depth; start += {tiling.depth})"):
-            for fields in operands:
-                self.paste("deposit", fields)
-            source.line("barrier(CLK_LOCAL_MEM_FENCE);")
-            for fields in operands:
-                self.paste("fetch", fields, start=f"start + {tiling.depth}")
-            self.paste(f"{core}_multiply", self.core_fields(*operands))
-            source.line("stage ^= 1;" if tiling.stages == 2 else "barrier(CLK_LOCAL_MEM_FENCE);")
+        self.fields |= self.core_fields(*operands)
+        self.paste(f"{core}_start")
+        if tiling.warpgroups:
+            walk_in_warpgroups(source, self.product, tiling, self.fields, *operands)
+        else:
+            self.walk(core, *operands)
         source.line("__local Sum *const finished = (__local Sum *)scratch;")
         source.line("#pragma unroll 1")
         with source.block(f"for (uint band = 0; band < {tiling.rows}; band += {self.band})"):
@@ -148,6 +149,19 @@ class _TiledWriter:
             source.line("barrier(CLK_LOCAL_MEM_FENCE);")
             self.finish_band()
         return source.finish(self.epilogue.launch.scalars, groups, tiling.group_size)
+
+    def walk(self, core: str, *operands: dict[str, object]) -> None:
+        source, tiling = self.source, self.tiling
+        for fields in operands:
+            self.paste("fetch", fields, start="0")
+        with source.block(f"for (offset start = 0; start < sizes.depth; start += {tiling.depth})"):
+            for fields in operands:
+                self.paste("deposit", fields)
+            source.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            for fields in operands:
+                self.paste("fetch", fields, start=f"start + {tiling.depth}")
+            self.paste(f"{core}_multiply")
+            source.line("stage ^= 1;" if tiling.stages == 2 else "barrier(CLK_LOCAL_MEM_FENCE);")
 
     def paste(self, section: str, fields: dict[str, object] | None = None, **more: object) -> None:
         self.source.paste(sections("products/tiled.cl")[section], self.fields | (fields or {}) | more)
@@ -179,8 +193,11 @@ class _TiledWriter:
         source, form, tiling = self.source, self.form, self.tiling
         down, across = -(-form.left.side // tiling.rows), -(-form.right.side // tiling.columns)
         source.size("depth", form.depth)
-        rest, column = source.divide("(offset)get_group_id(0)", "tiles_across", across)
-        rest, row = source.divide(rest, "tiles_down", down)
+        height = next(n for n in range(_STRIP, 0, -1) if down % n == 0)
+        rest, within = source.divide("(offset)get_group_id(0)", "strip_height", height)
+        rest, column = source.divide(rest, "tiles_across", across)
+        rest, strip = source.divide(rest, "strips", down // height)
+        row = f"({strip} * sizes.strip_height + {within})"
         source.line(f"const offset left_first = {row} * {tiling.rows}, right_first = {column} * {tiling.columns};")
         for n, position in self.split(rest, form.batch, 0).items():
             for name in ("left", "right", "blocks")[: 3 if self.product.blocks else 2]:
@@ -226,6 +243,7 @@ class _TiledWriter:
             "piece_side": f"{side_number} * {side_width}",
             "piece_depth": f"{depth_number} * {depth_width}",
             "last": source.size(f"{name}_last", matrix.side - side_width),
+            "is_turned": int(not held_along_depth),
             "side_step": side_step,
             "depth_step": depth_step,
             "element_step": depth_step if matrix.along_depth else side_step,

@@ -12,12 +12,16 @@ TENSOR_MARGIN_BYTES = 16
 
 
 class Limits(NamedTuple):
-    """What a device offers. `units` counts its multiprocessors."""
+    """What a device offers. `units` counts its multiprocessors.
+
+    `warpgroup_bytes` is the local memory of a kernel that uses Hopper's warpgroups, or 0.
+    """
 
     local_bytes: int
     units: int
     is_cpu: bool = False
     has_tensor_cores: bool = False
+    warpgroup_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,8 @@ class Tiling:
 
     A worker holds `own_rows` by `own_columns` of them: it is an item, or with `tensor` a warp. `slices` workers share
     each sum, and divide the depth. An item's columns come in vectors of `run`. All are powers of two.
+
+    With `warpgroups`, four warps drive the tensor cores together, and the depth is 128 bytes.
     """
 
     rows: int
@@ -37,6 +43,7 @@ class Tiling:
     run: int = 4
     stages: int = 2
     tensor: bool = False
+    warpgroups: bool = False
 
     @property
     def group_size(self) -> int:
@@ -60,6 +67,8 @@ class Tiling:
         """The elements of local memory for one operand's tile. Tensor cores take float16 tiles either way round."""
         if not self.tensor:
             return self.depth * (side + self.margin)
+        if self.warpgroups:
+            return side * self.depth
         lines = max(side, self.depth) if itemsize == 2 else side
         return side * self.depth + lines * TENSOR_MARGIN_BYTES // itemsize
 
@@ -82,7 +91,8 @@ class Tiling:
 
 
 class Problem(NamedTuple):
-    """`itemsize` is that of the operands. They are `aligned` if both can be fetched 16 bytes at a time."""
+    """`itemsize` is that of the operands. They are `aligned` if both can be fetched 16 bytes at a time, and
+    `along_depth` if that is the way in which both are."""
 
     batch: int
     rows: int
@@ -90,6 +100,7 @@ class Problem(NamedTuple):
     depth: int
     itemsize: int
     aligned: bool
+    along_depth: bool = False
 
 
 class Pace(NamedTuple):
