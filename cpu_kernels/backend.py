@@ -43,6 +43,8 @@ _addresses: dict[AnyVariant, int] = {}
 class CpuBackend:
     """Implements `Backend`. Making one compiles nothing and starts no thread."""
 
+    exchanges_buffers = False
+
     def __init__(self) -> None:
         target = host_target()
         self.info = DeviceInfo("cpu", f"{target.cpu} ({platform.machine()})", _vendor(), "cpu", physical_memory())

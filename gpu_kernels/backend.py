@@ -31,7 +31,7 @@ from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
 from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
 from fusion.gpu_kernels.recipes import Recipe, Skeleton
-from fusion.gpu_kernels.runner import BoundCall, Queued, QueueRunner
+from fusion.gpu_kernels.runner import BoundCall, Exchange, Queued, QueueRunner
 from fusion.gpu_kernels.scatters import scatter_recipe
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.sorts import sort_recipe
@@ -51,6 +51,8 @@ class OpenCLBackend:
 
     Work goes to `queue`, an in-order one of the user's, if that is given.
     """
+
+    exchanges_buffers = True
 
     def __init__(self, device: Any, info: DeviceInfo, queue: Any = None) -> None:
         self.info = info
@@ -179,7 +181,7 @@ class OpenCLBackend:
 
     def _with_sizes(self, session: Session, call: Call, program: BuiltKernel) -> BoundCall:
         spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
-        return BoundCall(session, call, program, spilled)
+        return (Exchange if call.may_exchange else BoundCall)(session, call, program, spilled)
 
     def _new_buffer(self, size: int) -> tuple[Any, list[Any]]:
         with self._guard.lock:

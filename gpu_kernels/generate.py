@@ -34,7 +34,8 @@ def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int 
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
     layout = choose_layout(launch, group_size, is_cpu, growth)
-    return _Generator(launch, replace(layout, tiles=pinned(layout.tiles))).call()
+    call = _Generator(launch, replace(layout, tiles=pinned(layout.tiles))).call()
+    return replace(call, may_exchange=launch.may_exchange)
 
 
 def needs_wide_offsets(launch: Launch, *others: int) -> bool:

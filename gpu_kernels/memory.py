@@ -23,6 +23,17 @@ class DeviceMemory:
         self.buffer = buffer
         self.__del__ = partial(shelf.append, buffer)
 
+    def exchange(self, other: "DeviceMemory") -> bool:
+        """Give each the other's buffer, if both go back to one shelf. One that the user has seen goes back to none."""
+        if is_alike := self.__del__.func == other.__del__.func:
+            self.buffer, self.__del__, other.buffer, other.__del__ = (
+                other.buffer,
+                other.__del__,
+                self.buffer,
+                self.__del__,
+            )
+        return is_alike
+
 
 class Pool:
     """Idle buffers lie on one shelf for each size. Lending and returning one are single list operations, so need

@@ -48,6 +48,15 @@ class BoundCall:
         self._note(self._enqueue())
 
 
+class Exchange(BoundCall):
+    """A copy of one whole buffer to another, which is made only if the two cannot change places."""
+
+    def enqueue(self, scalars: bytes, buffers: Sequence[DeviceMemory]) -> None:
+        source, target = (buffers[position] for _, position in self._buffers)
+        if not source.exchange(target):
+            super().enqueue(scalars, buffers)
+
+
 class QueueRunner:
     """Calls in order. The lock keeps another thread from changing a kernel's arguments before it is queued."""
 

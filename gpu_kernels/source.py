@@ -35,6 +35,7 @@ class Call:
     scalars: tuple[int, ...]
     groups: int
     group_size: int
+    may_exchange: bool = False  # as in its launch
 
 
 def c_type(dtype: DType) -> str:

@@ -43,6 +43,10 @@ class Buffers:
             node: entry.attribute for node, entry in enumerate(self.entries) if entry.op == Op.BUFFER
         }
 
+    @property
+    def kinds(self) -> list[tuple[Shape, DType]]:
+        return [(entry.shape, entry.dtype) for entry in self.entries if entry.op == Op.BUFFER] + self.allocations
+
     def allocate(self, shape: Shape, dtype: DType) -> int:
         self.allocations.append((shape, dtype))
         return self.inputs + len(self.allocations) - 1

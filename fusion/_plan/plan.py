@@ -9,6 +9,7 @@ import operator
 import numpy as np
 
 from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
+from fusion._plan.exchanges import with_exchanges
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
@@ -43,7 +44,10 @@ class Plan:
         self.backend = backend
         buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
-        steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
+        results = [buffers.home(n) for n in program.outputs]
+        if backend.exchanges_buffers:
+            steps = with_exchanges(steps, buffers, results)
+        steps, self.results = reuse_temporaries(steps, buffers, results)
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]

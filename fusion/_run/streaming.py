@@ -111,6 +111,8 @@ def _stays_on_host(launch: Launch) -> bool:
 class Streamed:
     """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and most others whole."""
 
+    exchanges_buffers = False
+
     def __init__(self, device: _Device) -> None:
         self.device = device
         self.info = device.info

@@ -43,6 +43,7 @@ class Backend(Protocol):
     """One device. Work is ordered: whatever is asked of it sees the effect of all that was asked before."""
 
     info: DeviceInfo
+    exchanges_buffers: bool  # whether a launch that `may_exchange` them costs nothing
 
     def __hash__(self) -> int:
         """Back ends are told apart by identity."""

@@ -186,6 +186,7 @@ class Launch:
     scattering: Scattering | None = None  # its layout is that of the graph; the scatter's access stands for it
     attention: Attention | None = None
     is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
+    may_exchange: bool = False  # a copy of one whole buffer to another, after which nothing needs the first
 
     @property
     def parts(self) -> tuple["Launch", ...]:
