@@ -25,11 +25,13 @@ from fusion.gpu_kernels.layouts.base import floor_power
 from fusion.gpu_kernels.layouts.choice import reduction_parts
 from fusion.gpu_kernels.memory import DeviceMemory, Pool, rounded_size
 from fusion.gpu_kernels.nests import DeviceNest, NestSource, is_possible
+from fusion.gpu_kernels.pipelines.rounds import generate_pipeline
+from fusion.gpu_kernels.pipelines.timing import best_fit
 from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
-from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
+from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores, has_warpgroups
 from fusion.gpu_kernels.recipes import Recipe, Skeleton
 from fusion.gpu_kernels.runner import BoundCall, Exchange, Queued, QueueRunner
 from fusion.gpu_kernels.scatters import scatter_recipe
@@ -53,6 +55,7 @@ class OpenCLBackend:
     """
 
     exchanges_buffers = True
+    tile_bytes = 0
 
     def __init__(self, device: Any, info: DeviceInfo, queue: Any = None) -> None:
         self.info = info
@@ -62,7 +65,9 @@ class OpenCLBackend:
         self.group_size = min(_GROUP_SIZE, allowed)
         self.growth = allowed // self.group_size if info.type == "gpu" else 1
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
-        self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
+        cores = has_tensor_cores(device), has_warpgroups(device)
+        self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", *cores)
+        self.takes_pipelines = info.type == "gpu"
         self._device = device
         self._queue = queue
         self._guard = DriverGuard(self)
@@ -118,6 +123,9 @@ class OpenCLBackend:
     def takes_attention(self, first: Product, second: Product, /) -> bool:
         return is_worth_joining(first, second, self.limits, self.group_size, self.info.memory)
 
+    def pipeline_cost(self, launch: Launch, /) -> float | None:
+        return fit.cost if (fit := best_fit(launch, self.limits)) else None
+
     def has_transforms(self) -> bool:
         # Work on a device without float64 may yet move to the CPU, which has none.
         return "float64" not in self.info.lacks and transforms.library() is not None
@@ -154,6 +162,8 @@ class OpenCLBackend:
             return Recipe(foreign=[launch])
         if launch.kernel.kind == Op.SORT:
             return sort_recipe(launch, self.limits)
+        if launch.pipeline is not None and (fit := best_fit(launch, self.limits)):
+            return Recipe([partial(generate_pipeline, launch, fit, self.growth)])
         if launch.attention is not None:
             return Recipe([later(partial, generate_attention, launch, self.limits)])
         launches, workspace_bytes = cut_depth(launch)

@@ -142,6 +142,9 @@ class Evaluator:
             guard = tracer.script.lines[lines:]
             for done, item in enumerate(self.do(node, iter, pinned), 1):
                 tracer.work += 1 / 8
+                if isinstance(node, ast.stmt):
+                    self.at(node)
+                    tracer.tape.between_rounds()
                 planes, strided = len(tracer.planes), tracer.strided_writes
                 yield item
                 if done == 2 and len(tracer.planes) > planes and is_counted and self._may_be_native(node):

@@ -13,7 +13,7 @@ from fusion.gpu_kernels.products.axes import Axis, axes_of, merged, over
 from fusion.gpu_kernels.products.blocks import block_fields, declare_blocks
 from fusion.gpu_kernels.products.epilogue import Epilogue, describe_window
 from fusion.gpu_kernels.products.tilings import FRAGMENT_BYTES, TENSOR_MARGIN_BYTES, Limits, Problem, choose_tiling
-from fusion.gpu_kernels.products.warpgroups import walk_in_warpgroups
+from fusion.gpu_kernels.products.warpgroups import declare_scratch, walk_in_warpgroups
 from fusion.gpu_kernels.source import Call, c_type, sections
 
 # Neighbours that an item fetches at once, and the side of the patch that it finishes at once.
@@ -125,9 +125,10 @@ class _TiledWriter:
         core = "tensor" if tiling.tensor else "vector"
         unit = f"{self.epilogue.sum_type}{tiling.run}"
         unit_bytes = tiling.run * max(self.held_itemsize, 4)
-        if tiling.warpgroups:  # their shuffle goes by the address
-            unit += " __attribute__((aligned(1024)))"
-        source.local_array("scratch", unit, -(-tiling.local_bytes(self.held_itemsize) // unit_bytes))
+        if tiling.warpgroups:
+            declare_scratch(source, tiling.local_bytes(self.held_itemsize))
+        else:
+            source.local_array("scratch", unit, -(-tiling.local_bytes(self.held_itemsize) // unit_bytes))
         self.epilogue.begin(self.product, self.is_cpu)
         if self.product.blocks:
             declare_blocks(source, self.product.blocks)

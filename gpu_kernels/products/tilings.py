@@ -12,16 +12,13 @@ TENSOR_MARGIN_BYTES = 16
 
 
 class Limits(NamedTuple):
-    """What a device offers. `units` counts its multiprocessors.
-
-    `warpgroup_bytes` is the local memory of a kernel that uses Hopper's warpgroups, or 0.
-    """
+    """What a device offers. `units` counts its multiprocessors."""
 
     local_bytes: int
     units: int
     is_cpu: bool = False
     has_tensor_cores: bool = False
-    warpgroup_bytes: int = 0
+    has_warpgroups: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +28,8 @@ class Tiling:
     A worker holds `own_rows` by `own_columns` of them: it is an item, or with `tensor` a warp. `slices` workers share
     each sum, and divide the depth. An item's columns come in vectors of `run`. All are powers of two.
 
-    With `warpgroups`, four warps drive the tensor cores together, and the depth is 128 bytes.
+    With `warpgroups`, four warps drive the tensor cores together, the depth is 128 bytes, and the limits of
+    OpenCL on local memory do not hold.
     """
 
     rows: int
@@ -127,6 +125,16 @@ TENSOR_TILINGS = {
     Tiling(64, 64, 64, 32, 32, tensor=True): Pace(5.7, 2),
     Tiling(32, 32, 128, 16, 32, slices=4, tensor=True): Pace(2.5, 1.2),
 }
+WARPGROUP_TILINGS = {
+    Tiling(rows, columns, 64, 16, columns, stages=stages, tensor=True, warpgroups=True): pace
+    for rows, columns, stages, pace in (
+        (256, 128, 4, Pace(12.4, 2)),
+        (128, 128, 3, Pace(6.7, 3)),
+        (64, 128, 4, Pace(4.2, 1.8)),
+        (128, 64, 3, Pace(4.9, 2.6)),
+        (64, 64, 4, Pace(3.1, 1.9)),
+    )
+}
 # Each element that is fetched alone takes registers, so the tile is small and the group is large. A float16 matmul
 # at 2047: 268 us, against 514 without tensor cores.
 UNALIGNED_TENSOR_TILING = Tiling(64, 64, 32, 16, 32, tensor=True)
@@ -144,8 +152,11 @@ def choose_tiling(problem: Problem, limits: Limits, group_size: int) -> Tiling:
         times = {
             tiling: _time(tiling, pace, problem, limits)
             for tiling, pace in family.items()
-            if tiling.group_size <= group_size
-            and tiling.local_bytes(tiling.held_itemsize(problem.itemsize)) <= limits.local_bytes
+            if tiling.warpgroups
+            or (
+                tiling.group_size <= group_size
+                and tiling.local_bytes(tiling.held_itemsize(problem.itemsize)) <= limits.local_bytes
+            )
         }
         if times:
             return min(times, key=times.__getitem__)
@@ -157,7 +168,10 @@ def _families(problem: Problem, limits: Limits) -> Iterator[dict[Tiling, Pace]]:
         yield {CPU_TILING: Pace()}
     else:
         if limits.has_tensor_cores and problem.itemsize <= 2:
-            aligned = {tiling.for_itemsize(problem.itemsize): pace for tiling, pace in TENSOR_TILINGS.items()}
+            # Warpgroups read 16-bit tiles either way round, but 8-bit ones only along the depth.
+            is_readable = limits.has_warpgroups and (problem.itemsize == 2 or problem.along_depth)
+            listed = TENSOR_TILINGS | WARPGROUP_TILINGS if is_readable else TENSOR_TILINGS
+            aligned = {tiling.for_itemsize(problem.itemsize): pace for tiling, pace in listed.items()}
             yield aligned if problem.aligned else {UNALIGNED_TENSOR_TILING: Pace()}
         itemsize = max(problem.itemsize, 4)
         yield {

@@ -2,7 +2,16 @@
 // memory and work in the background, as do the copies that fill the tiles some steps ahead. The sums lie in the lanes
 // as those of tiled.cl's fragments do, so its sections begin and end the kernel.
 //
-// Each instruction has a twin, so that any device can check the rest.
+// Each instruction has a twin, so that any device can check the rest. hopper.py says why some have a mark.
+
+//# declare
+#ifdef HAS_PTX_WARPGROUPS
+ulong scratch_address = 0;
+asm volatile("$mark{ .shared .align 1024 .b8 room[$size]; mov.u64 %0, room; }" : "+l"(scratch_address));
+__local uint4 *const scratch = (__local uint4 *)scratch_address;
+#else
+__local uint16 scratch[$size / 64];
+#endif
 
 //# start
 // A tile is lines of 128 bytes: one for each row or column of the result, or for each term in panels of 64 of those.
@@ -36,7 +45,8 @@ for (uint n = 0; n < $count; n++) {
     const offset k = $start + (offset)($piece_depth);
     $locate
     __local uchar *const to = PLACE_IN(${name}_tile, $is_turned, $stage, $piece_side, $piece_depth);
-    const bool is_inside = inside & (k < sizes.depth);
+    // Were the last line read again past the edge, all groups would wait for that one place in the cache.
+    const bool is_inside = inside & (k < sizes.depth) & (${name}_first + (offset)($piece_side) <= $last);
     if ($pads_with_zeros || is_inside) COPY_PIECE(to, $name + at, is_inside);
     else *(__local uint4 *)to = $padding;
 }
@@ -47,14 +57,14 @@ ORDER("cp.async.wait_group $copies_under_way");
 ORDER("fence.proxy.async.shared::cta");
 barrier(CLK_LOCAL_MEM_FENCE);
 #ifdef HAS_PTX_WARPGROUPS
-ORDER("wgmma.fence.sync.aligned");
+ORDER("${mark}wgmma.fence.sync.aligned");
 #pragma unroll
 for (uint k = 0; k < $depth; k += $fragment_depth) {
     const ulong a = DESCRIBE(left_tile, $left_is_turned, warp / 4 * 64, k);
     const ulong b = DESCRIBE(right_tile, $right_is_turned, 0, k);
-    asm volatile("wgmma.mma_async.sync.aligned.$whole_instruction;" : $own_sums : "l"(a), "l"(b) : "memory");
+    asm volatile("${mark}wgmma.mma_async.sync.aligned.$whole_instruction;" : $own_sums : "l"(a), "l"(b) : "memory");
 }
-ORDER("wgmma.commit_group.sync.aligned");
+ORDER("${mark}wgmma.commit_group.sync.aligned");
 #else
 for (int j = 0; j < $columns / 8; j++)
 for (int e = 0; e < 4; e++)
@@ -86,11 +96,11 @@ for (uint n = 0; n * $group_size < $columns + $asymmetric * $rows; n++) {
 }
 
 //# advance
-ORDER("wgmma.wait_group.sync.aligned $products_under_way");
+ORDER("${mark}wgmma.wait_group.sync.aligned $products_under_way");
 stage = stage + 1 < $stages ? stage + 1 : 0;
 
 //# end
-ORDER("wgmma.wait_group.sync.aligned 0");
+ORDER("${mark}wgmma.wait_group.sync.aligned 0");
 #ifdef HAS_PTX_WARPGROUPS
 asm volatile("" : $own_sums :: "memory");
 #endif

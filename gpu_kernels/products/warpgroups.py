@@ -4,10 +4,15 @@ from typing import Any
 
 from fusion.core.dtypes import FLOAT16, INT8
 from fusion.core.products import Product
+from fusion.gpu_kernels.hopper import LOCAL_BYTES, MARK
 from fusion.gpu_kernels.products.tilings import Tiling
 from fusion.gpu_kernels.source import Source, c_type, sections
 
 Fields = dict[str, Any]
+
+
+def declare_scratch(source: Source, size: int) -> None:
+    source.paste(sections("products/warpgroups.cl")["declare"], {"mark": MARK, "size": size})
 
 
 def walk_in_warpgroups(
@@ -15,11 +20,11 @@ def walk_in_warpgroups(
 ) -> None:
     """`fields` are those of tiled.cl's tensor sections, and `left` and `right` those of each operand."""
     is_half = product.left.dtype == FLOAT16
-    # With stages to spare, one step's products go on while the group waits for the next step's tiles.
-    lag = int(tiling.stages > 3) if LAG is None else LAG
+    # A group that has its unit to itself lets one step's products go on while it waits for the next step's tiles.
+    lag = int(2 * tiling.local_bytes(product.left.dtype.itemsize) > LOCAL_BYTES)
     ahead = tiling.stages - 1 - lag
     fields = fields | _instruction_fields(product, tiling, left["is_turned"], right["is_turned"])
-    fields |= {"stages": tiling.stages, "copies_under_way": ahead - 1, "products_under_way": lag}
+    fields |= {"mark": MARK, "stages": tiling.stages, "copies_under_way": ahead - 1, "products_under_way": lag}
 
     def paste(section: str, **more: object) -> None:
         source.paste(sections("products/warpgroups.cl")[section], fields | more)
@@ -44,9 +49,6 @@ def walk_in_warpgroups(
     paste("end")
     if not is_half:
         paste("take_off_zero_points")
-
-
-LAG = None
 
 
 def _instruction_fields(product: Product, tiling: Tiling, left_is_turned: int, right_is_turned: int) -> Fields:
