@@ -9,13 +9,14 @@ from fusion.gpu_kernels.source import KERNEL_NAME
 GENERATION = 9
 MARK = "//sm_90a "
 LOCAL_BYTES = 192 << 10
-# Adds 1, if the driver takes all of this.
+# Adds 1, if the driver builds it and gives it the memory. It uses neither, since a fault would end all work on the GPU.
 TRIAL = f"""__kernel void {KERNEL_NAME}(__global float *x) {{
-    float one = 0;
-    asm volatile("{MARK}{{ .shared .align 1024 .b8 room[{LOCAL_BYTES}]; wgmma.fence.sync.aligned; "
-                 "st.volatile.shared.f32 [room + {LOCAL_BYTES - 4}], 1.0; "
-                 "ld.volatile.shared.f32 %0, [room + {LOCAL_BYTES - 4}]; }}" : "+f"(one));
-    x[get_global_id(0)] += one;
+    if (x[get_global_id(0)] < 0)
+        asm volatile("{MARK}{{ .shared .align 1024 .b8 room[{LOCAL_BYTES}]; "
+                     "wgmma.fence.sync.aligned; st.volatile.shared.u32 [room], 0; }}" ::: "memory");
+    uint given = 0;
+    asm volatile("{MARK}mov.u32 %0, %%total_smem_size;" : "+r"(given));
+    x[get_global_id(0)] += given >= {LOCAL_BYTES};
 }}"""
 
 
