@@ -2,11 +2,13 @@
 
 import ast
 import collections
+import functools
 import io
 import itertools
 import sys
 import time
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -25,11 +27,20 @@ _BLIND = (np.random.Generator, np.random.RandomState, io.IOBase, str)  # their m
 _CLOCKS = (time.time, time.perf_counter, time.monotonic, time.process_time)
 _ITERATED: tuple[Any, ...] = ({}.items(), {}.keys(), {}.values(), iter(range(1)), iter([]), iter(()))
 _UNWATCHED = (range, tuple, str, int, *_COLLECTIONS, *map(type, _ITERATED))
+_RUNNING_CODE = (ast.Call, ast.Attribute, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 _MOST_LOOKED_AT = 64  # items of a container
 
 
-def operands_of(nodes: list[ast.AST], variables: dict[str, Any]) -> list[Any]:
-    return [variables[name] for name in mentioned_in(nodes) if name in variables]
+@functools.lru_cache(maxsize=4096)
+def _syntax(piece: Piece) -> tuple[set[str], bool]:
+    """The names in its head, and whether that may run other code. Each step of a loop on a device asks again."""
+    head = head_of(piece.node)
+    return mentioned_in(head), any(isinstance(each, _RUNNING_CODE) for part in head for each in ast.walk(part))
+
+
+def operands_of(pieces: Iterable[Piece], variables: dict[str, Any]) -> list[Any]:
+    """Those of their heads."""
+    return [variables[name] for piece in pieces for name in _syntax(piece)[0] if name in variables]
 
 
 def callee_of(piece: Piece, variables: dict[str, Any]) -> Any:
@@ -64,13 +75,11 @@ def is_blind(piece: Piece, variables: dict[str, Any]) -> bool:
     node, callee = piece.node, callee_of(piece, variables)
     if only_keeps(piece, variables) or isinstance(node, ast.For):  # a loop's items are watched
         return True
-    head = head_of(node)
-    others = [each for each in operands_of(head, variables) if each is not callee]
+    others = [each for each in operands_of([piece], variables) if each is not callee]
     if callee is None:
         is_plain = isinstance(node, ast.Assign | ast.AugAssign | ast.If | ast.While | ast.Try | ast.Assert)
-        calls = (ast.Call, ast.Attribute, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
-        runs_code = any(isinstance(each, calls) for part in head for each in ast.walk(part))
-        return is_plain and not runs_code and mentioned_in(head) <= variables.keys() and all(map(_is_inert, others))
+        names, runs_code = _syntax(piece)
+        return is_plain and not runs_code and names <= variables.keys() and all(map(_is_inert, others))
     if callee is print:
         return isinstance(sys.stdout, io.IOBase) and all(_is_inert(x) or isinstance(x, io.IOBase) for x in others)
     is_builtin = type(callee) is not types.MethodType or type(callee.__func__) is not types.FunctionType
@@ -95,7 +104,7 @@ def works_on_arrays(piece: Piece, variables: dict[str, Any]) -> bool:
     is_ours = purity.package_of(callee) == "fusion" or id(callee) in purity.ARRANGING - purity.COMPUTING
     if piece.inner or is_ours or isinstance(piece.node, ast.Raise | ast.Delete) or only_keeps(piece, variables):
         return False
-    operands = [*operands_of([piece.node], variables), getattr(callee, "__self__", None)]
+    operands = [*operands_of([piece], variables), getattr(callee, "__self__", None)]
     return any(map(_holds_array, operands))
 
 

@@ -60,6 +60,10 @@ class Residence:
         self.device = device
         self._copies: dict[int, list[_Copy]] = {}  # by the id of the owner
 
+    @property
+    def has_copies(self) -> bool:
+        return any(self._copies.values())
+
     def _copies_of(self, owner: HostArray | None) -> list[_Copy]:
         copies = self._copies.get(id(owner), [])
         return copies if copies and copies[0].owner() is owner else []

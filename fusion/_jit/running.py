@@ -27,7 +27,7 @@ from fusion._jit.residence import Residence
 from fusion._jit.script import Verdict
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
-from fusion._jit.splitting import Piece, SplitFunction, head_of, is_reflective, split_of
+from fusion._jit.splitting import Piece, SplitFunction, is_reflective, split_of
 from fusion._jit.wrappers import is_bound, is_function, is_jitted
 from fusion.core import float_errors
 from fusion.core.sizes import today
@@ -329,9 +329,8 @@ class Visitor:
         piece, *others = self.driver.split.pieces[outcome.done : outcome.stop]
         callee = effects.callee_of(piece, variables)
         is_entered = obstacle is not None and callee is not None and self._entered(callee) is not None
-        if run.residence is not None:
-            heads = [part for each in (piece, *others) for part in head_of(each.node)]
-            run.residence.share(effects.operands_of(heads, variables))
+        if run.residence is not None and run.residence.has_copies:
+            run.residence.share(effects.operands_of((piece, *others), variables))
             is_blind = outcome.is_known or is_entered or (not others and effects.is_blind(piece, variables))
             if not is_blind:
                 self.call_back()
