@@ -1,13 +1,11 @@
 PYTHON ?= python3
 DEVICE ?= cpu
-LOG2 ?= 10 20 24
-KINDS ?= effects loops library
 ON ?= arm intel oldest newest
 VENV := .venv
 BIN := $(VENV)/bin
 OPENCL := $(if $(filter opencl%,$(DEVICE)),opencl)
 
-.PHONY: demo test test-platforms test-wine-mesa lint bench bench-programs opencl
+.PHONY: demo test test-platforms test-wine-mesa lint bench opencl
 
 demo: $(VENV)/with-demo $(OPENCL)
 	$(BIN)/python -m examples.demo --device $(DEVICE) $(if $(IMAGE),"$(IMAGE)")
@@ -25,16 +23,9 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff format --check .
 	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/typecheck
 
+# Measures this machine and writes docs/performance.md; `python -m bench --help` lists the SUITES.
 bench: $(VENV)/with-test $(VENV)/with-peers $(OPENCL)
-	$(BIN)/python -m pytest bench/test_workloads.py bench/test_overheads.py --benchmark-quiet \
-		--device $(DEVICE) $(addprefix --log2 ,$(LOG2)) --benchmark-json $(VENV)/results.json $(ARGS)
-	$(BIN)/python -m bench.report $(VENV)/results.json
-
-# Whole programs. Without DEVICE, `jit` is given none, as in a bare decorator.
-bench-programs: $(VENV)/with-test $(OPENCL)
-	status=0; for kind in $(KINDS); do \
-		$(BIN)/python -m bench.programs $$kind $(if $(filter file,$(origin DEVICE)),,--device $(DEVICE)) $(ARGS) || status=1; \
-	done; exit $$status
+	$(BIN)/python -m bench $(SUITES) --device $(DEVICE)
 
 # Installs PoCL into the virtual environment if no driver of the machine's can run a kernel.
 opencl: $(VENV)/with-tools

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 import fusion as fx
+from bench import figures
 from fusion._plan import plan
 from fusion.gpu_kernels.attention import choice
 
@@ -64,6 +65,8 @@ def time_case(name, dtype, on_gpu):
         apart, wanted = ours(lambda *qkv: fx.attention(*qkv, causal=causal), arrays)
     peer = theirs(lambda t, *qkv: t.nn.functional.scaled_dot_product_attention(*qkv, is_causal=causal), arrays, on_gpu)
     error = np.abs(result.astype(np.float32) - wanted).max()
+    title = f"{(shapes[0][0], heads, rows, keys, depth)}{', causal' * causal}, {dtype}"
+    figures.record(title, {"fusion": fused / 1e6, "torch": peer / 1e6})
     print(f"{name:12} {dtype:8} {fused:10.0f} {apart:10.0f} {peer:10.0f} {peer / fused:6.2f} {error:10.1e}", flush=True)
 
 
@@ -85,6 +88,7 @@ def main():
     if on_gpu:
         squares = list(np.random.default_rng(0).standard_normal((2, 4096, 4096), np.float32).astype(np.float16))
         own, peer = ours(lambda a, b: a @ b, squares)[0], theirs(lambda _, a, b: a @ b, squares, on_gpu)
+        figures.record("A plain matmul at 4096, float16", {"fusion": own / 1e6, "torch": peer / 1e6})
         print(f"{'matmul 4096':12} {'float16':8} {own:10.0f} {'':10} {peer:10.0f} {peer / own:6.2f}")
 
 

@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 import fusion as fx
-from bench import odd_workloads, workloads
+from bench import figures, odd_workloads, workloads
 from bench.programs import KINDS
 from fusion.core.counters import counters
 from fusion.cpu_kernels import compiler
@@ -74,6 +74,8 @@ def main(arguments=None):
         every += seconds
         print(f"{name:22}", *(f"{each * 1e3:.0f}" for each in seconds), flush=True)
     if every:
+        figures.record(f"compiling the median of {len(every)} kernels", {"fusion": statistics.median(every)})
+        figures.record("compiling the slowest", {"fusion": max(every)})
         median, longest = statistics.median(every) * 1e3, max(every) * 1e3
         print(
             f"{len(every)} kernels in {sum(every):.1f} s; the median takes {median:.1f} ms, the longest {longest:.0f}"

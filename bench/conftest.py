@@ -1,13 +1,12 @@
-"""`--log2` for the benchmarks, and the record of where they ran."""
+"""`--log2` for the benchmarks that pytest runs, and the record of their figures."""
 
 import os
-from importlib import metadata
 
 import pytest
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take three quarters of a GPU
+from bench import figures
 
-PACKAGES = ("numpy", "numba", "jax", "torch", "numexpr")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take three quarters of a GPU
 
 
 def pytest_addoption(parser):
@@ -21,10 +20,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("log2", metafunc.config.getoption("log2") or [20])
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_benchmark_update_machine_info(machine_info):
-    import fusion as fx
-
-    machine_info["devices"] = {device.name: device.model for device in fx.devices()}
-    installed = {each.name.lower(): each.version for each in metadata.distributions()}
-    machine_info["packages"] = {name: installed[name] for name in PACKAGES if name in installed}
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A benchmark that has passed its checks is a cell: its group is the row, and its `peer` the column."""
+    outcome = yield
+    benchmark, peer = item.funcargs.get("benchmark"), item.funcargs.get("peer")
+    if peer and benchmark and benchmark.stats:
+        row = benchmark.group.replace(f", {item.funcargs['device']}", "")
+        figures.record(row, {peer: benchmark.stats.stats.min / benchmark.extra_info.get("calls", 1)})
+    return outcome

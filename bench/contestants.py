@@ -97,8 +97,8 @@ CONTESTANTS = {
 }
 
 
-def measure(benchmark, contestant, args, queued, **labels):
-    """Time batches of calls, each about 20 ms long. With `queued`, only the last call of a batch is waited for."""
+def measure(benchmark, contestant, args, queued):
+    """Time batches of calls, each about 10 ms long. With `queued`, only the last call of a batch is waited for."""
     function, _, wait, _ = contestant
 
     def batch(calls):
@@ -108,11 +108,11 @@ def measure(benchmark, contestant, args, queued, **labels):
                 wait(result)
         wait(result)
 
-    batch(2)
+    batch(1)
     time.sleep(0.05)  # lets the previous contestant's threads stop spinning
     start = time.perf_counter()
     batch(1)
     seconds = time.perf_counter() - start
-    calls = max(1, min(2000, int(0.02 / seconds)))
-    benchmark.extra_info.update(labels, calls=calls)
-    benchmark.pedantic(batch, (calls,), rounds=21 if seconds < 0.04 else 3)
+    calls = max(1, min(2000, int(0.01 / seconds)))
+    benchmark.extra_info.update(calls=calls)
+    benchmark.pedantic(batch, (calls,), rounds=max(1, min(11, int(0.15 / seconds))))

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 
+from bench import figures
 from examples import generate as example
 
 
@@ -72,6 +73,9 @@ def main():
         {name: timed(run(prompt, options.tokens)) for name, run in contestants.items()} for _ in range(options.rounds)
     ]
     medians = {name: min(np.median(each[name][1]) for each in rounds) for name in contestants}
+    theirs = {who: medians[name] / 1e3 for who, name in zip(("numpy", "torch"), peers, strict=False)}
+    for name in ours:
+        figures.record(name.replace("fusion, ", "Weights: "), theirs | {"fusion": medians[name] / 1e3})
     print(f"{'':24}ms a token     least   speed-up  mean of first round   NumPy's tokens")
     for name, median in medians.items():
         least, gain = min(each[name][1].min() for each in rounds), min(map(medians.get, peers)) / median

@@ -13,6 +13,7 @@ import time
 import numpy as np
 
 import fusion as fx
+from bench import figures
 from bench.contestants import Contestant, enter_fusion
 from bench.programs import loops
 
@@ -61,6 +62,7 @@ def best_seconds(contestant, make, rounds):
 
 
 def report(name, seconds):
+    figures.record(name, seconds)
     peers = [value for who, value in seconds.items() if who != "fusion"]
     lead = f"lead {min(peers) / seconds['fusion']:.2f}" if peers else ""
     print(f"{name:14}{''.join(f'{who} {value * 1e3:8.3f} ms   ' for who, value in seconds.items())}{lead}", flush=True)

@@ -24,6 +24,7 @@ from onnxruntime import quantization
 from safetensors.numpy import load_file
 
 import fusion as fx
+from bench import figures
 from examples import resnet18
 
 FIRST = """
@@ -131,6 +132,8 @@ def race(name, threads, device):
         theirs, expected = timed(onnxruntime.InferenceSession(path, options), feeds)
     likeness = min(np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(got, expected, strict=True))
     leads = statistics.median(b / a for a, b in zip(ours, theirs, strict=True)), sum(theirs) / sum(ours)
+    medians = {"fusion": statistics.median(ours), "onnxruntime": statistics.median(theirs)}
+    figures.record(name, medians | {"lead in all": leads[1], "fusion first": first})
     cells = "".join(f"{statistics.median(each) * 1e3:9.2f}" for each in (ours, theirs))
     print(f"{name:16}{cells}{leads[0]:8.2f}{leads[1]:8.2f}{first:7.2f}{likeness:13.6f}", flush=True)
 

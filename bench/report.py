@@ -1,197 +1,229 @@
-"""Writes docs/performance.md and its chart from pytest-benchmark results.
+"""Writes docs/performance.md and the README's table from the files in bench/results/: `python -m bench.report`.
 
-    python -m bench.report [RESULTS.json ...]
-
-Each file that is given replaces the matching figures in bench/results/, where there is one file for each device.
+The page's text is in performance.md beside this file, where each `$name` stands for tables that are made here.
 """
 
-import argparse
-import json
 import math
 import re
-from collections import defaultdict
+import statistics
 from pathlib import Path
+from string import Template
 
-from bench import odd_workloads, workloads
+from bench import figures
+from bench.processes import ROOT
+from bench.programs import HEADLINE, KINDS, RIVALS
 
-ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "bench" / "results"
-PEERS = {"numpy": "NumPy", "numexpr": "numexpr", "jax": "jax.jit", "torch": "torch.compile"}
-SETS = {"workloads": "Reference workloads", "odd workloads": "Other formulas, odd lengths and ragged rows"}
-
-INTRODUCTION = """\
-# Performance
-
-![The lead over the fastest peer on each workload](performance.png)
-
-`make bench` measures this machine and writes this page again; `make bench DEVICE=gpu LOG2="10 26"` does so for a GPU.
-The workloads are plain NumPy functions in `bench/workloads.py` and `bench/odd_workloads.py`, run in the default mode,
-not `fastmath`. Data is resident on the device, and every contestant allocates its result and is checked against NumPy.
-
-Times are in microseconds, the best of several runs. **Lead** is the time of the fastest peer over ours. **Of copy** is
-the time of our own copy kernel, moving as many bytes as the workload must, over ours: near 100%, memory is the limit.
-On a CPU, much of the lead on large arrays comes from reusing the memory of earlier results, where the peers fault in
-fresh pages. The two-core machine is a shared one: a time can double from run to run if it is a few microseconds, or if
-the data nearly fills the last cache, as that of `adam` does at 2^20. An empty cell was not measured.
-[Quantized data](quantization.md), [networks](networks.md) and [start-up](reliability.md) have their own figures.
-"""
+PEERS = {
+    "numpy": "NumPy",
+    "numexpr": "numexpr",
+    "numba": "Numba",
+    "jax": "JAX",
+    "cupy": "CuPy",
+    "torch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "litert": "LiteRT",
+}
+STENCIL_PEERS = {"numpy": "NumPy", "copy": "`np.copy` under `jit`"}
+# A lead below this is a loss; above it, runs on a shared machine do not tell.
+TIE = 0.95
+MARKS = "<!-- from here to the next mark is written by `make bench` -->\n", "<!-- end of the figures -->\n"
 
 
-def absorb(path):
-    """Keep the best time of each benchmark in a results file."""
-    run = json.loads(Path(path).read_text(encoding="utf-8"))
-    machine = run["machine_info"]
-    for benchmark in run["benchmarks"]:
-        labels = dict(benchmark["extra_info"])
-        if "section" not in labels:
-            continue
-        device, calls = labels.pop("device"), labels.pop("calls")
-        brand = re.sub(r"\((R|TM)\)| Processor", "", machine["cpu"]["brand_raw"])
-        cpu = f"{brand}, {machine['cpu']['count']} cores"
-        title = cpu if device == "cpu" else machine["devices"][device]
-        file = RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', title.lower()).strip('-')}.json"
-        kept = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {"microseconds": {}}
-        key = "|".join(
-            str(each) for each in (labels["section"], labels.get("log2") or labels.get("size", 0), labels["name"])
-        )
-        kept["microseconds"].setdefault(key, {})[labels["peer"]] = float(
-            f"{benchmark['stats']['min'] / calls * 1e6:.4g}"
-        )
-        kept.update(title=title, packages=machine["packages"])
-        RESULTS.mkdir(exist_ok=True)
-        file.write_text(json.dumps(kept, indent=1) + "\n", encoding="utf-8")
+def figure(value, scale=1):
+    if value is None:
+        return ""
+    value *= scale
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _place(name):
-    names = [*workloads.WORKLOADS, *odd_workloads.WORKLOADS]
-    return names.index(name) if name in names else -1
+def ratio(value):
+    return "" if value is None else f"{value:.0f}" if value >= 9.95 else f"{value:.{1 if value >= 1.995 else 2}f}"
 
 
-def load():
-    """For each device: its title, its packages, and `times[section][size][name][peer]`."""
-    for file in sorted(RESULTS.glob("*.json")):
-        kept = json.loads(file.read_text(encoding="utf-8"))
-        times = defaultdict(lambda: defaultdict(dict))
-        for key, by_peer in sorted(kept["microseconds"].items(), key=lambda item: _place(item[0].split("|")[2])):
-            section, size, name = key.split("|")
-            times[section][int(size)][name] = by_peer
-        yield kept["title"], kept["packages"], times
+def lead(row, peers=PEERS):
+    times = [row[peer] for peer in peers if peer in row]
+    return min(times) / row["fusion"] if times and "fusion" in row else None
 
 
-def lead(by_peer):
-    return min(time for peer, time in by_peer.items() if peer in PEERS) / by_peer["fusion"]
+def table(header, rows, labels=1):
+    lines = [header, ["---"] * labels + ["---:"] * (len(header) - labels), *rows]
+    return "".join("| " + " | ".join(line) + " |\n" for line in lines)
 
 
-def table(header, rows):
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-    return "".join("| " + " | ".join(str(cell) for cell in line) + " |\n" for line in lines)
+def folded(summary, text):
+    return f"<details><summary>{summary}</summary>\n\n{text}\n</details>\n"
 
 
-def figure(time):
-    return "" if time is None else f"{time:,.0f}" if time >= 100 else f"{time:.3g}"
+def label(name):
+    """Names in the code are set as code."""
+    name = name.partition(".")[2] if re.fullmatch(r"\w+\.\w+", name) else name
+    return re.sub(r"^([a-z]\w*)(?=$|,)", r"`\1`", name).replace("2**", "2^")
 
 
-def races(devices):
-    for title, _, times in devices:
-        for section in SETS:
-            for log2, by_name in sorted(times[section].items()):
-                yield title, section, log2, by_name
+def seconds_in(column):
+    return lambda row: f"{row[column]:.2f}" if column in row else ""
 
 
-def summary(devices):
-    rows, losses = [], []
-    for title, section, log2, by_name in races(devices):
-        leads = {name: lead(by_peer) for name, by_peer in by_name.items()}
-        worst = min(leads, key=leads.get)
-        mean = math.prod(leads.values()) ** (1 / len(leads))
-        rows.append([title, section, f"2^{log2}", f"{mean:.2f}", f"{leads[worst]:.2f} ({worst})"])
-        if lost := [f"`{name}`" for name, value in leads.items() if value < 1]:
-            losses.append(f"- {title}, {section}, 2^{log2} elements: {', '.join(lost)}\n")
-    overview = table(["Device", "Set", "Elements", "Geometric mean lead", "Worst"], rows)
-    return (
-        f"## Summary\n\n{overview}\n### Where we lose\n\n{''.join(losses) or 'Nowhere in these runs.'}".rstrip() + "\n"
-    )
-
-
-def workload_table(by_name):
-    peers = [peer for peer in PEERS if any(peer in by_peer for by_peer in by_name.values())]
-    rows = [
-        [
-            f"`{name}`",
-            *(figure(each.get(peer)) for peer in (*peers, "fusion")),
-            f"{lead(each):.2f}",
-            f"{each['copy'] / each['fusion']:.0%}",
-        ]
-        for name, each in by_name.items()
+def race_table(corner, rows, scale, peers=PEERS, extras=None):
+    """The times of those peers that have any, ours, the lead, and `extras`: by heading, a function of the row."""
+    columns = {who: name for who, name in peers.items() if any(who in row for row in rows.values())}
+    columns["fusion"] = "fusion"
+    extras = {"Lead": lambda row: ratio(lead(row, peers))} | (extras or {})
+    lines = [
+        [label(name), *(figure(row.get(who), scale) for who in columns), *(cell(row) for cell in extras.values())]
+        for name, row in rows.items()
     ]
-    return table(["Workload", *(PEERS[peer] for peer in peers), "fusion", "Lead", "Of copy"], rows)
+    return table([corner, *columns.values(), *extras], lines)
 
 
-def sized_table(by_size, columns):
-    rows = [
-        [f"`{name}`", f"{size:,}", *(figure(each.get(peer)) for peer in columns)]
-        for size, by_name in sorted(by_size.items())
-        for name, each in by_name.items()
+def each_machine(machines, suite):
+    return [(machine["title"], machine["suites"][suite]) for machine in machines if suite in machine["suites"]]
+
+
+def races(machines, suite, scale, **options):
+    return [race_table(title, rows, scale, **options) for title, rows in each_machine(machines, suite)]
+
+
+def programs_of(machine):
+    """By file, the rows of its programs."""
+    files = {}
+    for suite in ("programs", "grids", "products"):
+        for key, row in machine["suites"].get(suite, {}).items():
+            file, name = key.split(".")
+            files.setdefault(file, {})[name] = row
+    return files
+
+
+def headline(machine):
+    known = {name: row for rows in programs_of(machine).values() for name, row in rows.items()}
+    rows, compilers = {HEADLINE[name]: known.get(name, {}) for name in HEADLINE}, ("numba", "jax", "fusion")
+
+    def cell(row, who):
+        time, is_best = figure(row.get(who), 1e3), row.get(who) == min(row.get(each, math.inf) for each in compilers)
+        first = f" ({row[f'{who} first']:.1f} s)" if f"{who} first" in row else ""
+        return (f"**{time}**" if is_best else time) + first
+
+    def over_all(average, value):
+        """For each contestant; it is left empty unless every program has it."""
+        found = [[value(row, who) for row in rows.values()] for who in ("numpy", *compilers)]
+        return [None if None in values else average(values) for values in found]
+
+    speeds = over_all(statistics.geometric_mean, lambda row, who: row["numpy"] / row[who] if who in row else None)
+    lines = [
+        [name, figure(row.get("numpy"), 1e3), *(cell(row, who) for who in compilers)] for name, row in rows.items()
     ]
-    return table(["Function", "Elements", *columns.values()], sorted(rows, key=lambda row: row[0]))
+    lines.append(["*Times as fast as NumPy, geometric mean*", "", *map(ratio, speeds[1:])])
+    for title, column in {"*First call, median*": "first", "*Import before that*": "import"}.items():
+        medians = over_all(statistics.median, lambda row, who, column=column: row.get(f"{who} {column}"))
+        lines.append([title, *("" if each is None else f"{each:.1f} s" for each in medians)])
+    return table([f"Milliseconds (first call); {machine['title']}", "NumPy", "Numba", "JAX", "fusion"], lines)
 
 
-def device_section(device):
-    title, packages, times = device
-    parts = [f"## {title}\n", "With " + ", ".join(f"{name} {version}" for name, version in packages.items()) + ".\n"]
-    for _, section, log2, by_name in races([device]):
-        parts += [f"### {SETS[section]}, 2^{log2} elements\n", workload_table(by_name)]
-    if times["calls"]:
-        parts += [
-            "### Single warm calls, float32\n",
-            sized_table(times["calls"], {"numpy": "NumPy", "fusion": "fusion"}),
+def with_programs(machines):
+    return [machine for machine in machines if "programs" in machine["suites"]]
+
+
+def mean_and_worst(leads):
+    worst = min(leads, key=leads.get)
+    return [ratio(statistics.geometric_mean(leads.values())), f"{ratio(leads[worst])} ({label(worst)})"]
+
+
+def all_programs(machine):
+    summary, tables, files = [], [], programs_of(machine)
+    kinds = {file: kind for kind in KINDS for file in KINDS[kind] if file in files}
+    for file, kind in kinds.items():
+        rows, rivals = files[file], {who: PEERS[who] for who in RIVALS[kind]}
+        if leads := {name: lead(row, rivals) for name, row in rows.items() if "fusion" in row}:
+            firsts = [rows[name]["fusion first"] for name in leads]
+            counted = str(len(rows)) if len(leads) == len(rows) else f"{len(leads)} of {len(rows)}"
+            over = ", ".join(name for who, name in rivals.items() if any(who in row for row in rows.values()))
+            waits = f"{min(firsts):.1f} to {max(firsts):.1f}"
+            summary.append([f"`{file}.py`", over, counted, *mean_and_worst(leads), waits])
+        tables.append(race_table(f"`{file}.py`", rows, 1e3, rivals, {"First call, s": seconds_in("fusion first")}))
+    header = [machine["title"], "Beside", "Programs", "Mean lead", "Worst", "First call, s"]
+    return table(header, summary, labels=2) + "\n" + folded("Each program, in milliseconds", "\n".join(tables))
+
+
+def kernels(title, rows):
+    by_size, calls = {}, {name: row for name, row in rows.items() if "2**" not in name}
+    for key in [key for key in rows if key not in calls]:
+        name, log2 = key.split(", 2**")
+        by_size.setdefault(int(log2), {})[name] = rows[key]
+    of_copy = {"Of copy": lambda row: f"{row['copy'] / row['fusion']:.0%}" if {"copy", "fusion"} <= set(row) else ""}
+    summary, tables = [], []
+    for log2, sized in sorted(by_size.items()):
+        if leads := {name: lead(row) for name, row in sized.items() if lead(row)}:
+            summary.append([f"2^{log2} elements", str(len(leads)), *mean_and_worst(leads)])
+        tables.append(race_table(f"2^{log2} elements", sized, 1e6, extras=of_copy))
+    if calls:
+        tables.append(race_table("Single calls", calls, 1e6, PEERS | {"cpu": "fusion on the CPU"}))
+    details = folded("Each workload, in microseconds", "\n".join(tables))
+    return table([title, "Workloads", "Mean lead", "Worst"], summary) + "\n" + details
+
+
+def compiling(title, rows):
+    lines = [
+        [name.capitalize(), *(figure(row.get(who), 1e3) for who in ("numpy", "jax", "fusion"))]
+        for name, row in rows.items()
+    ]
+    return table([title, "NumPy", "JAX", "fusion"], lines)
+
+
+def losses(machine):
+    lines = []
+    for suite, rows in machine["suites"].items():
+        peers = STENCIL_PEERS if suite == "stencils" else PEERS
+        lost = sorted((share, name) for name, row in rows.items() if (share := lead(row, peers)) and share < TIE)
+        winners = [min(sorted(peers.keys() & rows[name]), key=rows[name].get) for _, name in lost]
+        cells = [
+            f"{label(name)}: {share:.2f} of {peers[who]}" for (share, name), who in zip(lost, winners, strict=True)
         ]
-    if times["round trips"]:
-        columns = {"numpy": "NumPy", "cpu": "fusion on the CPU", "fusion": "To this device and back"}
-        parts += ["### NumPy data to the device and back\n", sized_table(times["round trips"], columns)]
-    if times["compiles"]:
-        rows = [[f"`{name}`", f"{each['fusion'] / 1e3:.0f}"] for name, each in times["compiles"][0].items()]
-        note = "Tracing, planning and compiling, once the compiler has been imported.\n"
-        parts += ["### First calls\n", note, table(["Workload", "Milliseconds"], rows)]
-    return "\n".join(parts)
+        lines += [[suite, "<br>".join(cells)]] if cells else []
+    return table([machine["title"], "Our share of the fastest peer's speed"], lines, labels=2) if lines else ""
 
 
-def draw(devices, path):
-    from matplotlib.figure import Figure
-
-    panels = [(title, times["workloads"]) for title, _, times in devices if times["workloads"]]
-    chart = Figure(figsize=(4.2 * len(panels) + 1, 6), layout="constrained")
-    for axes, (title, by_size) in zip(
-        chart.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True
-    ):
-        for (log2, by_name), marker in zip(sorted(by_size.items()), "os^Dv", strict=False):
-            axes.plot(
-                [lead(each) for each in by_name.values()], list(by_name), marker, label=f"$2^{{{log2}}}$ elements"
+def sections(machines):
+    sizes = {"A repeated size": lambda row: figure(row["repeated"], 1e6), "Recorded": lambda row: f"{row['traces']:g}"}
+    models = {"Lead in all": lambda row: ratio(row["lead in all"]), "First result, s": seconds_in("fusion first")}
+    return {
+        "headline": map(headline, with_programs(machines)),
+        "programs": [all_programs(machine) for machine in machines if programs_of(machine)],
+        "losses": filter(None, map(losses, machines)),
+        "stencils": races(machines, "stencils", 1e3, peers=STENCIL_PEERS),
+        "compiling": [compiling(*each) for each in each_machine(machines, "compiling")],
+        "sizes": races(machines, "sizes", 1e6, extras=sizes),
+        "kernels": [kernels(*each) for each in each_machine(machines, "kernels")],
+        "library": races(machines, "library", 1e3, peers=PEERS | {"the CPU": "fusion on the CPU"}),
+        "networks": races(machines, "networks", 1e3),
+        "attention": races(machines, "attention", 1e3),
+        "quantized": races(machines, "quantized", 1e6),
+        "models": races(machines, "models", 1e3, extras=models),
+        "gpt2": races(machines, "gpt2", 1e3),
+        "machines": [
+            "".join(
+                f"- {machine['title']}: {', '.join(map(' '.join, machine['packages'].items()))}.\n"
+                for machine in machines
             )
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set(xscale="log", xlabel="times as fast as the fastest peer")
-        axes.set_title(title, fontsize=10)
-        ticks = [2.0**n for n in range(-1, 8) if 2.0**n <= axes.get_xlim()[1]]
-        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-        axes.set_xticks([], minor=True)
-        axes.yaxis.set_inverted(True)
-        axes.grid(alpha=0.3)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, fontsize=8, frameon=False)
-    chart.savefig(path, dpi=90)
+        ],
+    }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("results", nargs="*", help="files written by pytest's --benchmark-json")
-    for path in parser.parse_args().results:
-        absorb(path)
-    devices = list(load())
-    if not devices:
-        parser.error(f"there are no results in {RESULTS}: run `make bench`")
-    page = "\n".join([INTRODUCTION, summary(devices), *map(device_section, devices)])
-    (ROOT / "docs" / "performance.md").write_text(page, encoding="utf-8")
-    draw(devices, ROOT / "docs" / "performance.png")
+def page(machines):
+    texts = {name: "\n".join(tables).rstrip() or "Not measured." for name, tables in sections(machines).items()}
+    return Template(Path(__file__).with_name("performance.md").read_text(encoding="utf-8")).substitute(texts)
+
+
+def readme(text, machines):
+    """It shows the first machine that has run the whole programs."""
+    before, after = text.partition(MARKS[0])[0], text.partition(MARKS[1])[2]
+    return "\n".join([before + MARKS[0], *map(headline, with_programs(machines)[:1]), MARKS[1] + after])
+
+
+def write():
+    machines, front = figures.machines(), ROOT / "README.md"
+    (ROOT / "docs" / "performance.md").write_text(page(machines), encoding="utf-8")
+    front.write_text(readme(front.read_text(encoding="utf-8"), machines), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    write()

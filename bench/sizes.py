@@ -10,6 +10,7 @@ import time
 import numpy as np
 
 import fusion as fx
+from bench import figures
 from fusion._jit.tracer import Tracer
 
 
@@ -122,6 +123,8 @@ def race_lengths(function, lengths, **options):
         np.testing.assert_allclose(jitted(data[:n]), function(data[:n]), rtol=1e-4, atol=1e-5)
     plain = np.median([seconds(function, data[:n]) for n in lengths]) * 1e6
     new, repeated = np.median(times, axis=0)
+    medians = {"fusion": new / 1e6, "repeated": repeated / 1e6, "numpy": plain / 1e6}
+    figures.record(f"{function.__name__}, {min(lengths):,} to {max(lengths):,}", medians | {"traces": len(traces)})
     print(
         f"{function.__name__:12}{f'{min(lengths)} to {max(lengths)}':>14}{len(traces):8}{new:10.1f}{repeated:10.1f}"
         f"{plain:10.1f}{times[:, 0].mean():20.1f}"
@@ -145,6 +148,8 @@ def race_decoding(step, model, count, room, **options):
     again = timed(jitted)[0]
     plain, _, expected = timed(step)
     np.testing.assert_allclose(logits, expected, rtol=1e-3, atol=1e-3)
+    seconds = {"fusion": np.median(first), "repeated": np.median(again), "numpy": np.median(plain)}
+    figures.record(step.__name__, seconds | {"traces": len(traces)})
     last = int(np.argmax(counts == counts[-1])) + 1
     medians = "".join(f"{np.median(each) * 1e6:10.0f}" for each in (first, again, plain))
     print(f"{step.__name__:24}{len(traces):7}{last:7}{medians}{first.sum():10.2f}{again.sum():8.2f}{plain.sum():8.2f}")

@@ -167,9 +167,9 @@ def int8_layer(race, title, layer, x, w, bias):
 def test_layer(race, kind):
     batch = 64 if race.on_gpu else 1
     if kind == "conv":
-        title, layer, shape, w = "conv 3x3 + bias + ReLU", conv_relu, (56, 56, 64), normal(1, (64, 3, 3, 64), 1 / 24)
+        title, layer, shape, w = "Conv 3x3 + bias + ReLU", conv_relu, (56, 56, 64), normal(1, (64, 3, 3, 64), 1 / 24)
     else:
-        title, layer, shape, w = "depthwise 3x3 + ReLU6", depthwise_relu6, (112, 112, 32), normal(1, (3, 3, 32), 0.5)
+        title, layer, shape, w = "Depthwise 3x3 + ReLU6", depthwise_relu6, (112, 112, 32), normal(1, (3, 3, 32), 0.5)
     x, bias = normal(0, (batch, *shape)), normal(2, shape[-1:], 0.1)
     (int8_layer if race.dtype == "int8" else float_layer)(race, f"{title} at {x.shape}", layer, x, w, bias)
 
@@ -178,7 +178,7 @@ def test_layer(race, kind):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_matmul(race):
     size = 4096 if race.on_gpu else 1024
-    title = f"matmul + bias + GELU at {size}"
+    title = f"Matmul + bias + GELU at {size}"
     operands = normal(0, (size, size)), normal(1, (size, size), size**-0.5), normal(2, (size,))
     x, w, bias = (each.astype(race.dtype) for each in operands)
     ours = functools.partial(dense_gelu, *map(fx.asarray, (x, w, bias)))

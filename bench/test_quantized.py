@@ -70,7 +70,7 @@ def test_operators(benchmark, device, log2, case, peer):
     parameters, steps = CASES[case]
     inputs = [random_codes(2**log2, params, seed) for seed, params in enumerate(parameters)]
     wanted, threads = defined(inputs, steps), get_num_threads()
-    benchmark.group = f"int8 {case}, 2**{log2} elements, {device}, {threads} threads"
+    benchmark.group = f"{case}, 2**{log2} int8 codes, {device}"
     if peer == "fusion":
         function, operands = ours(steps), inputs if device == "cpu" else [q.to_device(device) for q in inputs]
         assert_codes(function(*operands), wanted)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.processes import finish, start
 
-ROUNDS = 5
+ROUNDS = 3
 FUNCTION = """
 def head(x, y):
     return xp.clip(1.7 * xp.tanh(0.6 * (x - y)), -1, 1)
@@ -45,10 +45,10 @@ def run(contestant, device, caches):
     return time.perf_counter() - began
 
 
-@pytest.mark.parametrize("contestant", SCRIPTS)
-def test_first_result(benchmark, device, caches, contestant):
-    benchmark.group = f"process start to first result, {device}"
-    benchmark.pedantic(run, (contestant, device, caches), rounds=ROUNDS, warmup_rounds=1)
+@pytest.mark.parametrize("peer", SCRIPTS)
+def test_first_result(benchmark, device, caches, peer):
+    benchmark.group = f"from the start of a process to its first result, {device}"
+    benchmark.pedantic(run, (peer, device, caches), rounds=ROUNDS, warmup_rounds=1)
 
 
 def test_it_takes_at_most_half_as_long_as_jax(caches):

@@ -6,12 +6,16 @@ Data is resident on the device, every contestant allocates its result, and each 
 """
 
 import functools
+import importlib.util
 
 import numpy as np
 import pytest
 
 from bench import odd_workloads, workloads
-from bench.contestants import CONTESTANTS, info, measure
+from bench.contestants import CONTESTANTS, measure
+
+if importlib.util.find_spec("triton"):
+    importlib.import_module("triton")  # torch.compile does so later, which crashes once PoCL has loaded its own LLVM
 
 WORKLOADS = workloads.WORKLOADS | odd_workloads.WORKLOADS
 TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-9}  # loose, since the peers do not promise NumPy's rounding
@@ -54,6 +58,4 @@ def test_workload(benchmark, device, log2, name, peer):
     for result, wanted in zip(as_tuple(contestant.function(*uploaded)), expected, strict=True):
         check(contestant.download(result), wanted)
     benchmark.group = f"{name}, 2**{log2}, {device}"
-    section = "workloads" if name in workloads.WORKLOADS else "odd workloads"
-    labels = {"section": section, "name": name, "peer": peer, "log2": log2, "device": info(device).name}
-    measure(benchmark, contestant, uploaded, queued=device != "cpu", **labels)
+    measure(benchmark, contestant, uploaded, queued=device != "cpu")

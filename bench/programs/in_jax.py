@@ -27,12 +27,12 @@ def conjugate_gradient(b, tolerance):
         x, r, p, residual = state
         padded = jnp.pad(p, 1)
         q = 4 * p - padded[:-2, 1:-1] - padded[2:, 1:-1] - padded[1:-1, :-2] - padded[1:-1, 2:]
-        step = residual / jnp.vdot(p, q)
+        step = residual / jnp.sum(p * q)
         x, r = x + step * p, r - step * q
-        following = jnp.vdot(r, r)
+        following = jnp.sum(r * r)
         return x, r, r + following / residual * p, following
 
-    start = jnp.zeros_like(b), b, b, jnp.vdot(b, b)
+    start = jnp.zeros_like(b), b, b, jnp.sum(b * b)
     return lax.while_loop(lambda state: jnp.sqrt(state[3]) > tolerance, improve, start)[0]
 
 

@@ -87,11 +87,11 @@ def implied_volatility(price, strike, years):
 
 @serial
 def train(hidden, output, images, labels):
-    rate, one = np.float32(1e-3), np.float32(1)
+    rate, one, two = np.float32(1e-3), np.float32(1), np.float32(2)
     losses = np.zeros(len(images) // 128, np.float32)
     for batch in range(len(losses)):
         x, y = images[128 * batch : 128 * (batch + 1)], labels[128 * batch : 128 * (batch + 1)]
-        h = np.tanh(x @ hidden)
+        h = one - two / (np.exp(two * (x @ hidden)) + one)  # Numba's own tanh takes several times as long
         p = h @ output
         for i in range(len(p)):
             top, total = p[i].max(), np.float32(0)
@@ -123,19 +123,25 @@ def julia(z, limit):
     return counts, z
 
 
+@serial
+def neighbours(x, cells):
+    left = int(x) if x < cells else 0
+    return left, (left + 1 if left + 1 < cells else 0), x - np.floor(x)
+
+
 @parallel
 def particles_in_cells(x, v, cells, steps):
     x, v = x.copy(), v.copy()
     for _ in range(steps):
         density = np.zeros(cells)
         for i in range(len(x)):
-            left, share = int(x[i]) % cells, x[i] - math.floor(x[i])
+            left, right, share = neighbours(x[i], cells)
             density[left] += 1 - share
-            density[(left + 1) % cells] += share
+            density[right] += share
         field = np.cumsum(density * cells / len(x) - 1)
         for i in prange(len(x)):
-            left, share = int(x[i]) % cells, x[i] - math.floor(x[i])
-            v[i] += 0.1 * (field[left] * (1 - share) + field[(left + 1) % cells] * share)
+            left, right, share = neighbours(x[i], cells)
+            v[i] += 0.1 * (field[left] * (1 - share) + field[right] * share)
             moved = x[i] + 0.1 * v[i]
             x[i] = moved - cells * math.floor(moved / cells)
     return x, v
