@@ -27,8 +27,8 @@ from bench.processes import ROOT, environment
 from bench.programs import KINDS, PORTED, RIVALS
 
 COLUMNS = ("numpy", "numba", "jax", "torch", "fusion")
-# Ours, PoCL's, NVIDIA's and PyTorch's.
-CACHES = ("FUSION_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR")
+# Ours, PoCL's and NVIDIA's. PyTorch keeps its own, and its first call is not shown.
+CACHES = ("FUSION_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
 TURNS = 3
 # With many cores, several contestants make their first calls at once. Warm calls always have the machine to themselves.
 STARTED_TOGETHER = max(1, os.cpu_count() // 3)
