@@ -23,7 +23,7 @@ from tests.sources import run_source
 
 
 @contextlib.contextmanager
-def small_tiles(cache=16 << 10, large=1 << 10):
+def small_tiles(cache=16 << 10, large=1 << 10, saved=1):
     """Small grids are treated as large ones are. Gives the launches of the passes that are bound meanwhile."""
     passes, stages = [], backend.pass_stages
     limits = {"_LEAST_BYTES": large, "_LEAST_RUN": 64, "_CALL_BYTES": cache // 8, "_GRID_IN_TILES": 1}
@@ -31,7 +31,7 @@ def small_tiles(cache=16 << 10, large=1 << 10):
         mock.patch.multiple(tiles, **limits),
         mock.patch.multiple(stencils, _LEAST_WITH_BORDER=1 << 10, _SHORTEST_ROW=8),
         mock.patch.multiple(costs, BOXES_ON_HOST=1 << 10, _LARGE_MATRIX=1 << 10),
-        mock.patch.object(rounds, "LEAST_GAIN", 0),
+        mock.patch.multiple(rounds, LEAST_GAIN=0, _SAVED_PER_BYTE=saved),
         mock.patch.object(thresholds, "LARGE_ARRAY", 1 << 10),
         mock.patch.object(cpu(), "tile_bytes", cache),
         mock.patch.object(backend, "pass_stages", lambda launches: passes.append(launches) or stages(launches)),

@@ -5,6 +5,7 @@ import pytest
 
 import fusion as fx
 from bench.programs.grids import limited_diffusion, sea_water, seven_points
+from fusion._jit import rounds
 from fusion.core.counters import counters
 from tests import stencil_programs
 from tests.stencil_programs import small_pipelines, small_tiles
@@ -151,3 +152,16 @@ def test_a_long_loop_takes_many_steps_in_a_kernel_on_a_gpu(opencl):
         before = counters.launches
         assert agree(diffuse, u, v, 129, device=opencl)
     assert counters.launches - before < 40
+
+
+def test_a_first_call_takes_steps_together_only_if_that_repays_their_recording():
+    u, v = np.random.default_rng(0).random((2, 300, 700))
+    with small_tiles(256 << 10, large=1 << 20, saved=rounds._SAVED_PER_BYTE) as passes:
+        jitted = fx.jit(diffuse, device="cpu")
+        jitted(u, v, 150)
+        assert not passes
+        jitted(u, v, 150)
+        assert passes
+        passes.clear()
+        fx.jit(diffuse, device="cpu")(u[1:].copy(), v[1:].copy(), 5000)
+        assert passes

@@ -1,7 +1,7 @@
 """Takes several rounds of a loop over large arrays as one region, so that they can share a pass over memory.
 
 That is tried once a round has been one region with a large gain. If a guard fails, as before a round that prints,
-the loop goes on round by round.
+the loop goes on round by round. A first call takes rounds together only if that repays their recording.
 """
 
 import ast
@@ -24,11 +24,22 @@ from fusion.core.kernel import Launch
 
 LEAST_GAIN = 200_000  # nanoseconds, of a round that may be worth a look
 _ATTEMPTS, _MOST_KEYS = 2, 256
+# In seconds, on Zen 5: to record and compile rounds, more for each launch of theirs, and saved on each byte of a round.
+_RECORDING, _PER_LAUNCH, _SAVED_PER_BYTE = 0.15, 0.005, 2e-11
 
 # A region, the variables that held arrays, and a maker of its replay if it took all the pieces.
 Recorded = tuple[Region, tuple[str, ...], Callable[[], Variant] | None]
 Record = Callable[[list[Piece], Site], Recorded]
 Counter = tuple[Iterator[int], int]  # what is left of the range that a `for` goes through, and its step
+
+
+@dataclasses.dataclass
+class _Joining:
+    """How many rounds to take at once. That pays once the loop has `owed` more, or runs in a call after the `first`."""
+
+    count: int
+    owed: float = 0
+    first: object = None
 
 
 def of(split: SplitFunction) -> dict[int, "Rounds"]:
@@ -45,17 +56,26 @@ class Rounds:
         self.body = loop.inner[id(loop.node.body)]  # type: ignore[attr-defined]
         self.number, self.end = loop.number, self.body[-1].end
         self.variables: tuple[str, ...] = ()  # whose shapes make the key
-        self._counts: dict[Hashable, int] = {}  # of rounds to take at once, by key
+        self._joinings: dict[Hashable, _Joining] = {}
         self._sites: dict[tuple[int, int], Site] = {}  # by count and step
         self._attempts = collections.Counter[Hashable]()
 
     def run(
-        self, counter: Counter | None, variables: dict[str, Any], residence: Residence | None, record: Record
+        self,
+        call: object,
+        counter: Counter | None,
+        variables: dict[str, Any],
+        residence: Residence | None,
+        record: Record,
     ) -> Any:
         """The outcome of some rounds, of which the first begins now. None if there is none."""
         if counter is None and self._target is not None:
             return None
-        count, key = self._count(variables, record)
+        joining, key = self._joining(call, variables, record)
+        count, joining.owed = joining.count, joining.owed - 1
+        if joining.first is call and joining.owed > (operator.length_hint(counter[0]) if counter else 0):
+            return None
+        joining.first = None
         if counter is not None:
             # The loop's own variable is left behind, so the last round runs alone if that may be read afterwards.
             is_read = bool(self.loop.node.orelse) or self._target in self.loop.live  # type: ignore[attr-defined]
@@ -85,18 +105,20 @@ class Rounds:
         is_free = name not in self.loop.always and name not in bound_by(piece.node for piece in self.body)
         return isinstance(self.loop.node, ast.While) or (name is not None and is_free)
 
-    def _count(self, variables: dict[str, Any], record: Record) -> tuple[int, Hashable]:
+    def _joining(self, call: object, variables: dict[str, Any], record: Record) -> tuple[_Joining, Hashable]:
         key, _ = shapes_of(map(variables.get, self.variables))
-        if key not in self._counts:
-            if len(self._counts) > _MOST_KEYS:
-                return 1, key
+        if key not in self._joinings:
+            if len(self._joinings) > _MOST_KEYS:
+                return _Joining(1), key
             region, arrays, variant = record(self.body, Site())
-            count = steps_worth_joining(_launches(region)) if variant else 1
+            launches = _launches(region) if variant else []
+            count, size = steps_worth_joining(launches)
             region.tracer.release()
             self.variables = self.variables or arrays
             key, _ = shapes_of(map(variables.get, self.variables))
-            self._counts[key] = count
-        return self._counts[key], key
+            cost = _RECORDING + _PER_LAUNCH * count * len(launches)
+            self._joinings[key] = _Joining(count, cost / (_SAVED_PER_BYTE * size), call) if count > 1 else _Joining(1)
+        return self._joinings[key], key
 
     def _record(self, form: tuple[int, int], key: Hashable, record: Record) -> Variant | None:
         if self._attempts[form, key] >= _ATTEMPTS:
@@ -108,7 +130,8 @@ class Rounds:
                 return None
             launches = _launches(region)
             if not launches or (len(launches) >= form[0] and not any(launch.tiling for launch in launches)):
-                self._counts[key] = 1 if form[0] == self._counts[key] else self._counts[key]
+                if form[0] == self._joinings[key].count:
+                    self._joinings[key].count = 1
                 return None
             made = variant()
         finally:

@@ -114,7 +114,18 @@ class Drivers:
 class Run:
     """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "drivers", "effort", "entries", "gain", "is_careful", "report", "residence")
+    __slots__ = (
+        "accesses",
+        "balances",
+        "drivers",
+        "effort",
+        "entries",
+        "gain",
+        "is_careful",
+        "report",
+        "residence",
+        "token",
+    )
 
     def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
         home = drivers.options.placement.home
@@ -122,6 +133,7 @@ class Run:
         self.residence = None if home is None or report is not None else Residence(home)
         self.is_careful = home is not None or drivers.strict or report is not None
         self.gain = 0.0  # so far, over running undecorated
+        self.token = object()  # stands for this call, and keeps nothing alive
         self.accesses = 0
         self.effort = 0.0  # that has gone into compiling the functions of libraries
         self.balances: dict[Piece, float] = {}  # of each loop
@@ -358,7 +370,7 @@ class Visitor:
             )
             return region, arrays, functools.partial(self._variant, region, number, taken) if taken else None
 
-        return loop.run(self.counters.get(loop.number), variables, run.residence, record)  # type: ignore[no-any-return]
+        return loop.run(run.token, self.counters.get(loop.number), variables, run.residence, record)  # type: ignore[no-any-return]
 
     def _loop(self, number: int, variables: dict[str, Any]) -> Outcome | None:
         """What the loop that begins here gives as machine code. None if no replay applies."""

@@ -181,13 +181,13 @@ def _bytes(launch: Launch, move: Instruction) -> int:
     return move.dtype.itemsize * math.prod(extent for extent, stride in axes if stride)
 
 
-def steps_worth_joining(launches: Sequence[Launch]) -> int:
-    """How many steps of a time loop to plan together, if each has these launches."""
+def steps_worth_joining(launches: Sequence[Launch]) -> tuple[int, int]:
+    """How many steps of a time loop to plan together, if each has these launches, and the bytes that one touches."""
     sweeps = cost = arrays = 0
     largest: dict[int, int] = {}
     for launch in map(today, launches):
         if not is_plain(launch):
-            return 1
+            return 1, 0
         moves = [step for step in launch.kernel.instructions if step.op in MOVES]
         sizes = {launch.accesses[step.attribute].buffer: _bytes(launch, step) for step in moves}
         largest |= {buffer: max(size, largest.get(buffer, 0)) for buffer, size in sizes.items()}
@@ -195,5 +195,7 @@ def steps_worth_joining(launches: Sequence[Launch]) -> int:
             sweeps, arrays = sweeps + 1, arrays + large
             cost += sum(PRIMITIVES[step.op].cost for step in launch.kernel.instructions if step.op in PRIMITIVES)
     if sum(largest.values()) < _LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
-        return 1
-    return min(_MOST_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1))
+        return 1, 0
+    return min(_MOST_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1)), sum(
+        largest.values()
+    )
