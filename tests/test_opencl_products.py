@@ -1,5 +1,7 @@
 """Products on OpenCL against NumPy. Operands hold small whole numbers, so every order of summing is exact."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -179,6 +181,39 @@ def test_every_tensor_tiling(tiling, case, monkeypatch, as_gpu):
         check("matmul", numbers((depth, rows), "B").T, numbers((depth, columns), "b"))
     else:
         check("conv", numbers((2, 9, 9, 32 + odd), "b"), numbers((70, 3, 3, 32 + odd), "B"), Window(padding=(1, 1)))
+
+
+@pytest.mark.parametrize("tiling", tilings.WARPGROUP_TILINGS)
+@pytest.mark.parametrize("case", ["float16", "float16 transposed", "float16 conv", "bytes", "bytes conv"])
+def test_every_warpgroup_tiling(tiling, case, monkeypatch, as_gpu):
+    """The depths end inside a step, before the stages are full or after they have been filled again."""
+    itemsize, limits = 2 if "float16" in case else 1, best_backend().limits
+    is_twin_run = (tiling.rows, tiling.columns, "transposed" in case or case == "bytes conv") == (64, 128, True)
+    if not limits.has_warpgroups and not (is_twin_run and tiling.local_bytes(2) <= limits.local_bytes):
+        pytest.skip("the device has no warpgroups")
+    monkeypatch.setattr(tiled, "choose_tiling", lambda *_: tiling.for_itemsize(itemsize))
+    rows, columns = 2 * tiling.rows - 8, tiling.columns + 8
+    for depth in (16, 688):
+        if case == "float16":
+            check("matmul", numbers((rows + 1, depth), "e"), numbers((columns + 1, depth), "e").T)
+        elif case == "float16 transposed":
+            check("matmul", numbers((2, depth, rows), "e").swapaxes(1, 2), numbers((2, depth, columns), "e"))
+        elif case == "bytes":
+            left, right = numbers((rows, depth), "B"), numbers((columns, depth), "b").T
+            check("matmul", left, right, asymmetric=depth > 16)
+        else:
+            dtypes, inputs = "ee" if itemsize == 2 else "bB", min(depth, 80)
+            image, weights = numbers((2, 7, 6, 2 * inputs), dtypes[0]), numbers((140, 3, 3, inputs), dtypes[1])
+            check("conv", image, weights, Window(padding=(1, 1), groups=2))
+
+
+def test_warpgroups_take_only_what_they_can_read():
+    hopper = LARGE_GPU._replace(has_warpgroups=True)
+    for itemsize, aligned, along_depth in itertools.product((1, 2, 4), (False, True), (False, True)):
+        problem = tilings.Problem(1, 4096, 4096, 4096, itemsize, aligned, along_depth)
+        is_readable = aligned and (itemsize == 2 or (itemsize == 1 and along_depth))
+        assert tilings.choose_tiling(problem, hopper, 256).warpgroups == is_readable
+        assert not tilings.choose_tiling(problem, LARGE_GPU, 256).warpgroups
 
 
 @pytest.mark.parametrize(("op", "weights"), [("conv", (8, 1, 1, 8)), ("depthwise", (2, 2, 8))])
