@@ -137,7 +137,8 @@ class Evaluator:
         varying = iterable if is_ref(iterable, Sort.PLAIN) else count if varies(count) else None
         is_changing = varying is not None and tracer.variety(varying) > _MOST_COUNTS and tracer.can_split
         start, done, before = tracer.work, 0, (tracer.element_accesses, tracer.array_operations)
-        long_loops, key = tracer.options.long_loops, (self.filename, node.lineno, type(node), sizes.today(count))
+        long_loops = tracer.options.long_loops
+        key = (self.filename, node.lineno, isinstance(node, ast.stmt), sizes.today(count))
         if count <= most and key not in long_loops and not (is_changing and not tracer.options.insists):
             # The guard on a range is taken back if the loop turns out too long, as it is for any greater count too.
             lines = len(tracer.script.lines)

@@ -9,6 +9,7 @@ from fusion._jit.source import Definition, body_of
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_INNER: dict[type, str] = {**dict.fromkeys((*FUNCTIONS, ast.ClassDef), "body"), ast.comprehension: "target"}
 
 
 class Scope(NamedTuple):
@@ -23,17 +24,12 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while stack:
         node = stack.pop()
         yield node
-        for field in _own_fields(type(node)):
-            if type(value := getattr(node, field, None)) is list:
+        inner = _INNER.get(type(node), "ctx")
+        for field in node._fields:
+            if type(value := None if field == inner else getattr(node, field, None)) is list:
                 stack += [each for each in value if isinstance(each, ast.AST)]
             elif isinstance(value, ast.AST):
                 stack.append(value)
-
-
-@functools.cache
-def _own_fields(kind: type[ast.AST]) -> list[str]:
-    inner = "body" if issubclass(kind, (*FUNCTIONS, ast.ClassDef)) else "target" if kind is ast.comprehension else None
-    return [field for field in kind._fields if field not in (inner, "ctx")]
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
