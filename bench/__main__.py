@@ -1,6 +1,6 @@
 """Measure this machine, and write docs/performance.md and the README's table again.
 
-    python -m bench                            every suite for the CPU
+    python -m bench                            every suite for the CPU but large-kernels
     python -m bench programs grids             some of them
     python -m bench --device gpu               every suite for a GPU
 
@@ -38,7 +38,8 @@ CPU_SUITES = {
     "attention": ["bench.attention --cases decoding 256 1024 1024-causal {device}"],
     "models": ["bench.models {device}"],
     "gpt2": ["bench.generate --tokens 32 --rounds 2"],
-    "kernels": [f"{PYTEST} bench/test_workloads.py bench/test_overheads.py --log2 10 --log2 20 --log2 24 {{device}}"],
+    "kernels": [f"{PYTEST} bench/test_workloads.py bench/test_overheads.py --log2 10 --log2 20 {{device}}"],
+    "large-kernels": [f"{PYTEST} bench/test_workloads.py --log2 24 {{device}}"],
 }
 GPU_SUITES = {
     "stencils": CPU_SUITES["stencils"],
@@ -47,6 +48,8 @@ GPU_SUITES = {
     "networks": CPU_SUITES["networks"],
     "kernels": [f"{PYTEST} bench/test_workloads.py bench/test_overheads.py --log2 10 --log2 26 {{device}}"],
 }
+# Run only when they are named, since they take minutes more.
+SLOW = ("large-kernels",)
 
 
 def title_of(device):
@@ -90,7 +93,7 @@ def main(arguments=None):
     if unknown := [name for name in options.suites if name not in suites]:
         parser.error(f"there is no suite {unknown[0]!r} for this device; choose from {', '.join(suites)}")
     title, failed = title_of(options.device), []
-    for name in options.suites or suites:
+    for name in options.suites or [name for name in suites if name not in SLOW]:
         start = time.perf_counter()
         rows, passed = run(suites[name], options.device)
         if rows:

@@ -144,7 +144,8 @@ def all_programs(machine):
     return table(header, summary, labels=2) + "\n" + folded("Each program, in milliseconds", "\n".join(tables))
 
 
-def kernels(title, rows):
+def kernels(machine):
+    rows = machine["suites"].get("kernels", {}) | machine["suites"].get("large-kernels", {})
     by_size, calls = {}, {name: row for name, row in rows.items() if "2**" not in name}
     for key in [key for key in rows if key not in calls]:
         name, log2 = key.split(", 2**")
@@ -158,7 +159,7 @@ def kernels(title, rows):
     if calls:
         tables.append(race_table("Single calls", calls, 1e6, PEERS | {"cpu": "fusion on the CPU"}))
     details = folded("Each workload, in microseconds", "\n".join(tables))
-    return table([title, "Workloads", "Mean lead", "Worst"], summary) + "\n" + details
+    return table([machine["title"], "Workloads", "Mean lead", "Worst"], summary) + "\n" + details if rows else ""
 
 
 def compiling(title, rows):
@@ -192,7 +193,7 @@ def sections(machines):
         "stencils": races(machines, "stencils", 1e3, peers=STENCIL_PEERS),
         "compiling": [compiling(*each) for each in each_machine(machines, "compiling")],
         "sizes": races(machines, "sizes", 1e6, extras=sizes),
-        "kernels": [kernels(*each) for each in each_machine(machines, "kernels")],
+        "kernels": filter(None, map(kernels, machines)),
         "library": races(machines, "library", 1e3, peers=PEERS | {"the CPU": "fusion on the CPU"}),
         "networks": races(machines, "networks", 1e3),
         "attention": races(machines, "attention", 1e3),

@@ -48,6 +48,8 @@ def check(result, expected):
 @pytest.mark.parametrize("peer", [*CONTESTANTS, "copy"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload(benchmark, device, log2, name, peer):
+    if (peer, device) == ("torch", "cpu") and log2 <= 10:
+        pytest.skip("it compiles for seconds, and its call alone then takes longer than most of these")
     function, args, expected = prepared(name, log2)
     moved = sum(each.nbytes for each in (*args, *expected))
     if peer == "copy":  # on all cores, which NumPy's is not
