@@ -34,7 +34,8 @@ def generate(launch: Launch, group_size: int, is_cpu: bool = False, growth: int 
         accesses = (a._replace(strides=((1,),)) if n in dense else a for n, a in enumerate(launch.accesses))
         launch = replace(launch, accesses=tuple(accesses))
     layout = choose_layout(launch, group_size, is_cpu, growth)
-    return _Generator(launch, replace(layout, tiles=pinned(layout.tiles))).call()
+    call = _Generator(launch, replace(layout, tiles=pinned(layout.tiles))).call()
+    return replace(call, may_exchange=launch.may_exchange)
 
 
 def needs_wide_offsets(launch: Launch, *others: int) -> bool:
@@ -61,7 +62,8 @@ class _Generator(Renderer):
     def call(self) -> Call:
         self.source.line("const int item = get_local_id(0);")
         self.copy_tables()
-        statements = schedule(self.launch.kernel, self.layout.kept)
+        is_split = self.launch.last_extent is not None and not self.launch.kernel.scans
+        statements = schedule(self.launch.kernel, self.layout.kept, writes_at_once=is_split)
         # The sweeps that write, and the first of the writes of loop 0, which come last.
         fenced: list[Statement] = [s for s in statements if isinstance(s, Pass) and not s.reductions]
         fenced += [s for s in statements if isinstance(s, int) and self.instructions[s].op in WRITES][:1]

@@ -11,13 +11,15 @@ import numpy as np
 
 from fusion._plan import costs
 from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
+from fusion._plan.exchanges import with_exchanges
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
 from fusion._plan.pipelines import in_pipelines
 from fusion._plan.program import Program
+from fusion._plan.riders import with_riders
 from fusion._plan.scan_parts import can_cut, cut_scans
-from fusion._plan.splitting import can_split, split
+from fusion._plan.splitting import SHARED, can_split, split
 from fusion._plan.tiles import in_tiles, is_large
 from fusion.core.backend import Backend
 from fusion.core.cases import Cases
@@ -48,12 +50,16 @@ class Plan:
         self.program = program
         self.backend = backend
         self._terms = costs.ON_HOST._replace(tiles=is_large(program)) if backend.tile_bytes else costs.ON_DEVICE
-        buffers, lowered = self._with_attention(program)
-        steps = [part for step in lowered for part in self._in_parts(step, buffers)]
+        buffers, steps = self._with_attention(program)
         results = [buffers.home(n) for n in program.outputs]
-        may_tile = self._terms.tiles and len(steps) > 1
         if backend.takes_pipelines and len(steps) > 1 and is_large(program) and (pins is None or next(pins, False)):
             steps = in_pipelines(steps, buffers, results, backend)
+        if backend.exchanges_buffers:
+            steps = with_exchanges(steps, buffers, results)
+        if backend.takes_pipelines:
+            steps = with_riders(steps, buffers, backend)
+        steps = [part for step in steps for part in self._in_parts(step, buffers)]
+        may_tile = self._terms.tiles and len(steps) > 1
         steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
         if may_tile and (pins is None or next(pins, False)):
             steps = in_tiles(steps, [shape for shape, _ in buffers.kinds], backend.tile_bytes)
@@ -100,7 +106,7 @@ class Plan:
             reasons = *["a long scan is shared among all threads"] * 2, step.reason
             return [*map(Step, cut_scans(step.launch, parts, buffers.allocate), reasons)]
         first, second = split(step.launch, parts, buffers.allocate)
-        return [Step(first, "a long reduction is shared among all threads"), Step(second, step.reason)]
+        return [Step(first, SHARED), Step(second, step.reason)]
 
     def _with_packing(self, step: Step, steady: frozenset[int]) -> Step:
         product = None if step.launch.attention else step.launch.product

@@ -12,6 +12,7 @@ from fusion.core.layout import contiguous
 from fusion.core.operations import LoopReduction, Op
 from fusion.core.reducers import EXTREME_OF, Reducer
 
+SHARED = "a long reduction is shared among all threads"
 _WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the last has a ragged end
 
 
