@@ -68,7 +68,7 @@ def seven_points(u, v, steps):
 
 
 def _two_grids(shape):
-    return lambda rng: (rng.random(shape, np.float32), np.zeros(shape, np.float32), 20)
+    return lambda rng: (rng.random(shape, np.float32), np.zeros(shape, np.float32), 10)
 
 
 PROGRAMS = {
