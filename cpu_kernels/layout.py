@@ -130,12 +130,13 @@ class _Search:
         return min(choices, key=lambda layout: layout.cost)
 
     def of_edge(self) -> LaneLayout:
-        """Lanes that are filled one by one take much code, and pay only for much arithmetic."""
+        """Lanes take much code. Filled one by one they pay only for much arithmetic, and never for a few totals."""
         best, iterations = self.best(0), self.launch.iterations(0)
         cost = iterations * (self.arithmetic[0] + len(self.moves[0]) + len(self.gathers[0]))
-        if iterations > 1 and cost > best.cost:
+        if not self.children[0] and iterations > 1 and cost > best.cost:
             return best
-        return LaneLayout(cost, {0: Arrangement(tuple(range(len(self.launch.extents[0]))), None, False)})
+        loops = [Arrangement(tuple(range(len(extents))), None, False) for extents in self.launch.extents]
+        return LaneLayout(cost, dict(enumerate(loops)))
 
     def is_fixed(self, loop: int, axis: int) -> bool:
         """Whether this axis counts the parts of a split reduction, or is the one whose last part is shorter."""

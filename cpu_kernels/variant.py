@@ -139,7 +139,7 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     strides = [[access.strides[loop][axis] for loop, axis in places] for access in launch.accesses]
     _ignore_single_positions(launch.kernel, loops, extents, strides)
 
-    limit, is_general = short_limit(launch), launch.is_edge and not loops[0].vector
+    limit, is_general = short_limit(launch), launch.is_edge and len(loops) == 1 and not loops[0].vector
     variant = Variant(
         launch.kernel,
         tuple(loops),

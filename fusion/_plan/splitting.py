@@ -14,6 +14,7 @@ from fusion.core.reducers import EXTREME_OF, Reducer
 
 SHARED = "a long reduction is shared among all threads"
 _WHOLE_VECTORS = 256  # parts start on a multiple of this, so that none but the last has a ragged end
+_FEW_RESULTS = 16
 
 
 def can_split(launch: Launch) -> bool:
@@ -72,7 +73,7 @@ def split(launch: Launch, parts: int, allocate: Callable[[Shape, DType], int]) -
     extents = ((parts, *outer[:rank]), (step, *inner), *launch.extents[2:])
     return (
         dataclasses.replace(first.launch(launch.kernel.parents, extents), last_extent=length - (parts - 1) * step),
-        second.launch((-1, 0), (outer, (parts,))),
+        dataclasses.replace(second.launch((-1, 0), (outer, (parts,))), is_edge=math.prod(outer) <= _FEW_RESULTS),
     )
 
 

@@ -189,7 +189,7 @@ class Launch:
     attention: Attention | None = None
     tiling: Tiling | None = None
     pipeline: Pipeline | None = None
-    is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
+    is_edge: bool = False  # a thin box, or the total of a few parts: its code should be small sooner than quick
     may_exchange: bool = False  # a copy of one whole buffer to another, after which nothing needs the first
 
     @property
