@@ -61,7 +61,7 @@ class _Cutter:
         joins: dict[Node, None] = {}
         for node, start in starts.items():
             follows = node.args[0] is start or node.args[0] in joins
-            if start in hopeful and follows and node.size >= least and box_of(node.attribute, node.shape):
+            if start in hopeful and follows and box_of(node.attribute, node.shape) and node.size >= least:
                 joins[node] = None
         return self._unneeded(list(joins))
 

@@ -73,17 +73,21 @@ def estimate(program: Program, stored: set[int]) -> list[Estimate]:
 
 
 def _reduced(entries: tuple[ProgramEntry, ...]) -> set[int]:
-    """The operands of reductions, and the values beneath them that meet a reduction's result, as in a normalisation."""
+    """The operands of reductions, and the values beneath one that meet its result, as in a normalisation."""
     reduced = {entry.args[0] for entry in entries if entry.op in (Op.REDUCE, Op.SCAN)}
     plain = [n for n, entry in enumerate(entries) if entry.op in PRIMITIVES or entry.op == Op.VIEW] if reduced else []
-    before, after = set(reduced), {n for n, entry in enumerate(entries) if entry.op == Op.REDUCE}
+    # The reductions that each node comes before and after, as the bits of a number.
+    before, after = [0] * len(entries), [0] * len(entries)
+    for bit, n in enumerate(n for n, entry in enumerate(entries) if entry.op == Op.REDUCE):
+        after[n] = 1 << bit
+        before[entries[n].args[0]] |= 1 << bit
     for n in reversed(plain):
-        if n in before:
-            before.update(entries[n].args)
+        for arg in entries[n].args:
+            before[arg] |= before[n]
     for n in plain:
-        if after.intersection(entries[n].args):
-            after.add(n)
-            reduced |= before.intersection(entries[n].args) - after
+        for arg in entries[n].args:
+            after[n] |= after[arg]
+        reduced.update(arg for arg in entries[n].args if before[arg] & after[n])
     return reduced | {entries[n].args[0] for n in reduced if entries[n].op == Op.VIEW}
 
 
@@ -120,7 +124,7 @@ def cheap_to_repeat(node: Estimate) -> bool:
 
 def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> bool:
     """Whether to compute a value in several places; `reduced` if one of them is inside a reduction."""
-    if size >= _HUGE and size > 4 * node.footprint and places <= 4:
+    if places <= 4 and size > 4 * node.footprint and size >= _HUGE:
         return True  # such as a matrix of distances, far larger than what it is made from
     if size == 1 and not node.run:
         return node.cost <= _TO_SAVE_MEMORY

@@ -7,6 +7,7 @@ from typing import Any
 from fusion._plan.plan import Plan
 from fusion._run.executor import Errors, Execution, allocation, counting, execution
 from fusion._run.namespace import Namespace
+from fusion._run.workspace import carving
 from fusion.core.backend import Runner
 from fusion.core.cases import Cases
 from fusion.core.kernel import Launch
@@ -73,12 +74,16 @@ class Binder:
         """What a run does around the runner, if anything; and the runners."""
         space, variables = Namespace(), self._plans.variables
         given, holders = [f"t{n}" for n in range(self._shared)], {n: f"h{n}" for n in self._held}
-        prepare, launch, errors, _ = execution(plan, space, "scalars", given, holders, {}, False, "runner")
+        temporaries = plan.allocations[self._shared - plan.inputs :]
+        is_carved = temporaries and plan.backend.info.name == "cpu"
+        borrow, carved, give_back = carving(space, temporaries) if is_carved else ([], [], "")
+        prepare, launch, errors, _ = execution(plan, space, "scalars", given + carved, holders, {}, False, "runner")
         more = len(plan.steps) - len(self._today.steps)  # than the replay counts
         around = None
         if prepare or holders or more or not launch:
             parameters = ", ".join(["runner", *variables, "scalars", *given, *holders.values()])
-            around = space.define(parameters, [*prepare, *launch, counting(space, more), f"return {errors}"])
+            lines = [*borrow, *prepare, *launch, give_back, counting(space, more), f"return {errors}"]
+            around = space.define(parameters, lines)
         if len(self._prepared) >= _MOST_PLANS:
             self._prepared.clear()
         launches: Sequence[Launch] = tuple(step.launch for step in plan.steps)

@@ -12,6 +12,7 @@ from fusion._run.devices import resolve
 from fusion.onnx._evaluation import evaluate
 from fusion.onnx._graph import ModelGraph, ModelNode
 from fusion.onnx._registry import Trait
+from fusion.onnx._repeats import without_repeats
 
 # A constant of up to this many elements is part of a region's record. A larger one is an argument.
 _MOST_RECORDED = 16
@@ -32,6 +33,7 @@ class Constants:
                 continue
             with np.errstate(all="ignore"):
                 self.values |= evaluate(node, [self.values.get(name) for name in node.inputs], in_numpy=True)
+        self.nodes = without_repeats(self.nodes, self.values)
         self._filters = {node.inputs[_FILTERS[node.op_type]] for node in self.nodes if node.op_type in _FILTERS}
         used = {name for node in self.nodes for name in node.reads} | {each.name for each in graph.outputs}
         self.values = {name: value for name, value in self.values.items() if name in used}

@@ -1,6 +1,7 @@
 """Runs a graph as a few regions. One ends where a shape, a branch or a count depends on the data that it computes."""
 
 import contextvars
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -178,15 +179,25 @@ class Stages:
 
 
 def _runs(nodes: list[ModelNode], in_numpy: set[ModelNode]) -> list[list[ModelNode]]:
-    """The nodes of each stage."""
-    runs: list[list[ModelNode]] = []
-    computed: set[str] = set()  # by the kernels of the last
+    """The nodes of each stage. There are as few regions as may be, and a node is in the last one that will do."""
+    maker = {name: node for node in nodes for name in node.outputs if name}
+    # Regions have even levels, and the nodes that run apart have the odd ones between.
+    levels: dict[ModelNode, int] = {}
+    gaps: dict[ModelNode, list[tuple[ModelNode, int]]] = {}  # the nodes that it reads, and by how much they must lead
     for node in nodes:
-        waits = any(name in computed for name, form in node.forms if form in ON_HOST)
-        if not runs or waits or node.has(Trait.APART) or runs[-1][0].has(Trait.APART) or len(runs[-1]) == _MOST_NODES:
-            runs.append([])
-            computed.clear()
-        runs[-1].append(node)
-        if node not in in_numpy and not node.has(Trait.MEASURES):
-            computed.update(filter(None, node.outputs))
+        on_host = {name for name, form in node.forms if form in ON_HOST}
+        sources = [(maker[name], name in on_host) for name in node.reads if name in maker]
+        gaps[node] = [(x, waits and x not in in_numpy and not x.has(Trait.MEASURES)) for x, waits in sources]
+        level = max((levels[source] + gap for source, gap in gaps[node]), default=0)
+        levels[node] = level + (level + node.has(Trait.APART)) % 2
+    latest: dict[ModelNode, int] = {}
+    for node in reversed(nodes):
+        if node in latest and not node.has(Trait.APART):
+            levels[node] = latest[node] - latest[node] % 2
+        for source, gap in gaps[node]:
+            latest[source] = min(latest.get(source, levels[node]), levels[node] - gap)
+    runs: list[list[ModelNode]] = []
+    for level, together in itertools.groupby(sorted(nodes, key=levels.__getitem__), levels.__getitem__):
+        run, most = list(together), 1 if level % 2 else _MOST_NODES
+        runs += [run[start : start + most] for start in range(0, len(run), most)]
     return runs
