@@ -5,16 +5,20 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Iterator
 
 import numpy as np
 
+from fusion._plan import costs
 from fusion._plan.attention import find_softmaxes, joined, without_softmaxes
 from fusion._plan.grouping import group_nodes
 from fusion._plan.limits import check_kernels
 from fusion._plan.memory import Buffers, Step, lower_groups, reuse_temporaries
+from fusion._plan.pipelines import in_pipelines
 from fusion._plan.program import Program
 from fusion._plan.scan_parts import can_cut, cut_scans
 from fusion._plan.splitting import can_split, split
+from fusion._plan.tiles import in_tiles, is_large
 from fusion.core.backend import Backend
 from fusion.core.cases import Cases
 from fusion.core.dtypes import HostArray, Shape
@@ -25,6 +29,7 @@ from fusion.core.sizes import Unhashable, spelling
 
 # Stands for any shape. No single value has as many bytes, so none shares a temporary with such an array.
 _ANY_SHAPE = (1009,)
+_MOST_PINNED = 6
 
 
 class Plan:
@@ -38,12 +43,20 @@ class Plan:
 
     cases: "Cases[Program, Plan] | None" = None
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    def __init__(self, program: Program, backend: Backend, pins: Iterator[bool] | None = None) -> None:
+        """Tiles pin sizes. If those vary, `pins` has an item for each further plan that may do so."""
         self.program = program
         self.backend = backend
+        self._terms = costs.ON_HOST._replace(tiles=is_large(program)) if backend.tile_bytes else costs.ON_DEVICE
         buffers, lowered = self._with_attention(program)
         steps = [part for step in lowered for part in self._in_parts(step, buffers)]
-        steps, self.results = reuse_temporaries(steps, buffers, [buffers.home(n) for n in program.outputs])
+        results = [buffers.home(n) for n in program.outputs]
+        may_tile = self._terms.tiles and len(steps) > 1
+        if backend.takes_pipelines and len(steps) > 1 and is_large(program) and (pins is None or next(pins, False)):
+            steps = in_pipelines(steps, buffers, results, backend)
+        steps, self.results = reuse_temporaries(steps, buffers, results, keeps_shapes=may_tile)
+        if may_tile and (pins is None or next(pins, False)):
+            steps = in_tiles(steps, [shape for shape, _ in buffers.kinds], backend.tile_bytes)
         self.inputs, self.allocations = buffers.inputs, buffers.allocations
         self.written = [buffer for buffer in self.results if buffer < buffers.inputs]
         self.faults: list[Failure] = [program.entries[guard].attribute for guard in buffers.guards]
@@ -75,7 +88,7 @@ class Plan:
         alone: dict[int, str] = {}
         while True:
             buffers, known = Buffers(program), len(alone)
-            steps = lower_groups(group_nodes(program, alone), buffers, alone)
+            steps = lower_groups(group_nodes(program, alone, self._terms), buffers, alone)
             if len(alone) == known:
                 return buffers, steps
 
@@ -141,7 +154,8 @@ def plan_for(program: Program, backend: Backend) -> Plan:
     assert ledger is not None
     if (key := (spelling(program), backend)) not in ledger.kept:
         variables = variables_in(program)
-        cases = Cases(functools.partial(Plan, backend=backend), program, tuple(variables))
+        pins = iter([True] * _MOST_PINNED)
+        cases = Cases(functools.partial(Plan, backend=backend, pins=pins), program, tuple(variables))
         plan = ledger.kept[key] = copy.copy(cases(*variables.values()))
         allocations, steps = ledger.adopted((tuple(plan.allocations), tuple(plan.steps)))
         plan.program, plan.allocations, plan.steps, plan.cases = program, list(allocations), list(steps), cases
@@ -156,4 +170,4 @@ def _plan_of_fixed_sizes(program: Program, backend: Backend) -> Plan:
     return _plan_of_any_size(program.reshaped(shape, _ANY_SHAPE), backend).resized(program, shape)
 
 
-_plan_of_any_size = functools.lru_cache(maxsize=128)(Plan)
+_plan_of_any_size = functools.lru_cache(maxsize=128)(functools.partial(Plan, pins=iter(())))

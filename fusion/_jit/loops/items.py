@@ -5,22 +5,24 @@ Each function gives `NotImplemented` for what needs no machine code.
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fusion._jit import objects
-from fusion._jit.loops import thresholds
+from fusion._jit.loops import masks, thresholds
 from fusion._jit.loops.carriers import Carrier, is_sequence
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.inputs import TEXTS
 from fusion._jit.loops.recorder import CELLS, LoopRecorder, is_dynamic
 from fusion._jit.loops.scalars import Number, Scalar
 from fusion._jit.loops.spelled import SPELLED, put, taken, within
+from fusion._jit.loops.spelled_arrays import put_at, taken_at
+from fusion._jit.loops.spelled_draws import method_of
 from fusion._jit.loops.views import View
 from fusion._jit.values import Method, Ref, Sort, is_ref
-from fusion.core.dtypes import BOOL
 from fusion.core.operations import Op
 
 
@@ -70,6 +72,19 @@ def _by_vector(tracer: LoopRecorder, array: View, index: Any) -> tuple[View, Any
     return moved, vector, axis if picking[-1] - picking[0] < len(picking) else 0
 
 
+def _of_arrays(tracer: LoopRecorder, array: View, index: Any) -> list[Any] | None:
+    """The items of an index, if they are integers, with arrays of them that are not just one vector."""
+    items = list(index) if type(index) is tuple else [index]
+    if array.kind is not None or not all(type(x) in (*ARRAYS, list) or tracer.as_scalar(x) is not None for x in items):
+        return None
+    arrays = {n: tracer.library.asarray(x) for n, x in enumerate(items) if type(x) in (*ARRAYS, list)}
+    if sum(len(x.shape) for x in arrays.values()) < 2 or not all(
+        np.can_cast(x.dtype, np.intp) and x.dtype != bool for x in arrays.values()
+    ):
+        return None
+    return [arrays[n] if n in arrays else tracer.whole(*_index(tracer, x)) for n, x in enumerate(items)]
+
+
 def _beyond(container: Any, writes: bool, *operands: Any) -> None:
     (operator.setitem if writes else operator.getitem)(container(), *[0] * (1 + writes))
 
@@ -86,8 +101,12 @@ def _as_array(tracer: LoopRecorder, owner: Any, is_needed: bool) -> Any:
 
 
 def get_item(tracer: LoopRecorder, owner: Any, index: Any) -> Any:
+    if masks.is_mask(owner, index):
+        return masks.selected(tracer, owner, index)
     owner = _as_array(tracer, owner, type(index) is Scalar)
     if type(owner) is View:
+        if (indices := _of_arrays(tracer, owner, index)) is not None:
+            return tracer.spell(taken_at, owner, *indices)
         if (picked := _by_vector(tracer, owner, index)) is not None:
             rows, vector, axis = picked
             value = tracer.spell(taken, rows, _in_bounds(tracer, owner, rows, vector))
@@ -122,6 +141,11 @@ def _selected(tracer: LoopRecorder, conditions: list[Any], items: list[Any]) -> 
     return tracer.numbers.joined(list(zip(conditions, map(tracer.scalar, items), strict=True)))
 
 
+def _wrapped(tracer: LoopRecorder, value: Any, target: View) -> Any:
+    """At an array of indices, a NumPy scalar that does not fit wraps."""
+    return value if tracer.as_scalar(value) is None else tracer.call(target.dtype.type, value)
+
+
 def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
     tracer.settle(tracer.frames[-1].piece.live)
     if type(owner) in (list, dict):
@@ -131,16 +155,14 @@ def set_item(tracer: LoopRecorder, owner: Any, index: Any, value: Any) -> Any:
         tracer.lessons.note(id(owner.target_))
     if type(owner := _as_array(tracer, owner, is_needed=True)) is not View:
         return NotImplemented
-    if type(index) in ARRAYS and index.dtype == BOOL and len(index.shape) == len(owner.shape):
-        item = tracer.numbers.each(
-            lambda x: Number(owner.dtype.type, tracer.numbers.as_item(x, owner.dtype)), tracer.scalar(value)
-        )
-        for pair in zip(owner.shape, index.shape, strict=True):
-            tracer.library.same_extent(*pair)
-        return tracer.library.assign(owner, tracer.library.where(index, item, owner))
-    if (picked := _by_vector(tracer, owner, index)) is not None and (not picked[2] or tracer.as_scalar(value)):
-        if tracer.as_scalar(value) is not None:  # at a vector, a NumPy scalar that does not fit wraps
-            value = tracer.call(owner.dtype.type, value)
+    if masks.is_mask(owner, index) and masks.assign(tracer, owner, index, value) is not NotImplemented:
+        return None
+    if (indices := _of_arrays(tracer, owner, index)) is not None:
+        return tracer.spell(put_at, _wrapped(tracer, value, owner), owner, *indices)
+    if (picked := _by_vector(tracer, owner, index)) is not None and (
+        not picked[2] or tracer.as_scalar(value) is not None
+    ):
+        value = _wrapped(tracer, value, owner)
         return tracer.spell(put, picked[0], _in_bounds(tracer, owner, *picked[:2]), value)
     part = _part(tracer, owner, index, writes=True)
     if owner.kind is None:
@@ -195,6 +217,8 @@ def get_attribute(tracer: LoopRecorder, owner: Any, name: Any, *default: Any) ->
         if name == "dtype" and len(owner.cases) == 1:
             return np.dtype(owner.cases[0].kind)
         return Method(tracer, owner, name)
+    if is_ref(owner, Sort.OBJECT) and (method := method_of(owner.target_, name)) is not None:
+        return types.MethodType(tracer.known(method), owner)
     is_cell = is_ref(owner, Sort.OBJECT) and (id(owner.target_), name) in tracer.lessons.changed
     return _cell(tracer, owner, name).read() if is_cell else NotImplemented
 
