@@ -136,7 +136,7 @@ def cheap_to_repeat(node: Estimate) -> bool:
 
 def worth_duplicating(node: Estimate, size: int, places: int, reduced: bool) -> bool:
     """Whether to compute a value in several places; `reduced` if one of them is inside a reduction."""
-    if places <= 4 and size > 4 * node.footprint and size >= _HUGE:
+    if places <= 4 and size >= most(_HUGE, 4 * node.footprint + 1):
         return True  # such as a matrix of distances, far larger than what it is made from
     if size == 1 and not node.run:
         return node.cost <= _TO_SAVE_MEMORY

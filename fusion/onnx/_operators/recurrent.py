@@ -42,8 +42,9 @@ _CELLS = {"RNN": _plain, "GRU": _gated, "LSTM": _long_short}
 
 
 @ReplayedOperator
-def _step(kind: str, names: Any, clip: Any, gates: Any, t: int, lengths: Any, r: Any, extra: Any, *state: Any) -> Any:
-    """The output, and the next state."""
+def _step(cell: Any, t: int, gates: Any, outputs: Any, lengths: Any, r: Any, extra: Any, *state: Any) -> Any:
+    """Writes the output, and gives the next state."""
+    kind, names, clip = cell
 
     def clipped(function: Any) -> Any:
         return lambda x: function(np.clip(x, -clip, clip))
@@ -53,9 +54,20 @@ def _step(kind: str, names: Any, clip: Any, gates: Any, t: int, lengths: Any, r:
     ]
     following = _CELLS[kind](gates[t], state, r, extra, functions)
     if lengths is None:
-        return following[0], *following
+        outputs[t] = following[0]
+        return following
     is_within = lengths[:, None] > t
-    return np.where(is_within, following[0], 0), *(np.where(is_within, *x) for x in zip(following, state, strict=True))
+    outputs[t] = np.where(is_within, following[0], 0)
+    return tuple(np.where(is_within, *each) for each in zip(following, state, strict=True))
+
+
+@ReplayedOperator
+def _begun(x: Any, w: Any, bias: Any, r: Any) -> Any:
+    """Room for the outputs, a blank state, and for each way what the inputs add to the gates."""
+    (length, batch, _), (ways, _, size) = x.shape, r.shape
+    gates = [x @ w[way].T if bias is None else x @ w[way].T + bias[way] for way in range(ways)]
+    blank = np.zeros_like(x, shape=(batch, size))
+    return np.zeros_like(x, shape=(length, ways, batch, size), order="C"), blank, *gates
 
 
 def _layer(kind: str, inputs: Any, extras: Any, names: list[str], how: dict[str, Any]) -> list[Any]:
@@ -66,18 +78,16 @@ def _layer(kind: str, inputs: Any, extras: Any, names: list[str], how: dict[str,
         raise UnsupportedError(f"{kind} with the activation {min(unknown)} is not supported")
     if how["layout"]:
         x, *firsts = (each if each is None else each.swapaxes(0, 1) for each in (x, *firsts))
-    outputs, lasts, each_way = [], [], len(names) // len(w)
-    for way in range(len(w)):
-        gates = x @ w[way].T if bias is None else x @ w[way].T + bias[way]
-        blank = np.zeros_like(x, shape=(x.shape[1], r.shape[2]))
+    whole, blank, *all_gates = _begun(x, w, bias, r)
+    lasts, each_way = [], len(names) // len(w)
+    for way, gates in enumerate(all_gates):
         state = [blank if each is None else each[way] for each in firsts]
-        own, steps = tuple(names[way * each_way :][:each_way]), [blank] * len(x)
+        cell, outputs = (kind, tuple(names[way * each_way :][:each_way]), how["clip"]), whole[:, way]
         weights, extra = r[way], None if extras is None else extras[way]
         for t in range(len(x))[:: -1 if way or how["direction"] == "reverse" else 1]:
-            steps[t], *state = _step(kind, own, how["clip"], gates, t, lengths, weights, extra, *state)
-        outputs.append(np.stack(steps))
+            state = _step(cell, t, gates, outputs, lengths, weights, extra, *state)
         lasts.append(state if lengths is None else [np.where(lengths[:, None] > 0, each, 0) for each in state])
-    whole, states = np.stack(outputs, 1), [np.stack(each, how["layout"]) for each in zip(*lasts, strict=True)]
+    states = [np.stack(each, how["layout"]) for each in zip(*lasts, strict=True)]
     return [whole.transpose(2, 0, 1, 3) if how["layout"] else whole, *states]
 
 
