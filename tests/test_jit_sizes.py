@@ -3,6 +3,7 @@
 import itertools
 import operator
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import fusion as fx
 from bench import sizes as programs
 from fusion._ops import reductions
-from fusion._run import binding
+from fusion._run import binding, workspace
 from fusion.core.cases import Cases
 from fusion.core.ledger import SizeLedger
 from fusion.core.sizes import Keys, Unhashable, least, most
@@ -283,3 +284,19 @@ def test_keys_compare_sizes_where_a_dict_would_not():
     assert key((9, 3)) != key((n, 2)) and not ledger.conditions
     assert key((n, 2)) != key((9, 2)) and ledger.conditions[n.serial].excluded == {9}
     assert key((8, 2)) == key((n, 2))
+
+
+def test_temporaries_of_varying_sizes_share_one_block_and_no_thread_sees_anothers():
+    def layers(x, w):
+        return np.maximum(x @ w, 0) @ w.T @ w
+
+    jitted, counts = fx.jit(layers, strict=True), [*range(900, 500, -20)]
+    for count in (1100, 1000):
+        jitted(rows(count), WEIGHTS)
+    (block,) = workspace._idle
+    kept = [jitted(rows(count), WEIGHTS) for count in counts]
+    assert workspace._idle[0] is block
+    with ThreadPoolExecutor(4) as pool:
+        kept += pool.map(lambda count: jitted(rows(count), WEIGHTS), counts)
+    for count, result in zip(counts * 2, kept, strict=True):
+        np.testing.assert_array_equal(result, layers(rows(count), WEIGHTS))

@@ -77,6 +77,33 @@ def test_a_shape_that_depends_on_data(device):
     assert "3 regions" in str(session.explain(feeds[0]))
 
 
+def test_repeated_nodes_are_computed_once_and_pauses_are_shared():
+    text = """
+        above = Greater (x, limit)
+        a = NonZero (above)
+        y = Neg (a)
+        again = Greater (x, same)
+        z = NonZero (again)
+        below = Less (x, limit)
+        c = NonZero (below)
+        w = Concat <axis = 1> (z, c)
+        first = Softmax <axis = 0> (x)
+        second = Softmax <axis = 1> (x)
+        v = Sub (first, second)
+    """
+    feeds = [{"x": RNG.standard_normal((n, 3), np.float32)} for n in (4, 7)]
+    model = model_of(text, feeds[0], {"limit": np.float32(0), "same": np.float32(0)}, "y z w v")
+    explanation = assert_as_onnx_runtime(model, feeds).explain(feeds[0])
+    assert "2 regions" in str(explanation)
+    assert sum(kernel.operations.count("less") for kernel in explanation.kernels) == 2
+
+
+def test_random_draws_are_not_taken_for_repeats():
+    feeds = {"x": np.zeros(50, np.float32)}
+    model = model_of("y = RandomNormalLike (x) z = RandomNormalLike (x)", feeds, outputs="y z")
+    assert not np.array_equal(*fx.onnx.InferenceSession(model).run(None, feeds))
+
+
 def test_loops_and_branches_see_the_values_around_them(device):
     text = """
         scaled = Mul (x, half)
