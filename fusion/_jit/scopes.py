@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from fusion._jit.source import Definition, body_of
 
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
