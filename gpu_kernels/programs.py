@@ -12,6 +12,7 @@ import numpy as np
 
 from fusion.core import cache
 from fusion.core.counters import counters
+from fusion.gpu_kernels import hopper
 from fusion.gpu_kernels.driver import pyopencl
 from fusion.gpu_kernels.failures import failure_of
 from fusion.gpu_kernels.source import KERNEL_NAME
@@ -24,20 +25,20 @@ _LOG_LINES = 3
 _TRIAL = f"__kernel void {KERNEL_NAME}(__global float *x) {{ x[get_global_id(0)] += 1; }}"
 
 
-def try_kernel(device: Any) -> str | None:
-    """Why the device cannot build and run a kernel, if it cannot.
+def try_kernel(device: Any, source: str = _TRIAL) -> str | None:
+    """Why the device cannot build and run a kernel that adds 1, if it cannot.
 
     That needs a context and the driver's compiler, so a success is kept on disk. A failure is tried again by each
     process, since its remedy need not change the driver's version.
     """
-    key = _cache_key(device, "has run a kernel")
+    key = _cache_key(device, f"has run {source}")
     if cache.load(key) is not None:
         return None
     cl, stage = pyopencl(), "build"
     try:
         with _interrupts_held():
             context = cl.Context([device])  # Intel's programs do not keep theirs alive
-            kernel = _build(cl._cl._Program(context, _TRIAL), device)
+            kernel = _from_source(context, device, source)[1]
             if device.type & cl.device_type.CPU:
                 # PoCL drops its library of built-in functions with its last context, and takes a second to read it.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
@@ -68,6 +69,11 @@ def has_tensor_cores(device: Any) -> bool:
     return _nvidia_generation(device) >= _MMA_FROM
 
 
+def has_warpgroups(device: Any) -> bool:
+    """No driver promises them, so they are tried."""
+    return _nvidia_generation(device) == hopper.GENERATION and try_kernel(device, hopper.TRIAL) is None
+
+
 def _nvidia_generation(device: Any) -> int:
     return device.compute_capability_major_nv if "cl_nv_device_attribute_query" in device.extensions else 0
 
@@ -83,6 +89,8 @@ def _options(device: Any) -> str:
     if device.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options += " -cl-fp32-correctly-rounded-divide-sqrt"
     generation = _nvidia_generation(device)
+    if generation == hopper.GENERATION:
+        options += " -DHAS_PTX_WARPGROUPS"
     return options + "".join(f" -DHAS_PTX_{name}" for name, first in _PTX_FROM.items() if generation >= first)
 
 
@@ -101,6 +109,18 @@ def _build(program: Any, device: Any) -> Any:
         error.add_note(program.get_build_info(device, cl.program_build_info.LOG))
         raise
     return cl.Kernel(program, KERNEL_NAME)
+
+
+def _from_source(context: Any, device: Any, source: str) -> tuple[Any, Any]:
+    """A program, and its kernel."""
+    cl = pyopencl()
+    program = cl._cl._Program(context, source)
+    kernel = _build(program, device)
+    if hopper.MARK in source and _nvidia_generation(device) == hopper.GENERATION:
+        binary = hopper.retargeted(bytes(program.get_info(cl.program_info.BINARIES)[0]))
+        program = cl._cl._Program(context, [device], [binary])
+        kernel = _build(program, device)
+    return program, kernel
 
 
 @contextlib.contextmanager
@@ -164,8 +184,7 @@ class Programs:
 
     def _compile(self, key: str, source: str) -> Any:
         cl = pyopencl()
-        program = cl._cl._Program(self.context, source)
-        kernel = _build(program, self.device)
+        program, kernel = _from_source(self.context, self.device, source)
         counters.compiles += 1
         if _compiles_at_launch(self.device):
             cache.store(key, b"")

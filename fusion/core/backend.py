@@ -43,6 +43,7 @@ class Backend(Protocol):
     """One device. Work is ordered: whatever is asked of it sees the effect of all that was asked before."""
 
     info: DeviceInfo
+    exchanges_buffers: bool  # whether a launch that `may_exchange` them costs nothing
     tile_bytes: int  # what the tiles of a pass of several launches may take of a cache; 0 if it makes no such passes
     takes_pipelines: bool
 

@@ -190,6 +190,7 @@ class Launch:
     tiling: Tiling | None = None
     pipeline: Pipeline | None = None
     is_edge: bool = False  # a thin box beside a large one, whose code should be small sooner than quick
+    may_exchange: bool = False  # a copy of one whole buffer to another, after which nothing needs the first
 
     @property
     def parts(self) -> tuple["Launch", ...]:

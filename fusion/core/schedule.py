@@ -31,14 +31,24 @@ class Pass:
     restores: tuple[int, ...] = ()
 
 
-def schedule(kernel: Kernel, kept: Iterable[int] = ()) -> tuple[Statement, ...]:
+def schedule(kernel: Kernel, kept: Iterable[int] = (), writes_at_once: bool = False) -> tuple[Statement, ...]:
     """The body of loop 0.
 
     A value that several passes need is computed in each, unless it is in `kept`: then the first saves it, one
     element an iteration, and the others restore it. Only values of loops directly inside loop 0 can be kept.
+
+    With `writes_at_once`, there is one such loop, whose writes need no result of it and join its last reduction.
     """
     writes = [n for n, instruction in enumerate(kernel.instructions) if instruction.op in WRITES]
-    return _Scheduler(kernel, frozenset(kept)).body(0, writes, set())[0]
+    scheduler = _Scheduler(kernel, frozenset(kept))
+    statements = list(scheduler.body(0, writes, set())[0])
+    passes = [each for each in statements if isinstance(each, Pass)]
+    if writes_at_once and len(passes) > 1 and not passes[-1].reductions and not kept:
+        *_, reducing, writing = passes
+        inner = [n for n in writes if kernel.instructions[n].loop]
+        statements[statements.index(reducing)] = scheduler.sweep(writing.loop, [*reducing.reductions], inner, set())
+        statements.remove(writing)
+    return tuple(statements)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,7 @@ class Limits(NamedTuple):
     units: int
     is_cpu: bool = False
     has_tensor_cores: bool = False
+    has_warpgroups: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,9 @@ class Tiling:
 
     A worker holds `own_rows` by `own_columns` of them: it is an item, or with `tensor` a warp. `slices` workers share
     each sum, and divide the depth. An item's columns come in vectors of `run`. All are powers of two.
+
+    With `warpgroups`, four warps drive the tensor cores together, the depth is 128 bytes, and the limits of
+    OpenCL on local memory do not hold.
     """
 
     rows: int
@@ -37,6 +41,7 @@ class Tiling:
     run: int = 4
     stages: int = 2
     tensor: bool = False
+    warpgroups: bool = False
 
     @property
     def group_size(self) -> int:
@@ -60,6 +65,8 @@ class Tiling:
         """The elements of local memory for one operand's tile. Tensor cores take float16 tiles either way round."""
         if not self.tensor:
             return self.depth * (side + self.margin)
+        if self.warpgroups:
+            return side * self.depth
         lines = max(side, self.depth) if itemsize == 2 else side
         return side * self.depth + lines * TENSOR_MARGIN_BYTES // itemsize
 
@@ -82,7 +89,8 @@ class Tiling:
 
 
 class Problem(NamedTuple):
-    """`itemsize` is that of the operands. They are `aligned` if both can be fetched 16 bytes at a time."""
+    """`itemsize` is that of the operands. They are `aligned` if both can be fetched 16 bytes at a time, and
+    `along_depth` if that is the way in which both are."""
 
     batch: int
     rows: int
@@ -90,6 +98,7 @@ class Problem(NamedTuple):
     depth: int
     itemsize: int
     aligned: bool
+    along_depth: bool = False
 
 
 class Pace(NamedTuple):
@@ -116,6 +125,16 @@ TENSOR_TILINGS = {
     Tiling(64, 64, 64, 32, 32, tensor=True): Pace(5.7, 2),
     Tiling(32, 32, 128, 16, 32, slices=4, tensor=True): Pace(2.5, 1.2),
 }
+WARPGROUP_TILINGS = {
+    Tiling(rows, columns, 64, 16, columns, stages=stages, tensor=True, warpgroups=True): pace
+    for rows, columns, stages, pace in (
+        (256, 128, 4, Pace(12.4, 2)),
+        (128, 128, 3, Pace(6.7, 3)),
+        (64, 128, 4, Pace(4.2, 1.8)),
+        (128, 64, 3, Pace(4.9, 2.6)),
+        (64, 64, 4, Pace(3.1, 1.9)),
+    )
+}
 # Each element that is fetched alone takes registers, so the tile is small and the group is large. A float16 matmul
 # at 2047: 268 us, against 514 without tensor cores.
 UNALIGNED_TENSOR_TILING = Tiling(64, 64, 32, 16, 32, tensor=True)
@@ -133,8 +152,11 @@ def choose_tiling(problem: Problem, limits: Limits, group_size: int) -> Tiling:
         times = {
             tiling: _time(tiling, pace, problem, limits)
             for tiling, pace in family.items()
-            if tiling.group_size <= group_size
-            and tiling.local_bytes(tiling.held_itemsize(problem.itemsize)) <= limits.local_bytes
+            if tiling.warpgroups
+            or (
+                tiling.group_size <= group_size
+                and tiling.local_bytes(tiling.held_itemsize(problem.itemsize)) <= limits.local_bytes
+            )
         }
         if times:
             return min(times, key=times.__getitem__)
@@ -146,7 +168,10 @@ def _families(problem: Problem, limits: Limits) -> Iterator[dict[Tiling, Pace]]:
         yield {CPU_TILING: Pace()}
     else:
         if limits.has_tensor_cores and problem.itemsize <= 2:
-            aligned = {tiling.for_itemsize(problem.itemsize): pace for tiling, pace in TENSOR_TILINGS.items()}
+            # Warpgroups read 16-bit tiles either way round, but 8-bit ones only along the depth.
+            is_readable = limits.has_warpgroups and (problem.itemsize == 2 or problem.along_depth)
+            listed = TENSOR_TILINGS | WARPGROUP_TILINGS if is_readable else TENSOR_TILINGS
+            aligned = {tiling.for_itemsize(problem.itemsize): pace for tiling, pace in listed.items()}
             yield aligned if problem.aligned else {UNALIGNED_TENSOR_TILING: Pace()}
         itemsize = max(problem.itemsize, 4)
         yield {
