@@ -1,5 +1,6 @@
-"""Spares the writes that stencils would make in vain."""
+"""Spares the writes that stencils and solvers would make in vain."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,16 +27,19 @@ def _users(nodes: list[Node]) -> dict[Node, list[Node]]:
 
 
 def read_back(outputs: Sequence[Node]) -> list[Node]:
-    """Equal outputs in which a value that was written to an array is read from there, if its neighbours are too.
+    """Equal outputs in which a value that was written to an array is read from there, if its neighbours are too, or
+    if it is reduced after the last write.
 
-    It would otherwise be computed again, or be stored twice.
+    It would otherwise be computed again, perhaps from a copy of what it replaced, or be stored twice.
     """
     nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
     users, sources = _users(nodes), dict[tuple[Node, Node], Node]()  # by user and value
+    reduced = _reduced_last(nodes)
     for node in nodes:
         if node.op == Op.UPDATE and len(users[value := node.args[1]]) > 1 and value.op != Op.BUFFER:
             shape = node.attribute.shape
-            if any(user.op == Op.VIEW and same(user.shape, shape) for user in users[node]) and same(value.shape, shape):
+            is_read = value in reduced or any(user.op == Op.VIEW and same(user.shape, shape) for user in users[node])
+            if is_read and same(value.shape, shape):
                 overwriters = (user for user in users[node] if user.op in OVERWRITING and user.args[0] is node)
                 end = next((user.serial for user in overwriters), math.inf)
                 sources |= {(user, value): node for user in users[value] if node.serial < user.serial < end}
@@ -48,6 +52,15 @@ def read_back(outputs: Sequence[Node]) -> list[Node]:
         return with_args(node, [graph.view(copies[it], it.attribute) if it else copies[arg] for arg, it in pairs])
 
     return rewrite(outputs, visit) if sources else list(outputs)
+
+
+def _reduced_last(nodes: list[Node]) -> set[Node]:
+    """The terms of the reductions that follow all updates, and what those are computed from since."""
+    found: set[Node] = set()
+    for node in itertools.takewhile(lambda node: node.op != Op.UPDATE, reversed(nodes)):
+        if node.op == Op.REDUCE or node in found:
+            found.update(node.args)
+    return found
 
 
 def borders_only(outputs: Sequence[Node]) -> list[Node]:
