@@ -20,9 +20,12 @@ class Lines(NamedTuple):
 
 
 def transpose(
-    memory: VectorMemory, to: Lines, source: Lines, dtype: DType, largest_block: int = _LARGEST_BLOCK
+    memory: VectorMemory, to: Lines, source: Lines, dtype: DType, largest_block: int = _LARGEST_BLOCK, ahead: int = 0
 ) -> None:
-    """Element n of each line of `source` goes to line n of `to`. The two do not overlap."""
+    """Element n of each line of `source` goes to line n of `to`. The two do not overlap.
+
+    What lies `ahead` lines further on in the source is prefetched.
+    """
     code, dtype = memory.code, stored_as(dtype)
     block = min(largest_block, memory.emitter.target.vector_bytes // dtype.itemsize)
 
@@ -34,6 +37,8 @@ def transpose(
             # The last block each way is moved back, to end with the last line.
             line, element = first.at_most(source.number - block), second.at_most(to.number - block)
             vectors = [memory.read(at(source, line + n, element), dtype, block) for n in range(block)]
+            for n in range(block if ahead else 0):
+                memory.prefetch(at(source, line + (n + ahead), element), 1)
             for n, vector in enumerate(_transposed(vectors)):
                 memory.write(at(to, element + n, line), vector)
         with singly, code.loop(0, source.number) as line:

@@ -185,6 +185,7 @@ class ProductPlan:
             panel_stride=right.stride,
             last_panel=right.last,
             left_step=walk.step,
+            left_asked=_asked_of_rows(walk, weights, rows * groups),
             right_step=right.step,
             rows_per_group=rows if product.kind == ProductKind.MATMUL else 0,
             columns_per_group=0 if product.kind == ProductKind.MATMUL else weights.columns,
@@ -384,6 +385,14 @@ def _segments_per_part(product: Product, segments: Axes, rows: int, groups: int)
         return len(segments)
     depth = most(_SHORTEST_PART, _READ_PER_SUM * rows * columns // (rows + columns))
     return -(-depth // segments[0][1]) if terms >= _FEWEST_PARTS * depth and groups == 1 else len(segments)
+
+
+def _asked_of_rows(walk: _Walk, weights: Weights, rows: int) -> int:
+    """The bytes in a row, if short rows follow one another, come from afar, and are used too seldom to hide that."""
+    pitch = walk.rows[-1][1] if walk.rows else 0
+    if weights.panels > _FEW_PANELS or weights.runs > 1 or not walk.step < pitch <= _PAGE:
+        return 0
+    return pitch if rows * pitch > _CACHED_BYTES and pitch <= 2 * weights.run_steps * walk.step else 0
 
 
 def _suits_depthwise(product: Product) -> bool:

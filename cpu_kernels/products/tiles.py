@@ -17,6 +17,7 @@ from fusion.cpu_kernels.products.variants import (
     MOST_BLOCK_ROWS,
     OWN_WORDS,
     RIGHT,
+    SHORT_ROWS_AHEAD,
     ZEROS,
     TileVariant,
     TileWords,
@@ -140,10 +141,15 @@ class Tiles:
             top = code.variable(0)
             for size, stop in {height: rows - (height - 1), short: rows}.items():
                 with code.loop(top.get(), stop, size) as row:
+                    self._ask_for_rows(code.advance(left, code.cell(self.row_offsets, row).get()), size)
                     # Each tile asks for one line of every step of the next chunk, which arrives while this is used.
                     ahead = chunk_start.get() - chunk + row // height * CACHE_LINE % self.panel.step_bytes
                     self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first.equals(begin))
                     top.set(row + size)
+
+    def _ask_for_rows(self, start: Value, height: int) -> None:
+        with self.code.loop(0, self.words.left_asked * height, CACHE_LINE) as offset:
+            self.memory.prefetch(self.code.advance(start, offset + SHORT_ROWS_AHEAD), 1)
 
     def _start_chunk(self, segment: Word, column: Word) -> None:
         """Prepare what all tiles of a chunk share."""
