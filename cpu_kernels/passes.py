@@ -208,6 +208,8 @@ class Passes:
         def masked_steps(first: Word, end: Word) -> None:
             follows_wide = not (self.variant.is_edge or self.variant.exceeds_cache)
             with self._masked(axis, first, end, follows_wide), self._down(band, ()):
+                if self.variant.exceeds_cache:
+                    self._ask_ahead(body)
                 write()
 
         if self.variant.is_edge:
@@ -395,6 +397,7 @@ class Passes:
         self, sweep: Pass, axis: int, start: Word, stop: Word, totals: Accumulators, follows_wide: bool
     ) -> None:
         with self._block(totals) as partial, self._masked(axis, start, stop, follows_wide) as span:
+            self._ask_ahead(sweep.body)
             self.iterate(sweep, partial, span)
 
     @contextmanager
@@ -413,8 +416,12 @@ class Passes:
         if not self._always_prefetches and self._prefetches is None:
             return
         with nullcontext() if self._always_prefetches else self.code.when(self._prefetches):
-            own = (statement for statement in body if isinstance(statement, int))
-            self.values.prefetch(own, self.variant.loops[0].axes[0], _PREFETCH_DISTANCE)
+            self._ask_ahead(body)
+
+    def _ask_ahead(self, body: Sequence[Statement]) -> None:
+        """Masked loads need this: without it, rows of 30 float64 came from memory at a quarter of the speed (Zen 5)."""
+        own = (statement for statement in body if isinstance(statement, int))
+        self.values.prefetch(own, self.variant.loops[0].axes[0], _PREFETCH_DISTANCE)
 
     def _kept_place(self, n: int) -> Value:
         values = self.values

@@ -160,7 +160,8 @@ def _transposed_rows(passes: Passes, body: Sequence[Statement], positions: list[
                 in_memory = Lines(values.address(n), values.stride(n, lane_axis), rows)
                 values.redirect(n, tile, axis, first)
                 if step.op == Op.LOAD:
-                    transpose(values.memory, in_tile, in_memory, step.dtype, ROW_BLOCK)
+                    ahead = STAGED_COLUMNS * values.variant.exceeds_cache
+                    transpose(values.memory, in_tile, in_memory, step.dtype, ROW_BLOCK, ahead)
                 else:
                     stores.append((in_memory, in_tile, step.dtype))
         passes.steps(lane_axis, first, first + rows, lambda: passes.run(body, 0), ())

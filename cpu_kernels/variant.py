@@ -122,7 +122,8 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
     """The variant that runs `launch` in this layout."""
     arrangements = [layout.loops[loop] for loop in range(len(launch.extents))]
     staged, arrangements[0] = _stage_transposes(launch, arrangements[0])
-    tile = _tile(launch, arrangements[0], target)
+    exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
+    tile = _tile(launch, arrangements[0], target, exceeds_cache)
     if len(arrangements) > 1 and not tile:
         staged = _stage_rows(launch, arrangements[0])
     places: list[tuple[int, int]] = []
@@ -148,7 +149,6 @@ def specialise(launch: Launch, layout: LaneLayout, target: Target) -> Specialise
         tile,
         staged,
     )
-    exceeds_cache = bytes_moved(launch, Op.LOAD) + bytes_moved(launch, Op.STORE) >= _STREAMED_BYTES
     variant = variant._replace(
         kept=_kept(launch, variant),
         trailing=_trailing(launch) if exceeds_cache or len(loops) > 1 else (),  # only prefetching asks
@@ -257,12 +257,13 @@ def _stage_rows(launch: Launch, outer: Arrangement) -> tuple[int, ...]:
     return tuple(staged)
 
 
-def _tile(launch: Launch, outer: Arrangement, target: Target) -> int:
+def _tile(launch: Launch, outer: Arrangement, target: Target, exceeds_cache: bool) -> int:
     """Columns are tiled when a fold in registers would take only a little from each of many distant rows."""
     kernel, lane_axis = launch.kernel, outer.order[-1]
     if len(kernel.parents) == 1 or not outer.vector or outer.short is not None:
         return 0
-    if launch.extents[0][lane_axis] <= 4 * register_lanes(kernel, target):
+    # From memory, a fold for each masked register of a row took twice as long as a tile.
+    if launch.extents[0][lane_axis] <= (1 if exceeds_cache else 4) * register_lanes(kernel, target):
         return 0
     for step in kernel.instructions:
         if step.op in MOVES and kernel.parents[step.loop] == 0:

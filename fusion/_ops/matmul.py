@@ -60,9 +60,10 @@ def stacked_sums(operands: Factors, batch: Shape) -> Any:
     (m, k), n = left.shape[-2:], right.shape[-1]
     rows = math.prod(batch) * m
     shares_right = math.prod(right.shape[:-2]) == 1
-    # Tiles gain by using each operand many times. A vector is for a reduction, unless its matrix can be streamed.
+    # Tiles gain by using each operand many times. A vector is for a reduction, unless its matrix can be streamed:
+    # by a kernel, or by BLAS if it is complex.
     has_vector = n == 1 or (rows if shares_right else m) == 1
-    if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind == "f":
+    if has_vector and not operands.quantized and left.dtype == right.dtype and left.dtype.kind in "fc":
         is_streamed = shares_right and _is_worth_streaming(right.reshape(k, n), rows)
         has_vector = not (is_streamed or (n == 1 and not batch and _is_worth_streaming(left.T, 1)))
     if left.dtype.kind == "c" and not has_vector and left.size and right.size:
