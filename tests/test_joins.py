@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 
 import fusion as fx
 from fusion._plan.picking import by_position
+from fusion.core.edges import with_edges
+from fusion.core.verify import verify_kernel
 from tests.launches import best_backend
 from tests.random_programs import random_program
 from tests.test_random_programs import check_jitted, check_lazy
@@ -71,6 +73,28 @@ def test_a_device_stores_no_large_join(monkeypatch, function, is_picked):
     assert sum(kernel.bytes_written for kernel in kernels) == x.nbytes and (len(kernels) == 1) == is_picked
 
 
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("constant", "f4"), ("constant", "f2"), ("constant", "u1"), ("edge", "f8"), ("reflect", "i4")]
+)
+def test_edges_and_corners_share_a_kernel(monkeypatch, device, mode, dtype):
+    def blurred(u):
+        p = np.pad(u * u, 1, mode, **({"constant_values": ((2, 3), (4, 5))} if mode == "constant" else {}))
+        return sum((i + 3 * j + 2) * p[i : i + 301, j : j + 300] for i in range(3) for j in range(3))
+
+    def watched(launches):
+        shared = with_edges(launches)
+        edges.extend(launch.kernel for launch in shared if launch.is_edge)
+        return shared
+
+    edges, x = [], np.random.default_rng(0).integers(0, 5, (301, 300)).astype(dtype)
+    monkeypatch.setattr("fusion._plan.costs.BOXES_ON_HOST", 1000)
+    monkeypatch.setattr("fusion._plan.costs.BOXES_ON_DEVICE", 1000)
+    monkeypatch.setattr(f"fusion.{'cpu' if device == 'cpu' else 'gpu'}_kernels.backend.with_edges", watched)
+    assert_array_equal(fx.jit(blurred, device=device, strict=True)(x), blurred(x), strict=True)
+    assert len(edges) >= 8 and len(set(edges)) == 1
+    verify_kernel(edges[0])
+
+
 def ends_of_a_computed_array(u):
     y = np.sqrt(u.ravel() + 2)
     return np.concatenate([y[:3], y[-5:]])
@@ -117,6 +141,8 @@ def at_any_size(request, monkeypatch):
     elif how == "boxes":
         monkeypatch.setattr("fusion._plan.costs.BOXES_ON_HOST", 2)
         monkeypatch.setattr("fusion._plan.costs.BOXES_ON_DEVICE", 2)
+        monkeypatch.setattr("fusion.core.edges._LEAST_INTERIOR", 2)
+        monkeypatch.setattr("fusion.core.edges._THINNESS", 2)
     with fx.use_device("cpu" if where == "the CPU" else best_backend().info.name):
         yield
 

@@ -27,9 +27,10 @@ from fusion._jit.residence import Residence
 from fusion._jit.script import Verdict
 from fusion._jit.sites import Site, Variant, is_miss, shapes_of
 from fusion._jit.source import definition_of
-from fusion._jit.splitting import Piece, SplitFunction, head_of, is_reflective, split_of
+from fusion._jit.splitting import Piece, SplitFunction, is_reflective, split_of
 from fusion._jit.wrappers import is_bound, is_function, is_jitted
 from fusion.core import float_errors
+from fusion.core.collecting import uncollected
 from fusion.core.sizes import today
 
 # A loop over single elements is no kernel. A time step that sets its boundaries is no such loop.
@@ -86,7 +87,7 @@ class Drivers:
             is_library = libraries.is_library(function) and function is not self.function
             if is_library and not may_be_library:
                 return None
-            found = self._found[key] = self._compile(function, is_library), (code, namespace, wrapped)
+            found = self._found[key] = uncollected(self._compile, function, is_library), (code, namespace, wrapped)
         return None if found[0] is None or (found[0].is_library and not may_be_library) else found[0]
 
     def is_users(self, function: types.FunctionType) -> bool:
@@ -114,7 +115,18 @@ class Drivers:
 class Run:
     """With a `report`, the call is only being explained: regions are recorded for it, and all runs as written."""
 
-    __slots__ = ("accesses", "balances", "drivers", "effort", "entries", "gain", "is_careful", "report", "residence")
+    __slots__ = (
+        "accesses",
+        "balances",
+        "drivers",
+        "effort",
+        "entries",
+        "gain",
+        "is_careful",
+        "report",
+        "residence",
+        "token",
+    )
 
     def __init__(self, drivers: Drivers, report: Report | None = None) -> None:
         home = drivers.options.placement.home
@@ -122,6 +134,7 @@ class Run:
         self.residence = None if home is None or report is not None else Residence(home)
         self.is_careful = home is not None or drivers.strict or report is not None
         self.gain = 0.0  # so far, over running undecorated
+        self.token = object()  # stands for this call, and keeps nothing alive
         self.accesses = 0
         self.effort = 0.0  # that has gone into compiling the functions of libraries
         self.balances: dict[Piece, float] = {}  # of each loop
@@ -329,9 +342,8 @@ class Visitor:
         piece, *others = self.driver.split.pieces[outcome.done : outcome.stop]
         callee = effects.callee_of(piece, variables)
         is_entered = obstacle is not None and callee is not None and self._entered(callee) is not None
-        if run.residence is not None:
-            heads = [part for each in (piece, *others) for part in head_of(each.node)]
-            run.residence.share(effects.operands_of(heads, variables))
+        if run.residence is not None and run.residence.has_copies:
+            run.residence.share(effects.operands_of((piece, *others), variables))
             is_blind = outcome.is_known or is_entered or (not others and effects.is_blind(piece, variables))
             if not is_blind:
                 self.call_back()
@@ -358,7 +370,7 @@ class Visitor:
             )
             return region, arrays, functools.partial(self._variant, region, number, taken) if taken else None
 
-        return loop.run(self.counters.get(loop.number), variables, run.residence, record)  # type: ignore[no-any-return]
+        return loop.run(run.token, self.counters.get(loop.number), variables, run.residence, record)  # type: ignore[no-any-return]
 
     def _loop(self, number: int, variables: dict[str, Any]) -> Outcome | None:
         """What the loop that begins here gives as machine code. None if no replay applies."""

@@ -9,6 +9,7 @@ from fusion._jit.source import Definition, body_of
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_INNER: dict[type, str] = {**dict.fromkeys((*FUNCTIONS, ast.ClassDef), "body"), ast.comprehension: "target"}
 
 
 class Scope(NamedTuple):
@@ -23,10 +24,12 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while stack:
         node = stack.pop()
         yield node
-        for field, value in ast.iter_fields(node):
-            is_inner = field == "body" and isinstance(node, (*FUNCTIONS, ast.ClassDef))
-            if not is_inner and not (field == "target" and isinstance(node, ast.comprehension)):
-                stack += [each for each in (value if type(value) is list else [value]) if isinstance(each, ast.AST)]
+        inner = _INNER.get(type(node), "ctx")
+        for field in node._fields:
+            if type(value := None if field == inner else getattr(node, field, None)) is list:
+                stack += [each for each in value if isinstance(each, ast.AST)]
+            elif isinstance(value, ast.AST):
+                stack.append(value)
 
 
 def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
