@@ -1,8 +1,8 @@
 """ONNX models beside ONNX Runtime, at equal threads: `python -m bench.models`.
 
 The weights are downloaded on the first run. Sentences have lengths that neither session has seen. "lead" is the
-median over the runs, and "in all" is of their sum, with all recording. "first" is the seconds of loading and the first
-result in a new process, with a warm cache and `onnx` already imported.
+median over the runs. "later" is of the sum of all but the first, and "in all" of all, with the recording in the first.
+"first" is the seconds of loading and the first result in a new process, with a warm cache and `onnx` already imported.
 """
 
 import argparse
@@ -30,7 +30,9 @@ from examples import resnet18
 FIRST = """
 import pickle, sys, time, onnx, fusion.onnx
 feeds, start = pickle.load(sys.stdin.buffer), time.perf_counter()
-fusion.onnx.InferenceSession(*sys.argv[1:]).run(None, feeds)
+session = fusion.onnx.InferenceSession(*sys.argv[1:])
+for each in feeds:
+    session.run(None, each)
 print(time.perf_counter() - start)
 """
 
@@ -119,23 +121,28 @@ def timed(session, all_feeds):
     return times, results
 
 
+def in_new_process(path, device, all_feeds):
+    command = [sys.executable, "-c", FIRST, path, device]
+    return float(subprocess.run(command, input=pickle.dumps(all_feeds), capture_output=True, check=True).stdout)
+
+
 def race(name, threads, device):
     make_model, make_feeds, count = MODELS[name]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     with tempfile.TemporaryDirectory() as folder:
         path, feeds = str(make_model(Path(folder))), make_feeds(np.random.default_rng(0), count)
-        timed(fx.onnx.InferenceSession(path, device), feeds)  # which fills the disk cache
-        command = [sys.executable, "-c", FIRST, path, device]
-        first = float(subprocess.run(command, input=pickle.dumps(feeds[0]), capture_output=True, check=True).stdout)
+        in_new_process(path, device, feeds)  # which fills the disk cache
+        first = in_new_process(path, device, feeds[:1])
         ours, got = timed(fx.onnx.InferenceSession(path, device), feeds)
         theirs, expected = timed(onnxruntime.InferenceSession(path, options), feeds)
     likeness = min(np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(got, expected, strict=True))
-    leads = statistics.median(b / a for a, b in zip(ours, theirs, strict=True)), sum(theirs) / sum(ours)
+    lead = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+    later, in_all = sum(theirs[1:]) / sum(ours[1:]), sum(theirs) / sum(ours)
     medians = {"fusion": statistics.median(ours), "onnxruntime": statistics.median(theirs)}
-    figures.record(name, medians | {"lead in all": leads[1], "fusion first": first})
+    figures.record(name, medians | {"lead later": later, "lead in all": in_all, "fusion first": first})
     cells = "".join(f"{statistics.median(each) * 1e3:9.2f}" for each in (ours, theirs))
-    print(f"{name:16}{cells}{leads[0]:8.2f}{leads[1]:8.2f}{first:7.2f}{likeness:13.6f}", flush=True)
+    print(f"{name:16}{cells}{lead:8.2f}{later:8.2f}{in_all:8.2f}{first:7.2f}{likeness:13.6f}", flush=True)
 
 
 def main():
@@ -145,7 +152,7 @@ def main():
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
     fx.set_num_threads(options.threads)
-    print(f"{'median ms':16}{'fusion':>9}{'ORT':>9}{'lead':>8}{'in all':>8}{'first':>7}{'correlation':>13}")
+    print(f"{'median ms':16}{'fusion':>9}{'ORT':>9}{'lead':>8}{'later':>8}{'in all':>8}{'first':>7}{'correlation':>13}")
     for name in options.names or MODELS:
         race(name, options.threads, options.device)
 

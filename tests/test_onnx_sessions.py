@@ -222,10 +222,11 @@ def test_wrong_feeds(names, feeds, error, cause):
 
 
 def test_an_index_out_of_bounds(device):
-    session = fx.onnx.InferenceSession(model_of("y = Gather (w, ids)", {"ids": np.array([1])}, {"w": W}), device)
-    with pytest.raises(IndexError, match="40"):
+    text = "rows = Gather (w, ids) y = Neg (rows)"
+    session = fx.onnx.InferenceSession(model_of(text, {"ids": np.array([1])}, {"w": W}), device)
+    with pytest.raises(IndexError, match=r"(?s)40.*the Gather node 'rows'"):
         session.run(None, {"ids": np.array([1, 40])})
-    assert np.array_equal(session.run(None, {"ids": np.array([1, -1])})[0], W[[1, -1]])
+    assert np.array_equal(session.run(None, {"ids": np.array([1, -1])})[0], -W[[1, -1]])
 
 
 def test_weights_in_another_file(tmp_path):

@@ -202,7 +202,7 @@ def _holds_sizes(kind: Any) -> bool:
 
 
 def parts_of(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple) else [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return value if isinstance(value, tuple) else [getattr(value, name) for name in value.__dataclass_fields__]
 
 
 def varies(value: Any) -> bool:

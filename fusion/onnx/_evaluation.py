@@ -14,7 +14,10 @@ from fusion._array.array import Array
 from fusion._array.bfloat16 import in_float32
 from fusion._array.operands import as_array, elementwise
 from fusion._array.qarray import QArray
+from fusion._array.recording import process_wide
+from fusion._array.trace import active
 from fusion.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, HostArray, Shape
+from fusion.core.graph import GUARDED
 from fusion.core.sizes import Size, pinned
 from fusion.onnx._graph import ModelNode
 from fusion.onnx._registry import Form, Trait
@@ -117,11 +120,14 @@ def results(node: ModelNode, operands: Sequence[Any], attributes: dict[str, Any]
     function = node.operator.function
     try:
         outcome = (function if node.has(Trait.ANY_DTYPE) else partial(in_float32, function))(*operands, **attributes)
+        outcomes = outcome if isinstance(outcome, tuple | list) else [outcome]
+        if active.get() is None:  # an index out of bounds would else be raised by whichever node made the work run
+            unchecked = [each._storage for each in outcomes if isinstance(each, Array) and each._node.flags & GUARDED]
+            process_wide.evaluate(unchecked)
     except Exception as error:
         if not getattr(error, "__notes__", None):
             error.add_note(f"in {node}")
         raise
-    outcomes = outcome if isinstance(outcome, tuple | list) else [outcome]
     if any(node.outputs[len(outcomes) :]):
         raise ValueError(f"{node} has {len(node.outputs)} outputs, but gives {len(outcomes)}")
     return {name: _settled(value) for name, value in zip(node.outputs, outcomes, strict=False) if name}

@@ -11,6 +11,7 @@ from fusion._array.array import Array
 from fusion._jit.explanation import Explanation
 from fusion._run.devices import checked_name, choose, use_device
 from fusion.core.backend import DeviceInfo
+from fusion.core.collecting import uncollected
 from fusion.core.dtypes import HostArray
 from fusion.core.tracebacks import trimming
 from fusion.onnx._constants import Constants
@@ -34,13 +35,13 @@ class InferenceSession:
             raise TypeError(f"a model is a path or bytes, such as model.SerializeToString(), not a {kind}")
         self.device = choose(None if device is None else checked_name(device), []).backend.info.name
         self._name = os.path.basename(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else "model"
-        self._graph = graph = load(path_or_bytes)
+        self._graph = graph = uncollected(load, path_or_bytes)
         with use_device("cpu"):
-            constants = Constants(graph, self.device)
+            constants = uncollected(Constants, graph, self.device)
         graph.constants.clear()
         self._stages = functools.lru_cache(maxsize=16)(functools.partial(Stages, graph, constants))
         self._all = tuple(each.name for each in graph.outputs)
-        self._stages(self._all)
+        uncollected(self._stages, self._all)
 
     def get_inputs(self) -> list[NodeArg]:
         """What must be fed, each with its `name`, `type` and `shape`."""
