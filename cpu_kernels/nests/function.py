@@ -18,6 +18,7 @@ from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.vector import Emitter, Vector
 
 _RARELY = [1, 100_000]
+_STATE, _NEXT_DOUBLE = 0, 3  # words of NumPy's `bitgen_t`
 
 
 class Scopes:
@@ -138,7 +139,12 @@ class NestFunction:
             return from_stored(element, value.dtype)
         if value.op is Origin.DRAW:
             args = [self.get(each).value for each in value.args]
-            call = self.emitter.intrinsic(value.attribute, scalar_type(value.dtype), args)
+            callee, kind = value.attribute, scalar_type(value.dtype)
+            if callee == "random_standard_uniform":  # which only calls the generator's own function
+                state, function = (self.code.cell(self.word(value.args[0]), n).get() for n in (_STATE, _NEXT_DOUBLE))
+                call = self.code.call(function, kind, state)
+            else:
+                call = self.emitter.intrinsic(callee, kind, args)
             return Vector(self.emitter, self.scopes.mark(call), value.dtype)
         _, address, size = self._buffers[value.attribute]
         if value.attribute not in self._fixed:

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from fusion.core import nest
 from fusion.core.dtypes import BOOL, INT64
-from fusion.core.nest import LOST, Origin, Repeat, Slot, Statement, Value, statements_in
+from fusion.core.nest import LOST, Origin, Repeat, Roots, Slot, Statement, Value, statements_in
 from fusion.core.nest_lanes import Spread, Variation
 from fusion.core.nest_passes import cycles_of, is_left
 from fusion.core.operations import Op
@@ -30,7 +30,8 @@ def lanes_of(target: Target) -> int:
 
 class LaneWriter:
     def __init__(self, function: NestFunction, loop: Repeat) -> None:
-        self.function, self.loop, self.spread = function, loop, Variation(loop).of
+        self.function, self.loop, self.variation = function, loop, Variation(loop)
+        self.spread = self.variation.of
         self.code, self.builder, self.emitter = function.code, function.builder, function.emitter
         self.memory, self.lanes = VectorMemory(self.code, self.emitter), lanes_of(self.emitter.target)
         self.none = self.emitter.constant(False, BOOL, self.lanes)
@@ -38,9 +39,12 @@ class LaneWriter:
         self._slots: dict[Any, Any] = {}  # also the mask, and the lanes that wait at the end of each block and loop
 
     def write(self, begin: Word, end: Word) -> None:
-        with self.code.loop(begin, end, self.lanes, exact=True) as first:
+        step: Any = self.lanes
+        if self.loop.unless is not None:
+            step = self.code.select(self.function.get(self.loop.unless).value, 1, self.lanes)
+        with self.code.loop(begin, end, step, exact=True) as first:
             self.function.values[self.loop.counter] = Vector(self.emitter, first.value, INT64)
-            self.mask = self.memory.storing(Span(self.lanes, (end - first).at_most(self.lanes)))
+            self.mask = self.memory.storing(Span(self.lanes, (end - first).at_most(step)))
             self._round(self.loop)
 
     def _get(self, key: Any, dtype: Any = BOOL) -> Vector:
@@ -72,21 +76,34 @@ class LaneWriter:
         """Those of the current lanes."""
         return self.mask.select(self.vector(condition) if holds else ~self.vector(condition), self.none)
 
-    def _move(self, base: Value, offset: Value, dtype: Any, value: Vector | None) -> Any:
+    def _move(self, base: Value, offset: Value, dtype: Any, roots: Roots, value: Vector | None) -> Any:
         """A load, or with a value a store."""
-        stored, builder = stored_as(dtype), self.builder
+        stored, builder, code = stored_as(dtype), self.builder, self.code
         kind, name = vector_type(stored, self.lanes), f"v{self.lanes}{element_type(stored).intrinsic_name}"
-        if not self.spread(base) and self.spread(offset) is Spread.NEXT:
-            place = self.memory.at(self.code.pointer(self.function.word(base)), self.function.word(offset), dtype)
-            name = f"{'load' if value is None else 'store'}.{name}.p0"
-        else:
+
+        def masked(name: str, place: Any) -> Any:
+            operands = [place, INT(stored.itemsize), self.mask.value]
+            operands = [*operands, ir.Constant(kind, None)] if value is None else [to_stored(value).value, *operands]
+            call = self.emitter.intrinsic(f"llvm.masked.{name}", kind if value is None else VOID, operands)
+            self.function.scopes.mark(call, roots)
+            return self.none if value is not None else Vector(self.emitter, call, stored)
+
+        def side_by_side(first: Word) -> Any:
+            place = self.memory.at(code.pointer(self.function.word(base)), first, dtype)
+            return masked(f"{'load' if value is None else 'store'}.{name}.p0", place)
+
+        def apart() -> Any:
             addresses = self.vector(base) + self.vector(offset) * stored.itemsize
             place = builder.inttoptr(addresses.value, ir.VectorType(POINTER, self.lanes))
-            name = f"{'gather' if value is None else 'scatter'}.{name}.v{self.lanes}p0"
-        operands = [place, INT(stored.itemsize), self.mask.value]
-        if value is not None:
-            return self.emitter.intrinsic(f"llvm.masked.{name}", VOID, [to_stored(value).value, *operands])
-        return self.emitter.intrinsic(f"llvm.masked.{name}", kind, [*operands, ir.Constant(kind, None)])
+            return masked(f"{'gather' if value is None else 'scatter'}.{name}.v{self.lanes}p0", place)
+
+        if self.spread(base) or not self.variation.is_nearly_next(offset):
+            return apart()
+        if self.spread(offset) is Spread.NEXT:
+            return side_by_side(self.function.word(offset))
+        first = code.word(builder.extract_element((offsets := self.vector(offset)).value, INT(0)))
+        strays = self.mask.select(offsets.differs(self.memory.ramp(first, 1, offset.dtype, self.lanes)), self.none)
+        return self.emitter.branch(strays.any(), apart, lambda: side_by_side(first))
 
     def _value(self, value: Value) -> None:
         function = self.function
@@ -97,8 +114,8 @@ class LaneWriter:
         elif value.op is Origin.READ:
             self._vectors[value] = self._get(value.attribute, value.dtype)
         else:
-            load = function.scopes.mark(self._move(value.args[0], value.args[1], value.dtype, None), value.attribute)
-            self._vectors[value] = from_stored(Vector(self.emitter, load, stored_as(value.dtype)), value.dtype)
+            load = self._move(value.args[0], value.args[1], value.dtype, value.attribute, None)
+            self._vectors[value] = from_stored(load, value.dtype)
 
     def _assign(self, slot: Slot, value: Value) -> None:
         if self.spread(slot):
@@ -131,7 +148,7 @@ class LaneWriter:
                 case nest.Assign(slot, value):
                     self._assign(slot, value)
                 case nest.Store(base, offset, value, roots):
-                    self.function.scopes.mark(self._move(base, offset, value.dtype, self.vector(value)), roots)
+                    self._move(base, offset, value.dtype, roots, self.vector(value))
                 case nest.Check(condition):
                     self.function.end_if(self._where(condition, holds=False).any(), LOST)
                 case nest.Branch():

@@ -179,7 +179,8 @@ class _Writer(NestFunction):
         for n, value in enumerate(captured):
             self.builder.store(self.get(value).value, code.advance(captures, n * _CAPTURE_BYTES))
         rounds, poll = _define_rounds(self, loop, captured), code.module.globals[context.POLL]
-        work, lanes = count.at_most(1 << 31) * cost, loop.has_lanes * lanes_of(self.emitter.target) or 1
+        lanes = loop.has_lanes * lanes_of(self.emitter.target) or 1
+        work = count.at_most(1 << 31) * cost // max(lanes // 2, 1)
         self.spend(work + count)
         self.poll()
         dispatch, pool = (code.cell(self.words, field).get() for field in (context.DISPATCH, context.POOL))

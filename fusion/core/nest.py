@@ -137,7 +137,7 @@ class Repeat:
 
     If it has a `cost`, the cycles of one round, and that is not 0, its rounds may run in any order. They then assign no
     slot that is read outside them, and have the buffers that they reserve to themselves. The same holds, whatever
-    the cost, of one that `has_lanes`. The counter starts at `first`, if there is one.
+    the cost, of one that `has_lanes`, `unless` that condition holds. The counter starts at `first`, if there is one.
     """
 
     count: Value | None
@@ -145,6 +145,7 @@ class Repeat:
     body: list["Statement"] = field(default_factory=list)
     cost: Value | None = None
     has_lanes: bool = False
+    unless: Value | None = None
     first: Value | None = None
 
 
@@ -230,7 +231,7 @@ def operands_of(statement: Statement) -> list[Value]:
         case Value():
             found: Any = statement.args
         case Repeat():
-            found = statement.count, statement.cost, statement.first
+            found = statement.count, statement.cost, statement.unless, statement.first
         case Sweep():
             found = statement.count, statement.first
         case Check():

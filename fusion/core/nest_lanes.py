@@ -1,5 +1,6 @@
 """Which independent loops of a nest run with a round in each lane of a vector, and what then differs between lanes."""
 
+import collections
 import enum
 
 from fusion.core.nest import (
@@ -23,6 +24,7 @@ from fusion.core.operations import PRIMITIVES, Op
 
 # A gather costs about as much as single loads, and a scatter more. So there must be this much other work for each.
 _CYCLES_PER_GATHER, _CYCLES_PER_SCATTER = 16, 32
+_KEEP_A_RUN = (Op.ADD, Op.CAST, Op.BITWISE_AND, Op.MINIMUM, Op.MAXIMUM)
 
 
 class Spread(enum.IntEnum):
@@ -39,12 +41,31 @@ class Variation:
     def __init__(self, loop: Repeat) -> None:
         self._spreads: dict[Value | Slot, Spread] = {loop.counter: Spread.NEXT}
         self.divergent: set[Block] = set()
+        self._given: dict[Slot, list[Value]] = collections.defaultdict(list)
+        for each in statements_in(loop.body):
+            if isinstance(each, Assign):
+                self._given[each.slot].append(each.value)
         known = None
         while known != (known := (dict(self._spreads), set(self.divergent))):
             self._walk(loop.body, is_divergent=False)
 
     def of(self, subject: Value | Slot | None) -> Spread:
         return Spread.SAME if subject is None else self._spreads.get(subject, Spread.SAME)
+
+    def is_nearly_next(self, subject: Value | Slot, seen: frozenset[Slot] = frozenset()) -> bool:
+        """Whether it goes up by 1 except where it wraps round or is cut off, as an index does at the end of a row."""
+        if self.of(subject) is not Spread.ANY or subject.dtype.kind != "i" or subject in seen:
+            return self.of(subject) is Spread.NEXT
+        if isinstance(subject, Slot):
+            moving = [each for each in self._given[subject] if self.of(each)]
+            return bool(moving) and all(self.is_nearly_next(each, seen | {subject}) for each in moving)
+        if subject.op is Origin.READ:
+            return self.is_nearly_next(subject.attribute, seen)
+        moving = [each for each in subject.args[subject.op is Op.WHERE :] if self.of(each)]
+        keeps = subject.op in _KEEP_A_RUN and len(moving) == 1
+        keeps |= subject.op in (Op.SUBTRACT, Op.REMAINDER) and moving == [subject.args[0]]
+        keeps |= subject.op is Op.WHERE and bool(moving)
+        return keeps and all(self.is_nearly_next(each, seen) for each in moving)
 
     def _of_value(self, value: Value) -> Spread:
         spreads = [*map(self.of, value.args)]
@@ -82,12 +103,14 @@ def _gains(loop: Repeat) -> bool:
         return False
     loops = [each for each in everything if isinstance(each, Repeat)]
     calls = any(each.op in PRIMITIVES and PRIMITIVES[each.op].transcendental for each in values)
-    if not loops and not calls and not any(isinstance(each, Check) for each in everything):
-        return False  # LLVM makes vectors of it
     variation = Variation(loop)
+    offsets = [each.args[1] for each in values if each.op is Origin.LOAD and variation.of(each.args[1]) is Spread.ANY]
+    wraps = any(map(variation.is_nearly_next, offsets))
+    if not loops and not calls and not wraps and not any(isinstance(each, Check) for each in everything):
+        return False  # LLVM makes vectors of it
 
     def is_spread(base: Value | Slot, offset: Value | Slot) -> bool:
-        return bool(variation.of(base)) or variation.of(offset) is Spread.ANY
+        return bool(variation.of(base)) or (variation.of(offset) is Spread.ANY and not variation.is_nearly_next(offset))
 
     def gains(body: list[Statement]) -> bool:
         cost = 0
@@ -111,3 +134,4 @@ def choose_lanes(body: list[Statement]) -> None:
         if loop.has_lanes and not inner:
             dense.add(loop)
         loop.has_lanes = loop.has_lanes and not any(x.has_lanes or x in dense for x in inner) and _gains(loop)
+        loop.unless = loop.unless if loop.has_lanes else None

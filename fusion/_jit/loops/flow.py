@@ -310,6 +310,9 @@ class Flow(Interpreter):
         accesses, roots, effects = len(sweeps.accesses), len(sweeps.roots), tracer.effects + self.returns
         with sweeps.repeating(*((None,) if rounds is None else (rounds.count, rounds.last))) as (loop, costs):
             self.top.values = entry | {name: each.read() for name, each in carriers.items()}
+            for name in carriers:
+                if type(view := self.top.values[name]) is type(entry.get(name)) is View:
+                    sweeps.first_extents.update(zip(view.shape, entry[name].shape, strict=True))
             tracer.distinct = distinct = [loop.counter]
 
             def run() -> bool:
@@ -327,6 +330,7 @@ class Flow(Interpreter):
             analysis = Independence(sweeps, since, distinct)
             own = sweeps.accesses[accesses:], set(sweeps.roots[roots:])
             tracer.share(loop, costs[0], functools.partial(analysis.condition, *own), is_users=True)
+            loop.has_lanes &= not analysis.is_doubtful
         if loop.cost is not None:
             tracer.independent[loop] = self.filename, node.lineno
         tracer.last_loop = loop

@@ -27,6 +27,7 @@ class Independence:
     def __init__(self, sweeps: Sweeps, since: int, distinct: list[Value]) -> None:
         self.sweeps, self.since, self.distinct = sweeps, since, distinct
         self.integers, self.prover = sweeps.integers, sweeps.prover
+        self.is_doubtful = False  # whether the condition asks more than that arrays which take turns are not one
 
     def condition(self, accesses: list[Access], own_roots: set[int]) -> Value | None:
         """What must hold before the loop, or None. Each round has the arrays with `own_roots` to itself."""
@@ -46,6 +47,7 @@ class Independence:
                 unproved[frozenset(map(id, wholes))] = wholes
             elif not self._are_apart(list(zip(write.positions, other.positions, strict=True))):
                 return None
+        self.is_doubtful = any(each.stands_for is None for wholes in unproved.values() for each in wholes)
         builder = self.sweeps.builder
         conditions = itertools.starmap(self.sweeps.are_apart, unproved.values())
         return functools.reduce(builder.both, conditions, builder.constant(True, BOOL))

@@ -286,9 +286,17 @@ class Integers:
         if self._power_of_two(right) is not None:
             return self.bitwise(Op.BITWISE_AND, left, self.constant(right.known - 1))
         left, right = self._dividing(operator.mod, left, right)
-        b = self.facts(right)
+        a, b = self.polynomial(left), self.facts(right)
         above = (b.polynomial - 1,) if b.low >= 0 else ()
-        return self._opaque(Op.REMAINDER, [left, right], Limits(min(0, b.low + 1), max(0, b.high - 1), (), above))
+        limits = Limits(min(0, b.low + 1), max(0, b.high - 1), (), above)
+        if b.low < 0 or b.high > UNREACHED or not self.prover.holds(a + b.polynomial, b.polynomial * 2 - a - 1):
+            return self._opaque(Op.REMAINDER, [left, right], limits)
+        value, zero = left, self.constant(0)  # within a period of its place, as a neighbour on a periodic grid is
+        if not self.is_natural(left):
+            value = self.choose(self.compare(Op.LESS, left, zero), self.add(left, right), value)
+        if not self.prover.holds(b.polynomial - a - 1):
+            value = self.choose(self.compare(Op.LESS, left, right), value, self.subtract(left, right))
+        return left if value is left else self.atom(self.builder.fresh(Op.CAST, INT64, value), limits)
 
     def _count(self, function: Callable[..., int], count: Value) -> Value:
         count = self.narrow(count)

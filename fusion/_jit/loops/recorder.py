@@ -222,7 +222,8 @@ class LoopRecorder(Tracer):
         if is_large or is_long:
             self.builder.block.pop()
             is_apart = condition()
-            loop.has_lanes = is_long and is_apart is not None and bool(is_apart.known)
+            loop.has_lanes = is_long and is_apart is not None
+            loop.unless = None if is_apart is None or is_apart.known else self.builder.negated(is_apart)
             if is_large and is_apart is not None:
                 loop.cost = self.builder.choose(is_apart, self.inputs.computed(cost), self.sweeps.zero)
                 self.shared[loop] = Sharing(rounds, cost)

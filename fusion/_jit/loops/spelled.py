@@ -161,27 +161,21 @@ def _along(a: Any, axis: Any) -> Any:
     return a if axis == 0 or (a.ndim == 1 and axis in (-1, None)) else a.swapaxes(0, axis)
 
 
-def _best(keeps: Any, a: Any, axis: Any = None) -> Any:
+def _best(extreme: Any, a: Any, axis: Any = None) -> Any:
     """The first extreme, or the first NaN."""
+    a = np.asarray(a)
     if axis is None and a.ndim > 1:
-        return _best(keeps, a.flatten())
-    if a.ndim == 2:
-        rows = _along(a, axis).T
-        places = np.empty(len(rows), np.intp)
-        for n in range(len(rows)):
-            places[n] = _best(keeps, rows[n])
-        return places
-    if not len(a := _along(a, axis)):
+        return _best(extreme, a.flatten())
+    a = a if axis is None else np.swapaxes(a, axis, -1)
+    if not (count := a.shape[-1]):
         raise ValueError
-    best, place = a[0], 0
-    for n in range(1, len(a)):
-        if not keeps(best, a[n]) and best == best:
-            best, place = a[n], n
-    return np.intp(place)
+    best = extreme(a, -1, keepdims=True)
+    places = np.where((a == best) | (a != a), np.arange(count), count).min(-1)
+    return places if a.ndim < 3 or axis in (-1, -2, a.ndim - 1, a.ndim - 2) else refused()
 
 
-SPELLED |= dict.fromkeys((np.argmax, "argmax"), functools.partial(_best, np.greater_equal))
-SPELLED |= dict.fromkeys((np.argmin, "argmin"), functools.partial(_best, np.less_equal))
+SPELLED |= dict.fromkeys((np.argmax, "argmax"), functools.partial(_best, np.max))
+SPELLED |= dict.fromkeys((np.argmin, "argmin"), functools.partial(_best, np.min))
 
 
 @spells(np.flip)
@@ -279,17 +273,17 @@ def taken(a: Any, index: Any) -> Any:
 
 
 def within(index: Any, extent: Any) -> Any:
-    if index.dtype.kind != "b":
-        for position in index:
-            if not -extent <= position < extent:
-                raise IndexError
+    if index.dtype.kind == "u" and (index >= extent).any():
+        raise IndexError
+    if index.dtype.kind == "i" and ((index >= extent) | (index < -extent)).any():
+        raise IndexError
     return index
 
 
 @spells(np.flatnonzero)
 def _flatnonzero(a: Any) -> Any:
     (count,) = a.shape
-    return taken(np.arange(count), a != 0)
+    return np.arange(count)[a != 0]
 
 
 @spells(np.nonzero, "nonzero")

@@ -52,6 +52,7 @@ class Sweeps(Indexing):
         self.loops: dict[Value, Repeat | Sweep] = {}  # those over the axes of arrays, by their counters
         self.rewritten: set[int] = set()  # the roots of those that are assigned to
         self.unlisted: dict[int, tuple[View, Hashable]] = {}  # by id, those in no list, each with its round
+        self.first_extents: dict[Value, Value] = {}  # for those that change from round to round
         self.serial_sizes: list[Polynomial] = []
         self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
 
@@ -145,7 +146,8 @@ class Sweeps(Indexing):
     def _note(self, array: ArrayValue) -> None:
         if isinstance(array, Formula) and array.stores != self.builder.stores:
             self.builder.refuse("an array is written to in the middle of an expression")
-        size = self.integers.polynomial(self.size_of(array.shape))
+        extents = (self.integers.polynomial(self.first_extents.get(each, each)) for each in array.shape)
+        size = math.prod(extents, start=Polynomial.of(1))
         self.sizes += [size] if self.prover.is_given(size) else []
 
     def formula(

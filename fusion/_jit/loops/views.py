@@ -152,11 +152,16 @@ class Indexing:
             return position
 
         def wrapped() -> Value:
+            limits = Limits(0, integers.facts(extent).high, (), (integers.polynomial(extent) - 1,))
+            own, length = integers.polynomial(index), integers.polynomial(extent)
+            if integers.prover.holds(own + length, length - own - 1):
+                is_negative = builder.compare(Op.LESS, index, 0)
+                value = builder.choose(is_negative, builder.apply(Op.ADD, INT64, index, extent), index)
+                return integers.atom(value, limits)
             builder.assign(position := Slot(INT64), index)
             branch = builder.emit(Branch(builder.negated(is_inside(index)), [], [], is_rare=True))
             with builder.inside(branch.then):
                 builder.assign(position, checked(builder.apply(Op.ADD, INT64, index, extent)))
-            limits = Limits(0, integers.facts(extent).high, (), (integers.polynomial(extent) - 1,))
             return integers.atom(builder.read(position), limits)
 
         is_natural = integers.is_natural(index)
