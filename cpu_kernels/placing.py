@@ -5,7 +5,7 @@ from llvmlite import ir
 from fusion.core.dtypes import INT32, INT64, signed_like
 from fusion.core.kernel import Kernel
 from fusion.core.operations import Op
-from fusion.cpu_kernels.code import INT, VOID, WORD, Operand, Value
+from fusion.cpu_kernels.code import INT, VOID, WORD, Operand, Value, Word
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick, to_stored
 from fusion.cpu_kernels.scans import is_count, true_lanes
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
@@ -48,6 +48,24 @@ def put(
     for lane in range(span.lanes):
         address = code.word(builder.extract_element(addresses.value, INT(lane)))
         memory.write(code.pointer(address), pick([values], [lane]))
+
+
+def append(memory: VectorMemory, address: Word, kept: Vector, parts: list[Vector]) -> Word:
+    """Write the elements that are kept, each with its parts in turn, and give the address after them.
+
+    There must be room for one more.
+    """
+    code, lanes, size = memory.code, kept.lanes, parts[0].dtype.itemsize
+    order = [part * lanes + lane for lane in range(lanes) for part in range(len(parts))]
+    values = pick([to_stored(each) for each in parts], order)
+    if _can_compress(memory.emitter, size, values.lanes):
+        _compress(memory, code.pointer(address), pick([kept], [each % lanes for each in order]), values)
+        return address + code.word(true_lanes(kept)) * (size * len(parts))
+    for lane in range(lanes):
+        memory.write(code.pointer(address), pick([values], range(lane * len(parts), (lane + 1) * len(parts))))
+        is_kept = code.builder.extract_element(kept.value, INT(lane))
+        address = address + code.select(is_kept, size * len(parts), 0)
+    return address
 
 
 def _can_compress(emitter: Emitter, size: int, lanes: int) -> bool:

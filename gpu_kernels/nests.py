@@ -46,7 +46,8 @@ def is_possible(whole: Nest, info: DeviceInfo) -> bool:
     dtypes, arrays = {each.dtype for each in values}, sum(each.op is Origin.ADDRESS for each in values)
     has_types = WIDE not in dtypes and (FLOAT64 not in dtypes or "float64" not in info.lacks)
     has_room = None not in sizes and sum(filter(None, sizes)) <= _MOST_SCRATCH
-    return has_types and has_room and len(whole.parameters) + arrays <= _MOST_ARGUMENTS
+    packs = any(isinstance(each, nest.Store) and each.keep is not None for each in statements_in(whole.body))
+    return has_types and has_room and not packs and len(whole.parameters) + arrays <= _MOST_ARGUMENTS
 
 
 class NestSource:

@@ -19,6 +19,9 @@ GROUPS = {
         len(x[x > i]) + ids[ids > i].size
         kept = x[x > i]; x[3] += 1; kept += i
         kept
+        z[x > i]
+        (ids > 2)[x > 1]
+        a.astype(np.float32)[a > 0.3 * i]
         a[a > 0.8] = a[a > 0.8] ** 2
         x[x < 2] += 0.5
         ids[ids > 4] = 1.5
@@ -53,6 +56,7 @@ GROUPS = {
         a[np.ix_(ids[:2], [i, 3, 1])] += 1
         a[ids.reshape(2, 3)]
         a[np.arange(6), ids] = i
+        np.argmax(a, 0) + a.argmin(1) + np.argmax(np.where(ids > 4 - i, np.nan, x)) + (a > 0.5).argmax()
         np.add.at(x, ids // 2, a[i])
     """,
     "solvers": """

@@ -6,8 +6,9 @@ from typing import Any
 from fusion.core.nest import Fold, Origin, Store, Sweep, Value
 from fusion.core.nest_passes import cycles_of
 from fusion.core.operations import Op
-from fusion.cpu_kernels.code import INT, Code, Operand, Word
+from fusion.cpu_kernels.code import INT, Code, Operand, Word, WordCell
 from fusion.cpu_kernels.memory import Span, VectorMemory, pick
+from fusion.cpu_kernels.placing import append
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
 
@@ -27,11 +28,17 @@ class SweepWriter:
         # A cheap body waits for its fold, and narrow registers leave room for two at a time.
         registers = 2 if emitter.target.vector_bytes < 64 or (self.folds and cycles_of(sweep.body) < _CHEAP) else 1
         self.lanes = min(registers * emitter.target.vector_bytes // widest, _MOST_LANES)
+        self._cursors: dict[Store, WordCell] = {}
         self._totals = [code.local(vector_type(each.value.dtype, self.lanes)) for each in self.folds]
 
     def write(self) -> list[tuple[Fold, Vector]]:
         """Gives the outcome of each fold."""
         code, lanes, count = self.code, self.lanes, self._word(self.sweep.count)
+        for each in self.sweep.body:
+            if isinstance(each, Store) and each.keep is not None:
+                self._cursors[each] = code.variable(
+                    self._word(each.base) + self._word(each.offset) * each.value.dtype.itemsize
+                )
         for fold, total in zip(self.folds, self._totals, strict=True):
             code.builder.store(self._splat(fold.identity).value, total)
         if cycles_of(self.sweep.body) > _MOST_TWICE:
@@ -81,10 +88,17 @@ class SweepWriter:
             return known[value]
 
         for each in self.sweep.body:
-            if isinstance(each, Store):
+            if isinstance(each, Store) and each.keep is not None:
+                parts = [vector(part) for part in (each.value, each.second) if part is not None]
+                cursor = self._cursors[each]
+                cursor.set(append(self.memory, cursor.get(), vector(each.keep) & self.memory.active(span), parts))
+            elif isinstance(each, Store):
                 assert each.stride is not None
                 pointer, step = self._place(each.base, each.offset, each.stride, start, each.value.dtype)
-                self.memory.store(pointer, vector(each.value), step, span)
+                if each.second is None:
+                    self.memory.store(pointer, vector(each.value), step, span)
+                else:
+                    self.memory.store_interleaved(pointer, [vector(each.value), vector(each.second)], span, None)
             elif isinstance(each, Fold):
                 n, terms = self.folds.index(each), vector(each.value)
                 terms = terms if span.count is None else self.memory.active(span).select(terms, vector(each.identity))

@@ -87,13 +87,18 @@ class Assign(NamedTuple):
 
 
 class Store(NamedTuple):
-    """In a sweep it has a `stride`, as a row has."""
+    """In a sweep it has a `stride`, as a row has. Or it puts the elements to `keep` side by side.
+
+    The elements of a `second` value each follow that of the first, and then there are no gaps.
+    """
 
     base: Value
     offset: Value
     value: Value
     roots: Roots
     stride: Value | None = None
+    keep: Value | None = None
+    second: Value | None = None
 
 
 class Fold(NamedTuple):

@@ -237,15 +237,28 @@ class Builder:
         return self.remembered(key, lambda: self.fresh(origin, dtype, *address, attribute=roots))
 
     def store(self, value: Value, roots: Roots, base: Value, offset: Value, stride: Value | None = None) -> None:
+        second = None
         if value.dtype.kind == "c":
             places = self._of_parts((base, offset) if stride is None else (base, offset, stride))
-            for part, place in zip(value.args, places, strict=True):
-                self.store(part, roots, *place)
-            return
+            if stride is None or stride.known != 1:
+                for part, place in zip(value.args, places, strict=True):
+                    self.store(part, roots, *place)
+                return
+            (value, second), (_, offset, stride) = value.args, places[0]
         self.written |= roots
         self._versions.update(roots)
         self.size += 1
-        (self._block if self._sweep is None else self._sweep.body).append(Store(base, offset, value, roots, stride))
+        store = Store(base, offset, value, roots, stride, None, second)
+        (self._block if self._sweep is None else self._sweep.body).append(store)
+
+    def pack(self, value: Value, keep: Value, roots: Roots, base: Value, offset: Value) -> None:
+        """In a sweep: the elements that are kept go side by side, from that offset on."""
+        assert self._sweep is not None
+        first, *rest = _parts(value)
+        self.written |= roots
+        self._versions.update(roots)
+        offset = self._whole(Op.MULTIPLY, offset, 2) if rest else offset
+        self._sweep.body.append(Store(base, offset, first, roots, None, keep, *rest))
 
     def fold(self, fold: Fold) -> None:
         assert self._sweep is not None

@@ -310,9 +310,6 @@ class Flow(Interpreter):
         accesses, roots, effects = len(sweeps.accesses), len(sweeps.roots), tracer.effects + self.returns
         with sweeps.repeating(*((None,) if rounds is None else (rounds.count, rounds.last))) as (loop, costs):
             self.top.values = entry | {name: each.read() for name, each in carriers.items()}
-            for name in carriers:
-                if type(view := self.top.values[name]) is type(entry.get(name)) is View:
-                    sweeps.first_extents.update(zip(view.shape, entry[name].shape, strict=True))
             tracer.distinct = distinct = [loop.counter]
 
             def run() -> bool:

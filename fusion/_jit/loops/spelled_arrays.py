@@ -206,6 +206,10 @@ def _ix(*args: Any) -> Any:
 
 def _positions(a: Any, indices: Any) -> Any:
     """The shape that they are broadcast to, and each of them flattened."""
+    if all([isinstance(each, np.ndarray) and each.ndim == 1 for each in indices]):  # noqa: C419
+        if any([len(each) != len(indices[0]) for each in indices]):  # noqa: C419
+            raise IndexError
+        return indices[0].shape, [within(each.copy(), a.shape[n]) for n, each in enumerate(indices)]
     zeros = np.intp(0)
     for each in indices:
         zeros = zeros + np.intp(0) * each

@@ -13,7 +13,7 @@ from fusion._jit.loops import thresholds
 from fusion._jit.loops.bounds import Limits, Polynomial
 from fusion._jit.loops.builder import Builder
 from fusion._jit.loops.integers import Integers
-from fusion._jit.loops.views import NEW, ArrayValue, Formula, Index, Indexing, Masked, View
+from fusion._jit.loops.views import NEW, Access, ArrayValue, Formula, Index, Indexing, Masked, View
 from fusion.core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from fusion.core.nest import Branch, Fold, Origin, Repeat, Slot, Sweep, Value
 from fusion.core.operations import Op
@@ -52,7 +52,6 @@ class Sweeps(Indexing):
         self.loops: dict[Value, Repeat | Sweep] = {}  # those over the axes of arrays, by their counters
         self.rewritten: set[int] = set()  # the roots of those that are assigned to
         self.unlisted: dict[int, tuple[View, Hashable]] = {}  # by id, those in no list, each with its round
-        self.first_extents: dict[Value, Value] = {}  # for those that change from round to round
         self.serial_sizes: list[Polynomial] = []
         self.sizes: list[Polynomial] = []  # of array work whose size does not change from round to round
 
@@ -146,8 +145,7 @@ class Sweeps(Indexing):
     def _note(self, array: ArrayValue) -> None:
         if isinstance(array, Formula) and array.stores != self.builder.stores:
             self.builder.refuse("an array is written to in the middle of an expression")
-        extents = (self.integers.polynomial(self.first_extents.get(each, each)) for each in array.shape)
-        size = math.prod(extents, start=Polynomial.of(1))
+        size = self.integers.polynomial(self.size_of(array.shape))
         self.sizes += [size] if self.prover.is_given(size) else []
 
     def formula(
@@ -215,23 +213,27 @@ class Sweeps(Indexing):
         return array.done
 
     def _picked(self, whole: Formula, mask: Formula) -> View:
-        """Each element is written after those that are kept so far, so there is no branch."""
         builder, integers, size, found = self.builder, self.integers, self.size_of(mask.shape), Slot(INT64)
         self._note(whole)
         self._note_serial(mask)
-        room = self.new(whole.dtype, [size])
+        room = self.new(whole.dtype, [integers.add(size, self.one)])
         builder.assign(found, self.zero)
 
         def count() -> Value:
             return integers.atom(builder.read(found), Limits(0, integers.facts(size).high))
 
         def body(index: Index) -> None:
-            self.set_element(room, [position := count()], self.element(whole, index))
-            builder.assign(
-                found, builder.apply(Op.ADD, INT64, position, builder.cast(self.element(mask, index), INT64))
-            )
+            position, value, keep = count(), self.element(whole, index), self.element(mask, index)
+            self.accesses.append(Access(room, (position,), writes=True))
+            if index[-1].op is Origin.LANE:
+                builder.pack(value, keep, room.roots, room.base, position)
+                builder.fold(Fold(found, Op.ADD, self.zero, builder.cast(keep, INT64)))
+            else:  # the next one overwrites it if it is not kept, so there is no branch
+                builder.store(value, room.roots, room.base, position)
+                builder.assign(found, builder.apply(Op.ADD, INT64, position, builder.cast(keep, INT64)))
 
-        self.visit(mask.shape, None, body)
+        is_long = mask.shape[-1].known is None or mask.shape[-1].known > thresholds.SHORT_AXIS
+        self.visit(mask.shape, len(mask.shape) - 1 if is_long else None, body)
         picked = dataclasses.replace(room, shape=(count(),))
         self.unlisted[id(picked)] = picked, builder.round
         return picked
