@@ -45,6 +45,7 @@ _addresses: dict[AnyVariant, int] = {}
 class CpuBackend:
     """Implements `Backend`. Making one compiles nothing and starts no thread."""
 
+    exchanges_buffers = False
     tile_bytes = TILE_BYTES
     takes_pipelines = False
 

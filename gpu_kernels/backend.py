@@ -31,9 +31,9 @@ from fusion.gpu_kernels.products.choice import generate_product
 from fusion.gpu_kernels.products.deep import cut_depth
 from fusion.gpu_kernels.products.skinny import is_skinny
 from fusion.gpu_kernels.products.tilings import Limits
-from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores
+from fusion.gpu_kernels.programs import BuiltKernel, has_tensor_cores, has_warpgroups
 from fusion.gpu_kernels.recipes import Recipe, Skeleton
-from fusion.gpu_kernels.runner import BoundCall, Queued, QueueRunner
+from fusion.gpu_kernels.runner import BoundCall, Exchange, Queued, QueueRunner
 from fusion.gpu_kernels.scatters import scatter_recipe
 from fusion.gpu_kernels.session import Session
 from fusion.gpu_kernels.sorts import sort_recipe
@@ -54,6 +54,7 @@ class OpenCLBackend:
     Work goes to `queue`, an in-order one of the user's, if that is given.
     """
 
+    exchanges_buffers = True
     tile_bytes = 0
 
     def __init__(self, device: Any, info: DeviceInfo, queue: Any = None) -> None:
@@ -64,7 +65,8 @@ class OpenCLBackend:
         self.group_size = min(_GROUP_SIZE, allowed)
         self.growth = allowed // self.group_size if info.type == "gpu" else 1
         local_bytes = device.local_mem_size - _DRIVER_LOCAL_BYTES
-        self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", has_tensor_cores(device))
+        cores = has_tensor_cores(device), has_warpgroups(device)
+        self.limits = Limits(local_bytes, device.max_compute_units, info.type == "cpu", *cores)
         self.takes_pipelines = info.type == "gpu"
         self._device = device
         self._queue = queue
@@ -189,7 +191,7 @@ class OpenCLBackend:
 
     def _with_sizes(self, session: Session, call: Call, program: BuiltKernel) -> BoundCall:
         spilled = self.upload(np.frombuffer(call.sizes, np.uint8)) if call.spilled else None
-        return BoundCall(session, call, program, spilled)
+        return (Exchange if call.may_exchange else BoundCall)(session, call, program, spilled)
 
     def _new_buffer(self, size: int) -> tuple[Any, list[Any]]:
         with self._guard.lock:

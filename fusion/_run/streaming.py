@@ -111,6 +111,7 @@ def _stays_on_host(launch: Launch) -> bool:
 class Streamed:
     """Implements `Backend`. Elementwise launches visit the device a chunk at a time, and most others whole."""
 
+    exchanges_buffers = False
     tile_bytes = 0
     takes_pipelines = False
 
