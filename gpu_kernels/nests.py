@@ -122,8 +122,10 @@ class NestSource:
                     source.line(
                         f"{total} = {spell(source, op, [total, self.variable(value)], slot.dtype, slot.dtype)};"
                     )
-                case nest.Store(base, offset, value, _, stride):
-                    source.line(f"{self.element(value.dtype, base, offset, stride)} = {name(value)};")
+                case nest.Store(base, offset, value, _, stride, _, second):
+                    source.line(f"{(place := self.element(value.dtype, base, offset, stride))} = {name(value)};")
+                    if second is not None:
+                        source.line(f"(&{place})[1] = {name(second)};")
                 case nest.Check(condition):
                     source.line(f"if (!{name(condition)}) {{ *{source.buffer(0)} = 1; return; }}")
                 case nest.Branch(condition, then, otherwise):

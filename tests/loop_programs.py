@@ -59,7 +59,8 @@ CHOICES = {
     "M": "g|h",
     "K": "0|1|2|3|-1|-2|5|7",
     "C": "$K|$K|$K|0.5|-1.5|2.0|0.0|True|255|300|1000003|np.float32(0.1)|np.uint8(200)|np.int32(-7)|k|w",
-    "I": "$L|$L|$L|$L|$L|$L - 1|$L + 1|-$L|$K|n - 1 - $L|$P % n|ids[$L]|($L + $L) % n|$L // 2|$P & 3|find($A, $K)",
+    "I": "$L|$L|$L|$L|$L|$L - 1|$L + 1|-$L|$K|n - 1 - $L|$P % n|ids[$L]|($L + $L) % n|$L // 2|$P & 3"
+    "|($L + 1) % n|($L - 2) % n|min($L + 1, n - 1)|$L - 2|find($A, $K)",
     "E": "$A[$I]|$A[$I]|$A[$L]|$M[$I, $I]|$M[$L][$L]|table[$I]|(2, 0.5, -3)[$L % 3]|model.u[$I]",
     "J": "$P|$L|$K|k|($J + $J)|($J - $J)|($J * $K)|($J * $J % 1009)|($J // $J)|($J % $J)|($J >> ($J & 7))|($J ^ $J)"
     "|($J & $J)|(($J << 40) % 2**64)|(($P * 6364136223846793005 + 1) % 2**64)|abs($J)|min($J, $J)|max($J, $J)|(-$J)"
@@ -70,11 +71,13 @@ CHOICES = {
     "|(math.log($E) > 1)",
     "R": "$V.max()|$V.min()|$W.sum()|($W @ $W)|$V.argmax()|np.count_nonzero($V > 2)|($V < 3).any()|sum($V)|max($V)"
     "|np.searchsorted(np.sort($A), $E)|np.ptp($V)|np.median($V)|$M.argmin()|any(m > 3 for m in $V)|np.trace($M[:2])"
-    "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])",
+    "|sum(m * $K for m in $V if m != 2)|math.gcd($J, $J)|pow($J, $L, 7)|np.round($E * 0.37, 1)|ord('abcab'[$I])"
+    "|$A[$A > 2].size|ids[$A > 2].sum()|np.einsum('i,i', $W, $W)|np.array_equal($V, $V)",
     "T": "$N < $N|$E > $K|$L % 2|$L == $L|$N != $N|not $N|$K <= $N < $K|$T and $T|$T or $T|$J in (1, 2, 5)|z is None",
     "V": "$A|$A[:$I]|$A[$I:]|$A[$I:$I]|$A[::-1]|$A[$I::2]|$M[$I]|$M[:, $I]|$M[$I, :$L]|$M.T[$L]|$A[ids[:$L]]"
     "|$A[:: $L + 1]|np.diff($A)|$A[$A > 2]|np.concatenate(($V, $V))|$A[[$I, $I]]"
-    "|$M[$I, ids[:$L]]|$M[[$I, $I], $I]|$M[:, ids[:2]][$I]|$M[$A > 2, $I]|np.flatnonzero($V > 2)",
+    "|$M[$I, ids[:$L]]|$M[[$I, $I], $I]|$M[:, ids[:2]][$I]|$M[$A > 2, $I]|np.flatnonzero($V > 2)"
+    "|$M[$M > 2]|$M[ids, ids - $L]|np.append($V, $E)|np.hstack([$V, $V])|np.triu($M, $K)[$I]|($A[$A > 1] * $K)",
     "W": "ids|ids[::-1]|(ids * $L)|(ids % 3 - $K)",  # whose sums are exact
     # A vector of the full length.
     "F": "$A|$M[$I]|$M[:, $L]|$A[::-1]|($F + $F)|($F * $K)|($F - $E)|np.minimum($F, $F)|np.where($F > 2, $F, $F)"
@@ -88,7 +91,9 @@ CHOICES = {
     "|z = None|log.append($N)|log.append(($L, $N))|model.step($E)|table[$I] = float($N)|e = $N|$S = e|r = $V"
     "|r = $F * 2|$A[$L] = halves($A)[1][0]|$M[...] = $M.T|$S = sum([$E, $E, 1])|$A[$A > 3] = $K|assert $T|$S = z"
     "|log.append($F * 2)|log.append(u)|log.append($V.copy())|$M[$I, ids[:$L]] = $E|$M[$A > 3, $I] += $K"
-    "|$A[[$I, $I]] = $A[[$I, $I]]|$A[ids[:$L]] += 1|z = 'long' if $T else 'x'|$P += z == 'x'",
+    "|$A[[$I, $I]] = $A[[$I, $I]]|$A[ids[:$L]] += 1|z = 'long' if $T else 'x'|$P += z == 'x'"
+    "|$A[$A > 3] $O= $K|$M[ids[:$L], ids[:$L] + $K] = $E|$M[np.ix_(ids[:2], ids[:$L])] += $K|r = $A[$A > 2]"
+    "|np.add.at($A, ids % 2 + $K, $K)|u[u > 2] = v[u > 2]|$M[$M > 4] = $E",
     "D": "c[i] = $N|c[i] += $E|g[i, $L] = $E * $E|g[i] = $F|c[i] = $S|g[i, $L] = $S|g[i, :$L] $O= $E|c[$I] = $E",
     "H": "range(n)|range(n)|range(1, n - 1)|range(n - 1, -1, -1)|range(0, n, 2)|reversed(range(n))|range(k)"
     "|range($L)|range($L, n)|range($K, n, $K)|range(ids[$L], n)|ids|reversed(ids)|(0, 2)",

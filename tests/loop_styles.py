@@ -29,6 +29,28 @@ def words(rng):
     return rng.integers(97, 101, 40, np.uint8), rng.integers(97, 101, 50, np.uint8)
 
 
+@style(lambda rng: ([rng.random(3)], [0]))
+def trajectory(states, times):
+    while times[-1] < 2:
+        y = states[-1]
+        slope = np.array([y[1] - y[0], -y[0] * y[2], states[-1][0]])
+        states.append(y + 0.01 * slope)
+        times.append(times[-1] + 0.01 + abs(states[-1][2] - y[2]) / 100)
+
+
+@style(lambda rng: (rng.random((20, 37)), 5))
+def periodic_neighbours(u, steps):
+    (n, m), v = u.shape, np.empty_like(u)
+    for step in range(steps):
+        for i in range(n):
+            for j in range(m):
+                v[i, j] = (
+                    u[(i + 1) % n, (j - 1) % m] + u[i - 1, j - 2] / 2 - u[i, min(j + 1, m - 1)] * u[i, (j + 3) % m]
+                )
+        u, v = (v, u) if step < 3 else (v, v)
+    return u
+
+
 @style(words)
 def edit_distance(a, b):
     previous = np.arange(len(b) + 1)

@@ -446,3 +446,18 @@ def test_an_attribute_keeps_its_array_while_the_next_is_made(runs):
     model = types.SimpleNamespace(u=np.zeros(3))
     assert fx.jit(sorted_anew)(model, np.array([2.0, 1, 3])).tolist() == [298, 596, 894]
     assert model.u.tolist() == [299, 598, 897] and runs == [True]
+
+
+def driven(model, times, x):
+    for _ in range(5):
+        model.t += 1.0
+        times.append(times[-1] + 1)
+        for i in range(len(x)):
+            x[i] += model.t * i + times[-1]
+
+
+def test_all_cores_see_what_an_outer_loop_has_set():
+    args = types.SimpleNamespace(t=1.0), [1.0], np.ones(100)
+    with loop_programs.eagerly():
+        assert_alike(driven, *args)
+        assert loops_of(driven, *args)[0].parallel

@@ -71,10 +71,27 @@ def _two_grids(shape):
     return lambda rng: (rng.random(shape, np.float32), np.zeros(shape, np.float32), 20)
 
 
+def vertical_diffusion(field, mixing, source):
+    """A tridiagonal system in each column, solved slice by slice along the last axis."""
+    levels = field.shape[-1]
+    factor, partial = np.empty_like(field), np.empty_like(field)
+    pivot = 1 + mixing[:, :, 0]
+    factor[:, :, 0], partial[:, :, 0] = -mixing[:, :, 0] / pivot, (field[:, :, 0] + source[:, :, 0]) / pivot
+    for k in range(1, levels):
+        below, above = -mixing[:, :, k - 1], -mixing[:, :, k]
+        pivot = 1 - below - above - below * factor[:, :, k - 1]
+        factor[:, :, k] = above / pivot
+        partial[:, :, k] = (field[:, :, k] + source[:, :, k] - below * partial[:, :, k - 1]) / pivot
+    field[:, :, -1] = partial[:, :, -1]
+    for k in range(levels - 2, -1, -1):
+        field[:, :, k] = partial[:, :, k] - factor[:, :, k] * field[:, :, k + 1]
+
+
 PROGRAMS = {
     sea_water: lambda rng: tuple(rng.uniform(0, high, 1 << 21) for high in (30, 40, 5000)),
     limited_diffusion: lambda rng: (rng.random((260, 260, 160)), rng.random((256, 256, 160))),
     radiance: lambda rng: tuple(rng.uniform(low, 10 * low, 1 << 22) for low in (0.3, 600, 1)),
+    vertical_diffusion: lambda rng: tuple(rng.random((3, 192, 192, 80))),
     five_points: _two_grids((6000, 6000)),
     seven_points: _two_grids((352, 352, 352)),
 }

@@ -4,8 +4,8 @@ from llvmlite import ir
 
 from fusion.core import nest
 from fusion.core.dtypes import INT64
-from fusion.core.nest import LOST, Nest, Origin, Repeat, Statement, Value, statements_in
-from fusion.core.nest_passes import buffers_in, cycles_of, is_left, values_from_outside
+from fusion.core.nest import LOST, Nest, Origin, Repeat, Slot, Statement, Value, statements_in
+from fusion.core.nest_passes import buffers_in, cycles_of, is_left, slots_from_outside, values_from_outside
 from fusion.cpu_kernels.code import VOID, WORD, WORD_BYTES, Code, Word
 from fusion.cpu_kernels.maths.casts import cast
 from fusion.cpu_kernels.memory import to_stored
@@ -58,7 +58,7 @@ def build_nest(whole: Nest, target: Target) -> ir.Module:
     return module
 
 
-def _define_rounds(caller: NestFunction, loop: Repeat, captured: list[Value]) -> ir.Function:
+def _define_rounds(caller: NestFunction, loop: Repeat, captured: list[Value | Slot]) -> ir.Function:
     """A kernel for the pool, whose parameters are the captured values and whose buffers are the context."""
     module = caller.code.module
     code = Code(module, module.get_unique_name("rounds"), VOID, [WORD] * 5)
@@ -68,8 +68,12 @@ def _define_rounds(caller: NestFunction, loop: Repeat, captured: list[Value]) ->
     with code.when(fault.get("monotonic").differs(0), likely=False):
         code.finish()
     writer = _Writer(code, caller.emitter.target, caller.scopes, words, is_callers=False)
-    for n, value in enumerate(captured):
-        writer.values[value] = writer.load(code.pointer(captures + n * _CAPTURE_BYTES), value.dtype)
+    for n, each in enumerate(captured):
+        given = writer.load(code.pointer(captures + n * _CAPTURE_BYTES), each.dtype)
+        if isinstance(each, Slot):
+            code.builder.store(given.value, writer.slot(each))
+        else:
+            writer.values[each] = given
     count = len(buffers_in(loop.body))
     table = code.address(code.scratch(2 * count * WORD_BYTES))
     for n in range(2 * count):
@@ -174,10 +178,12 @@ class _Writer(NestFunction):
                 self.poll()
 
     def _dispatch(self, loop: Repeat, count: Word, cost: Word) -> None:
-        code, captured = self.code, values_from_outside([loop])
+        code = self.code
+        captured: list[Value | Slot] = [*values_from_outside([loop]), *slots_from_outside([loop])]
         captures = code.scratch(len(captured) * _CAPTURE_BYTES)
-        for n, value in enumerate(captured):
-            self.builder.store(self.get(value).value, code.advance(captures, n * _CAPTURE_BYTES))
+        for n, each in enumerate(captured):
+            given = self.read(each) if isinstance(each, Slot) else self.get(each)
+            self.builder.store(given.value, code.advance(captures, n * _CAPTURE_BYTES))
         rounds, poll = _define_rounds(self, loop, captured), code.module.globals[context.POLL]
         lanes = loop.has_lanes * lanes_of(self.emitter.target) or 1
         work = count.at_most(1 << 31) * cost // max(lanes // 2, 1)

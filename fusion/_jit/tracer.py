@@ -59,11 +59,19 @@ _OF_ALL_ITEMS = frozenset(map(id, (sum, min, max, operator.mod, operator.contain
 # These call back, and hold nothing but stand-ins and constants.
 _OUR_CALLABLES = (Closure, functools.partial, operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _NAMES_A_STAND_IN = re.compile(r"\b(Ref|Varying|Method|Closure|Array|Selection|Size)\b")
+# NumPy copies an item of this size in less time than its guards take, and each takes half a millisecond to record.
+_MOST_JOINED, _SMALL_ITEM = 64, 1 << 14
 _PASS_THROUGH = (functools.partial, contextlib.nullcontext, next, typing.cast)  # they do not look into containers
 
 
 def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(owner, name)(*args, **kwargs)
+
+
+def _has_many_small_items(value: Any) -> bool:
+    items = value.target_ if is_ref(value, Sort.OBJECT) else None
+    first = items[0] if isinstance(items, list | tuple) and len(items) > _MOST_JOINED else None
+    return type(first) in (list, tuple) or (type(first) is np.ndarray and first.size < _SMALL_ITEM)
 
 
 class Tracer(Inspector):
@@ -288,6 +296,9 @@ class Tracer(Inspector):
         on_numbers = function is ufunc or function is np.clip or isinstance(function, type)
         if on_numbers and self.is_static(everything) and not any(type(each) in (list, tuple) for each in everything):
             return self.hoist(function, *args, **kwargs) if self.varies(everything) else function(*args, **kwargs)
+        if args and self.can_split and not self.options.insists and _has_many_small_items(args[0]):
+            self.require(f"len({args[0].label_}) > {_MOST_JOINED}")
+            self.give_up("a long list of small items is read", "Make an array of it once.")
         args, kwargs = self.lower((tuple(args), kwargs))
         if self.in_library and id(function) in purity.CONVERTING and args and type(args[0]) is Varying:
             # A call on the host would hide its value from the assumptions.

@@ -101,3 +101,11 @@ def values_from_outside(body: list[Statement]) -> list[Value]:
     own = {x.counter if isinstance(x, Repeat) else x for x in everything if isinstance(x, Repeat | Value)}
     used = dict.fromkeys(value for each in everything for value in operands_of(each))
     return [value for value in used if value not in own and value.op not in (Origin.CONSTANT, Origin.LANE)]
+
+
+def slots_from_outside(body: list[Statement]) -> list[Slot]:
+    """Those that it reads and does not set."""
+    everything = list(statements_in(body))
+    own = {each.slot for each in everything if isinstance(each, Assign | Fold)}
+    read = dict.fromkeys(each.attribute for each in everything if isinstance(each, Value) and each.op is Origin.READ)
+    return [slot for slot in read if slot not in own]

@@ -193,15 +193,7 @@ def _cell(tracer: LoopRecorder, owner: Ref, name: str) -> Carrier:
     key = id(owner.target_), name
     if key not in tracer.cells:
         value = tracer.settled(objects.attribute(tracer, owner, name))
-        form = tracer.lessons.learn(CELLS, key, tracer.forms.of(value))
-        if key not in tracer.attributes or tracer.attributes[key].form != form:
-            tracer.attributes[key] = Carrier(tracer.forms, form)
-        carrier = tracer.attributes[key]
-        if carrier.form is None:
-            tracer.give_up(f"the attribute {name!r} is set to what is no number and no array")
-        with tracer.builder.at_start():
-            carrier.assign(value)
-        tracer.cells[key] = owner, name, carrier
+        tracer.cells[key] = owner, name, tracer.keep_in(key, value, f"the attribute {name!r}")
     return tracer.cells[key][2]
 
 

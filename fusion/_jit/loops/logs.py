@@ -1,7 +1,7 @@
 """Appending to the caller's lists. A nest writes records, of which Python makes the items afterwards."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from fusion._jit.loops.bounds import Limits
 from fusion._jit.loops.carriers import Carrier, Form, MaybeForm, ScalarForm, TupleForm
 from fusion._jit.loops.outputs import records_decoder
-from fusion._jit.loops.recorder import LoopRecorder
+from fusion._jit.loops.recorder import CELLS, LoopRecorder
 from fusion._jit.loops.views import LONGEST_AXIS, View
 from fusion._jit.values import Ref
 from fusion.core.dtypes import INT64, DType, HostArray
@@ -45,6 +45,8 @@ class Log(NamedTuple):
             if dtype is None or not count:
                 return items
             values, end = np.frombuffer(buffers[place] if length else b"", dtype, length), 0
+            if items.count(items[0]) == count:
+                return [*map(np.ndarray.copy, values.reshape(count, *items[0]))]
             return [values[end : (end := end + math.prod(shape))].reshape(shape).copy() for shape in items]
 
         return decode
@@ -60,13 +62,18 @@ class Logs:
     def __init__(self, tracer: LoopRecorder) -> None:
         self.tracer = tracer
         self.of: dict[int, Log] = {}  # by the id of the list
+        self._asked: set[int] = set()  # the ids of the lists whose last item has been read
+        self._begun: set[Hashable] = set()
         self._still_read: set[int] = set()  # the roots of arrays that are copied into a log while others hold them
 
     def append(self, target: Ref, value: Any, /) -> None:
         tracer, key = self.tracer, id(target.target_)
         array = value = tracer.settled(value)
+        is_read = self._is_read(key, key in self._asked)
+        if is_read and tracer.lessons.learn(CELLS, (_LOGS, key), tracer.forms.of(value)) == self._last(target).form:
+            self._last(target).assign(value)
         if type(array) is View:
-            self._take(array)
+            self._take(array, is_read)
             value = tuple(map(tracer.whole, array.shape))
         form = tracer.lessons.learn(_LOGS, key, tracer.forms.of(value))
         if tracer.lessons.learn(_KINDS, key, tracer.forms.of(array)) is None or not _holds_only_numbers(form):
@@ -83,12 +90,36 @@ class Logs:
             if type(array) is View:
                 self._write_elements(log, array)
 
-    def _take(self, array: View) -> None:
+    def _is_read(self, key: int, is_seen_to_be: bool) -> bool:
+        """Whether the nest both appends to the list and reads its last item."""
+        if is_seen_to_be:
+            self.tracer.lessons.note((_LOGS, key))
+        return (_LOGS, key) in self.tracer.lessons.changed
+
+    def last(self, target: Ref) -> Any:
+        """`target[-1]`, if the nest appends to it."""
+        self._asked.add(key := id(target.target_))
+        return self._last(target).read() if self._is_read(key, key in self.of) else NotImplemented
+
+    def _last(self, target: Ref) -> Carrier:
+        """It is kept as an attribute would be."""
+        tracer, key = self.tracer, (_LOGS, id(target.target_))
+        if key not in self._begun:
+            self._begun.add(key)
+            tracer.require(f"{'' if target.target_ else 'not '}{target.label_}")
+            if not target.target_:
+                tracer.give_up("the last item is read of a list that may be empty")
+            tracer.keep_in(
+                key, tracer.settled(tracer.read(f"{target.label_}[-1]", target.target_[-1])), "a list's last item"
+            )
+        return tracer.attributes[key]
+
+    def _take(self, array: View, is_read: bool) -> None:
         """The list gets a copy, so nothing may tell that from the array itself."""
         tracer = self.tracer
         if tracer.sweeps.unlisted.pop(id(array), (array, self))[1] is not tracer.builder.round:
             tracer.give_up("an array is appended to a list that is no new one of this round, as a copy would be")
-        self._still_read.update(root for root in array.roots if tracer.held_bases(root, afterwards=True))
+        self._still_read.update(root for root in array.roots if is_read or tracer.held_bases(root, afterwards=True))
 
     def require_unchanged(self, kept: Roots) -> None:
         """`kept` are the roots of the arrays that outlive the loop."""

@@ -100,12 +100,17 @@ def records_decoder(carrier: Carrier) -> Callable[[HostArray, int], list[Any]]:
     dtypes = [word_dtype(slot.dtype) for slot in carrier.all_slots]
     record, decode = np.dtype([(f"f{n}", each) for n, each in enumerate(dtypes)]), decoder_of(carrier)
     nothing = Memories((), {})
+    is_plain_tuple = getattr(carrier.form, "kind", None) is tuple and all(
+        isinstance(x.form, ScalarForm) and x.kinds in ([int], [float]) for x in carrier.inner
+    )
 
     def records(data: HostArray, count: int) -> list[Any]:
         if isinstance(carrier.form, ScalarForm) and len(carrier.kinds) == len(dtypes) == 1 and carrier.kinds != [str]:
             column = np.frombuffer(data, dtypes[0], count).astype(next(carrier.all_slots).dtype)
             return list(column) if issubclass(carrier.kinds[0], np.generic) else column.tolist()
         rows = np.frombuffer(data, record, count).tolist() if dtypes else [()] * count
+        if is_plain_tuple:
+            return rows
         return [decode(iter(row), nothing) for row in rows]
 
     return records

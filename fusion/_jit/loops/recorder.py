@@ -213,6 +213,17 @@ class LoopRecorder(Tracer):
         views = [view for each in arrays if type(each) in (View, *UNDONE) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
 
+    def keep_in(self, key: Hashable, value: Any, what: str) -> Carrier:
+        """The carrier for a part of the caller's object, which begins with this value."""
+        form = self.lessons.learn(CELLS, key, self.forms.of(value))
+        if key not in self.attributes or self.attributes[key].form != form:
+            self.attributes[key] = Carrier(self.forms, form)
+        if form is None:
+            self.give_up(f"{what} is set to what is no number and no array")
+        with self.builder.at_start():
+            self.attributes[key].assign(value)
+        return self.attributes[key]
+
     def share(
         self, loop: Repeat, cost: Polynomial, condition: Callable[[], Value | None], is_users: bool = False
     ) -> None:

@@ -35,6 +35,10 @@ def _draws(method: Ref, owner: Ref) -> bool:
     return any(method_of(owner.target_, name.partition(".")[2]) is method.target_ for name in DRAWS)
 
 
+def _is_last(items: Any, index: Any) -> bool:
+    return is_ref(items, Sort.OBJECT) and type(items.target_) is list and type(index) is int and index == -1
+
+
 class LoopTracer(LoopRecorder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -68,6 +72,8 @@ class LoopTracer(LoopRecorder):
             return self.spell(target, *args, **kwargs)
         if type(target) is types.BuiltinMethodType and type(target.__self__) is np.ufunc and is_dynamic(args):
             return meanings.method_of_ufunc(self, target, *map(self.there, args), **kwargs)
+        if target is operator.getitem and _is_last(*args) and (last := self.logs.last(args[0])) is not NotImplemented:
+            return self.plain(last)
         if Maybe in map(type, args) and not any(target is each for each in _TAKE_NONE):
             args = tuple(map(self.there, args))
         meaning = meanings.numpy_function if type(target) is np.ufunc else meanings.MEANINGS.get(id(target))
