@@ -255,7 +255,7 @@ def test_complex_arrays_stay_on_the_device(device, moved, rounds):
     assert [sum(size >= z.size for size in moved[way]) for way in ("upload", "download")] == [1, 2]
 
 
-def test_a_long_list_of_small_arrays_is_left_to_numpy(recordings):
-    rows = [np.full(3, n) for n in range(1000)]
-    np.testing.assert_array_equal(fx.jit(lambda rows: np.array(rows) * 2)(rows), np.array(rows) * 2)
-    assert max(len(each.script.lines) for each in recordings) < 100
+def test_a_long_list_of_small_arrays_is_left_to_numpy():
+    rows, doubled = [np.full(3, n) for n in range(1000)], fx.jit(lambda rows: np.array(rows) * 2)
+    np.testing.assert_array_equal(doubled(rows), np.array(rows) * 2)
+    assert "a long list of small items" in str(doubled.explain(rows))
