@@ -171,7 +171,10 @@ class ReplayedOperator(Operator):
 
     def _dispatch(self, verdict: Verdict, args: tuple[Any, ...], kwargs: dict[str, Any], device: Any) -> Any:
         with float_errors.unasked():
-            return uncollected(self._call, verdict, args, kwargs, device)
+            return self._call(verdict, args, kwargs, device)
+
+    def _record(self, *args: Any) -> Any:
+        return uncollected(super()._record, *args)
 
 
 def _moved(value: Any, device: Any) -> Any:
