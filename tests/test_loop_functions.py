@@ -57,6 +57,9 @@ GROUPS = {
         a[ids.reshape(2, 3)]
         a[np.arange(6), ids] = i
         np.argmax(a, 0) + a.argmin(1) + np.argmax(np.where(ids > 4 - i, np.nan, x)) + (a > 0.5).argmax()
+        np.diag(a[i:]) * 2
+        np.unravel_index(a.argmax(), a.shape)
+        (i, ids[i] > 9) != (1, 0)
         np.add.at(x, ids // 2, a[i])
     """,
     "solvers": """
@@ -158,3 +161,19 @@ def test_a_row_and_its_column_are_one_round(shift):
     assert (
         ("test_loop_functions.py", mirrored.__code__.co_firstlineno + 1) in [(f[-22:], n) for f, n in loop.parallel]
     ) == (not shift)
+
+
+def turned(rows, angles):
+    for i in range(len(rows)):
+        rows[i, i % 3 :] *= np.exp(1j * angles[i])
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_rows_of_complex_numbers_are_stored_whole(device, dtype):
+    angles = np.linspace(0, 1, 50, dtype=dtype(0).real.dtype)
+    ours, theirs = (np.arange(50 * 21, dtype=dtype).reshape(50, 21) for _ in range(2))
+    with eagerly() as outcomes:
+        fx.jit(turned, device=device)(ours, angles)
+    turned(theirs, angles)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+    assert outcomes

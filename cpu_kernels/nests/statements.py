@@ -12,7 +12,7 @@ from fusion.cpu_kernels.memory import to_stored
 from fusion.cpu_kernels.nests import context
 from fusion.cpu_kernels.nests.function import NestFunction, Scopes
 from fusion.cpu_kernels.nests.lanes import LaneWriter, lanes_of
-from fusion.cpu_kernels.nests.sweeps import SweepWriter
+from fusion.cpu_kernels.nests.sweeps import SweepWriter, rolled_loop
 from fusion.cpu_kernels.primitives import emit
 from fusion.cpu_kernels.runtime import CYCLES_PER_THREAD, DATA_OFFSET
 from fusion.cpu_kernels.target import Target
@@ -162,7 +162,8 @@ class _Writer(NestFunction):
         elif is_left(loop.body) or any(
             isinstance(x, Repeat | nest.Sweep | nest.Check) for x in statements_in(loop.body)
         ):
-            with code.loop(begin, end, exact=True) as counter:
+            has_sweeps = any(isinstance(each, nest.Sweep) for each in statements_in(loop.body))
+            with (rolled_loop if has_sweeps else Code.loop)(code, begin, end, exact=True) as counter:
                 self.values[loop.counter] = Vector(self.emitter, counter.value, INT64)
                 self._polling(loop)
         else:  # in strips, since LLVM makes vectors only of a loop without a call

@@ -1,6 +1,7 @@
 """A sweep as a loop in vectors, with the maths of the kernels."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fusion.core.nest import Fold, Origin, Store, Sweep, Value
@@ -14,6 +15,19 @@ from fusion.cpu_kernels.vector import Emitter, Vector, vector_type
 
 _MOST_TWICE = 48  # the cycles of a body that is written twice, for whole vectors and for the rest
 _MOST_LANES, _CHEAP = 32, 8
+
+
+@contextlib.contextmanager
+def rolled_loop(code: Code, *bounds: Any, exact: bool = False) -> Iterator[Word]:
+    """One that LLVM does not unroll, which for loops in vectors took a third of the time to compile."""
+    with code.loop(*bounds, exact=exact) as position:
+        head = code.builder.block
+        yield position
+    hint = code.module.add_metadata(["llvm.loop.unroll.disable"])
+    identity = code.module.add_metadata([f"{code.function.name}.{head.name}"])
+    identity.operands = identity, hint
+    jumps = (block.terminator for block in reversed(code.function.blocks) if block.is_terminated)
+    next(each for each in jumps if head in each.operands).set_metadata("llvm.loop", identity)
 
 
 class SweepWriter:
@@ -42,11 +56,11 @@ class SweepWriter:
         for fold, total in zip(self.folds, self._totals, strict=True):
             code.builder.store(self._splat(fold.identity).value, total)
         if cycles_of(self.sweep.body) > _MOST_TWICE:
-            with code.loop(0, count, lanes) as start:
+            with rolled_loop(code, 0, count, lanes) as start:
                 self._body(start, Span(lanes, (count - start).at_most(lanes)))
         else:
             whole = count & -lanes
-            with code.loop(0, whole, lanes) as start:
+            with rolled_loop(code, 0, whole, lanes) as start:
                 self._body(start, Span(lanes))
             with code.when(whole < count):
                 self._body(whole, Span(lanes, count & lanes - 1))

@@ -286,10 +286,11 @@ class Library:
         for each in extents:
             self.builder.check(self.integers.compare(Op.LESS_EQUAL, self.sweeps.zero, each), np.empty, (int, each))
         largest = 2 ** (60 // max(len(extents), 1))  # so that the number of bytes cannot overflow
-        sure = (each if self.integers.is_at_most(each, self.integers.constant(largest)) else None for each in extents)
-        return [
-            x or self.integers.narrow(each, 0, largest) for x, each in zip(sure, extents, strict=True)
-        ] or self.refuse("an array has no axes")
+        for n, each in enumerate(extents):
+            if not self.integers.is_at_most(each, self.integers.constant(largest)):
+                self.builder.check(self.integers.within(each, 0, largest), None)
+                extents[n] = self.integers.narrow(each, 0, 2**60)
+        return extents or self.refuse("an array has no axes")
 
     @provides(np.full)
     def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
@@ -356,6 +357,13 @@ class Library:
         view, order = self.sweeps.stored(self._array(a)), self.fixed((axes, *more) if more else axes)
         order = range(len(view.shape))[::-1] if order is None else normalize_axis_tuple(order, len(view.shape))
         return self.sweeps.transposed(view, order) if len(order) == len(view.shape) else self.refuse("axes are missing")
+
+    @provides(np.diagonal, "diagonal")
+    def diagonal(self, a: Any) -> Any:
+        view, integers = self.sweeps.stored(self._array(a)), self.integers
+        (rows, columns), (down, along) = view.shape, view.strides
+        shape, stride = integers.minimum(rows, columns), integers.offset(down, along, self.sweeps.one)
+        return self.sweeps.part(view, shape=(shape,), strides=(stride,), writeable=False)
 
     @provides(np.swapaxes, "swapaxes")
     def swapaxes(self, a: Any, axis1: Any, axis2: Any) -> Any:

@@ -255,7 +255,9 @@ class Integers:
         if proves and (is_left := self.is_at_most(right, left)) | (not is_left and self.is_at_most(left, right)):
             return left if is_left else right
         a, b = self.facts(left), self.facts(right)
-        limits = Limits(max(a.low, b.low), max(a.high, b.high), (a.polynomial, b.polynomial))
+        most = self.prover.most(a.polynomial) if proves and right.known is not None else None  # as of `x[i : i + 32]`
+        above = (most,) if most is not None and self.prover.holds(most - b.polynomial) else ()
+        limits = Limits(max(a.low, b.low), max(a.high, b.high), (a.polynomial, b.polynomial), above)
         return self.choose(self.compare(Op.LESS, left, right), right, left, limits)
 
     def _power_of_two(self, value: Value) -> int | None:

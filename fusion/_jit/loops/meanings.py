@@ -21,7 +21,7 @@ from fusion._jit.loops.carriers import Maybe, is_sequence
 from fusion._jit.loops.complexes import CMATH
 from fusion._jit.loops.functions import ARRAYS, FUNCTIONS
 from fusion._jit.loops.recorder import LoopRecorder, Rounds, is_dynamic
-from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar
+from fusion._jit.loops.scalars import NUMPY_KINDS, Dynamic, Number, Scalar, is_whole
 from fusion._jit.loops.spelled import SPELLED, at, modular_power, refused, require_small, shifted
 from fusion._jit.loops.views import View
 from fusion._jit.values import IN_PLACE
@@ -62,6 +62,8 @@ def _right_operand(tracer: LoopRecorder, function: Any, value: Any) -> Any:
 
 @_means(*UFUNC_OF)
 def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> Any:
+    if function in (operator.eq, operator.ne) and type(first) is tuple and is_dynamic((first, rest)):
+        return _compare_tuples(tracer, function, first, tracer.opened(*rest))
     if not _computes(first, *rest):
         joins = function in (operator.add, operator.mul) and (is_sequence(first) or is_sequence(rest[0]))
         return (
@@ -81,6 +83,17 @@ def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> An
             functools.partial(tracer.numbers.equality, function), *map(tracer.scalar, args), takes_all=True
         )
     return _on_numbers(tracer, tracer.numbers.operate, function, *args)
+
+
+def _compare_tuples(tracer: LoopRecorder, function: Any, first: Any, second: Any) -> Any:
+    """Of integers: a NaN is equal if it is the same object."""
+    if type(second) is not tuple or not all(
+        is_whole(x.kind) for each in first + second for x in tracer.scalar(each).cases
+    ):
+        tracer.lacks(function)
+    tests = (tracer.call(bool, tracer.call(operator.eq, *pair)) for pair in zip(first, second, strict=False))
+    are_equal = functools.reduce(functools.partial(tracer.call, operator.and_), tests, len(first) == len(second))
+    return are_equal if function is operator.eq else tracer.call(operator.not_, are_equal)
 
 
 def _arranged(tracer: LoopRecorder, function: Any, *args: Any) -> Any:

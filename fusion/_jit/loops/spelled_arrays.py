@@ -120,12 +120,20 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
 @spells(np.diag)
 def _diag(v: Any) -> Any:
     v = np.asarray(v)
-    if v.ndim != 1:  # that is a view
-        return refused()
+    if v.ndim != 1:
+        return v.diagonal()
     made = np.zeros((len(v), len(v)), v.dtype)
     for n in range(len(v)):
         made[n, n] = v[n]
     return made
+
+
+@spells(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> Any:
+    rows, columns = shape
+    if not (0 <= (place := indices.__index__()) < rows * columns and columns > 0):
+        raise ValueError
+    return np.intp(place // columns), np.intp(place % columns)
 
 
 def _widened(a: Any) -> Any:
