@@ -166,7 +166,8 @@ def _work(unit: Unit, scratch: int) -> tuple[Sequence[Stage | runtime.Repetition
 def _loaded(variants: Sequence[AnyVariant]) -> dict[AnyVariant, int]:
     """With their addresses among others. The kernels that are new are compiled side by side."""
     if new := {variant: _unit(variant) for variant in variants if variant not in _addresses}:
-        compiler.prepare([runtime.UNIT, *new.values()])
+        # A key spells out its kernel. The longest go first, or one of them might be left to compile alone.
+        compiler.prepare([runtime.UNIT, *sorted(new.values(), key=lambda unit: -len(unit.key))])
         _addresses.update({variant: compiler.load(unit)[0] for variant, unit in new.items()})
     return _addresses
 

@@ -37,7 +37,7 @@ class CpuNest:
         unit = compiler.Unit(key, lambda: module, ["nest", "release"], is_scalar=True)
         if draws := {x.attribute for x in statements_in(nest.body) if isinstance(x, Value) and x.op is Origin.DRAW}:
             compiler.provide_from(ctypes.CDLL(np.random._generator.__file__), draws)
-        compiler.prepare([unit, runtime.UNIT])
+        compiler.prepare([runtime.UNIT, unit])
         self._header = _header()
         function, release = compiler.load(unit)
         self._function, self._release = _NEST(function), _RELEASE(release)
