@@ -46,7 +46,8 @@ def is_possible(whole: Nest, info: DeviceInfo) -> bool:
     dtypes, arrays = {each.dtype for each in values}, sum(each.op is Origin.ADDRESS for each in values)
     has_types = WIDE not in dtypes and (FLOAT64 not in dtypes or "float64" not in info.lacks)
     has_room = None not in sizes and sum(filter(None, sizes)) <= _MOST_SCRATCH
-    return has_types and has_room and len(whole.parameters) + arrays <= _MOST_ARGUMENTS
+    packs = any(isinstance(each, nest.Store) and each.keep is not None for each in statements_in(whole.body))
+    return has_types and has_room and not packs and len(whole.parameters) + arrays <= _MOST_ARGUMENTS
 
 
 class NestSource:
@@ -121,8 +122,10 @@ class NestSource:
                     source.line(
                         f"{total} = {spell(source, op, [total, self.variable(value)], slot.dtype, slot.dtype)};"
                     )
-                case nest.Store(base, offset, value, _, stride):
-                    source.line(f"{self.element(value.dtype, base, offset, stride)} = {name(value)};")
+                case nest.Store(base, offset, value, _, stride, _, second):
+                    source.line(f"{(place := self.element(value.dtype, base, offset, stride))} = {name(value)};")
+                    if second is not None:
+                        source.line(f"(&{place})[1] = {name(second)};")
                 case nest.Check(condition):
                     source.line(f"if (!{name(condition)}) {{ *{source.buffer(0)} = 1; return; }}")
                 case nest.Branch(condition, then, otherwise):

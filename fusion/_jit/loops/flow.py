@@ -327,6 +327,7 @@ class Flow(Interpreter):
             analysis = Independence(sweeps, since, distinct)
             own = sweeps.accesses[accesses:], set(sweeps.roots[roots:])
             tracer.share(loop, costs[0], functools.partial(analysis.condition, *own), is_users=True)
+            loop.has_lanes &= not analysis.is_doubtful
         if loop.cost is not None:
             tracer.independent[loop] = self.filename, node.lineno
         tracer.last_loop = loop

@@ -213,6 +213,17 @@ class LoopRecorder(Tracer):
         views = [view for each in arrays if type(each) in (View, *UNDONE) for view in each.sources]
         return list(dict.fromkeys(view.base for view in views if root in view.roots))
 
+    def keep_in(self, key: Hashable, value: Any, what: str) -> Carrier:
+        """The carrier for a part of the caller's object, which begins with this value."""
+        form = self.lessons.learn(CELLS, key, self.forms.of(value))
+        if key not in self.attributes or self.attributes[key].form != form:
+            self.attributes[key] = Carrier(self.forms, form)
+        if form is None:
+            self.give_up(f"{what} is set to what is no number and no array")
+        with self.builder.at_start():
+            self.attributes[key].assign(value)
+        return self.attributes[key]
+
     def share(
         self, loop: Repeat, cost: Polynomial, condition: Callable[[], Value | None], is_users: bool = False
     ) -> None:
@@ -222,7 +233,8 @@ class LoopRecorder(Tracer):
         if is_large or is_long:
             self.builder.block.pop()
             is_apart = condition()
-            loop.has_lanes = is_long and is_apart is not None and bool(is_apart.known)
+            loop.has_lanes = is_long and is_apart is not None
+            loop.unless = None if is_apart is None or is_apart.known else self.builder.negated(is_apart)
             if is_large and is_apart is not None:
                 loop.cost = self.builder.choose(is_apart, self.inputs.computed(cost), self.sweeps.zero)
                 self.shared[loop] = Sharing(rounds, cost)
