@@ -3,10 +3,12 @@
 import __future__
 
 import ast
+import bisect
 import collections
 import copy
 import functools
 import inspect
+import io
 import itertools
 import linecache
 import operator
@@ -25,7 +27,13 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 class _File(NamedTuple):
-    body: list[ast.stmt]
+    """In parts that each end with a function or a class, after so many lines.
+
+    The whole tree is not kept: one of SciPy's files cost the collector of cycles a third of a second.
+    """
+
+    lines: list[str]
+    cuts: list[int]
     imports: list[ast.stmt]
 
 
@@ -41,8 +49,10 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> Definition | Non
 @functools.lru_cache(maxsize=4096)
 def _definition(code: CodeType, filename: str) -> Definition | None:
     linecache.checkcache(filename)
-    file = _parsed("".join(linecache.getlines(filename)))
-    for found in _found(file.body, code.co_name, code.co_firstlineno):
+    file = _outline("".join(linecache.getlines(filename)))
+    part = max(1, bisect.bisect_left(file.cuts, code.co_firstlineno, hi=len(file.cuts) - 1))
+    start, stop = file.cuts[part - 1 : part + 1]
+    for found in _found(_parsed("\n" * start + "".join(file.lines[start:stop])), code.co_name, code.co_firstlineno):
         # A call of a module's function compiles differently if the same file or notebook cell imports that module.
         if any(_essence(compiled(found, code, imports=each)) == _essence(code) for each in (file.imports, [])):
             return _mangled(found, code.co_qualname)
@@ -50,13 +60,20 @@ def _definition(code: CodeType, filename: str) -> Definition | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(text: str) -> _File:
+def _outline(text: str) -> _File:
+    body, lines = _parsed.__wrapped__(text), io.StringIO(text, newline="").readlines()
+    ends = [each.end_lineno or 0 for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    imports: list[ast.stmt] = [each for each in _in_scope(body) if isinstance(each, ast.Import | ast.ImportFrom)]
+    imports = [each for each in imports if getattr(each, "module", "") != "__future__"]
+    return _File(lines, [0, *ends, len(lines)] if body else [0, 0], imports)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> list[ast.stmt]:
     try:
-        tree = ast.parse(text)
+        return ast.parse(text).body
     except (SyntaxError, ValueError):
-        return _File([], [])
-    imports: list[ast.stmt] = [each for each in _in_scope(tree.body) if isinstance(each, ast.Import | ast.ImportFrom)]
-    return _File(tree.body, [each for each in imports if getattr(each, "module", "") != "__future__"])
+        return []
 
 
 def _found(body: list[ast.stmt], name: str, line: int) -> Iterator[Definition]:
