@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from fusion.core import cache, first_use
-from fusion.core.collecting import uncollected
+from fusion.core.collecting import make_old, uncollected
 from fusion.core.counters import counters
 from fusion.core.interrupts import uninterrupted
 from fusion.core.side_by_side import side_by_side
@@ -71,13 +71,13 @@ def prepare(units: Iterable[Unit]) -> None:
 
 def compile_module(module: ir.Module, target: Target, prefix: str = "", is_scalar: bool = False) -> bytes:
     """Object code for `target`, with `prefix` before the name of each function that it exports."""
-    with first_use.lock, closing(_begin(module, target, prefix, is_scalar)) as compilation:
+    with first_use.lock, closing(_compilation()(module, target, prefix, is_scalar)) as compilation:
         return compilation.object_code()
 
 
 def assembly(module: ir.Module, target: Target, is_scalar: bool = False) -> str:
     """The machine code that `compile_module` gives, as text."""
-    with first_use.lock, closing(_begin(module, target, "", is_scalar)) as compilation:
+    with first_use.lock, closing(_compilation()(module, target, "", is_scalar)) as compilation:
         return compilation.assembly()
 
 
@@ -118,7 +118,8 @@ def _compile(units: Sequence[Unit], interrupts: Sequence[object]) -> None:
     def begun() -> Iterator[Callable[[], _Emitted]]:
         for unit in units:
             if not interrupts:
-                yield functools.partial(emit, unit, _begin(unit.build(), host_target(), _prefix(unit), unit.is_scalar))
+                compilation = _compilation()(unit.build(), host_target(), _prefix(unit), unit.is_scalar)
+                yield functools.partial(emit, unit, compilation)
 
     def emit(unit: Unit, compilation: "Compilation") -> _Emitted:
         return unit, compilation, compilation.object_code()
@@ -133,10 +134,12 @@ def _compile(units: Sequence[Unit], interrupts: Sequence[object]) -> None:
     side_by_side(begun(), keep, min(len(units), get_num_threads()))
 
 
-def _begin(module: ir.Module, target: Target, prefix: str, is_scalar: bool) -> "Compilation":
+@first_use.once
+def _compilation() -> type["Compilation"]:
     from fusion.cpu_kernels.compilation import Compilation
 
-    return Compilation(module, target, prefix, is_scalar)
+    make_old()
+    return Compilation
 
 
 def _disk_key(unit: Unit) -> str:

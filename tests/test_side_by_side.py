@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from fusion.core.collecting import uncollected
+from fusion.core.collecting import make_old, uncollected
 from fusion.core.side_by_side import side_by_side
 from tests.processes import python
 from tests.test_concurrency import HERE, needs_fork
@@ -73,6 +73,17 @@ def test_the_collector_is_left_as_it_was():
         assert not uncollected(gc.isenabled) and not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_what_the_program_froze_stays_frozen():
+    make_old()
+    assert gc.get_freeze_count() < 1000
+    gc.freeze()
+    try:
+        make_old()
+        assert gc.get_freeze_count() > 1000
+    finally:
+        gc.unfreeze()
 
 
 def test_control_c_ends_the_batch_and_keeps_what_was_compiled(tmp_path):

@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+# Python 3.12 freezes a few hundred objects of its own. A program that froze its objects has many more.
+_FROZEN_BY_PYTHON = 1000
+
 _is_paused = False
 
 
@@ -22,6 +25,16 @@ def uncollected(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -
     finally:
         gc.enable()
         _is_paused = False
+
+
+def make_old() -> None:
+    """Move all objects to the oldest generation without looking at them, after the import of a large library.
+
+    The collector would otherwise take them through each generation: 50 ms for Numba, and 200 ms beside SciPy.
+    """
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        gc.freeze()
+        gc.unfreeze()
 
 
 def _resume() -> None:
