@@ -127,10 +127,13 @@ class Thin:
 
     def _steps(self, lines: Sequence[Value], count: Word, asked: WordCell) -> Iterator[tuple[Word, Span, list[Vector]]]:
         """The body of a loop over this is written twice: for whole registers of each line, and for the rest."""
-        whole = count & -self.lanes
-        with self.code.loop(0, whole, self.lanes) as position:
+        code, whole, size = self.code, count & -self.lanes, self.variant.right.itemsize
+        # A stream that asks for its own line goes on to the next where its part of that ends.
+        gap = code.select(self.words.ahead < count * size, (self.words.right_stride - count) * size, 0)
+        with code.loop(0, whole, self.lanes) as position:
+            offset = asked.get() + code.select(asked.get() < count * size, 0, gap)
             for line in lines:
-                self.memory.prefetch(self.code.advance(line, asked.get()), 1, INTO_L1)
+                self.memory.prefetch(code.advance(line, offset), 1, INTO_L1)
             asked.set(asked.get() + self.words.pace)
             yield position, Span(self.lanes), [self._load(line, position, Span(self.lanes)) for line in lines]
         with self.code.when(whole < count):
