@@ -31,8 +31,10 @@ from fusion.cpu_kernels.variant import MOST_LANES, Loop, Variant, task_words
 # With no more rows than this, packing the right operand on each call costs more than tiles save.
 _THIN_ROWS = 2
 # Reading a right operand in place was 3 times as fast as packing it for 4 rows, and level for 256. If its lines are
-# whole pages apart they compete for a few sets of the cache, and it was level for 100.
-_MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_PAGES, _PAGE = 256, 100, 4096
+# a multiple of 2 KiB apart they compete for a few sets of the cache, and it was level for 100.
+_MOST_ROWS_IN_PLACE, _MOST_ALIASED_ROWS, _ALIASED = 256, 100, 2048
+# Rows up to this long are prefetched for a tile.
+_SHORT_ROW_BYTES = 4096
 # Reading a transposed left operand in place was 1.3 times as fast as copying it for 2 panels, and level for 4.
 _FEW_PANELS = 2
 # Each tap of a depthwise window has code of its own, so a larger one is left to a reduction.
@@ -147,8 +149,8 @@ class ProductPlan:
         """Whether the rows of a matrix can serve as the steps of its panels, and are not read often enough to pack."""
         if weights.dtype != weights.panel.held or self._product.kind != ProductKind.MATMUL or self._product.blocks:
             return False
-        rows, is_aliased = self._rows_per_matrix(weights), weights.term_stride * weights.dtype.itemsize % _PAGE == 0
-        is_cheaper = rows <= (_MOST_ROWS_BY_PAGES if is_aliased else _MOST_ROWS_IN_PLACE)
+        rows, is_aliased = self._rows_per_matrix(weights), weights.term_stride * weights.dtype.itemsize % _ALIASED == 0
+        is_cheaper = rows <= (_MOST_ALIASED_ROWS if is_aliased else _MOST_ROWS_IN_PLACE)
         return weights.column_stride == 1 and weights.columns >= weights.panel.width and is_cheaper
 
     def _tiles(self, weights: Weights) -> None:
@@ -390,7 +392,7 @@ def _segments_per_part(product: Product, segments: Axes, rows: int, groups: int)
 def _asked_of_rows(walk: _Walk, weights: Weights, rows: int) -> int:
     """The bytes in a row, if short rows follow one another, come from afar, and are used too seldom to hide that."""
     pitch = walk.rows[-1][1] if walk.rows else 0
-    if weights.panels > _FEW_PANELS or weights.runs > 1 or not walk.step < pitch <= _PAGE:
+    if weights.panels > _FEW_PANELS or weights.runs > 1 or not walk.step < pitch <= _SHORT_ROW_BYTES:
         return 0
     return pitch if rows * pitch > _CACHED_BYTES and pitch <= 2 * weights.run_steps * walk.step else 0
 
