@@ -15,7 +15,7 @@ from fusion.cpu_kernels import compiler, runtime, stages
 from fusion.cpu_kernels.backend import CpuBackend
 from fusion.cpu_kernels.products.plan import ProductPlan
 from fusion.cpu_kernels.products.streams import paired, streamed
-from fusion.cpu_kernels.products.variants import ThinVariant, sum_dtype
+from fusion.cpu_kernels.products.variants import ThinVariant, TileVariant, sum_dtype
 from fusion.cpu_kernels.products.weights import pack_stage, weights_of
 from fusion.cpu_kernels.target import parse_target
 from tests.launches import Builder, assert_same
@@ -264,6 +264,21 @@ def test_thin_products(name, types):
         for right in (numbers(rng, (k, n), types[1])[::-1], numbers(rng, (n, k), types[1]).T):
             assert any(isinstance(stage.variant, ThinVariant) for stage in plan_of(rng, left, right, target).stages)
             check(target, rng, "matmul", left, right, (m, n))
+
+
+@pytest.mark.parametrize(("m", "k", "is_tiled"), [(3, 3, False), (12, 7, False), (20, 9, True)])
+def test_a_small_matrix_by_long_lines(m, k, is_tiled):
+    rng = np.random.default_rng(13)
+    left, right = numbers(rng, (m, k), "d"), numbers(rng, (k, 1003), "d")
+    assert [isinstance(stage.variant, TileVariant) for stage in plan_of(rng, left, right).stages] == [is_tiled]
+    check(HOST, rng, "matmul", left, right, (m, 1003))
+
+
+def test_a_large_stack_of_small_matrices_is_not_packed():
+    rng = np.random.default_rng(14)
+    left, right = numbers(rng, (1400, 5, 19), "d"), numbers(rng, (1400, 19, 21), "d")
+    assert [type(stage.variant) for stage in plan_of(rng, left, right).stages] == [TileVariant]
+    check(HOST, rng, "matmul", left, right, (1400, 5, 21))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("host", "f"), ("avx2", "d")])

@@ -39,6 +39,22 @@ def scaled_product(a, b, c, alpha, beta):
     c[:] = alpha * a @ b + beta * c
 
 
+def rotated_points(rotation, points):
+    return rotation @ points
+
+
+def projection(data, components):
+    return data @ components
+
+
+def stack_of_products(a, b):
+    return a @ b
+
+
+def row_products(a, b):
+    return np.einsum("ij,ij->i", a, b)
+
+
 def covariance(data):
     centred = data - data.mean(axis=0)
     return centred.T @ centred / (len(data) - 1)
@@ -65,6 +81,10 @@ PROGRAMS = {
     gram_of_rows: arrays((2000, 2000), dtype=np.float32),
     small_product: arrays((64, 64), (64, 64)),
     scaled_product: lambda rng: (*arrays((1000, 1200), (1200, 1100), (1000, 1100))(rng), 1.5, 1.2),
+    rotated_points: arrays((3, 3), (3, 500_000)),
+    projection: arrays((100_000, 30), (30, 10)),
+    stack_of_products: arrays((2000, 20, 20), (2000, 20, 20)),
+    row_products: arrays((100_000, 30), (100_000, 30)),
     covariance: arrays((20000, 300)),
     perceptron: arrays((256, 784), (784, 512), 512, (512, 10), 10, dtype=np.float32),
 }

@@ -15,7 +15,7 @@ from fusion.core.sizes import least, most, same
 from fusion.cpu_kernels.code import CACHE_LINE
 from fusion.cpu_kernels.layout import SHORT, operation_cost, register_lanes
 from fusion.cpu_kernels.products import launches, streams, variants
-from fusion.cpu_kernels.products.variants import BLOCK_BYTES, MOST_BLOCK_ROWS, Panel, even_part
+from fusion.cpu_kernels.products.variants import BLOCK_BYTES, CACHED_BYTES, MOST_BLOCK_ROWS, Panel, even_part
 from fusion.cpu_kernels.products.weights import (
     Weights,
     axis_table,
@@ -41,8 +41,8 @@ _FEW_PANELS = 2
 _MOST_TAPS = 128
 # The part of a panel that all tiles of a block read before they go on. 16 KiB was 4% slower, and 256 no faster.
 _CHUNK_BYTES = 64 << 10
-# A left operand this small stays in the caches while each core works through panels of its own.
-_CACHED_BYTES = 4 << 20
+# Tiles that read a wide matrix in place ask for a later panel. With short sums that was 1.2 to 1.7 times as fast.
+_PANELS_AHEAD = 4
 # Enough that the last item to finish keeps the other cores waiting for little.
 _ITEMS_PER_CORE = 8
 # What a depthwise item reads from one line, and the pixels that repay loading the weights and filling the window.
@@ -176,8 +176,9 @@ class ProductPlan:
         per_step = blocks.per_byte if blocks else 1
         scales = (*_place(blocks.scales), blocks.scales.layout.strides[-2]) if blocks else (0, 0, 0)
         left_bytes = rows * weights.run * per_step * panel.arithmetic.left.itemsize
-        spare = least(_CACHED_BYTES, weights.panels * weights.panel_bytes) - left_bytes
+        spare = least(CACHED_BYTES, weights.panels * weights.panel_bytes) - left_bytes
         operands = (*place, right.buffer, right.offset, *self._zero_points(panel.sums_rows))
+        is_wide = right.step > right.stride and weights.panels > 2 * _PANELS_AHEAD
         words = variants.TileWords(
             rows=rows,
             columns=weights.columns,
@@ -189,6 +190,7 @@ class ProductPlan:
             left_step=walk.step,
             left_asked=_asked_of_rows(walk, weights, rows * groups),
             right_step=right.step,
+            right_ahead=right.stride * (1 if len(segments) > 1 else _PANELS_AHEAD) if is_wide else 0,
             rows_per_group=rows if product.kind == ProductKind.MATMUL else 0,
             columns_per_group=0 if product.kind == ProductKind.MATMUL else weights.columns,
             row_axes=len(walk.rows),
@@ -394,7 +396,7 @@ def _asked_of_rows(walk: _Walk, weights: Weights, rows: int) -> int:
     pitch = walk.rows[-1][1] if walk.rows else 0
     if weights.panels > _FEW_PANELS or weights.runs > 1 or not walk.step < pitch <= _SHORT_ROW_BYTES:
         return 0
-    return pitch if rows * pitch > _CACHED_BYTES and pitch <= 2 * weights.run_steps * walk.step else 0
+    return pitch if rows * pitch > CACHED_BYTES and pitch <= 2 * weights.run_steps * walk.step else 0
 
 
 def _suits_depthwise(product: Product) -> bool:

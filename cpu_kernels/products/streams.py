@@ -15,6 +15,8 @@ _GROUP = 4
 # With a matrix of 3000 x 3000 that is not packed already, tiles were faster beyond this many rows: if it is dense along
 # its columns, and along its terms. They were also faster for a smaller matrix, or one with shorter lines.
 _MOST_ROWS, _LARGE, _LONG_LINE = (16, 32), 1 << 17, 256
+# Up to these sizes a reduction was 1.5 to 4 times as fast as tiles or streams, whose items are then too small.
+_FLAT_TERMS, _FLAT_ROWS = 8, 12
 # The elements in an item, and the terms for each sum that a part stores. Sharing out whole lines of a matrix of 768
 # columns was 1.25 times as fast as sharing out its columns.
 _ITEM, _TERMS_PER_SUM = 1 << 15, 96
@@ -27,10 +29,24 @@ _CACHED_BYTES = 128 << 10
 _AHEAD_BYTES, _UNCACHED_BYTES = 2048, 16 << 20
 
 
+def is_flat(product: Product) -> bool:
+    """Whether a tiny matrix meets a few long lines, as a rotation does coordinates. That is for a reduction."""
+    if (
+        product.kind != ProductKind.MATMUL
+        or product.left.dtype != product.right.dtype
+        or product.left.dtype.kind != "f"
+    ):
+        return False
+    (*_, terms, columns), strides = product.right.layout[:2]
+    return bool(terms <= _FLAT_TERMS and product.shape[-2] <= _FLAT_ROWS and columns >= _LONG_LINE and strides[-1] == 1)
+
+
 def is_streamed(product: Product, may_pack: bool = True) -> bool:
     """Whether it is for the kernels of `thin`. They take more rows if tiles would have to pack on every call."""
     layout, rows = product.right.layout, product.shape[-2]
     if product.kind != ProductKind.MATMUL or product.right.dtype.kind != "f" or product.packed or len(layout.shape) > 2:
+        return False
+    if is_flat(product):
         return False
     if may_pack or rows <= _GROUP:
         return is_thin(rows, layout)

@@ -138,12 +138,14 @@ class Tiles:
                 steps = self.frame.pair(self.segment_table, segment)[1]
                 chunk_start.set(chunk_start.get() + steps * words.right_step)
             self._start_chunk(first, column)
+            turns = code.builder.and_(last.equals(words.segments), words.right_ahead > 0)
+            following = code.select(turns, code.address(right) + words.right_ahead, chunk_start.get())
             top = code.variable(0)
             for size, stop in {height: rows - (height - 1), short: rows}.items():
                 with code.loop(top.get(), stop, size) as row:
                     self._ask_for_rows(code.advance(left, code.cell(self.row_offsets, row).get()), size)
                     # Each tile asks for one line of every step of the next chunk, which arrives while this is used.
-                    ahead = chunk_start.get() - chunk + row // height * CACHE_LINE % self.panel.step_bytes
+                    ahead = following - chunk + row // height * CACHE_LINE % self.panel.step_bytes
                     self._store(self._sum_tile(left, chunk, row, size, first, last, ahead), row, first.equals(begin))
                     top.set(row + size)
 

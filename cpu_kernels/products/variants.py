@@ -18,6 +18,8 @@ LEFT, RIGHT, ZEROS, OWN_WORDS = 2, 4, 6, 8
 # The sums that wait for the epilogue. With the operands that stream past them, they must fit a 32 KiB cache.
 BLOCK_BYTES = 24 << 10
 MOST_BLOCK_ROWS = 192
+# An operand this small stays in the caches while it is used.
+CACHED_BYTES = 4 << 20
 # The processor does not foresee that a tile reads several short rows side by side. They are asked for so far ahead.
 SHORT_ROWS_AHEAD = 8192
 # The lines that a thin product reads at once. From memory, 4 to 12 were within a tenth of each other.
@@ -169,6 +171,7 @@ class TileWords(NamedTuple, Generic[Number]):
     A panel that would begin after column `last_panel` begins there, so that a matrix is not read beyond its edge.
     The scales and the zero points of one block are `scales_pitch` elements before those of the next.
     A tile asks for `left_asked` bytes for each of its rows, from those of the tiles that follow.
+    After a panel's last chunk come the bytes `right_ahead` of its start, or if that is 0 those that follow it.
     Each part of a long sum has `segments_per_part`, and its rows are counted after all those of the part before.
     """
 
@@ -182,6 +185,7 @@ class TileWords(NamedTuple, Generic[Number]):
     left_step: Number
     left_asked: Number
     right_step: Number
+    right_ahead: Number
     rows_per_group: Number
     columns_per_group: Number
     row_axes: Number

@@ -9,8 +9,8 @@ from fusion.core.dtypes import FLOAT32, DType
 from fusion.core.kernel import Launch
 from fusion.core.products import Product, ProductKind
 from fusion.cpu_kernels.products import launches, variants
-from fusion.cpu_kernels.products.streams import is_streamed
-from fusion.cpu_kernels.products.variants import Panel, registers
+from fusion.cpu_kernels.products.streams import is_flat, is_streamed
+from fusion.cpu_kernels.products.variants import CACHED_BYTES, Panel, registers
 from fusion.cpu_kernels.stages import Stage
 from fusion.cpu_kernels.target import Target
 from fusion.cpu_kernels.variant import STAGED_ROWS
@@ -19,6 +19,8 @@ from fusion.cpu_kernels.variant import STAGED_ROWS
 _THIN_COLUMNS = {ProductKind.MATMUL: 4, ProductKind.CONV: 2}
 # x86 has registers for the addresses of this many rows.
 _TALLEST_TILE = 8
+# A stack of float64 matrices of 10 to 20 rows took 1.3 times as long if it was packed.
+_FEW_ROWS = 32
 
 
 class Weights(NamedTuple):
@@ -59,7 +61,9 @@ def weights_of(launch: Launch, target: Target) -> Weights | None:
     """None for a product that is not worth tiles even if its right operand is packed already."""
     product = product_of(launch)
     layout, columns = product.right.layout, product.shape[-1] // product.window.groups
-    if product.kind == ProductKind.DEPTHWISE or columns <= _THIN_COLUMNS[product.kind] or is_streamed(product):
+    if product.kind == ProductKind.DEPTHWISE or columns <= _THIN_COLUMNS[product.kind]:
+        return None
+    if is_streamed(product) or is_flat(product):
         return None
     panel = _choose_panel(launch, columns, target)
     if product.kind == ProductKind.MATMUL:
@@ -104,9 +108,20 @@ def _choose_panel(launch: Launch, columns: int, target: Target) -> Panel:
     sums_rows = launch.kernel.has_right_zero or variants.code_shift(dtype, arithmetic.right) != 0
     lanes = target.vector_bytes // arithmetic.total.itemsize
     widest = (4 if registers(target) == 32 else 2) // (1 + sums_rows)
+    if _is_stack_of_small(product_of(launch)):
+        widest = max(1, *(count for count in range(widest + 1) if count * lanes <= columns))
     # A narrower tile loads more for each product, which counts here as a third of a register more in each step.
     vectors = min(range(widest, 0, -1), key=lambda count: -(-columns // (count * lanes)) * (count + 1 / 3))
     return Panel(arithmetic, lanes, vectors, sums_rows, dtype if left == FLOAT32 != dtype else None)
+
+
+def _is_stack_of_small(product: Product) -> bool:
+    """Whether panels had better overlap, and be read in place, than be packed out of the cache for a few rows each."""
+    right, shape = product.right, launches.distinct_shape(product.right.layout)
+    if product.kind != ProductKind.MATMUL or right.dtype.kind != "f" or right.layout.strides[-1] != 1:
+        return False
+    is_stack = math.prod(shape[:-2]) > 1 and product.shape[-2] <= _FEW_ROWS
+    return is_stack and math.prod(shape) * right.dtype.itemsize > CACHED_BYTES
 
 
 def tile_height(panel: Panel, target: Target, has_blocks: bool) -> int:
