@@ -187,7 +187,8 @@ class _Writer(NestFunction):
             self.builder.store(given.value, code.advance(captures, n * _CAPTURE_BYTES))
         rounds, poll = _define_rounds(self, loop, captured), code.module.globals[context.POLL]
         lanes = loop.has_lanes * lanes_of(self.emitter.target) or 1
-        work = count.at_most(1 << 31) * cost // max(lanes // 2, 1)
+        has_lanes = any(isinstance(each, Repeat) and each.has_lanes for each in statements_in([loop]))
+        work = count.at_most(1 << 31) * cost // (has_lanes * lanes_of(self.emitter.target) // 2 or 1)
         self.spend(work + count)
         self.poll()
         dispatch, pool = (code.cell(self.words, field).get() for field in (context.DISPATCH, context.POOL))
