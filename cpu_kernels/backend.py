@@ -35,7 +35,7 @@ from fusion.cpu_kernels.variant import specialise
 
 # A reduction is cut until it has this many items of work, as long as each part keeps this many iterations.
 _ENOUGH_ITEMS = 64
-_LEAST_PART = 1 << 15
+_LEAST_PART, _LEAST_CUT = 1 << 13, 1 << 16
 # A part's results are written, read again by another core and combined, which costs as much as several of its rows.
 _LEAST_PART_PER_RESULT = 64
 
@@ -69,7 +69,7 @@ class CpuBackend:
 
     def reduction_parts(self, launch: Launch, /) -> int:
         iterations = most(*map(launch.iterations, range(len(launch.extents))))
-        if iterations < 2 * _LEAST_PART or (launch.kernel.scans and not is_worth_cutting(launch)):
+        if iterations < _LEAST_CUT or (launch.kernel.scans and not is_worth_cutting(launch)):
             return 1
         items = specialise(launch, choose_layout(launch, host_target()), host_target()).items
         per_result = iterations // launch.iterations(0)

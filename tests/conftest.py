@@ -9,7 +9,13 @@ from fusion._run import dispatch
 from fusion.core.verify import Malformed, verify, verify_kernel
 from fusion.quant import table_pass
 
-PASSES = [(dispatch, "use_tables"), (table_pass, "use_pair_tables"), (dispatch, "by_position"), (dispatch, "in_boxes")]
+PASSES = [
+    (dispatch, "use_tables"),
+    (table_pass, "use_pair_tables"),
+    (dispatch, "by_position"),
+    (dispatch, "in_boxes"),
+    (dispatch, "in_one_sweep"),
+]
 
 
 @pytest.fixture(autouse=True)

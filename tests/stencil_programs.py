@@ -30,7 +30,7 @@ def small_tiles(cache=16 << 10, large=1 << 10, saved=1):
     with (
         mock.patch.multiple(tiles, **limits),
         mock.patch.multiple(stencils, _LEAST_WITH_BORDER=1 << 10, _SHORTEST_ROW=8),
-        mock.patch.multiple(costs, BOXES_ON_HOST=1 << 10, _LARGE_MATRIX=1 << 10),
+        mock.patch.multiple(costs, BOXES_ON_HOST=1 << 10, SWEEPS_ON_HOST=1 << 6, _LARGE_MATRIX=1 << 10),
         mock.patch.multiple(rounds, LEAST_GAIN=0, _SAVED_PER_BYTE=saved),
         mock.patch.object(thresholds, "LARGE_ARRAY", 1 << 10),
         mock.patch.object(cpu(), "tile_bytes", cache),
@@ -101,6 +101,12 @@ class _Writer:
             "if t % 11 == 5: log.append(float(a.flat[40]))",
             f"d = {stencil}; {target}[{inner}] = d; {other}[{inner}] = d - {target}[{self.shifted(reach, step)}]",
         ]
+        if rng.random() < 0.1:
+            lines = [f"d = {rng.choice(['np.zeros_like(a)', 'b.copy()', '0.2 * c'])}"]
+            for part in (self.shifted(1, 1) for _ in range(rng.randint(3, 5))):
+                term = f"0.1 * {rng.choice('abcabcd')}[{self.shifted(1, 1)}]"
+                lines.append(f"d[{part}] {rng.choice(['+=', '-=', '=', f'= 0.5 * d[{part}] +'])} {term}")
+            return "; ".join([*lines, rng.choice([f"{target} = d", f"{target} -= 0.1 * d"])])
         return rng.choice(common if rng.random() < 0.85 else rare)
 
 

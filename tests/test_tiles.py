@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusion as fx
+from bench.programs.effects import poisson_operator
 from bench.programs.grids import limited_diffusion, sea_water, seven_points
 from fusion._jit import rounds
 from fusion.core.counters import counters
@@ -176,3 +177,9 @@ def test_what_is_reduced_after_its_update_is_not_copied_first(device):
     args = *np.random.default_rng(0).random((3, 50_000)), 0.5
     assert agree(step, *args, device=device)
     assert all(kernel.operations for kernel in fx.jit(step).explain(*args).kernels)
+
+
+def test_slices_that_are_added_to_a_new_array_are_one_sweep():
+    p = np.random.default_rng(0).random((200, 300))
+    assert agree(poisson_operator, p)
+    assert sum(each.bytes_written for each in fx.jit(poisson_operator, device="cpu").explain(p).kernels) == p.nbytes

@@ -2,6 +2,8 @@
 
 Elementwise work on such an array is cut into boxes, each of which lies within one piece of every such operand. A box
 then reads the piece's own source. A periodic stencil becomes its interior, its edges and its corners.
+
+So does a new array to which shifted slices are added one after another, which is then written once.
 """
 
 from collections import defaultdict
@@ -14,12 +16,13 @@ from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous, reshaped
 from fusion.core.operations import PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite
-from fusion.core.sizes import Keys
+from fusion.core.sizes import Keys, same
 
 # Enough for a periodic stencil in three dimensions.
 _MOST_BOXES = 27
 # How many pieces and operations may lie between a value and the start of a join. Each is a level of recursion.
 _MOST_LEVELS = 64
+_LEAST_SWEEPS = 3  # after the first, that repay the kernels of the edges
 
 
 class _Straddles(Exception):
@@ -37,14 +40,44 @@ def in_boxes(outputs: Sequence[Node], least: int) -> list[Node]:
     return rewrite(outputs, cutter.visit) if cutter.joins else list(outputs)
 
 
+def in_one_sweep(outputs: Sequence[Node], least: int) -> list[Node]:
+    """Equal outputs that do not pass again and again over a new array of `least` elements or more."""
+    if not any(output.flags & UPDATED for output in outputs):
+        return list(outputs)
+    nodes = graph.ancestors(outputs)
+    cutter, chains = _Cutter(nodes, set(outputs)), dict[Node, list[Node]]()
+    for node in nodes:
+        if node.op == Op.UPDATE and (node.args[0] in chains or node.args[0].op in PRIMITIVES):
+            between = cutter.between(node)
+            if between is not None:
+                chains[node] = [*chains.pop(node.args[0], ()), *between, node]
+    swept = {}
+    for last, chain in chains.items():
+        updates = [node for node in chain if node.op == Op.UPDATE]
+        if len(updates) < _LEAST_SWEEPS or len(chain) > _MOST_LEVELS or last.size < least:
+            continue
+        is_repeated = sum(8 * node.attribute.size > 7 * node.size for node in updates) >= _LEAST_SWEEPS
+        if is_repeated and all(box_of(node.attribute, node.shape) for node in updates):
+            swept[last] = chain
+
+    def visit(node: Node, copies: Copies) -> Node | None:
+        if node not in swept:
+            return None
+        cutter.open = dict.fromkeys(swept[node], (0, frozenset()))
+        cutter.parts.clear()
+        return cutter.cut(node, copies, min(_MOST_BOXES, max(9, node.size // least)))
+
+    return rewrite(outputs, visit) if swept else list(outputs)
+
+
 class _Cutter:
-    def __init__(self, nodes: list[Node], outputs: set[Node], least: int) -> None:
+    def __init__(self, nodes: list[Node], outputs: set[Node], least: int | None = None) -> None:
         self.outputs = outputs
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in nodes:
             for arg in node.args:
                 self.users[arg].append(node)
-        self.joins = self._find_joins(nodes, least)
+        self.joins = set[Node]() if least is None else self._find_joins(nodes, least)
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}
         self.parts: defaultdict[Node, dict[Hashable, Node]] = defaultdict(dict)
@@ -64,6 +97,19 @@ class _Cutter:
             if start in hopeful and follows and box_of(node.attribute, node.shape) and node.size >= least:
                 joins[node] = None
         return self._unneeded(list(joins))
+
+    def between(self, update: Node) -> list[Node] | None:
+        """The nodes by which an update's value comes from the elements that it replaces. None if others use those."""
+        base, found = update.args[0], list[Node]()
+        readers = [user for user in self.users[base] if user is not update]
+        if base in self.outputs or (
+            readers and not (readers[0].op == Op.VIEW and same(readers[0].attribute, update.attribute))
+        ):
+            return None
+        while len(readers) == 1 and readers[0] not in self.outputs and (not found or readers[0].op in PRIMITIVES):
+            found += readers
+            readers = self.users[readers[0]]
+        return found if readers == [update] * bool(found) else None
 
     def _unneeded(self, updates: list[Node]) -> set[Node]:
         joins = set(updates)
@@ -87,12 +133,12 @@ class _Cutter:
             return None
         # Its boxes are stored, which is a cost of their own unless it is a result.
         pays = node in self.outputs or sum(join.nbytes for join in self.open[node][1]) > node.nbytes
-        boxed = self._in_boxes(node, copies) if pays else None
+        boxed = self.cut(node, copies, _MOST_BOXES) if pays else None
         del self.open[node]
         self.parts.pop(node, None)  # its users read the stored boxes
         return boxed
 
-    def _in_boxes(self, node: Node, copies: Copies) -> Node | None:
+    def cut(self, node: Node, copies: Copies, most: int) -> Node | None:
         whole = graph.empty(node.shape, node.dtype)
         boxes, count = [contiguous(node.shape)], 1
         while boxes:
@@ -100,7 +146,7 @@ class _Cutter:
             try:
                 whole = graph.update(whole, self._part(node, layout, copies), layout)
             except _Straddles as cut:
-                if (count := count + 1) > _MOST_BOXES:
+                if (count := count + 1) > most:
                     return None
                 boxes += reversed(_halves(layout, cut.axis, cut.length))
         return whole if count > 1 else None

@@ -31,6 +31,7 @@ LONGEST_ORDERED = 256
 # smaller join stays in the caches, where storing it is as quick; on a device its elements pick their pieces.
 BOXES_ON_HOST = 1 << 19
 BOXES_ON_DEVICE = 1 << 23
+SWEEPS_ON_HOST = 1 << 15  # likewise for an array that is updated again and again
 
 # In vector instructions an element. Storing a value and loading it again costs about _STORING.
 _FREE_UNDER_BROADCAST = 4
@@ -154,11 +155,12 @@ def walks_long_columns(reduction: Estimate, size: int) -> bool:
     return is_large and reduction.run >= _LONG_COLUMN
 
 
-def starves_device(rows: int, run: int, across: bool) -> bool:
+def starves_device(rows: int, run: int, across: bool, is_host: bool = False) -> bool:
     """Whether a kernel that keeps each row within one thread or work-group would leave most of a device idle."""
     if across:
         return run > 1 << 12 and rows < 4096 and rows * run > 1 << 18
-    return run > 1 << 18 and rows < 64
+    # One core would fetch what the kernels around it leave in the caches of all.
+    return (is_host and run >= 1 << 16 and rows == 1) or (run > 1 << 18 and rows < 64)
 
 
 def is_long_scan(lines: int, length: int, across: bool) -> bool:

@@ -176,7 +176,8 @@ class _Grouping:
         idle = space.idle_axes(map)
         if idle and len(space.loops) == 1 and space.count(idle) == estimate.run:
             across = idle[-1] != space.loops[0][-1]
-            if not costs.starves_device(space.count(space.loops[0]) // estimate.run, estimate.run, across):
+            rows = space.count(space.loops[0]) // estimate.run
+            if not costs.starves_device(rows, estimate.run, across, self.terms.is_host):
                 space.make_rows(idle)
         repeated = bool(space.idle_axes(map)) or space.evaluations(map) > entry.size
         if repeated and estimate.run:
@@ -242,7 +243,9 @@ class _Grouping:
 
     def needs_split(self, node: int, group: Group) -> bool:
         estimate = self.estimates[node]
-        return costs.starves_device(group.space.count(group.space.loops[0]), estimate.run, estimate.across)
+        return costs.starves_device(
+            group.space.count(group.space.loops[0]), estimate.run, estimate.across, self.terms.is_host
+        )
 
     def add_value(self, group: Group, value: Value, wanting: list[Use]) -> None:
         group.values.append(value)
