@@ -139,13 +139,13 @@ class NestFunction:
             return from_stored(element, value.dtype)
         if value.op is Origin.DRAW:
             args = [self.get(each).value for each in value.args]
-            callee, kind = value.attribute, scalar_type(value.dtype)
+            (callee, roots), kind = value.attribute, scalar_type(value.dtype)
             if callee == "random_standard_uniform":  # which only calls the generator's own function
                 state, function = (self.code.cell(self.word(value.args[0]), n).get() for n in (_STATE, _NEXT_DOUBLE))
                 call = self.code.call(function, kind, state)
             else:
                 call = self.emitter.intrinsic(callee, kind, args)
-            return Vector(self.emitter, self.scopes.mark(call), value.dtype)
+            return Vector(self.emitter, self.scopes.mark(call, roots), value.dtype)
         _, address, size = self._buffers[value.attribute]
         if value.attribute not in self._fixed:
             with self.code.when(self.word(value.args[0]) > size.get(), likely=False):

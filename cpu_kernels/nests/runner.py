@@ -35,7 +35,7 @@ class CpuNest:
         module = build_nest(nest, host_target())
         key = f"nest {hashlib.sha256(str(module).encode()).hexdigest()}"
         unit = compiler.Unit(key, lambda: module, ["nest", "release"], is_scalar=True)
-        if draws := {x.attribute for x in statements_in(nest.body) if isinstance(x, Value) and x.op is Origin.DRAW}:
+        if draws := {x.attribute[0] for x in statements_in(nest.body) if isinstance(x, Value) and x.op is Origin.DRAW}:
             compiler.provide_from(ctypes.CDLL(np.random._generator.__file__), draws)
         compiler.prepare([runtime.UNIT, unit])
         self._header = _header()

@@ -18,9 +18,9 @@ _MOST_LANES, _CHEAP = 32, 8
 
 
 @contextlib.contextmanager
-def rolled_loop(code: Code, *bounds: Any, exact: bool = False) -> Iterator[Word]:
+def rolled_loop(code: Code, start: Operand, stop: Operand, step: int = 1, exact: bool = False) -> Iterator[Word]:
     """One that LLVM does not unroll, which for loops in vectors took a third of the time to compile."""
-    with code.loop(*bounds, exact=exact) as position:
+    with code.loop(start, stop, step, exact) as position:
         head = code.builder.block
         yield position
     hint = code.module.add_metadata(["llvm.loop.unroll.disable"])

@@ -12,7 +12,7 @@ lane       -                     -           the position in a `Sweep`; it stand
 load       base, offset          roots       an element; offsets count elements
 row        base, offset, stride  roots       in a sweep, the element at `offset + stride * lane`
 reserve    bytes                 a name      the address of one of the nest's buffers, grown if need be, contents kept
-draw       state, numbers        a name      what a function of NumPy's C API for random numbers gives; never left out
+draw       state, numbers        name, roots a call of NumPy's C API for random numbers, which is never left out
 
 `roots` are the blocks of memory that an access may reach. Accesses without a root in common never overlap.
 """

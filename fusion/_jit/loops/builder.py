@@ -236,6 +236,10 @@ class Builder:
         key = origin, dtype, address, self._round, sum(self._versions[root] for root in roots)
         return self.remembered(key, lambda: self.fresh(origin, dtype, *address, attribute=roots))
 
+    def note_write(self, roots: Roots) -> None:
+        self.written |= roots
+        self._versions.update(roots)
+
     def store(self, value: Value, roots: Roots, base: Value, offset: Value, stride: Value | None = None) -> None:
         second = None
         if value.dtype.kind == "c":
@@ -245,8 +249,7 @@ class Builder:
                     self.store(part, roots, *place)
                 return
             (value, second), (_, offset, stride) = value.args, places[0]
-        self.written |= roots
-        self._versions.update(roots)
+        self.note_write(roots)
         self.size += 1
         store = Store(base, offset, value, roots, stride, None, second)
         (self._block if self._sweep is None else self._sweep.body).append(store)
@@ -255,8 +258,7 @@ class Builder:
         """In a sweep: the elements that are kept go side by side, from that offset on."""
         assert self._sweep is not None
         first, *rest = _parts(value)
-        self.written |= roots
-        self._versions.update(roots)
+        self.note_write(roots)
         offset = self._whole(Op.MULTIPLY, offset, 2) if rest else offset
         self._sweep.body.append(Store(base, offset, first, roots, None, keep, *rest))
 

@@ -46,6 +46,14 @@ def _floats(stream: Any, name: str, size: Any, *args: Any) -> Any:
     return _sized(size, float, _drawn, stream, name, float, *args)
 
 
+def _standard(stream: Any, name: str, all_at_once: str, size: Any) -> Any:
+    if size is None:
+        return _drawn(stream, name, float)
+    made = np.empty(size)
+    _drawn(stream, all_at_once, int, made.size, made)
+    return made
+
+
 def _scale(value: Any) -> Any:
     if math.copysign(1.0, value := float(value)) < 0:
         raise ValueError
@@ -54,7 +62,7 @@ def _scale(value: Any) -> Any:
 
 @_spells("random", "random random_sample")
 def _random(stream: Any, size: Any = None) -> Any:
-    return _floats(stream, "standard_uniform", size)
+    return _standard(stream, "standard_uniform", "standard_uniform_fill", size)
 
 
 @_spells(old="rand")
@@ -71,7 +79,7 @@ def _uniform(stream: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> 
 
 @_spells("standard_normal")
 def _standard_normal(stream: Any, size: Any = None) -> Any:
-    return _floats(stream, "standard_normal", size)
+    return _standard(stream, "standard_normal", "standard_normal_fill", size)
 
 
 @_spells("normal")
@@ -160,25 +168,27 @@ def _bounds(low: Any, high: Any, endpoint: Any, least: int, most: int) -> Any:
     return first, last - first
 
 
-def _by_lemire(stream: Any, first: Any, others: Any) -> Any:
-    return np.int64(_drawn(stream, "bounded_uint64", int, first, others, 0, 0))
-
-
-def _by_mask(stream: Any, first: Any, others: Any) -> Any:
+def _whole(stream: Any, size: Any, is_masked: int, first: Any, others: Any) -> Any:
+    if size is not None:
+        made = np.empty(size, np.int64)
+        _drawn(stream, "bounded_uint64_fill", int, first, others, made.size, is_masked, made)
+        return made
     mask = others
     for shift in (1, 2, 4, 8, 16, 32):
         mask |= mask >> shift
-    return _drawn(stream, "bounded_uint64", int, first, others, mask, 1)
+    return _drawn(stream, "bounded_uint64", int, first, others, mask, is_masked)
 
 
 @_spells("integers")
 def _integers(stream: Any, low: Any, high: Any = None, size: Any = None, *, endpoint: Any = False) -> Any:
-    return _sized(size, np.int64, _by_lemire, stream, *_bounds(low, high, endpoint, -(2**63), 2**63 - 1))
+    made = _whole(stream, size, 0, *_bounds(low, high, endpoint, -(2**63), 2**63 - 1))
+    return np.int64(made) if size is None else made
 
 
 @_spells(old="randint")
 def _randint(stream: Any, low: Any, high: Any = None, size: Any = None) -> Any:
-    return _sized(size, np.long, _by_mask, stream, *_bounds(low, high, False, _LEAST_LONG, _MOST_LONG))
+    made = _whole(stream, size, 1, *_bounds(low, high, False, _LEAST_LONG, _MOST_LONG))
+    return made if size is None or made.dtype == np.long else made.astype(np.long)
 
 
 def _by_weight(stream: Any, totals: Any) -> Any:

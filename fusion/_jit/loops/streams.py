@@ -14,7 +14,7 @@ from fusion._jit.loops.scalars import Dynamic, Number, Scalar
 from fusion._jit.loops.views import View
 from fusion._jit.values import Ref
 from fusion.core.dtypes import FLOAT64, INT64
-from fusion.core.nest import Origin
+from fusion.core.nest import Origin, Value
 
 _POINTER_IN = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 _pointer_in = _POINTER_IN(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -51,12 +51,17 @@ def spare_of(tracer: LoopRecorder, stream: Stream) -> View:
 
 
 def drawn(tracer: LoopRecorder, stream: Stream, name: str, kind: Any, *args: Any) -> Scalar:
-    """What the function `random_<name>` of NumPy's C API gives. It takes floats and integers."""
-    kind, cases = tracer.fixed(kind), [tracer.scalar(each).cases[0] for each in args]
-    words = [value if own is float else tracer.builder.cast(value, INT64) for own, value in cases]
-    value = tracer.builder.fresh(
-        Origin.DRAW, FLOAT64 if kind is float else INT64, stream.address, *words, attribute=f"random_{name}"
-    )
+    """What the function `random_<name>` of NumPy's C API gives. It takes floats, integers, and a new array to fill."""
+    kind, builder = tracer.fixed(kind), tracer.builder
+
+    def word(each: Any) -> Value:
+        own, value = (int, each.base) if type(each) is View else tracer.scalar(each).cases[0]
+        return value if own is float else builder.cast(value, INT64)
+
+    roots = frozenset(root for each in args if type(each) is View for root in each.roots)
+    words, call = [stream.address, *map(word, args)], (f"random_{name}", roots)
+    value = builder.fresh(Origin.DRAW, FLOAT64 if kind is float else INT64, *words, attribute=call)
+    builder.note_write(roots)
     tracer.effects += 1
     return Scalar([Number(kind, value)])
 
