@@ -91,7 +91,8 @@ def _matched(interior: Kernel, edge: Kernel, stores: tuple[tuple[int, int], ...]
             continue
         images[n] = image
         is_alike = step.op == other.op and (step.op in (*ACCESSES, Op.SCALAR) or step.attribute == other.attribute)
-        if step.dtype != other.dtype or not (is_alike or (other.op == Op.SCALAR and step.dtype.kind != "c")):
+        may_fill = other.op == Op.SCALAR and step.op != Op.CONSTANT and step.dtype.kind != "c"
+        if step.dtype != other.dtype or not (is_alike or may_fill):
             return None
         if is_alike:
             waiting += zip(step.args, other.args, strict=True)
