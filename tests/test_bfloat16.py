@@ -39,6 +39,13 @@ def test_every_value_widens(device):
     assert_alike(fused(widen, device, EVERY), widen(EVERY))
 
 
+def rounded_once(x):
+    """Some versions of ml_dtypes round to float32 on the way."""
+    with np.errstate(all="ignore"):
+        last_place = np.maximum(np.frexp(x := x.astype(np.longdouble))[1] - 8, -133)
+        return np.ldexp(np.rint(np.ldexp(x, -last_place)), last_place).astype(np.float32).astype(bfloat16)
+
+
 def test_casts_round_once(device):
     rng = np.random.default_rng(0)
     ties = np.repeat(np.arange(1 << 16, dtype=np.uint32) << 16, 3) + np.tile(
@@ -48,9 +55,7 @@ def test_casts_round_once(device):
     whole = (rng.integers(-255, 256, 9000) * 2 + 1 << rng.integers(0, 55, 9000)) + rng.integers(-1, 2, 9000)
     integers = [whole.astype(code) for code in ("i8", "u8", "i4", "u4", "i2", "u1", "?")]
     sources = [ties.view(np.float32), near, EVERY.view(np.float16), *integers]
-    assert_alike(
-        fused(lambda xs: [x.astype(bfloat16) for x in xs], device, sources), [x.astype(bfloat16) for x in sources]
-    )
+    assert_alike(fused(lambda xs: [x.astype(bfloat16) for x in xs], device, sources), [*map(rounded_once, sources)])
 
 
 EXACT = "add subtract multiply divide minimum maximum fmin fmax copysign less equal logical_and sqrt negative absolute"
