@@ -185,7 +185,11 @@ def losses(machine):
 
 def sections(machines):
     sizes = {"A repeated size": lambda row: figure(row["repeated"], 1e6), "Recorded": lambda row: f"{row['traces']:g}"}
-    models = {"Lead in all": lambda row: ratio(row["lead in all"]), "First result, s": seconds_in("fusion first")}
+    models = {
+        "Lead later": lambda row: ratio(row["lead later"]),
+        "Lead in all": lambda row: ratio(row["lead in all"]),
+        "First result, s": seconds_in("fusion first"),
+    }
     return {
         "headline": map(headline, with_programs(machines)),
         "programs": [all_programs(machine) for machine in machines if programs_of(machine)],
