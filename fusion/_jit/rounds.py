@@ -112,7 +112,7 @@ class Rounds:
                 return _Joining(1), key
             region, arrays, variant = record(self.body, Site())
             launches = _launches(region) if variant else []
-            count, size = steps_worth_joining(launches)
+            count, size = steps_worth_joining(launches, _is_on_device(region))
             region.tracer.release()
             self.variables = self.variables or arrays
             key, _ = shapes_of(map(variables.get, self.variables))
@@ -154,3 +154,7 @@ def _launches(region: Region) -> list[Launch]:
     steps = [step for step in region.tracer.tape.steps if isinstance(step, Launches) and not step.may_fail]
     is_plain = len(steps) == len(region.tracer.tape.steps)
     return [each.launch for step in steps for each in step.work.plan.steps if is_plain]
+
+
+def _is_on_device(region: Region) -> bool:
+    return any(isinstance(step, Launches) and step.work.home is not None for step in region.tracer.tape.steps)

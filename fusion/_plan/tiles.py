@@ -181,7 +181,7 @@ def _bytes(launch: Launch, move: Instruction) -> int:
     return move.dtype.itemsize * math.prod(extent for extent, stride in axes if stride)
 
 
-def steps_worth_joining(launches: Sequence[Launch]) -> tuple[int, int]:
+def steps_worth_joining(launches: Sequence[Launch], on_device: bool) -> tuple[int, int]:
     """How many steps of a time loop to plan together, if each has these launches, and the bytes that one touches."""
     sweeps = cost = arrays = 0
     largest: dict[int, int] = {}
@@ -196,6 +196,5 @@ def steps_worth_joining(launches: Sequence[Launch]) -> tuple[int, int]:
             cost += sum(PRIMITIVES[step.op].cost for step in launch.kernel.instructions if step.op in PRIMITIVES)
     if sum(largest.values()) < _LEAST_BYTES or not sweeps or cost > _COST_OF_MOVING * arrays:
         return 1, 0
-    return min(_MOST_SWEEPS // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1)), sum(
-        largest.values()
-    )
+    most = _MOST_SWEEPS * (1 + on_device)  # there the last steps of each region take a pass each
+    return min(most // sweeps, _MOST_LAUNCHES // len(launches), _MOST_COST // max(cost, 1)), sum(largest.values())
