@@ -2,6 +2,7 @@
 
 import collections
 import enum
+from typing import Any
 
 from fusion.core.nest import (
     WIDE,
@@ -41,6 +42,7 @@ class Variation:
     def __init__(self, loop: Repeat) -> None:
         self._spreads: dict[Value | Slot, Spread] = {loop.counter: Spread.NEXT}
         self.divergent: set[Block] = set()
+        self._nearly: dict[Value | Slot, bool] = {}
         self._given: dict[Slot, list[Value]] = collections.defaultdict(list)
         for each in statements_in(loop.body):
             if isinstance(each, Assign):
@@ -52,20 +54,25 @@ class Variation:
     def of(self, subject: Value | Slot | None) -> Spread:
         return Spread.SAME if subject is None else self._spreads.get(subject, Spread.SAME)
 
-    def is_nearly_next(self, subject: Value | Slot, seen: frozenset[Slot] = frozenset()) -> bool:
+    def is_nearly_next(self, subject: Value | Slot) -> bool:
         """Whether it goes up by 1 except where it wraps round or is cut off, as an index does at the end of a row."""
-        if self.of(subject) is not Spread.ANY or subject.dtype.kind != "i" or subject in seen:
+        if self.of(subject) is not Spread.ANY or subject.dtype.kind != "i":
             return self.of(subject) is Spread.NEXT
+        if subject not in self._nearly:
+            self._nearly[subject] = False  # if it comes from itself
+            self._nearly[subject] = bool(sources := self._sources(subject)) and all(map(self.is_nearly_next, sources))
+        return self._nearly[subject]
+
+    def _sources(self, subject: Value | Slot) -> list[Any]:
+        """Those whose runs of consecutive numbers it keeps."""
         if isinstance(subject, Slot):
-            moving = [each for each in self._given[subject] if self.of(each)]
-            return bool(moving) and all(self.is_nearly_next(each, seen | {subject}) for each in moving)
+            return [each for each in self._given[subject] if self.of(each)]
         if subject.op is Origin.READ:
-            return self.is_nearly_next(subject.attribute, seen)
+            return [subject.attribute]
         moving = [each for each in subject.args[subject.op is Op.WHERE :] if self.of(each)]
-        keeps = subject.op in _KEEP_A_RUN and len(moving) == 1
+        keeps = subject.op is Op.WHERE or (subject.op in _KEEP_A_RUN and len(moving) == 1)
         keeps |= subject.op in (Op.SUBTRACT, Op.REMAINDER) and moving == [subject.args[0]]
-        keeps |= subject.op is Op.WHERE and bool(moving)
-        return keeps and all(self.is_nearly_next(each, seen) for each in moving)
+        return moving if keeps else []
 
     def _of_value(self, value: Value) -> Spread:
         spreads = [*map(self.of, value.args)]

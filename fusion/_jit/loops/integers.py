@@ -291,7 +291,8 @@ class Integers:
         a, b = self.polynomial(left), self.facts(right)
         above = (b.polynomial - 1,) if b.low >= 0 else ()
         limits = Limits(min(0, b.low + 1), max(0, b.high - 1), (), above)
-        if b.low < 0 or b.high > UNREACHED or not self.prover.holds(a + b.polynomial, b.polynomial * 2 - a - 1):
+        is_plain = right.known is not None or b.low < 0 or b.high > UNREACHED  # a constant needs no division
+        if is_plain or not self.prover.holds(a + b.polynomial, b.polynomial * 2 - a - 1):
             return self._opaque(Op.REMAINDER, [left, right], limits)
         value, zero = left, self.constant(0)  # within a period of its place, as a neighbour on a periodic grid is
         if not self.is_natural(left):

@@ -62,7 +62,8 @@ def _right_operand(tracer: LoopRecorder, function: Any, value: Any) -> Any:
 
 @_means(*UFUNC_OF)
 def _operator(tracer: LoopRecorder, function: Any, first: Any, *rest: Any) -> Any:
-    if function in (operator.eq, operator.ne) and type(first) is tuple and is_dynamic((first, rest)):
+    are_tuples = type(first) is tuple and not _computes(*rest) and is_dynamic((first, rest))
+    if function in (operator.eq, operator.ne) and are_tuples:
         return _compare_tuples(tracer, function, first, tracer.opened(*rest))
     if not _computes(first, *rest):
         joins = function in (operator.add, operator.mul) and (is_sequence(first) or is_sequence(rest[0]))

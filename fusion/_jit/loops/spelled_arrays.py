@@ -154,7 +154,7 @@ def _eliminate(a: Any, b: Any) -> Any:
     require_small(count, count, count + b.shape[1])
     if not count == columns == len(b) or not count:
         raise ValueError
-    least = np.abs(a).max() * 1e-11
+    least = np.abs(a).max() * 1e-8
     for k in range(count):
         pivot = k
         for row in range(k + 1, count):
