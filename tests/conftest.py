@@ -15,6 +15,9 @@ PASSES = [
     (dispatch, "by_position"),
     (dispatch, "in_boxes"),
     (dispatch, "in_one_sweep"),
+    (dispatch, "by_turns"),
+    (dispatch, "read_back"),
+    (dispatch, "borders_only"),
 ]
 
 

@@ -183,3 +183,20 @@ def test_slices_that_are_added_to_a_new_array_are_one_sweep():
     p = np.random.default_rng(0).random((200, 300))
     assert agree(poisson_operator, p)
     assert sum(each.bytes_written for each in fx.jit(poisson_operator, device="cpu").explain(p).kernels) == p.nbytes
+
+
+def insulated(u, steps):
+    for _ in range(steps):
+        old = u.copy()
+        u[1:-1, 1:-1] = 0.25 * (old[:-2, 1:-1] + old[2:, 1:-1] + old[1:-1, :-2] + old[1:-1, 2:])
+        u[:, 0] = u[:, 1]
+        u[7, 9] += 1
+        u[-1] *= 0.5
+
+
+def test_steps_in_place_take_turns_with_a_copy():
+    u = np.random.default_rng(0).random((200, 300))
+    with small_tiles():
+        assert agree(insulated, u, 4) and agree(insulated, u, 75)
+        kernels = fx.jit(insulated, device="cpu").explain(u, 4).kernels
+    assert sum(each.bytes_written for each in kernels) < 4.1 * u.nbytes

@@ -56,9 +56,14 @@ class Rounds:
         self.body = loop.inner[id(loop.node.body)]  # type: ignore[attr-defined]
         self.number, self.end = loop.number, self.body[-1].end
         self.variables: tuple[str, ...] = ()  # whose shapes make the key
+        self.is_hopeful = False
         self._joinings: dict[Hashable, _Joining] = {}
         self._sites: dict[tuple[int, int], Site] = {}  # by count and step
         self._attempts = collections.Counter[Hashable]()
+
+    def notice(self, region: Region) -> None:
+        """Of a region that begins a round. If its sizes vary, larger ones may come without a recording."""
+        self.is_hopeful |= region.tracer.script.ledger.is_open or steps_worth_joining(_launches(region), False)[0] > 1
 
     def run(
         self,

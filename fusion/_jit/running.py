@@ -255,7 +255,12 @@ class Visitor:
                 outcome = self._record_loop(outcome, number, variables)
         done, stop, results, gain, self.obstacle, _, _ = outcome
         run.gain += gain
-        if gain > rounds.LEAST_GAIN and number in self.driver.rounds and done == self.driver.rounds[number].end:
+        if (
+            gain > rounds.LEAST_GAIN
+            and (loop := self.driver.rounds.get(number))
+            and loop.is_hopeful
+            and done == loop.end
+        ):
             self.large = number
         if self.prospect is not None:
             self.prospect.gain += gain if gain > 0 else costs.COLD * gain
@@ -420,6 +425,8 @@ class Visitor:
         site.variables = site.variables or arrays
         key, size = shapes_of(map(variables.get, site.variables))
         variant = self._variant(region, number, pieces)
+        if pieces and number in self.driver.rounds:
+            self.driver.rounds[number].notice(region)
         site.spent(key, size, variant, region.tracer.library_statements > 0)
         if self.driver.is_library:
             run.effort += 2 * region.cost  # with the longer attempts before it

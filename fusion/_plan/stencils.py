@@ -5,12 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fusion._plan.costs import is_edge
 from fusion._plan.pieces import Box, box_of
 from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous
-from fusion.core.operations import OVERWRITING, Op
+from fusion.core.operations import OVERWRITING, PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
 from fusion.core.sizes import same
 
@@ -61,6 +62,49 @@ def _reduced_last(nodes: list[Node]) -> set[Node]:
         if node.op == Op.REDUCE or node in found:
             found.update(node.args)
     return found
+
+
+def by_turns(outputs: Sequence[Node]) -> list[Node]:
+    """Equal outputs in which, of two steps of a stencil in place, the first goes to a copy and the second comes back.
+
+    Each would otherwise be put aside, and then be copied to its place.
+    """
+    nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
+    users, waiting, pairs = _users(nodes), dict[Node, list[Node]](), dict[Node, list[Node]]()
+    for node in (node for node in nodes if node.op == Op.UPDATE):
+        before = waiting.pop(node.args[0], [])  # a first step, and the edges that were set since
+        if not _reads_around(node, users):
+            waiting[node] = [*before, node] if before and is_edge(node.attribute.size, node.size) else []
+        elif before and same(before[0].attribute, node.attribute) and node.size >= _LEAST_WITH_BORDER:
+            pairs[node] = before
+        else:
+            waiting[node] = [node]
+    firsts = {before[0] for before in pairs.values()}
+
+    def visit(node: Node, copies: Copies) -> Node | None:
+        if node in firsts:
+            base = graph.filled(copies[node.args[0]], node.shape)
+        elif node in pairs:
+            first, *edges = pairs[node]
+            base = copies[first.args[0]]
+            for edge in edges:
+                base = graph.update(base, graph.view(copies[node.args[0]], edge.attribute), edge.attribute)
+        else:
+            return None
+        return graph.update(base, copies[node.args[1]], node.attribute)
+
+    return rewrite(outputs, visit) if pairs else list(outputs)
+
+
+def _reads_around(update: Node, users: dict[Node, list[Node]]) -> bool:
+    """Whether it replaces most of an array whose elements were read at other places, perhaps from a copy."""
+    (base, value), layout = update.args[:2], update.attribute
+    if not any(user.op in (Op.VIEW, Op.COPY) for user in users[base]) or value.op not in PRIMITIVES:
+        return False
+    readers = [each for user in users[base] for each in (users[user] if user.op == Op.COPY else [user])]
+    views = [each.attribute for each in readers if each.op == Op.VIEW and each.serial < value.serial]
+    is_shifted = any(same(each.shape, layout.shape) and not same(each, layout) for each in views)
+    return is_shifted and 8 * layout.size > 7 * update.size
 
 
 def borders_only(outputs: Sequence[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ from fusion._plan.boxes import in_boxes, in_one_sweep
 from fusion._plan.picking import by_position
 from fusion._plan.plan import plan_for
 from fusion._plan.program import linearise
-from fusion._plan.stencils import borders_only, read_back
+from fusion._plan.stencils import borders_only, by_turns, read_back
 from fusion._run.devices import Placement, cpu
 from fusion._run.executor import Work, prepared
 from fusion.core import graph
@@ -42,7 +42,8 @@ def _work(outputs: Sequence[Node], placement: Placement) -> Work:
 def _without_joins(outputs: list[Node], placement: Placement) -> list[list[Node]]:
     """Equal forms of the outputs. Many joins of one shape can share their launches, so picking does not always win."""
     if placement.home is None:
-        return [borders_only(in_one_sweep(in_boxes(outputs, costs.BOXES_ON_HOST), costs.SWEEPS_ON_HOST))]
+        swept = in_one_sweep(in_boxes(outputs, costs.BOXES_ON_HOST), costs.SWEEPS_ON_HOST)
+        return [borders_only(by_turns(swept))]
     picked = by_position(outputs, costs.BOXES_ON_DEVICE, costs.picking_limit(placement.backend.info.memory))
     return [in_boxes(form, costs.BOXES_ON_DEVICE) for form in ([outputs] if picked == outputs else [outputs, picked])]
 
