@@ -61,6 +61,9 @@ GROUPS = {
         np.unravel_index(a.argmax(), a.shape)
         (i, ids[i] > 9) != (1, 0)
         np.add.at(x, ids // 2, a[i])
+        small = ids.astype(np.uint8); np.add.at(small, ids // 2, -1); np.maximum.at(small, ids[:2], 300)
+        np.add.at(small.reshape(3, 2), ids // 2, ids[:2] * 100)
+        small
     """,
     "solvers": """
         np.linalg.solve(a + i * np.eye(6), z)
@@ -143,6 +146,11 @@ def test_an_error_leaves_the_generators_where_python_would(failing):
         got, expected = outcome_of(fx.jit(function)), outcome_of(function)
     assert_same(got, expected, exactly=False)
     assert outcomes and type(expected[0]) is str
+
+
+def test_a_bool_is_no_extent():
+    with eagerly(), pytest.raises(TypeError):
+        outcome_of(fx.jit(looped("x[i] + rng.random(True)")))
 
 
 def mirrored(a, x, shift):

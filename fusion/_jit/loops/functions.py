@@ -282,7 +282,10 @@ class Library:
         self.assign(self.sweeps.stored(a), self.scalar(value))
 
     def _shape(self, shape: Any) -> list[Value]:
-        extents = [self.integer(each) for each in (shape if type(shape) in (tuple, list) else [shape])]
+        given = [*map(self.scalar, shape if type(shape) in (tuple, list) else [shape])]
+        if any(bool in self._kinds(each) for each in given):
+            self.refuse("an extent is a bool")
+        extents = [*map(self.integer, given)]
         for each in extents:
             self.builder.check(self.integers.compare(Op.LESS_EQUAL, self.sweeps.zero, each), np.empty, (int, each))
         largest = 2 ** (60 // max(len(extents), 1))  # so that the number of bytes cannot overflow

@@ -297,14 +297,16 @@ def _nonzero(a: Any) -> Any:
 
 
 def at(ufunc: Any, a: Any, indices: Any, b: Any) -> None:
-    """`ufunc.at`, for a vector of integers."""
+    """`ufunc.at`, for a vector of integers. It takes a number of Python's as an array, and wraps what does not fit."""
     (count,), indices = indices.shape, within(indices.copy(), len(a))
-    terms = np.empty((count, *a.shape[1:]), ufunc(a[:0], b[:0] if isinstance(b, np.ndarray) else b).dtype)
-    if indices.dtype.kind not in "iu" or terms.dtype != a.dtype:
+    terms = np.empty((count, *a.shape[1:]), (b if isinstance(b, np.ndarray) else np.array([b])).dtype)
+    kind = ufunc(a[:0], terms[:0]).dtype.kind
+    if indices.dtype.kind not in "iu" or not (kind == a.dtype.kind or (kind == "i" and a.dtype.kind == "u")):
         raise IndexError
     terms[:] = b
     for n in range(count):
-        a[indices[n]] = ufunc(a[indices[n]], terms[n])
+        value = ufunc(a[indices[n]], terms[n])
+        a[indices[n]] = value if a.ndim > 1 else a.dtype.type(value)
 
 
 def put(a: Any, index: Any, value: Any) -> None:
