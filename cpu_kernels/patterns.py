@@ -19,7 +19,7 @@ from fusion.core.cases import Cases
 from fusion.core.dtypes import INT64, HostArray
 from fusion.core.kernel import Launch
 from fusion.core.ledger import SizeLedger, ledger_of, variables_in
-from fusion.core.sizes import Size, later, map_sizes, packed_words
+from fusion.core.sizes import Size, later, map_sizes, most, packed_words
 from fusion.cpu_kernels import runtime
 from fusion.cpu_kernels.stages import AnyVariant, Stage
 
@@ -27,6 +27,7 @@ from fusion.cpu_kernels.stages import AnyVariant, Stage
 # Further on they are for the addresses of its kernels. No size of an array in memory comes near.
 _BLANKS, _ADDRESSES, _END = 1 << 62, (1 << 62) + (1 << 32), (1 << 62) + (1 << 33)
 _MOST_PATTERNS, _MOST_FILLINGS = 2048, 64
+_FEW_UNITS = 8  # share the cases of their plan, which are quicker to ask than one for each
 
 Unit = tuple[Launch, ...]  # launches whose stages are chosen together
 # The work of a unit, and the bytes that it needs in the scratch buffer of this number.
@@ -125,7 +126,7 @@ class Patterns:
         for pattern, numbers in map(_blanked, units):
             key: Any = map_sizes(text, pattern)
             if (number := numbered.setdefault(key, len(numbered))) == len(self._patterns):
-                if key is pattern:
+                if key is pattern or len(units) <= _FEW_UNITS:
                     self._patterns.append(_worked(plan, pattern))
                 else:
                     cases = _cases_of(plan, pattern, key)
@@ -134,15 +135,24 @@ class Patterns:
 
     def runner(self) -> Runner:
         """`later`, if sizes vary."""
+        worked = [each for each in self._patterns if isinstance(each, _Worked)]
+        if len(worked) == len(self._patterns):
+            return later(self._filled, *self._gathered(worked))
         return later(self._for_values, *self._variables.values())
 
     def _for_values(self, *values: int) -> Runner:
         worked = [x if isinstance(x, _Worked) else x[0](*[values[n] for n in x[1]]) for x in self._patterns]
+        return self._filled(*self._gathered(worked))
+
+    def _gathered(self, worked: list[_Worked]) -> tuple[Any, ...]:
         forms, words, cycles, scratch = zip(*worked, strict=True) if worked else ((), (), (), ())
         filling, tasks = self._fillings.get(forms) or self._filling(forms)
-        whole = np.frombuffer(b"".join([words[n] for n, _ in self._uses]), INT64) + filling
-        in_all = sum([cycles[n] for n, _ in self._uses])
-        return runtime.runner_of(whole.tobytes(), tasks, in_all, self._buffers, self._cells, max(scratch, default=0))
+        uses = [n for n, _ in self._uses]
+        return filling, tasks, sum([cycles[n] for n in uses]), most(0, *scratch), *[words[n] for n in uses]
+
+    def _filled(self, filling: HostArray, tasks: int, cycles: int, scratch_bytes: int, *words: bytes) -> Runner:
+        whole = np.frombuffer(b"".join(words), INT64) + filling
+        return runtime.runner_of(whole.tobytes(), tasks, cycles, self._buffers, self._cells, scratch_bytes)
 
     def _filling(self, forms: tuple[_Form, ...]) -> tuple[HostArray, int]:
         """What is added to the words, and the number of tasks. The kernels that are new are compiled."""
