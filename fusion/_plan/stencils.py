@@ -13,7 +13,7 @@ from fusion.core.graph import UPDATED, Node
 from fusion.core.layout import Layout, contiguous
 from fusion.core.operations import OVERWRITING, PRIMITIVES, Op
 from fusion.core.rewrite import Copies, rewrite, with_args
-from fusion.core.sizes import same
+from fusion.core.sizes import same, today
 
 # A border takes up to two more kernels to compile, and a line of the cache from each end of each row.
 _LEAST_WITH_BORDER, _SHORTEST_ROW = 1 << 20, 256
@@ -70,10 +70,10 @@ def by_turns(outputs: Sequence[Node]) -> list[Node]:
     Each would otherwise be put aside, and then be copied to its place.
     """
     nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
-    users, waiting, pairs = _users(nodes), dict[Node, list[Node]](), dict[Node, list[Node]]()
-    for node in (node for node in nodes if node.op == Op.UPDATE):
+    waiting, pairs = dict[Node, list[Node]](), dict[Node, list[Node]]()
+    for node in (node for node in nodes if node.op == Op.UPDATE and today(node.size) >= _LEAST_WITH_BORDER):
         before = waiting.pop(node.args[0], [])  # a first step, and the edges that were set since
-        if not _reads_around(node, users):
+        if not _reads_around(node):
             waiting[node] = [*before, node] if before and is_edge(node.attribute.size, node.size) else []
         elif before and same(before[0].attribute, node.attribute) and node.size >= _LEAST_WITH_BORDER:
             pairs[node] = before
@@ -96,15 +96,20 @@ def by_turns(outputs: Sequence[Node]) -> list[Node]:
     return rewrite(outputs, visit) if pairs else list(outputs)
 
 
-def _reads_around(update: Node, users: dict[Node, list[Node]]) -> bool:
-    """Whether it replaces most of an array whose elements were read at other places, perhaps from a copy."""
+def _reads_around(update: Node) -> bool:
+    """Whether it replaces most of an array by what is computed from other places of it, or of a copy."""
     (base, value), layout = update.args[:2], update.attribute
-    if not any(user.op in (Op.VIEW, Op.COPY) for user in users[base]) or value.op not in PRIMITIVES:
-        return False
-    readers = [each for user in users[base] for each in (users[user] if user.op == Op.COPY else [user])]
-    views = [each.attribute for each in readers if each.op == Op.VIEW and each.serial < value.serial]
-    is_shifted = any(same(each.shape, layout.shape) and not same(each, layout) for each in views)
-    return is_shifted and 8 * layout.size > 7 * update.size
+    seen, waiting = {value}, [value] if value.op in PRIMITIVES else []
+    while waiting:
+        node = waiting.pop()
+        if node.op in PRIMITIVES:
+            waiting += [arg for arg in dict.fromkeys(node.args) if arg not in seen]
+            seen.update(node.args)
+        elif node.op == Op.VIEW:
+            source = node.args[0].args[0] if node.args[0].op == Op.COPY else node.args[0]
+            if source is base and same(node.shape, layout.shape) and not same(node.attribute, layout):
+                return 8 * layout.size > 7 * update.size
+    return False
 
 
 def borders_only(outputs: Sequence[Node]) -> list[Node]:
