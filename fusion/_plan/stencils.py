@@ -108,7 +108,7 @@ def _reads_around(update: Node) -> bool:
         elif node.op == Op.VIEW:
             source = node.args[0].args[0] if node.args[0].op == Op.COPY else node.args[0]
             if source is base and same(node.shape, layout.shape) and not same(node.attribute, layout):
-                return 8 * layout.size > 7 * update.size
+                return bool(8 * layout.size > 7 * update.size)
     return False
 
 
