@@ -5,7 +5,7 @@ import pytest
 
 import fusion as fx
 from bench.programs.effects import poisson_operator
-from bench.programs.grids import limited_diffusion, sea_water, seven_points
+from bench.programs.grids import five_points, limited_diffusion, sea_water, seven_points
 from fusion._jit import rounds
 from fusion.core.counters import counters
 from tests import stencil_programs
@@ -15,13 +15,6 @@ from tests.stencil_programs import small_pipelines, small_tiles
 def test_random_time_loops_give_numpys_bits():
     passes = [stencil_programs.check(seed) for seed in (0, 2)]
     assert all(passes)
-
-
-def diffuse(u, v, steps):
-    for _ in range(steps):
-        v[1:-1, 1:-1] = 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
-        u, v = v, u
-    return u
 
 
 def periodic(u, v, steps):
@@ -46,13 +39,13 @@ def agree(function, *args, device="cpu"):
 
 def test_a_large_grid_runs_in_tiles_by_default():
     u, v = np.random.default_rng(0).random((2, 1500, 1500), np.float32)
-    assert agree(diffuse, u, v, 6)
-    kernels = fx.jit(diffuse, device="cpu").explain(u, v, 6).kernels
+    assert agree(five_points, u, v, 6)
+    kernels = fx.jit(five_points, device="cpu").explain(u, v, 6).kernels
     assert len(kernels) == 6 and all("tile by tile" in str(each) for each in kernels)
     assert {each.bytes_written for each in kernels} == {u[1:-1, 1:-1].nbytes}
 
 
-@pytest.mark.parametrize("function", [diffuse, periodic, copied])
+@pytest.mark.parametrize("function", [five_points, periodic, copied])
 def test_a_long_loop_takes_many_steps_in_a_pass(function):
     u, v = np.random.default_rng(0).random((2, 300, 700))
     with small_tiles(256 << 10, large=1 << 20) as passes:
@@ -111,11 +104,11 @@ def test_steps_without_neighbours_share_a_kernel():
 
 
 def test_sizes_that_keep_changing_stop_being_pinned():
-    jitted = fx.jit(lambda u, v: diffuse(u, v, 4), device="cpu")
+    jitted = fx.jit(lambda u, v: five_points(u, v, 4), device="cpu")
     with small_tiles() as passes:
         for rows in range(200, 220):
             u, v = np.random.default_rng(rows).random((2, rows, 150))
-            assert np.array_equal(jitted(u.copy(), v.copy()), diffuse(u, v, 4))
+            assert np.array_equal(jitted(u.copy(), v.copy()), five_points(u, v, 4))
     assert 2 < len(passes) < 12
 
 
@@ -140,7 +133,7 @@ def walled(u, v, rate, steps):
 def test_steps_are_one_kernel_on_a_gpu(opencl, case):
     shape = (30, 27, 33) if case == "volume" else (90, 150)
     u, v = np.random.default_rng(0).random((2, *shape), np.float32)
-    calls = {"plane": (diffuse, u, v, 4), "walls": (walled, u, v, 0.1 * v[0], 2), "volume": (seven_points, u, v, 3)}
+    calls = {"plane": (five_points, u, v, 4), "walls": (walled, u, v, 0.1 * v[0], 2), "volume": (seven_points, u, v, 3)}
     with small_pipelines(opencl, 16 if case == "plane" else 128) as pipelines:
         assert agree(*calls[case], device=opencl) and pipelines
         explanation = fx.jit(calls[case][0], device=opencl).explain(*calls[case][1:])
@@ -151,20 +144,20 @@ def test_a_long_loop_takes_many_steps_in_a_kernel_on_a_gpu(opencl):
     u, v = np.random.default_rng(0).random((2, 90, 150), np.float32)
     with small_pipelines(opencl, 128):
         before = counters.launches
-        assert agree(diffuse, u, v, 129, device=opencl)
+        assert agree(five_points, u, v, 129, device=opencl)
     assert counters.launches - before < 40
 
 
 def test_a_first_call_takes_steps_together_only_if_that_repays_their_recording():
     u, v = np.random.default_rng(0).random((2, 300, 700))
     with small_tiles(256 << 10, large=1 << 20, saved=rounds._SAVED_PER_BYTE) as passes:
-        jitted = fx.jit(diffuse, device="cpu")
+        jitted = fx.jit(five_points, device="cpu")
         jitted(u, v, 150)
         assert not passes
         jitted(u, v, 150)
         assert passes
         passes.clear()
-        fx.jit(diffuse, device="cpu")(u[1:].copy(), v[1:].copy(), 5000)
+        fx.jit(five_points, device="cpu")(u[1:].copy(), v[1:].copy(), 5000)
         assert passes
 
 

@@ -9,7 +9,7 @@ So does a new array to which shifted slices are added one after another, which i
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from fusion._plan.pieces import Box, box_of, is_blank
+from fusion._plan.pieces import Box, box_of, is_blank, replaces_most, users_of
 from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
@@ -56,7 +56,7 @@ def in_one_sweep(outputs: Sequence[Node], least: int) -> list[Node]:
         updates = [node for node in chain if node.op == Op.UPDATE]
         if len(updates) < _LEAST_SWEEPS or len(chain) > _MOST_LEVELS or last.size < least:
             continue
-        is_repeated = sum(8 * node.attribute.size > 7 * node.size for node in updates) >= _LEAST_SWEEPS
+        is_repeated = sum(map(replaces_most, updates)) >= _LEAST_SWEEPS
         if is_repeated and all(box_of(node.attribute, node.shape) for node in updates):
             swept[last] = chain
 
@@ -73,10 +73,7 @@ def in_one_sweep(outputs: Sequence[Node], least: int) -> list[Node]:
 class _Cutter:
     def __init__(self, nodes: list[Node], outputs: set[Node], least: int | None = None) -> None:
         self.outputs = outputs
-        self.users: defaultdict[Node, list[Node]] = defaultdict(list)
-        for node in nodes:
-            for arg in node.args:
-                self.users[arg].append(node)
+        self.users = users_of(nodes)
         self.joins = set[Node]() if least is None else self._find_joins(nodes, least)
         # The nodes that can be cut into boxes: how far each is from the start of a join, and the joins that it reads.
         self.open: dict[Node, tuple[int, frozenset[Node]]] = {}

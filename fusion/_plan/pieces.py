@@ -1,5 +1,6 @@
 """A join is a new array that is put together by updates, each of a box of it, as by `roll`, `pad` or `concatenate`."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from fusion.core.dtypes import Shape
@@ -33,3 +34,17 @@ def box_of(layout: Layout, shape: Shape) -> Box | None:
 def is_blank(node: Node) -> bool:
     """Whether a join can start from this: an array that is empty, or filled with one value."""
     return node.op == Op.EMPTY or (node.op == Op.COPY and node.args[0].size == 1)
+
+
+def users_of(nodes: list[Node]) -> dict[Node, list[Node]]:
+    """Empty for a node that none of them uses."""
+    users = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    return users
+
+
+def replaces_most(update: Node) -> bool:
+    """Whether it leaves no more of its array than a border."""
+    return bool(8 * update.attribute.size > 7 * update.size)

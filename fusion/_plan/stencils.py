@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fusion._plan.costs import is_edge
-from fusion._plan.pieces import Box, box_of
+from fusion._plan.pieces import Box, box_of, replaces_most, users_of
 from fusion.core import graph
 from fusion.core.dtypes import Shape
 from fusion.core.graph import UPDATED, Node
@@ -19,14 +18,6 @@ from fusion.core.sizes import same, today
 _LEAST_WITH_BORDER, _SHORTEST_ROW = 1 << 20, 256
 
 
-def _users(nodes: list[Node]) -> dict[Node, list[Node]]:
-    users = defaultdict(list)
-    for node in nodes:
-        for arg in node.args:
-            users[arg].append(node)
-    return users
-
-
 def read_back(outputs: Sequence[Node]) -> list[Node]:
     """Equal outputs in which a value that was written to an array is read from there, if its neighbours are too, or
     if it is reduced after the last write.
@@ -34,7 +25,7 @@ def read_back(outputs: Sequence[Node]) -> list[Node]:
     It would otherwise be computed again, perhaps from a copy of what it replaced, or be stored twice.
     """
     nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
-    users, sources = _users(nodes), dict[tuple[Node, Node], Node]()  # by user and value
+    users, sources = users_of(nodes), dict[tuple[Node, Node], Node]()  # by user and value
     reduced = _reduced_last(nodes)
     for node in nodes:
         if node.op == Op.UPDATE and len(users[value := node.args[1]]) > 1 and value.op != Op.BUFFER:
@@ -108,21 +99,21 @@ def _reads_around(update: Node) -> bool:
         elif node.op == Op.VIEW:
             source = node.args[0].args[0] if node.args[0].op == Op.COPY else node.args[0]
             if source is base and same(node.shape, layout.shape) and not same(node.attribute, layout):
-                return bool(8 * layout.size > 7 * update.size)
+                return replaces_most(update)
     return False
 
 
 def borders_only(outputs: Sequence[Node]) -> list[Node]:
     """Equal outputs in which a large copy, or an array of one value, is not filled where it is overwritten unread."""
     nodes = graph.ancestors(outputs) if any(output.flags & UPDATED for output in outputs) else []
-    users, interiors = _users(nodes), dict[Node, Box]()
+    users, interiors = users_of(nodes), dict[Node, Box]()
     for start in (node for node in nodes if node.op == Op.COPY and node.shape):
         node = start
         while len(users[node]) == 1 and node not in outputs and start not in interiors:
             (following,) = users[node]
             if following.op != Op.UPDATE or following.args[0] is not node or start.size < _LEAST_WITH_BORDER:
                 break
-            box = box_of(following.attribute, start.shape) if 8 * following.attribute.size > 7 * start.size else None
+            box = box_of(following.attribute, start.shape) if replaces_most(following) else None
             if box is not None and (box.extents[-1] >= _SHORTEST_ROW or box.extents[-1] == start.shape[-1]):
                 interiors[start] = box
             node = following
